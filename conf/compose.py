@@ -1,0 +1,113 @@
+"""From Hydra overrides to a checked, frozen `Config`.
+
+This uses Hydra's compose API and not `@hydra.main`, which would make a folder for every rank.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from shardwright.conf.schema import Config
+from shardwright.planner.errors import ShardwrightError, suggest
+
+GROUPS = ("data", "model", "experiment")
+
+_CONFIG = TypeAdapter(Config)
+
+
+def load_config(overrides: Sequence[str] = ()) -> Config:
+    """The config that these overrides describe."""
+    try:
+        fields = OmegaConf.to_container(
+            compose_yaml(overrides), resolve=True, throw_on_missing=True
+        )
+    except MissingMandatoryValue as error:
+        raise ShardwrightError(f"{error.full_key} is needed: add {error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        raise ShardwrightError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    try:
+        return _CONFIG.validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        parts = [str(part) for part in first["loc"]]
+        if parts[0] in GROUPS and parts[1:2] and parts[1] in options(parts[0]):
+            del parts[1]  # the tag of the union
+        key = ".".join(parts)
+        if first["type"] == "unexpected_keyword_argument":
+            raise _unknown_key(key) from None
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        raise ShardwrightError(f"{key}={first['input']} is not valid: {reason}") from None
+
+
+def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
+    """The config as Hydra composes it, unchecked."""
+    try:
+        with initialize_config_module("shardwright.conf", version_base="1.3"):
+            return compose("config", list(overrides), return_hydra_config=with_hydra)
+    except HydraException as error:
+        raise _explain(error, overrides) from None
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(_CONFIG.dump_python(config, mode="json"), sort_keys=False)
+
+
+def options(group: str) -> list[str]:
+    """The choices for a config group."""
+    files = resources.files("shardwright.conf").joinpath(group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def _explain(error: HydraException, overrides: Sequence[str]) -> ShardwrightError:
+    message = str(error)
+    if isinstance(error, MissingConfigException):
+        group, _, option = str(error.missing_cfg_file).partition("/")
+        if group in GROUPS:
+            return ShardwrightError(
+                f"unknown {group} '{option}'. {suggest(option, options(group))}"
+            )
+    if match := re.match(r"Could not override '([^']+)'", message):
+        if match[1] == "experiment":
+            return ShardwrightError("a preset is added with a plus: +experiment=NAME")
+        return _unknown_key(match[1])
+    for override in overrides:
+        if override in message.splitlines()[0]:
+            return ShardwrightError(message.splitlines()[0] + _cause(error))
+    return ShardwrightError(
+        f"cannot read the overrides: {message.splitlines()[0]}. Each is key=value; quote a value "
+        "with special characters, as in \"data.path='a,b (1).csv'\"."
+    )
+
+
+def _cause(error: Exception) -> str:
+    return f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+
+
+def _unknown_key(key: str) -> ShardwrightError:
+    folder = resources.files("shardwright.conf")
+    common = yaml.safe_load(folder.joinpath("config.yaml").read_text())
+    del common["defaults"]
+    homes: dict[str, list[str]] = {known: [] for known in (*_keys(common), *GROUPS)}
+    for group in ("data", "model"):
+        for option in options(group):
+            fields = yaml.safe_load(folder.joinpath(group, f"{option}.yaml").read_text())
+            for known in _keys(fields.get(group, fields), f"{group}."):
+                homes.setdefault(known, []).append(f"{group}={option}")
+    if homes.get(key):
+        return ShardwrightError(f"{key} applies only with {' or '.join(homes[key])}")
+    same_name = [known for known in homes if known.endswith("." + key.rpartition(".")[2])]
+    advice = f"Did you mean '{same_name[0]}'?" if len(same_name) == 1 else suggest(key, homes)
+    return ShardwrightError(f"unknown key '{key}'. {advice}")
+
+
+def _keys(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in fields.items():
+        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]

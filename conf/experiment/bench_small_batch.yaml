@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - bench_kaggle
+  - _self_
+
+train:
+  batch_size: 128

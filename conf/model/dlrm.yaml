@@ -1,0 +1,6 @@
+name: dlrm
+dim: 16  # of every table, and of the bottom MLP's output
+bottom: [64]  # hidden layers over the numeric features
+top: [128, 64]  # hidden layers over the interactions
+pooling: sum  # of a multi-valued feature: sum or mean
+init_std: 0.01  # of the tables

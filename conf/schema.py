@@ -1,0 +1,144 @@
+"""The config's types and limits. Defaults, and what each key means, are in the YAML files."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
+
+from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_ROWS
+from shardwright.planner.sizes import parse_size
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+Count = Annotated[int, Field(ge=1, le=2**48)]
+Width = Annotated[int, Field(ge=1, le=MAX_DIM)]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+Columns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+WorldSize = Annotated[int, Field(ge=1, le=2**14)]
+
+
+@dataclass(frozen=True)
+class SyntheticData:
+    name: Literal["synthetic"]
+    rows: Count
+    eval_fraction: Fraction
+    numeric_features: Annotated[int, Field(ge=0, le=10_000)]
+    table_rows: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_ROWS)], ...], Field(min_length=1)]
+    max_table_rows: Count | None
+    ids_per_sample: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=MAX_POOLING)], ...], BeforeValidator(_as_list)
+    ]
+
+
+@dataclass(frozen=True)
+class FileData:
+    path: str
+    eval_path: str | None
+    eval_fraction: Fraction
+    min_count: Count
+    cache_dir: str | None
+
+
+@dataclass(frozen=True)
+class TableData(FileData):
+    name: Literal["table"]
+    label: str
+    categorical: Columns
+    multi_valued: Columns
+    numeric: Columns
+    value_separator: Annotated[str, Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class CriteoData(FileData):
+    name: Literal["criteo"]
+
+
+@dataclass(frozen=True)
+class DlrmModel:
+    name: Literal["dlrm"]
+    dim: Width
+    bottom: tuple[Width, ...]
+    top: tuple[Width, ...]
+    pooling: Literal["sum", "mean"]
+    init_std: Amount
+
+
+@dataclass(frozen=True)
+class Train:
+    batch_size: Annotated[int, Field(ge=1, le=2**30)]
+    epochs: Count
+    max_steps: Count | None
+    shuffle: bool
+    precision: Literal["fp32", "bf16"]
+    log_every: Count
+    eval_every: Count | None
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    lr: Amount
+    weight_decay: Amount
+    eps: Amount | None
+    betas: tuple[Fraction, Fraction] | None
+    momentum: Amount | None
+
+
+@dataclass(frozen=True)
+class DenseOptimizer(OptimizerSettings):
+    name: Literal["sgd", "adagrad", "adam", "adamw"]
+
+
+@dataclass(frozen=True)
+class TablesOptimizer(OptimizerSettings):
+    name: Literal["sgd", "adagrad", "rowwise_adagrad"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    warmup_steps: Annotated[int, Field(ge=0)]
+    decay: Literal["constant", "polynomial"]
+    power: Amount
+
+
+@dataclass(frozen=True)
+class Optim:
+    dense: DenseOptimizer
+    tables: TablesOptimizer
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Planner:
+    sharding: Literal["auto", "table_wise", "row_wise", "column_wise", "replicated"]
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    world_size: WorldSize | None
+    ranks_per_host: WorldSize | None
+    memory_per_rank: Size | None
+    device: str
+    backend: str | None
+    threads_per_rank: Annotated[int, Field(ge=1, le=4096)] | None
+    timeout_seconds: Annotated[float, Field(gt=0, le=1e7)]
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
+@dataclass(frozen=True)
+class Config:
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    run_dir: str | None
+    kernel: Literal["auto", "fbgemm", "portable"]
+    output: Literal["text", "json"]
+    data: Annotated[SyntheticData | TableData | CriteoData, Field(discriminator="name")]
+    model: DlrmModel
+    train: Train
+    optim: Optim
+    planner: Planner
+    cluster: ClusterConfig

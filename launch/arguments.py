@@ -1,0 +1,72 @@
+"""The command line that all commands share: Hydra's overrides, `--help` and `--cfg`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import resources
+from typing import NoReturn
+
+from omegaconf import OmegaConf
+
+from shardwright.conf.compose import GROUPS, compose_yaml, load_config, options
+from shardwright.conf.schema import Config
+from shardwright.planner.errors import ShardwrightError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ShardwrightError(f"{message}. Settings are given as key=value: see --help.")
+
+
+def read_config(
+    command: str, purpose: str, argv: Sequence[str], *, quiet: bool = False
+) -> Config | None:
+    """The config that `argv` describes, or None if it only asked for something to be printed."""
+    parser = _Parser(prog=f"shardwright {command}", description=purpose, add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument(
+        "-c",
+        "--cfg",
+        choices=("job", "hydra", "all"),
+        nargs="?",
+        const="job",
+        help="show the config",
+    )
+    parser.add_argument("-p", "--package", help="with --cfg, show this part alone")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.help:
+        text = parser.format_help() + _settings_help(arguments.overrides)
+    elif arguments.cfg:
+        shown = compose_yaml(arguments.overrides, with_hydra=arguments.cfg != "job")
+        package = arguments.package or ("hydra" if arguments.cfg == "hydra" else "")
+        part = OmegaConf.select(shown, package, default=None) if package else shown
+        if part is None:
+            raise ShardwrightError(f"the config has no part '{package}'")
+        resolve = arguments.resolve and arguments.cfg == "job"
+        text = (
+            OmegaConf.to_yaml(part, resolve=resolve) if OmegaConf.is_config(part) else f"{part}\n"
+        )
+    else:
+        return load_config(arguments.overrides)
+    if not quiet:
+        sys.stdout.write(text)
+    return None
+
+
+def _settings_help(overrides: Sequence[str]) -> str:
+    """The groups, and the commented YAML of the defaults and of the chosen data and model."""
+    folder, chosen = resources.files("shardwright.conf"), compose_yaml(overrides)
+    lines = ["", "groups:"]
+    for group in GROUPS:
+        lines.append(f"  {'+' * (group == 'experiment')}{group}={' | '.join(options(group))}")
+    lines += ["", "keys and their defaults:", ""]
+    lines.append(folder.joinpath("config.yaml").read_text().partition("\n\n")[2])
+    for group in ("data", "model"):
+        text = folder.joinpath(group, f"{chosen[group].name}.yaml").read_text()
+        nested = not text.startswith("# @package _global_")
+        lines += (
+            [f"{group}:"] * nested + ["  " * nested + line for line in text.splitlines()] + [""]
+        )
+    return "\n".join(lines)

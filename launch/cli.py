@@ -1,0 +1,36 @@
+"""The `shardwright` command."""
+
+import importlib
+import os
+import sys
+from importlib import metadata
+
+from shardwright.launch import failure
+from shardwright.planner.errors import ShardwrightError, suggest
+
+COMMANDS = {
+    "train": "train a model, on cluster.world_size ranks of this host",
+    "plan": "say what each rank will hold, without starting any",
+    "doctor": "check the installation",
+}
+
+
+def main() -> int:
+    command, *argv = sys.argv[1:] or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print("usage: shardwright COMMAND [key=value ...] [--help]\n")
+            print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
+            return 0
+        if command == "--version":
+            print(metadata.version("shardwright"))
+            return 0
+        if command not in COMMANDS:
+            raise ShardwrightError(f"unknown command '{command}'. {suggest(command, COMMANDS)}")
+        return int(importlib.import_module(f"shardwright.launch.{command}").main(argv))
+    except (ShardwrightError, KeyboardInterrupt) as error:
+        failure.report(error)
+        return 1
+    except BrokenPipeError:  # as under `| head`; Python would flush, and fail, once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

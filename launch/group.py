@@ -1,0 +1,67 @@
+"""Joins the other ranks. Device, backend and threads are settled here and nowhere else."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardwright.conf.schema import ClusterConfig
+from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding.ranks import Ranks
+
+
+def open_store() -> dist.Store:
+    """The job's key-value store, apart from whatever an earlier attempt left in it."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    return dist.PrefixStore(f"shardwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
+    """With no store, this process trains alone."""
+    device = _device(config.device)
+    torch.set_num_threads(config.threads_per_rank or _threads())
+    if store is not None:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if config.world_size not in (None, world_size):
+            raise ShardwrightError(
+                f"cluster.world_size is {config.world_size}, but torchrun started {world_size}"
+            )
+        backend = config.backend or dist.get_default_backend_for_device(device)
+        if not dist.is_backend_available(backend):
+            raise ShardwrightError(f"cluster.backend: this build of torch has no '{backend}'")
+        timeout = timedelta(seconds=config.timeout_seconds)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=timeout
+        )
+    return Ranks(device)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != kind:
+        present = f"cpu and {accelerator.type}" if accelerator else "cpu alone"
+        raise ShardwrightError(f"cluster.device is {kind}, but torch finds {present} on this host")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+    if index >= count:
+        raise ShardwrightError(f"this host has {count} {kind} devices, and more ranks than that")
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)
+
+
+def _threads() -> int:
+    """An equal share of the cores, unless OMP_NUM_THREADS was set by other than torchrun."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and (int(asked) > 1 or neighbours == 1):
+        return max(1, int(asked))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // neighbours)

@@ -1,0 +1,33 @@
+"""Starts torchrun on this host, without its warnings and tracebacks."""
+
+import logging
+import os
+import signal
+from collections.abc import Sequence
+
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from shardwright.planner.errors import ShardwrightError
+
+
+def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
+    """Run `python -m module` on `count` ranks, and return the exit status."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each rank then takes its share of the cores
+    logging.disable(logging.CRITICAL)
+    try:
+        # Loopback, so that it also works on a laptop whose own name does not resolve.
+        place = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        run.run(run.parse_args([*place, f"--nproc-per-node={count}", "-m", module, *argv]))
+    except ChildFailedError as error:
+        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        if 1 not in codes.values():  # no rank has said why
+            rank, code = error.get_first_failure()[0], error.get_first_failure()[1].exitcode
+            how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+            raise ShardwrightError(f"rank {rank} was ended {how}{hint}") from None
+        return 1
+    except SignalException as error:
+        return 128 + error.sigval
+    return 0

@@ -1,0 +1,1 @@
+"""Decides where each piece of each table lives. Never imports torch."""

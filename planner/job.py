@@ -1,0 +1,102 @@
+"""What is to be trained, as far as planning needs to know."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from shardwright.planner.errors import ShardwrightError, suggest
+
+Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+MAX_ROWS = 2**40
+MAX_DIM = 2**20
+MAX_POOLING = 2**20
+
+# Tables of up to this many rows sum their gradients in a dense buffer: see docs/optimizers.md.
+DENSE_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a table's optimizer holds and does."""
+
+    name: str = "rowwise_adagrad"
+    momentum: bool = False
+    all_rows: bool = False  # every step visits every row, not only those looked up
+    plain: bool = True  # no weight decay
+    dense_rows: int = DENSE_ROWS
+
+    @property
+    def state_per_value(self) -> int:
+        return {"adagrad": 1, "adam": 2, "lamb": 2}.get(self.name, int(self.momentum))
+
+    @property
+    def state_per_row(self) -> int:
+        return int(self.name == "rowwise_adagrad")
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """One embedding table, and how it is used."""
+
+    name: str
+    rows: int
+    dim: int
+    pooling: float = 1.0  # ids a sample, over all features that read the table
+    features: int = 1
+    pooled: bool = True  # False: a vector for each id, as from nn.Embedding
+    update: Update | None = Update()  # None: frozen
+    weight_bytes: int = 4  # 2 for bf16, whose lower halves count as optimizer state
+    kinds: tuple[Kind, ...] = KINDS
+
+    def __post_init__(self) -> None:
+        for key, value, most in (("rows", self.rows, MAX_ROWS), ("dim", self.dim, MAX_DIM)):
+            if not 1 <= value <= most:
+                raise ShardwrightError(
+                    f"table '{self.name}': {key} must be from 1 to {most:,}, not {value:,}"
+                )
+        if not (math.isfinite(self.pooling) and 0 <= self.pooling <= MAX_POOLING):
+            raise ShardwrightError(
+                f"table '{self.name}': pooling must be from 0 to {MAX_POOLING:,}, "
+                f"not {self.pooling}"
+            )
+
+
+@dataclass(frozen=True)
+class DenseModel:
+    """The part of the model that every rank holds whole."""
+
+    parameters: int = 0
+    bytes_per_parameter: float = 16  # weight, gradient, DDP's bucket and optimizer state
+    activation_bytes: float = 0  # a sample
+    flops: float = 0  # a sample, forward and backward
+
+
+@dataclass(frozen=True)
+class Job:
+    """Tables, dense model and batch."""
+
+    tables: tuple[TableSpec, ...]
+    batch_size: int  # global, over all ranks and accumulation steps
+    accumulation_steps: int = 1
+    dense: DenseModel = field(default_factory=DenseModel)
+    data_bytes: int = 0
+    runtime_bytes: int = 0
+    wire_bytes: int = 4  # of one exchanged value
+    reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
+
+    @property
+    def micro_batch(self) -> int:
+        """Samples in one forward pass, over all ranks."""
+        return math.ceil(self.batch_size / self.accumulation_steps)
+
+
+def allowed_kinds(sharding: str) -> tuple[Kind, ...]:
+    """The kinds that a `sharding` setting leaves open."""
+    if sharding == "auto":
+        return KINDS
+    for kind in KINDS:
+        if kind == sharding:
+            return (kind,)
+    raise ShardwrightError(f"unknown sharding '{sharding}'. {suggest(sharding, ['auto', *KINDS])}")

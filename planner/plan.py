@@ -1,0 +1,186 @@
+"""A plan: plain data that says which rank holds which rectangle of which table."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.planner.job import Kind
+
+FORMAT_VERSION = 1
+
+Range = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """Rows [from, to) and columns [from, to) of a table, on one rank."""
+
+    rank: int
+    rows: Range
+    columns: Range
+
+    @property
+    def height(self) -> int:
+        return self.rows[1] - self.rows[0]
+
+    @property
+    def width(self) -> int:
+        return self.columns[1] - self.columns[0]
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """The shards of one table: they tile it, or each is a whole copy if it is replicated."""
+
+    name: str
+    rows: int
+    dim: int
+    sharding: Kind
+    shards: tuple[ShardPlan, ...]
+
+    def stripes(self) -> list[list[ShardPlan]]:
+        """The shards, cut at every row boundary and grouped by row range, left to right.
+
+        Any tiling becomes stripes whose members see the same ids. Empty shards drop out.
+        """
+        shards = sorted((s for s in self.shards if s.height and s.width), key=lambda s: s.columns)
+        cuts = sorted({0, self.rows, *(edge for shard in shards for edge in shard.rows)})
+        position = {cut: index for index, cut in enumerate(cuts)}
+        stripes: list[list[ShardPlan]] = [[] for _ in cuts[1:]]
+        for shard in shards:
+            for index in range(position[shard.rows[0]], position[shard.rows[1]]):
+                rows = (cuts[index], cuts[index + 1])
+                stripes[index].append(ShardPlan(shard.rank, rows, shard.columns))
+        return stripes
+
+    def check(self, world_size: int) -> None:
+        """Refuse shards that miss a value, hold it twice, or name no rank."""
+        problem = self._misplaced(world_size) or (
+            self._not_copies(world_size) if self.sharding == "replicated" else self._not_tiling()
+        )
+        if problem:
+            raise ShardwrightError(f"the plan for table '{self.name}' {problem}")
+
+    def _misplaced(self, world_size: int) -> str | None:
+        for shard in self.shards:
+            if not 0 <= shard.rank < world_size:
+                return f"names rank {shard.rank}, but the ranks are 0 to {world_size - 1}"
+            for axis, (start, stop), size in (
+                ("rows", shard.rows, self.rows),
+                ("columns", shard.columns, self.dim),
+            ):
+                if not 0 <= start <= stop <= size:
+                    return f"has a shard of {axis} [{start}, {stop}), outside [0, {size})"
+        return None
+
+    def _not_copies(self, world_size: int) -> str | None:
+        copies = [ShardPlan(rank, (0, self.rows), (0, self.dim)) for rank in range(world_size)]
+        if sorted(self.shards, key=lambda shard: shard.rank) != copies:
+            return f"is replicated, so it needs one whole copy on each of the {world_size} ranks"
+        return None
+
+    def _not_tiling(self) -> str | None:
+        top = 0
+        for stripe in self.stripes():
+            if not stripe:
+                return f"leaves row {top} on no rank"
+            edges = [(0, 0), *(shard.columns for shard in stripe), (self.dim, self.dim)]
+            for (_, end), (start, _) in pairwise(edges):
+                if start > end:
+                    return f"leaves row {top}, column {end} on no rank"
+                if start < end:
+                    return f"has shards that overlap at row {top}, column {start}"
+            top = stripe[0].rows[1]
+        return None
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """What one rank is expected to need."""
+
+    rank: int
+    peak_bytes: int
+    items: dict[str, int]  # they sum to peak_bytes
+    memory_bytes: int  # what it may use
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where every table lives, and what that asks of each rank.
+
+    >>> Plan.from_json(plan.to_json()) == plan
+    True
+    """
+
+    world_size: int
+    tables: tuple[TablePlan, ...]
+    ranks: tuple[RankPlan, ...] = field(default=())
+
+    def for_tables(self, shapes: dict[str, tuple[int, int]], world_size: int) -> list[TablePlan]:
+        """The placement of each of these tables, once the plan is seen to be made for them."""
+        if self.world_size != world_size:
+            raise ShardwrightError(
+                f"the plan is for {self.world_size} ranks, but the world size is {world_size}"
+            )
+        tables = {table.name: table for table in self.tables}
+        for name, count in Counter(table.name for table in self.tables).items():
+            if count > 1:
+                raise ShardwrightError(f"the plan places table '{name}' {count} times")
+            if name not in shapes:
+                raise ShardwrightError(
+                    f"the plan places '{name}', which is no table here. {suggest(name, shapes)}"
+                )
+        for name, (rows, dim) in shapes.items():
+            if name not in tables:
+                raise ShardwrightError(f"the plan does not place table '{name}'")
+            if (tables[name].rows, tables[name].dim) != (rows, dim):
+                raise ShardwrightError(
+                    f"table '{name}' is {rows:,} x {dim}, but the plan is for "
+                    f"{tables[name].rows:,} x {tables[name].dim}"
+                )
+            tables[name].check(world_size)
+        return [tables[name] for name in shapes]
+
+    def to_json(self) -> str:
+        """The plan as JSON, a line for each table and rank."""
+        fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
+        lines = [
+            f' "{key}": [\n  ' + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+            if isinstance(value, tuple)
+            else f' "{key}": {json.dumps(value)}'
+            for key, value in fields.items()
+        ]
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        """Read and check what `to_json` wrote."""
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ShardwrightError(f"the plan is not valid JSON: {error}") from None
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if version != FORMAT_VERSION:
+            raise ShardwrightError(
+                f"the plan has format_version {version}, and this release reads {FORMAT_VERSION}"
+            )
+        try:
+            plan = TypeAdapter(Plan).validate_python(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise ShardwrightError(f"the plan is malformed at {where}: {first['msg']}") from None
+        for table in plan.tables:
+            table.check(plan.world_size)
+        return plan
+
+
+def even_ranges(size: int, parts: int) -> list[Range]:
+    """[0, size) in `parts` ranges whose lengths differ by at most one."""
+    return list(pairwise(size * part // parts for part in range(parts + 1)))

@@ -1,0 +1,1 @@
+"""Sharded embedding modules and their optimizers."""

@@ -1,0 +1,119 @@
+"""The gradient of one shard, from `backward()` until it is cleared."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class RowGradient(NamedTuple):
+    """Distinct rows in ascending order, and the summed gradient of each."""
+
+    rows: Tensor
+    values: Tensor
+
+
+class Deferred(Protocol):
+    """A gradient in the form that backward left it, not yet summed by row."""
+
+    def coalesce(self) -> RowGradient: ...
+
+
+def coalesce(
+    ids: Tensor, vectors: Tensor, sources: Tensor | None = None, weights: Tensor | None = None
+) -> RowGradient:
+    """Sum, for each distinct id, `weights[i] * vectors[sources[i]]` over its positions i.
+
+    Terms are added in the order of their positions, and no vector is copied for each id.
+    """
+    if not len(ids):
+        return RowGradient(ids, vectors[:0])
+    ordered, order = torch.sort(ids, stable=True)
+    rows, counts = torch.unique_consecutive(ordered, return_counts=True)
+    values = F.embedding_bag(
+        order if sources is None else sources.index_select(0, order),
+        vectors.contiguous(),
+        counts.cumsum(0) - counts,
+        mode="sum",
+        per_sample_weights=None if weights is None else weights.index_select(0, order),
+    )
+    return RowGradient(rows, values)
+
+
+class ShardGradient:
+    """Sums a shard's gradients over backward calls.
+
+    The latest stays deferred: if it is the only one, a fused kernel can apply it as it is. Earlier
+    ones are summed by row, into a dense buffer if `dense`, else into a list of the rows touched.
+    Both add in the same order, so the choice changes no bit.
+    """
+
+    def __init__(self, like: Tensor, dtype: torch.dtype, *, dense: bool) -> None:
+        self._shape, self._device, self._dtype = like.shape, like.device, dtype
+        self._prefers_dense = dense
+        self.clear()
+
+    def clear(self) -> None:
+        self._deferred: Deferred | None = None
+        self._parts: list[RowGradient] = []
+        self._dense: tuple[Tensor, Tensor] | None = None  # sums, and which rows were touched
+
+    @property
+    def only_deferred(self) -> Deferred | None:
+        """The deferred gradient, if nothing else has been added."""
+        return None if self._parts or self._dense else self._deferred
+
+    def defer(self, gradient: Deferred) -> None:
+        self._settle()
+        self._deferred = gradient
+
+    def add_rows(self, gradient: RowGradient) -> None:
+        self._settle()
+        if self._dense or (self._prefers_dense and self._parts):
+            sums, touched = self.as_dense()
+            sums.index_add_(0, *gradient)
+            touched.index_fill_(0, gradient.rows, True)
+            return
+        self._parts.append(gradient)
+        # Merging when the newer parts outgrow the oldest bounds memory at about twice the distinct
+        # rows, and keeps the total work linear in the number of parts.
+        if sum(len(part.rows) for part in self._parts[1:]) > len(self._parts[0].rows):
+            self._merge()
+
+    def as_dense(self) -> tuple[Tensor, Tensor]:
+        """The sums for all rows, and a mask of those touched. Both may be changed in place."""
+        self._settle()
+        if self._dense is None:
+            sums = torch.zeros(self._shape, dtype=self._dtype, device=self._device)
+            touched = torch.zeros(self._shape[0], dtype=torch.bool, device=self._device)
+            for part in self._parts:
+                sums.index_add_(0, *part)
+                touched.index_fill_(0, part.rows, True)
+            self._parts, self._dense = [], (sums, touched)
+        return self._dense
+
+    def as_rows(self) -> RowGradient:
+        """The sums for the rows touched. The values may be changed in place."""
+        self._settle()
+        if self._dense is not None:
+            sums, touched = self._dense
+            rows = touched.nonzero().view(-1)
+            values = sums if len(rows) == len(sums) else sums.index_select(0, rows)
+            self._parts, self._dense = [RowGradient(rows, values)], None
+        if not self._parts:
+            rows = torch.empty(0, dtype=torch.int64, device=self._device)
+            return RowGradient(rows, rows.new_empty((0, self._shape[1]), dtype=self._dtype))
+        self._merge()
+        return self._parts[0]
+
+    def _settle(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred is not None:
+            self.add_rows(deferred.coalesce())
+
+    def _merge(self) -> None:
+        if len(self._parts) > 1:
+            rows, values = zip(*self._parts, strict=True)
+            self._parts = []
+            self._parts = [coalesce(torch.cat(rows), torch.cat(values))]

@@ -1,0 +1,1 @@
+"""Lookup and update kernels: FBGEMM where it applies, plain torch ops elsewhere."""

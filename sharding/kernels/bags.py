@@ -1,0 +1,94 @@
+"""What a kernel is given: the bags that a rank looks up, and later their gradient."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.sharding.gradient import RowGradient, coalesce
+from shardwright.sharding.ranks import Arrival
+from shardwright.sharding.table import Shard
+
+
+class Lanes:
+    """The lookups that a rank serves for a module: one lane for each feature and local shard.
+
+    Lanes of one shard stand together. Their results lie side by side, lane i from `edges[i]`.
+    """
+
+    def __init__(self, shards: list[Shard], *, on_fbgemm: bool) -> None:
+        self.shards = shards
+        self.on_fbgemm = on_fbgemm
+        self.edges = [0, *accumulate(shard.place.width for shard in shards)]
+        self.of_shard: dict[Shard, range] = {}
+        for shard, run in groupby(range(len(shards)), key=shards.__getitem__):
+            lanes = list(run)
+            self.of_shard[shard] = range(lanes[0], lanes[-1] + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Bags:
+    """`count` bags in each lane. Ids count from the top of the lane's shard."""
+
+    lanes: Lanes
+    count: int
+    lengths: Tensor  # [lanes, count]
+    ids: Tensor  # lane after lane
+    weights: Tensor | None  # one for each id
+    starts: list[int]  # of each lane's ids, and their end
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Where each bag starts in `ids`, and the end of the last."""
+        offsets = self.ids.new_zeros(self.lengths.numel() + 1)
+        torch.cumsum(self.lengths.view(-1), 0, out=offsets[1:])
+        return offsets
+
+    def span(self, lanes: range) -> slice:
+        return slice(self.starts[lanes.start], self.starts[lanes.stop])
+
+    def bag_of_ids(self, lanes: range) -> Tensor:
+        """For each id of these lanes, the index of its bag among theirs."""
+        span = self.span(lanes)
+        lengths = self.lengths[lanes.start : lanes.stop].view(-1)
+        return torch.repeat_interleave(lengths, output_size=span.stop - span.start)
+
+
+@dataclass(frozen=True, eq=False)
+class BagsGradient:
+    """The gradient of the pooled results of `bags`, perhaps still on its way here."""
+
+    bags: Bags
+    arrival: Arrival
+    dtype: torch.dtype
+
+    @cached_property
+    def values(self) -> Tensor:
+        """[count, all lanes' columns]"""
+        return self.arrival.wait().view(self.bags.count, self.bags.lanes.edges[-1]).to(self.dtype)
+
+    def vectors(self, lanes: range) -> Tensor:
+        """The gradients of the bags of equally wide lanes, lane after lane: [bags, width]."""
+        edges = self.bags.lanes.edges
+        width = edges[lanes.start + 1] - edges[lanes.start]
+        columns = self.values[:, edges[lanes.start] : edges[lanes.stop]]
+        return torch.unflatten(columns, 1, (len(lanes), width)).transpose(0, 1).reshape(-1, width)
+
+
+class ShardBags(NamedTuple):
+    """One shard's part of a `BagsGradient`."""
+
+    gradient: BagsGradient
+    lanes: range
+
+    def coalesce(self) -> RowGradient:
+        bags, span = self.gradient.bags, self.gradient.bags.span(self.lanes)
+        return coalesce(
+            bags.ids[span],
+            self.gradient.vectors(self.lanes),
+            bags.bag_of_ids(self.lanes),
+            None if bags.weights is None else bags.weights[span],
+        )

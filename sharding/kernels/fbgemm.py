@@ -1,0 +1,140 @@
+"""FBGEMM's table-batched CPU kernels, through its raw ops.
+
+Unlike its modules, the raw ops take any width, work on our memory, and update only when called.
+They trust their ids, so the caller must have checked them.
+"""
+
+import functools
+import logging
+from dataclasses import dataclass
+from itertools import accumulate
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.sharding.kernels.bags import Bags, BagsGradient, Lanes
+from shardwright.sharding.table import Shard
+
+KERNELS = ("auto", "fbgemm", "portable")
+OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
+
+_SUM_POOLING, _FP32_OUTPUT, _ON_HOST = 0, 0, 3
+_MAX_ROWS = 2**31 - 1  # the update sorts ids as 32-bit integers
+
+
+@functools.cache
+def load_failure() -> str | None:
+    """Why FBGEMM cannot be loaded, or None once it is."""
+    level, handlers = logging.root.manager.disable, list(logging.root.handlers)
+    logging.disable(logging.ERROR)  # it logs pages before it raises, and configures the root logger
+    try:
+        import fbgemm_gpu  # noqa: F401
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        logging.disable(level)
+        logging.root.handlers[:] = handlers
+    return None
+
+
+def chosen(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the `kernel` setting means FBGEMM for tables of this dtype on this device."""
+    if kernel not in KERNELS:
+        raise ShardwrightError(f"unknown kernel '{kernel}'. {suggest(kernel, KERNELS)}")
+    if kernel == "portable":
+        return False
+    if device.type != "cpu" or dtype != torch.float32:
+        obstacle = f"it serves fp32 tables on the CPU, not {dtype} on {device.type}"
+    elif load_failure():
+        obstacle = f"FBGEMM does not load ({load_failure()}); `shardwright doctor` gives the fix"
+    else:
+        return True
+    if kernel == "fbgemm":
+        raise ShardwrightError(f"kernel=fbgemm cannot be used: {obstacle}. Or set kernel=auto.")
+    return False
+
+
+def fits(shards: list[Shard]) -> bool:
+    return bool(shards) and all(shard.place.height <= _MAX_ROWS for shard in shards)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The lanes, in the arrays that the ops take."""
+
+    weight_offsets: Tensor
+    state_offsets: Tensor
+    column_edges: Tensor
+    row_edges: Tensor  # neighbouring lanes with an equal entry are taken to share a table
+    placements: Tensor
+
+
+_layouts: WeakKeyDictionary[Lanes, _Layout] = WeakKeyDictionary()
+
+
+def _layout(lanes: Lanes) -> _Layout:
+    if lanes not in _layouts:
+        tops = [0, *accumulate(shard.place.height for shard in lanes.of_shard)]
+        top_of = dict(zip(lanes.of_shard, tops, strict=False))
+        array = functools.partial(torch.tensor, device="cpu")
+        _layouts[lanes] = _Layout(
+            array([shard.slots["weight"].offset for shard in lanes.shards]),
+            array([s.slots["sum"].offset if "sum" in s.slots else 0 for s in lanes.shards]),
+            array(lanes.edges, dtype=torch.int32),
+            array([*(top_of[shard] for shard in lanes.shards), tops[-1]]),
+            array([_ON_HOST] * len(lanes.shards), dtype=torch.int32),
+        )
+    return _layouts[lanes]
+
+
+def pool(bags: Bags) -> Tensor:
+    """The weighted sum of each bag of every lane, in one call: [count, all lanes' columns]."""
+    lanes, layout = bags.lanes, _layout(bags.lanes)
+    if not len(bags.ids):
+        return torch.zeros(bags.count, lanes.edges[-1], dtype=torch.float32, device="cpu")
+    pooled: Tensor = torch.ops.fbgemm.split_embedding_codegen_forward_cpu(
+        lanes.shards[0].slots["weight"].buffer,
+        layout.weight_offsets,
+        layout.column_edges,
+        lanes.edges[-1],
+        layout.row_edges,
+        bags.ids,
+        bags.offsets,
+        _SUM_POOLING,
+        bags.weights,
+        _FP32_OUTPUT,
+    )
+    return pooled
+
+
+def update(gradient: BagsGradient, lanes: range, optimizer: str, lr: float, eps: float) -> None:
+    """Sum by row and apply the gradient of these lanes, which hold all lanes of their shards."""
+    bags, layout = gradient.bags, _layout(gradient.bags.lanes)
+    if bags.starts[lanes.start] == bags.starts[lanes.stop]:
+        gradient.arrival.wait()
+        return
+    shards: list[Shard] = bags.lanes.shards[lanes.start : lanes.stop]
+    own, edges = slice(lanes.start, lanes.stop), slice(lanes.start, lanes.stop + 1)
+    rate = torch.tensor(lr, dtype=torch.float32, device="cpu")
+    settings: tuple[object, ...] = (rate,)
+    if optimizer != "sgd":
+        state = shards[0].slots["sum"].buffer
+        settings = (state, layout.placements[own], layout.state_offsets[own], rate, eps)
+    getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{optimizer}_cpu")(
+        gradient.values,
+        shards[0].slots["weight"].buffer,
+        layout.placements[own],
+        layout.weight_offsets[own],
+        layout.column_edges[edges],
+        max(shard.place.width for shard in shards),
+        layout.row_edges[edges],
+        int(layout.row_edges[-1]).bit_length(),
+        bags.ids,
+        bags.offsets[lanes.start * bags.count : lanes.stop * bags.count + 1],
+        _SUM_POOLING,
+        bags.weights,
+        False,  # no stochastic rounding
+        *settings,
+    )

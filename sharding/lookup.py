@@ -1,0 +1,137 @@
+"""The first half of every lookup: check the input, agree with the other ranks, deliver the ids."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.parameter import TableParameter
+from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.routing import Delivery, Feature, Route, Selection
+from shardwright.sharding.table import Table
+
+
+@dataclass(frozen=True)
+class Options:
+    """How lookups run."""
+
+    kernel: str = "auto"
+    exchange_dtype: torch.dtype | None = None  # None: the precision of the sums
+
+
+class _Header(NamedTuple):
+    """What each rank tells each other one at the start of a call."""
+
+    module: int
+    failed: int
+    bags: int
+    ids: int
+    weighted: int
+    weights_learn: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a module, with its ids delivered."""
+
+    features: Sequence[Feature]
+    deliveries: list[tuple[Route, Delivery]]
+    learning: set[Table]
+    weights_learn: bool  # on any rank
+
+    def anchor(self) -> Tensor:
+        """An input that makes autograd visit the lookup, since the tables are no inputs of it."""
+        needed = bool(self.learning) or self.weights_learn
+        return torch.empty(0, device="cpu", requires_grad=needed)
+
+
+class Lookup:
+    """The routes of one module, whose feature i reads `parameters[i]`."""
+
+    def __init__(self, path: str, parameters: Sequence[TableParameter], options: Options) -> None:
+        self.path, self.parameters = path, parameters
+        self.tables = [parameter.table for parameter in parameters]
+        self.ranks = self.tables[0].ranks
+        self.dtype = self.tables[0].exact_dtype
+        self._key = zlib.crc32(path.encode())
+        self._exchange_dtype = options.exchange_dtype or self.dtype
+        device = self.ranks.device
+        on_fbgemm = all(fbgemm.chosen(options.kernel, device, t.dtype) for t in self.tables)
+        self.routes = []
+        for replicated, ranks in ((False, self.ranks), (True, Ranks(device, alone=True))):
+            own = {i: t for i, t in enumerate(self.tables) if t.replicated == replicated}
+            if own:
+                self.routes.append(Route(own, ranks, on_fbgemm=on_fbgemm))
+
+    def wire_dtype(self, route: Route) -> torch.dtype:
+        return self._exchange_dtype if route.ranks is self.ranks else self.dtype
+
+    def begin(self, read_input: Callable[[], Sequence[Feature]]) -> Call:
+        """Deliver the ids that `read_input` gives. If it or they are bad, all ranks raise."""
+        failure = None
+        features: Sequence[Feature] = ()
+        sent: list[list[list[Selection]]] = []
+        learning: set[Table] = set()
+        try:
+            features = read_input()
+            self._check_ids(features)
+            learning = {parameter.table for parameter in self.parameters if parameter.learns()}
+            sent = [route.select(features) for route in self.routes]
+        except ShardwrightError as error:
+            failure = str(error)
+        headers = self._agree(features, sent, failure)
+        weights = None
+        if any(header.weighted for header in headers):
+            weights = [
+                torch.ones_like(f.ids, dtype=self.dtype)
+                if f.weights is None
+                else f.weights.detach().to(self.dtype)
+                for f in features
+            ]
+        deliveries = []
+        for route, selections in zip(self.routes, sent, strict=True):
+            if route.ranks is self.ranks:
+                bags, ids = [h.bags for h in headers], [h.ids for h in headers]
+            else:
+                bags, ids = [len(features[0].lengths)], [sum(len(s.ids) for s in selections[0])]
+            deliveries.append((route, route.deliver(selections, weights, bags, ids)))
+        return Call(features, deliveries, learning, any(h.weights_learn for h in headers))
+
+    def _check_ids(self, features: Sequence[Feature]) -> None:
+        filled = [(f.ids, t) for f, t in zip(features, self.tables, strict=True) if f.ids.numel()]
+        if not filled:
+            return
+        extremes = torch.stack([end for ids, _ in filled for end in torch.aminmax(ids)])
+        for (least, most), (_, table) in zip(extremes.view(-1, 2).tolist(), filled, strict=True):
+            if least < 0 or most >= table.rows:
+                raise ShardwrightError(
+                    f"id {least if least < 0 else most} is out of range for table "
+                    f"'{table.name}', which has rows 0 to {table.rows - 1}"
+                )
+
+    def _agree(
+        self, features: Sequence[Feature], sent: list[list[list[Selection]]], failure: str | None
+    ) -> list[_Header]:
+        ids = [0] * self.ranks.size
+        if sent and self.routes[0].ranks is self.ranks:
+            ids = [sum(part.ids.numel() for part in parts) for parts in sent[0]]
+        weights = [feature.weights for feature in features if feature.weights is not None]
+        learn = torch.is_grad_enabled() and any(own.requires_grad for own in weights)
+        bags = len(features[0].lengths) if features else 0
+        rows = [_Header(self._key, failure is not None, bags, n, bool(weights), learn) for n in ids]
+        headers = [_Header(*row) for row in self.ranks.exchange_numbers(rows)]
+        if any(header.failed or header.module != self._key for header in headers):
+            reports = self.ranks.gather_json([self.path, failure])
+            calls = ", ".join(f"'{path}' on rank {r}" for r, (path, _) in enumerate(reports))
+            raise ShardwrightError(
+                next(
+                    (message for _, message in reports if message),
+                    f"every rank must call the sharded modules in the same order, but got {calls}",
+                )
+            )
+        return headers

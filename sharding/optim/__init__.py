@@ -1,0 +1,1 @@
+"""Optimizers for sharded tables, and those that go with them."""

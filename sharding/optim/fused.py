@@ -1,0 +1,87 @@
+"""`get_fused_optimizers`: all sharded tables of a model as one `torch.optim.Optimizer`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.sharding.optim.combined import shared_defaults
+from shardwright.sharding.optim.step import step_tables
+from shardwright.sharding.parameter import TableParameter
+from shardwright.sharding.state import table_parameters
+from shardwright.sharding.tensor import ShardedTensor
+
+
+def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
+    """One optimizer for all sharded tables anywhere in `model`.
+
+    >>> tables = sw.get_fused_optimizers(model)
+    >>> loss.backward(); tables.step(); tables.zero_grad()
+
+    It has a parameter group for each table that is not frozen, and its `state_dict()` is keyed by
+    the table's path in the model. `step()` is collective.
+    """
+    found = table_parameters(model)
+    return FusedOptimizer({path: p for path, p in found.items() if p.table.optimizer is not None})
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A view of the tables, which own their state and groups: two such views never disagree."""
+
+    def __init__(self, parameters: dict[str, TableParameter]) -> None:
+        self._by_path = parameters
+        self._tables = [parameter.table for parameter in parameters.values()]
+        super().__init__([{"params": [], "lr": 0.0}], {})  # a group for schedulers, if no other
+        for path, parameter in parameters.items():
+            table = parameter.table
+            table.group.update(params=[parameter], param_names=[path])
+            self.state[parameter] = {n: ShardedTensor(table, n) for n in table.state_layout()}
+        self.param_groups = [table.group for table in self._tables] or self.param_groups
+        self.defaults = shared_defaults(self.param_groups)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        step_tables(self._tables)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for table in self._tables:
+            had_gradient = table.has_gradient
+            table.clear_gradient()
+            table.has_gradient = had_gradient and not set_to_none
+
+    def state_dict(self) -> dict[str, Any]:
+        """State has the tables' global shapes, and is sharded like them."""
+        return {
+            "state": {
+                path: {"step": parameter.table.steps, **self.state[parameter]}
+                for path, parameter in self._by_path.items()
+            },
+            "param_groups": [
+                {**parameter.table.group, "params": [path], "param_names": [path]}
+                for path, parameter in self._by_path.items()
+            ],
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes whole tensors, or those of `state_dict()` under the same plan."""
+        saved = state_dict["state"]
+        if differing := sorted(map(str, saved.keys() ^ self._by_path.keys())):
+            raise ShardwrightError(f"the saved optimizer differs in tables: {listing(differing)}")
+        for path, parameter in self._by_path.items():
+            wanted = {name: tuple(value.shape) for name, value in self.state[parameter].items()}
+            given = {name: tuple(v.shape) for name, v in saved[path].items() if name != "step"}
+            if given != wanted:
+                raise ShardwrightError(f"'{path}' needs optimizer state {wanted}, but got {given}")
+        for path, parameter in self._by_path.items():
+            parameter.table.steps = int(saved[path]["step"])
+            for name, value in self.state[parameter].items():
+                value.copy_(saved[path][name])
+        for group in state_dict["param_groups"]:
+            parameter = self._by_path[group["params"][0]]
+            parameter.table.group.update(group, params=[parameter])

@@ -1,0 +1,66 @@
+"""One optimizer step of some tables: by FBGEMM where it can, by the portable rules elsewhere."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
+from shardwright.sharding.optim.rules import RULES, rate
+from shardwright.sharding.reduction import reduce_replicated
+from shardwright.sharding.table import Shard, Table
+
+
+class _FusedUpdate(NamedTuple):
+    gradient: BagsGradient
+    optimizer: str
+    lr: float
+    eps: float
+
+
+def step_tables(tables: Sequence[Table]) -> None:
+    """Update those tables that have a gradient. Collective."""
+    by_rule: dict[str, list[Table]] = {}
+    for table in tables:
+        if table.has_gradient and table.optimizer is not None:
+            table.steps += 1
+            by_rule.setdefault(table.optimizer.name, []).append(table)
+    reduce_replicated(tables)
+    for name, members in by_rule.items():
+        fused: dict[_FusedUpdate, list[range]] = {}
+        rest = []
+        for shard in (shard for table in members for shard in table.shards.values()):
+            if bags := _fusable(shard, name):
+                eps = shard.table.group.get("eps", 0.0)
+                update = _FusedUpdate(bags.gradient, name, rate(shard.table), eps)
+                fused.setdefault(update, []).append(bags.lanes)
+            else:
+                rest.append(shard)
+        for (gradient, optimizer, lr, eps), lanes in fused.items():
+            for run in _joined(lanes):
+                fbgemm.update(gradient, run, optimizer, lr, eps)
+        RULES[name](members, rest)
+
+
+def _fusable(shard: Shard, optimizer: str) -> ShardBags | None:
+    """The shard's whole gradient, if FBGEMM can apply it as backward left it."""
+    bags, group = shard.gradient.only_deferred, shard.table.group
+    if (
+        isinstance(bags, ShardBags)
+        and bags.gradient.bags.lanes.on_fbgemm
+        and optimizer in fbgemm.OPTIMIZERS
+        and not group["weight_decay"]
+        and "momentum_buffer" not in shard.slots
+        and (optimizer != "rowwise_adagrad" or shard.place.width == shard.table.dim)
+    ):
+        return bags
+    return None
+
+
+def _joined(ranges: list[range]) -> list[range]:
+    runs: list[range] = []
+    for lanes in sorted(ranges, key=lambda lanes: lanes.start):
+        if runs and runs[-1].stop == lanes.start:
+            runs[-1] = range(runs[-1].start, lanes.stop)
+        else:
+            runs.append(lanes)
+    return runs

@@ -1,0 +1,155 @@
+"""Bags: owners pool the rows that they hold, and the rank that asked puts the pieces together.
+
+Gradients are divided by the number of ranks, as DistributedDataParallel does for the rest.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shardwright.sharding.kernels import fbgemm, portable
+from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
+from shardwright.sharding.lookup import Call, Lookup, Options
+from shardwright.sharding.parameter import TableParameter
+from shardwright.sharding.routing import Delivery, Feature, Route
+
+
+class _Segment(NamedTuple):
+    """Columns of an owner's results, and where they go in the output."""
+
+    later_stripe: bool  # the first stripe is copied and later ones are added
+    owner: int
+    start: int
+    target: int
+    width: int
+
+
+class PooledLookup(Lookup):
+    """Returns [bags, the features' dims side by side]."""
+
+    def __init__(
+        self,
+        path: str,
+        parameters: Sequence[TableParameter],
+        means: Sequence[bool],
+        options: Options,
+    ) -> None:
+        super().__init__(path, parameters, options)
+        self._means = means
+        self.edges = [0, *accumulate(table.dim for table in self.tables)]
+        self._segments = {route: _segments(route, self.edges) for route in self.routes}
+        self._widths = {
+            route: [sum(lane.place.width for lane in lanes) for lanes in route.lanes]
+            for route in self.routes
+        }
+
+    def __call__(self, read_input: Callable[[], Sequence[Feature]]) -> Tensor:
+        call = self.begin(read_input)
+        weights = [feature.weights for feature in call.features] if call.weights_learn else []
+        sums: Tensor = _Pool.apply(self, call, call.anchor(), *weights)
+        if not any(self._means):
+            return sums
+        # A mean is over the whole bag, whose length only the rank that asked knows.
+        divisors = [
+            (feature.lengths.clamp(min=1) if mean else torch.ones_like(feature.lengths))
+            .unsqueeze(1)
+            .to(sums.dtype)
+            .expand(-1, table.dim)
+            for feature, mean, table in zip(call.features, self._means, self.tables, strict=True)
+        ]
+        return sums / torch.cat(divisors, 1)
+
+    def pool(self, call: Call) -> Tensor:
+        count = len(call.features[0].lengths)
+        output = torch.empty(count, self.edges[-1], dtype=self.dtype, device=self.ranks.device)
+        for route, delivery in call.deliveries:
+            bags = delivery.bags
+            pooled = fbgemm.pool(bags) if route.local.on_fbgemm else portable.pool(bags, self.dtype)
+            at_owner, at_source = self._sizes(route, delivery, count)
+            message = pooled.view(-1).to(self.wire_dtype(route))
+            parts = self._by_owner(route, route.ranks.exchange(message, at_owner, at_source), count)
+            for later_stripe, owner, start, target, width in self._segments[route]:
+                columns = output.narrow(1, target, width)
+                (columns.add_ if later_stripe else columns.copy_)(
+                    parts[owner].narrow(1, start, width)
+                )
+        return output
+
+    def record(self, call: Call, gradient: Tensor) -> list[BagsGradient]:
+        """Start sending the output's gradient to the owners, which keep it until the step."""
+        count, scale, records = len(gradient), 1 / self.ranks.size, []
+        for table in call.learning:
+            table.expect_gradient()
+        for route, delivery in call.deliveries:
+            at_owner, at_source = self._sizes(route, delivery, count)
+            message = gradient.new_empty(sum(at_source), dtype=self.wire_dtype(route))
+            parts = self._by_owner(route, message, count)
+            for _, owner, start, target, width in self._segments[route]:
+                columns = parts[owner].narrow(1, start, width)
+                torch.mul(gradient.narrow(1, target, width), scale, out=columns)
+            arrival = route.ranks.start_exchange(message, at_source, at_owner)
+            records.append(BagsGradient(delivery.bags, arrival, self.dtype))
+            learning = [shard for shard in route.local.of_shard if shard.table in call.learning]
+            for shard in learning:
+                shard.gradient.defer(ShardBags(records[-1], route.local.of_shard[shard]))
+            if not learning:
+                arrival.wait()  # no step will
+        return records
+
+    def weights_gradients(self, call: Call, records: list[BagsGradient]) -> list[Tensor | None]:
+        """The gradient of each feature's per-sample weights, on the rank that gave them."""
+        totals = [torch.zeros_like(feature.ids, dtype=self.dtype) for feature in call.features]
+        for (route, delivery), record in zip(call.deliveries, records, strict=True):
+            results = portable.weights_gradient(record)
+            for lane, part, values in route.answer(delivery, results, self.dtype, wide=False):
+                if part.positions is None:
+                    totals[lane.feature].add_(values)
+                else:
+                    totals[lane.feature].index_add_(0, part.positions, values)
+        return [
+            None if feature.weights is None else total.mul_(self.ranks.size)
+            for feature, total in zip(call.features, totals, strict=True)
+        ]
+
+    def _sizes(self, route: Route, delivery: Delivery, count: int) -> tuple[list[int], list[int]]:
+        """Values that pass between this rank and each other: as an owner, and as a source."""
+        at_owner = [bags * route.local.edges[-1] for bags in delivery.bag_counts]
+        return at_owner, [count * width for width in self._widths[route]]
+
+    def _by_owner(self, route: Route, message: Tensor, count: int) -> list[Tensor]:
+        widths = self._widths[route]
+        parts = message.split_with_sizes([count * width for width in widths])
+        return [part.view(count, width) for part, width in zip(parts, widths, strict=True)]
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lookup: PooledLookup, call: Call, *inputs: Tensor | None) -> Tensor:
+        ctx.lookup, ctx.call = lookup, call
+        return lookup.pool(call)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        records = ctx.lookup.record(ctx.call, gradient)
+        weights = ctx.lookup.weights_gradients(ctx.call, records) if ctx.call.weights_learn else []
+        return None, None, None, *weights
+
+
+def _segments(route: Route, edges: list[int]) -> list[_Segment]:
+    segments: list[_Segment] = []
+    for owner, lanes in enumerate(route.lanes):
+        start = 0
+        for feature, stripe, place in lanes:
+            new = _Segment(stripe > 0, owner, start, edges[feature] + place.columns[0], place.width)
+            start += place.width
+            last = segments[-1] if segments else None
+            if last and last[:2] == new[:2] and last.target + last.width == new.target:
+                segments[-1] = last._replace(width=last.width + new.width)
+            else:
+                segments.append(new)
+    return sorted(segments, key=lambda segment: segment.later_stripe)

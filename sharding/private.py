@@ -1,0 +1,43 @@
+"""Every private PyTorch API that we use. tests/test_libraries.py fails when one changes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+_T = TypeVar("_T", bound=torch.Tensor)
+
+unscale_and_check: Callable[..., None] = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def wrapper_tensor(
+    cls: type[_T], shape: Iterable[int], dtype: torch.dtype, device: torch.device
+) -> _T:
+    """A tensor of class `cls` that has a shape but no storage."""
+    return torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
+
+
+def plain_torch_functions() -> AbstractContextManager[None]:
+    """Within this, torch functions do not call a subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
+    """Have a DistributedDataParallel around `module` leave these parameters alone."""
+    hidden = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(hidden)
+
+
+def foreach(name: str) -> Callable[..., Any]:
+    """The multi-tensor form of the op `name`."""
+    return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has fast matrix products in bf16 or fp16."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())

@@ -1,0 +1,107 @@
+"""The collectives. Nothing else in this package talks to torch.distributed."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwright.planner.errors import ShardwrightError
+
+
+class Arrival:
+    """A message that may still be on its way."""
+
+    def __init__(self, buffer: Tensor, work: dist.Work | None = None) -> None:
+        self._buffer, self._work = buffer, work
+
+    def wait(self) -> Tensor:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+        return self._buffer
+
+
+class Ranks:
+    """The default process group, or this process alone if there is none or `alone` is set."""
+
+    def __init__(self, device: torch.device, *, alone: bool = False) -> None:
+        grouped = dist.is_initialized() and not alone
+        self.device = device
+        self.rank = dist.get_rank() if grouped else 0
+        self.size = dist.get_world_size() if grouped else 1
+
+    def start_exchange(
+        self, message: Tensor, send: Sequence[int], receive: Sequence[int]
+    ) -> Arrival:
+        """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""
+        if self.size == 1:
+            return Arrival(message)
+        buffer = message.new_empty(sum(receive))
+        work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
+        return Arrival(buffer, work)
+
+    def exchange(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        return self.start_exchange(message, send, receive).wait()
+
+    def exchange_numbers(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Send `rows[r]`, all of one length, to rank r. Returns what each rank sent here."""
+        if self.size == 1:
+            return [list(rows[0])]
+        sizes = [len(rows[0])] * self.size
+        message = torch.tensor(rows, dtype=torch.int64, device=self.device)
+        return self.exchange(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, flattened. Their lengths may differ."""
+        send = [tensor.numel()] * self.size
+        receive = [row[0] for row in self.exchange_numbers([[size] for size in send])]
+        message = tensor.reshape(-1).repeat(self.size)
+        return list(self.exchange(message, send, receive).split_with_sizes(receive))
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value. JSON, so that no rank unpickles what another sent."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        parts = self.gather(text.to(self.device))
+        return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+    def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Overwrite the contiguous `tensor`, of any dtype, with that of rank `source`."""
+        if self.size > 1 and tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), source)
+        return tensor
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body, which holds no collective, raises our error on one rank, raise it on all."""
+        message = None
+        try:
+            yield
+        except ShardwrightError as error:
+            message = str(error)
+        for reported in self.gather_json(message):
+            if reported is not None:
+                raise ShardwrightError(reported)
+
+
+def default_device() -> torch.device:
+    """The accelerator if the process group runs on its backend, else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or not dist.is_initialized():
+        return torch.device("cpu")
+    if dist.get_default_backend_for_device(accelerator) not in dist.get_backend_config():
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())

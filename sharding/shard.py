@@ -1,0 +1,134 @@
+"""`shard`: turns a model's embedding modules into sharded ones."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.planner.plan import Plan, TablePlan
+from shardwright.planner.search import make_plan
+from shardwright.sharding import private
+from shardwright.sharding.dense import materialise_dense, share_dense
+from shardwright.sharding.discovery import FoundModule, FoundTable, discover
+from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.lookup import Options
+from shardwright.sharding.modules import Sharded
+from shardwright.sharding.parameter import TableParameter
+from shardwright.sharding.planning import (
+    Optimizers,
+    Shardings,
+    describe_job,
+    detect_cluster,
+    table_optimizers,
+)
+from shardwright.sharding.ranks import Ranks, default_device
+from shardwright.sharding.table import Table, allocate_shards
+from shardwright.sharding.tensor import row_blocks
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def shard(
+    model: _Model,
+    *,
+    optimizer: Optimizers,
+    plan: Plan | None = None,
+    sharding: Shardings = "auto",
+    kernel: str = "auto",
+    exchange_dtype: torch.dtype | None = None,
+) -> _Model:
+    """Shard every embedding table of `model`, in place, over the default process group.
+
+    >>> model = sw.shard(model, optimizer=sw.TableOptimizer("rowwise_adagrad", lr=0.05))
+
+    All ranks call this, and later the sharded modules, in the same order. All end up with rank
+    0's weights. Weights on the meta device are drawn instead, each rank drawing its own shards.
+
+    Args:
+        optimizer: for all tables, or a dict by table name.
+        plan: from `plan` or `Plan.from_json`. Without it, one is made for the running ranks.
+        sharding: `auto`, `table_wise`, `row_wise`, `column_wise` or `replicated`, for all tables
+            or as a dict by table name.
+        kernel: `auto`, `fbgemm` or `portable`.
+        exchange_dtype: `torch.bfloat16` halves the bytes sent, and rounds what is sent.
+    """
+    present = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    ranks = Ranks(next(present, None) or default_device())
+    with ranks.failing_together():
+        if plan is not None and sharding != "auto":
+            raise ShardwrightError("give shard() a plan or a sharding, not both")
+        if exchange_dtype not in (None, torch.float32, torch.bfloat16):
+            raise ShardwrightError(f"exchange_dtype must be bfloat16 or float32: {exchange_dtype}")
+        modules, found = discover(model)
+        job = describe_job(model, found, optimizer, sharding, ranks.size)
+        for dtype in {table.weight.dtype for table in found}:
+            fbgemm.chosen(kernel, ranks.device, dtype)
+        materialise_dense(model, [table.weight for table in found], ranks.device)
+    _check_same(ranks, "model or table optimizer", repr(job))
+    placements = _placements(plan or make_plan(job, detect_cluster(ranks)), found, ranks.size)
+    _check_same(ranks, "plan", repr(placements))
+
+    optimizers = table_optimizers(optimizer, found)
+    tables = [
+        Table(placement, table.weight.dtype, optimizers.get(table.name), ranks)
+        for table, placement in zip(found, placements, strict=True)
+    ]
+    allocate_shards(tables, ranks)
+    on_meta = ranks.gather_json([table.weight.is_meta for table in found])[0]
+    undrawn = {table for table, meta in zip(tables, on_meta, strict=True) if meta}
+    for source, table in zip(found, tables, strict=True):
+        if table not in undrawn:
+            _copy_from_first_rank(source.weight.detach(), table)
+    _install(model, {id(f.weight): TableParameter(t) for f, t in zip(found, tables, strict=True)})
+    for module in modules:
+        _convert(module).connect(module.path, Options(kernel, exchange_dtype))
+    for module in modules:
+        if not module.inner:
+            cast(Sharded, module.module).draw(undrawn)
+    share_dense(model, ranks)
+    return model
+
+
+def _check_same(ranks: Ranks, what: str, description: str) -> None:
+    digests = ranks.gather_json(hashlib.sha256(description.encode()).hexdigest())
+    if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise ShardwrightError(f"the {what} on rank {listing(others)} differs from that on rank 0")
+
+
+def _placements(plan: Plan, found: list[FoundTable], world_size: int) -> list[TablePlan]:
+    shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in found}
+    return plan.for_tables(shapes, world_size)
+
+
+def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
+    ranks = table.ranks
+    for rows in row_blocks(table.rows, table.dim):
+        if ranks.rank == 0:
+            block = weight[rows].to(ranks.device).contiguous()
+        else:
+            block = torch.empty(weight[rows].shape, dtype=weight.dtype, device=ranks.device)
+        table.assign(rows.start, ranks.broadcast_(block))
+
+
+def _install(model: nn.Module, replacements: dict[int, TableParameter]) -> None:
+    """Put the sharded weights wherever the old ones are held, and hide them from DDP."""
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(old) in replacements:
+                module.register_parameter(name, replacements[id(old)])
+    for module in model.modules():
+        named: Iterable[tuple[str, Tensor]] = module.named_parameters(remove_duplicate=False)
+        if names := [name for name, value in named if isinstance(value, TableParameter)]:
+            private.hide_from_ddp(module, names)
+
+
+def _convert(found: FoundModule) -> Sharded:
+    original = type(found.module)
+    form: type = found.form
+    if original is not found.form.replaces:  # a subclass keeps its own methods
+        form = type(f"Sharded{original.__name__}", (original, form), {})
+    found.module.__class__ = form
+    return cast(Sharded, found.module)

@@ -1,0 +1,154 @@
+"""A tensor with a table's global shape, of which this rank holds some rectangles."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.plan import ShardPlan
+from shardwright.sharding import private
+from shardwright.sharding.initial import Distribution, draw_seed
+from shardwright.sharding.table import Table
+
+aten = torch.ops.aten
+
+_MESSAGE_VALUES = 2**21
+
+
+def row_blocks(rows: int, width: int, values: int = _MESSAGE_VALUES) -> Iterator[slice]:
+    """Slices of about `values` values, to bound the memory of work on a whole table."""
+    height = max(1, values // width)
+    return (slice(top, min(top + height, rows)) for top in range(0, rows, height))
+
+
+class ShardedTensor(Tensor):
+    """The weights of a table, or one of its optimizer states, as in a `state_dict()`.
+
+    It can be copied to (from a whole tensor, or one sharded alike), filled, cloned and gathered.
+    Row-wise state has shape [rows, 1]; every shard of a stripe holds the same copy of it.
+    """
+
+    table: Table
+    field: str  # "weight", or the name of a state
+    pieces: dict[ShardPlan, Tensor]
+    live: bool  # the pieces are the table's own memory, not a clone
+
+    def __new__(
+        cls, table: Table, field: str = "weight", pieces: dict[ShardPlan, Tensor] | None = None
+    ) -> Self:
+        dtype, by_row = table.state_layout().get(field, (table.dtype, False))
+        shape = (table.rows, 1 if by_row else table.dim)
+        self = private.wrapper_tensor(cls, shape, dtype, table.ranks.device)
+        self.table, self.field, self.live = table, field, pieces is None
+        own = {place: shard.slots[field].matrix for place, shard in table.shards.items()}
+        self.pieces = own if pieces is None else pieces
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        here = ", ".join(f"rows {p.rows} x columns {p.columns}" for p in self.pieces) or "nothing"
+        return f"{type(self).__name__}('{self.table.name}', {list(self.shape)}, here: {here})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        self._refuse("pickling, which would save this rank's part alone,")
+
+    def columns_of(self, place: ShardPlan) -> slice:
+        return slice(*place.columns) if self.shape[1] == self.table.dim else slice(0, 1)
+
+    def whole(self) -> Tensor:
+        """The whole tensor, on the CPU of every rank. Collective."""
+        ranks = self.table.ranks
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for place in (place for stripe in self.table.stripes for place in stripe):
+            target = whole[slice(*place.rows), self.columns_of(place)]
+            if self.table.replicated:
+                target.copy_(self.pieces[place])
+                continue
+            for rows in row_blocks(*target.shape):
+                if place.rank == ranks.rank:
+                    block = self.pieces[place][rows]
+                else:
+                    block = torch.empty(target[rows].shape, dtype=self.dtype, device=ranks.device)
+                target[rows] = ranks.broadcast_(block, place.rank)
+        return whole
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with private.plain_torch_functions():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self = first_of(ShardedTensor, (args, kwargs))
+        if self is args[0]:
+            if func in (aten.detach.default, aten.alias.default):
+                return ShardedTensor(self.table, self.field, None if self.live else self.pieces)
+            if func is aten.clone.default:
+                copies = {place: piece.clone() for place, piece in self.pieces.items()}
+                return ShardedTensor(self.table, self.field, copies)
+            if func is aten.copy_.default:
+                return self._copy(args[1])
+            if func in (aten.zero_.default, aten.fill_.Scalar):
+                value = torch.tensor(args[1] if args[1:] else 0, dtype=self.table.exact_dtype)
+                return self._copy(value)
+            drawn = func in (aten.normal_.default, aten.uniform_.default)
+            if drawn and self.live and self.field == "weight":
+                return self._draw(func is aten.normal_.default, args[1:], kwargs or {})
+        self._refuse(str(func))
+
+    def _copy(self, source: Tensor) -> Self:
+        if isinstance(source, ShardedTensor):
+            if source.table.stripes != self.table.stripes:
+                self._refuse("copying from a table under another plan")
+            parts = source.pieces
+        else:
+            whole = source.expand(self.shape)
+            parts = {p: whole[slice(*p.rows), self.columns_of(p)] for p in self.pieces}
+        for place, part in parts.items():
+            if not self.live:
+                self.pieces[place].copy_(part)
+                continue
+            for rows in row_blocks(*part.shape):
+                self.table.shards[place].write(self.field, rows, part[rows].to(self.device))
+        self.table.squared_norm = None
+        return self
+
+    def _draw(self, normal: bool, given: Any, options: dict[str, Any]) -> Self:
+        first, second = [*given, *[0.0, 1.0][len(given) :]]
+        generator = options.get("generator")
+        seed = draw_seed() if generator is None else torch.randint(2**62, (), generator=generator)
+        shared = self.table.ranks.broadcast_(torch.tensor([int(seed)], device=self.device))
+        if normal:
+            self.table.draw(Distribution("normal", first, second), int(shared))
+        else:
+            self.table.draw(Distribution("uniform", first, second - first), int(shared))
+        return self
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise ShardwrightError(
+            f"table '{self.table.name}' is sharded, so {what} is not possible. Look rows up by "
+            "calling its module, or get the whole table from full_state_dict(model). Set dtype and "
+            "device before shard(), and give DistributedDataParallel the model that it returned."
+        )
+
+
+def first_of(kind: type, nested: Any) -> Any:
+    """The first instance of `kind` in nested lists, tuples and dicts, or None."""
+    if isinstance(nested, kind):
+        return nested
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        for item in nested:
+            if (found := first_of(kind, item)) is not None:
+                return found
+    return None

@@ -1,0 +1,60 @@
+"""Model-parallel training of embedding tables. The names in `__all__` are the public API.
+
+They load on first use, so that the dry run never imports torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardwright.planner.errors import ShardwrightError
+    from shardwright.planner.plan import Plan
+    from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
+    from shardwright.sharding.dense import dense_parameters
+    from shardwright.sharding.jagged import JaggedBatch
+    from shardwright.sharding.optim.combined import CombinedOptimizer
+    from shardwright.sharding.optim.fused import get_fused_optimizers
+    from shardwright.planner.optimizer import TableOptimizer
+    from shardwright.sharding.planning import plan
+    from shardwright.sharding.shard import shard
+    from shardwright.sharding.state import full_state_dict
+
+__all__ = [
+    "CombinedOptimizer",
+    "EmbeddingBagCollection",
+    "JaggedBatch",
+    "Plan",
+    "ShardwrightError",
+    "TableConfig",
+    "TableOptimizer",
+    "dense_parameters",
+    "full_state_dict",
+    "get_fused_optimizers",
+    "plan",
+    "shard",
+]
+
+_HOMES = {
+    "CombinedOptimizer": "sharding.optim.combined",
+    "EmbeddingBagCollection": "sharding.collection",
+    "JaggedBatch": "sharding.jagged",
+    "Plan": "planner.plan",
+    "ShardwrightError": "planner.errors",
+    "TableConfig": "sharding.collection",
+    "TableOptimizer": "planner.optimizer",
+    "dense_parameters": "sharding.dense",
+    "full_state_dict": "sharding.state",
+    "get_fused_optimizers": "sharding.optim.fused",
+    "plan": "sharding.planning",
+    "shard": "sharding.shard",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardwright' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"shardwright.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

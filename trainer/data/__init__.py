@@ -1,0 +1,1 @@
+"""From files to arrays. Nothing here imports torch: the dry run needs the data too."""

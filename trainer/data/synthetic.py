@@ -1,0 +1,71 @@
+"""Click data computed from the seed and the row number: skewed ids, and a signal to find."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.conf.schema import SyntheticData
+from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature, held_out
+from shardwright.trainer.data.hashing import Integers, mix, uniform
+
+_STRIDE = 2_654_435_761  # a prime, so multiplying by it permutes the rows of a table
+_EFFECT = 1.6  # the deviation of the planted logit
+
+
+class SyntheticClicks:
+    """An id's popularity rank is log-uniform, and ranks are scattered over the table.
+
+    The label is drawn from a logit: a hidden weight for the first id of each feature, plus a
+    linear function of the numeric features.
+    """
+
+    def __init__(self, config: SyntheticData, seed: int) -> None:
+        sizes = [min(rows, config.max_table_rows or rows) for rows in config.table_rows]
+        bags = config.ids_per_sample * (len(sizes) if len(config.ids_per_sample) == 1 else 1)
+        if len(bags) != len(sizes):
+            raise ShardwrightError(
+                f"data.ids_per_sample has {len(bags)} entries, for {len(sizes)} in data.table_rows"
+            )
+        features = tuple(
+            IdFeature(f"cat_{i}", *f) for i, f in enumerate(zip(sizes, bags, strict=True))
+        )
+        eval_rows = held_out(config.rows, config.eval_fraction)
+        self.shape = ClickShape(
+            features, config.numeric_features, config.rows - eval_rows, eval_rows, 0.5, 0
+        )
+        self._seed = seed
+        self._bags = np.array(bags)
+        self._slopes = uniform(np.arange(config.numeric_features), seed, 0) * 2 - 1
+
+    def take(self, rows: Integers) -> ClickRows:
+        count, features = len(rows), self.shape.features
+        ids = np.empty(count * int(self._bags.sum()), dtype=np.int64)
+        # One draw for each row, spread over its ids by a cheap 32-bit hash.
+        salts = mix(rows, self._seed, 1).astype(np.uint32)
+        first = np.empty((len(features), count), dtype=np.int64)
+        start = slot = 0
+        for index, (feature, bag) in enumerate(zip(features, self._bags.tolist(), strict=True)):
+            bits: NDArray[Any] = salts[:, None] + np.arange(
+                slot, slot + bag, dtype=np.uint32
+            ) * np.uint32(_STRIDE)
+            for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+                bits ^= bits >> np.uint32(shift)
+                bits *= np.uint32(factor)
+            exponent = bits.astype(np.float32) * np.float32(math.log(feature.rows + 1) / 2**32)
+            own = np.exp(exponent, out=exponent).astype(np.uint64)
+            own *= np.uint64(_STRIDE)
+            own -= own // np.uint64(feature.rows) * np.uint64(feature.rows)  # faster than %
+            ids[start : start + own.size] = own.ravel()
+            first[index] = own[:, 0]
+            start, slot = start + own.size, slot + bag
+        columns = np.arange(self.shape.numeric)
+        numeric = (uniform(rows[:, None] * len(columns) + columns, self._seed, 2) - 0.5) * 12**0.5
+        keys = first * len(features) + np.arange(len(features))[:, None]
+        logits = (uniform(keys, self._seed, 3) - 0.5).sum(0) * (12 / len(features)) ** 0.5
+        logits += (numeric * self._slopes).sum(1) * 0.5 / max(1, len(columns)) ** 0.5
+        labels = uniform(rows, self._seed, 4) < 1 / (1 + np.exp(-_EFFECT * logits))
+        lengths = np.repeat(self._bags[:, None], count, axis=1)
+        return ClickRows(labels.astype(np.float32), numeric.astype(np.float32), ids, lengths)

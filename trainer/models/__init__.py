@@ -1,0 +1,1 @@
+"""Models, which know nothing of ranks, and how each is trained and scored."""

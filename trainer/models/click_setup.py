@@ -1,0 +1,37 @@
+"""A click model and its data, described without torch."""
+
+from itertools import pairwise
+
+from shardwright.conf.schema import Config, DlrmModel, SyntheticData
+from shardwright.planner.job import DenseModel, TableSpec
+from shardwright.trainer.data.clicks import ClickData, ClickShape
+from shardwright.trainer.data.prepared import open_files
+from shardwright.trainer.data.synthetic import SyntheticClicks
+from shardwright.trainer.setup import Setup
+
+
+def open_clicks(config: Config) -> ClickData:
+    if isinstance(config.data, SyntheticData):
+        return SyntheticClicks(config.data, config.seed)
+    return open_files(config.data)
+
+
+def mlp_widths(model: DlrmModel, shape: ClickShape) -> tuple[list[int], list[int]]:
+    """The bottom and top MLPs, inputs and outputs included."""
+    pairs = len(shape.features) * (len(shape.features) + 1) // 2
+    return [max(1, shape.numeric), *model.bottom, model.dim], [model.dim + pairs, *model.top, 1]
+
+
+def click_setup(model: DlrmModel, data: ClickData) -> Setup:
+    shape = data.shape
+    bottom, top = mlp_widths(model, shape)
+    layers = [*pairwise(bottom), *pairwise(top)]
+    vectors = len(shape.features) + 1
+    values = sum(bottom) + sum(top) + 2 * max(bottom + top) + 3 * vectors * model.dim + vectors**2
+    dense = DenseModel(
+        parameters=sum((inputs + 1) * outputs for inputs, outputs in layers),
+        activation_bytes=4 * values,
+        flops=6 * sum(inputs * outputs for inputs, outputs in layers) + 4 * vectors**2 * model.dim,
+    )
+    tables = tuple(TableSpec(f.name, f.rows, model.dim, f.ids_per_sample) for f in shape.features)
+    return Setup(tables, dense, shape.train_rows, shape.eval_rows, shape.resident_bytes)

@@ -1,0 +1,47 @@
+"""The optimizers and the schedule that the config asks for."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from shardwright.conf.schema import DenseOptimizer, Schedule
+from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding.dense import dense_parameters
+from shardwright.trainer.setup import given_settings
+
+_CLASSES: dict[str, Any] = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+
+
+def dense_optimizer(config: DenseOptimizer, model: nn.Module) -> torch.optim.Optimizer:
+    kind, settings = _CLASSES[config.name], given_settings(config)
+    accepted = inspect.signature(kind).parameters
+    for key in settings.keys() - accepted.keys():
+        raise ShardwrightError(f"optim.dense.{key} does not apply to {config.name}")
+    parameters = list(dense_parameters(model))
+    if "fused" in accepted and parameters[0].device.type == "cpu":
+        settings["fused"] = True  # elsewhere torch picks a multi-tensor form by itself
+    optimizer: torch.optim.Optimizer = kind(parameters, **settings)
+    return optimizer
+
+
+def scheduler(optimizer: torch.optim.Optimizer, schedule: Schedule, steps: int) -> LambdaLR:
+    return LambdaLR(optimizer, partial(rate_factor, schedule, steps))
+
+
+def rate_factor(schedule: Schedule, steps: int, done: int) -> float:
+    """What the rates are multiplied by in the step after `done` of `steps`."""
+    if done < schedule.warmup_steps:
+        return (done + 1) / schedule.warmup_steps
+    if schedule.decay == "constant":
+        return 1.0
+    left = max(0, steps - done) / max(1, steps - schedule.warmup_steps)
+    return float(left**schedule.power)

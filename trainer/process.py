@@ -1,0 +1,26 @@
+"""This process's memory: how it is allocated, and the most that it has held."""
+
+import ctypes
+import re
+import resource
+import sys
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a step's large buffers, where it would unmap them and fault them in anew."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc accepts
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def peak_rss_bytes() -> int:
+    status = Path("/proc/self/status")
+    # Preferred to getrusage, whose figure starts from that of the parent process.
+    if status.exists() and (match := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(match[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

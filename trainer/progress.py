@@ -1,0 +1,74 @@
+"""What a person sees of a run: one bar on a terminal, plain lines elsewhere."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from shardwright.trainer.task import Scores
+
+_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_FRAMES = 0.2
+
+
+class Display:
+    def __init__(self, steps: int) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._steps = steps
+        self._recent: deque[tuple[float, int, float]] = deque(maxlen=50)
+        self._shown = time.monotonic()
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}"),
+            console=self._console,
+            auto_refresh=False,  # a drawing thread would take time from the rank
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=steps)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def advance(self, step: int, loss: float, samples: int, seconds: float) -> None:
+        self._recent.append((loss, samples, seconds))
+        waited = time.monotonic() - self._shown
+        if self._bar.disable:
+            due = waited > _SECONDS_BETWEEN_LINES or step % max(1, self._steps // 10) == 0
+        else:
+            due = waited > _SECONDS_BETWEEN_FRAMES
+        if not due and step < self._steps:
+            return
+        self._shown = time.monotonic()
+        mean_loss, mean_samples, mean_seconds = (
+            sum(column) / len(column) for column in zip(*self._recent, strict=True)
+        )
+        left = timedelta(seconds=round((self._steps - step) * mean_seconds))
+        text = (
+            f"step {step:,}/{self._steps:,}  loss {mean_loss:.4f}  "
+            f"{mean_samples / mean_seconds:,.0f} samples/s  {left} left"
+        )
+        if self._bar.disable:
+            self.say(text)
+        else:
+            self._bar.update(self._task, completed=step, description=text, refresh=True)
+
+    def scores(self, step: int, scores: Scores) -> None:
+        values = (
+            f"{'AUC' if key == 'auc' else key.replace('_', ' ')} {value:.4f}"
+            for key, value in scores.items()
+            if isinstance(value, float)
+        )
+        note = f" ({scores['note']})" if "note" in scores else ""
+        self.say(f"Evaluation at step {step:,}, {scores['rows']:,} rows: {', '.join(values)}{note}")

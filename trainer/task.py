@@ -1,0 +1,30 @@
+"""What the training loop asks of a model and its data."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from shardwright.trainer.data.hashing import Integers
+
+Batch = TypeVar("Batch")
+
+Scores = dict[str, float | str | None]
+
+
+class Task(Protocol[Batch]):
+    """The loss is a sum of terms, each a mean over its own count in the global batch."""
+
+    def build_model(self, *, tables_on_meta: bool) -> nn.Module:
+        """The unsharded model, drawn from torch's global generator."""
+
+    def batch(self, rows: Integers, epoch: int) -> Batch: ...
+
+    def counts(self, batches: Sequence[Batch], samples: int) -> Sequence[float]:
+        """What each term is divided by, given this rank's part of `samples` samples. Collective."""
+
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Sequence[Tensor]:
+        """Each term, summed over the batch."""
+
+    def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> Scores:
+        """Scores over the batches of all ranks, with `rows` and `loss` among them. Collective."""
