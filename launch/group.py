@@ -1,5 +1,6 @@
 """Joins the other ranks. Device, backend and threads are settled here and nowhere else."""
 
+import contextlib
 import os
 from datetime import timedelta
 
@@ -30,6 +31,8 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
         backend = config.backend or dist.get_default_backend_for_device(device)
         if not dist.is_backend_available(backend):
             raise ShardwrightError(f"cluster.backend: this build of torch has no '{backend}'")
+        if backend == "gloo":
+            _let_threads_finish()
         timeout = timedelta(seconds=config.timeout_seconds)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=world_size, timeout=timeout
@@ -41,6 +44,17 @@ def leave() -> None:
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+
+
+def _let_threads_finish() -> None:
+    """Keep gloo's threads, which start next and inherit this, from pre-empting each other.
+
+    Its socket thread otherwise wakes, takes the core from the thread that holds the lock it needs,
+    and spins for a whole time slice. With no spare core that costs milliseconds a collective.
+    """
+    if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _device(kind: str) -> torch.device:

@@ -48,3 +48,8 @@ def host_memory(root: Path = Path("/")) -> int:
             if limit.exists() and (text := limit.read_text().strip()).isdigit():
                 limits.append(int(text))
     return min(limits)
+
+
+def mailbox_bytes(world_size: int) -> int:
+    """Of one slot in shared memory. A rank of a one-host job maps four for each other rank."""
+    return max(2**16, 2**21 // world_size // 4096 * 4096)

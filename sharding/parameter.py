@@ -65,7 +65,7 @@ class TableGradient(Tensor):
     def __init__(self, table: Table) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"TableGradient('{self.table.name}')"
 
     @classmethod

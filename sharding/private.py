@@ -41,3 +41,8 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
         return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
+def collective_timeout(group: Any) -> float:
+    """The seconds that the CPU backend of a process group waits for a collective."""
+    return float(group._get_backend(torch.device("cpu")).options._timeout.total_seconds())

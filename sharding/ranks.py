@@ -1,38 +1,57 @@
 """The collectives. Nothing else in this package talks to torch.distributed."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding import private, shared_memory
+
+_SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
+
+_mailboxes: WeakKeyDictionary[object, shared_memory.Mailboxes | None] = WeakKeyDictionary()
 
 
 class Arrival:
     """A message that may still be on its way."""
 
-    def __init__(self, buffer: Tensor, work: dist.Work | None = None) -> None:
-        self._buffer, self._work = buffer, work
+    def __init__(self, buffer: Tensor, finish: Callable[[], object] | None = None) -> None:
+        self._buffer, self._finish = buffer, finish
 
     def wait(self) -> Tensor:
-        if self._work is not None:
-            self._work.wait()
-            self._work = None
+        if self._finish is not None:
+            self._finish()
+            self._finish = None
         return self._buffer
 
 
 class Ranks:
-    """The default process group, or this process alone if there is none or `alone` is set."""
+    """The default process group, or this process alone if there is none or `alone` is set.
+
+    CPU ranks that are all on one host exchange and sum through shared memory. Making the first
+    `Ranks` of a group finds that out, and is collective.
+    """
 
     def __init__(self, device: torch.device, *, alone: bool = False) -> None:
         grouped = dist.is_initialized() and not alone
         self.device = device
         self.rank = dist.get_rank() if grouped else 0
         self.size = dist.get_world_size() if grouped else 1
+        self.mailboxes: shared_memory.Mailboxes | None = None
+        if self.size > 1 and device.type == "cpu":
+            group = dist.group.WORLD
+            if group not in _mailboxes:
+                timeout = private.collective_timeout(group)
+                _mailboxes[group] = shared_memory.connect(
+                    self.rank, self.size, timeout, self.gather_json
+                )
+            self.mailboxes = _mailboxes[group]
 
     def start_exchange(
         self, message: Tensor, send: Sequence[int], receive: Sequence[int]
@@ -41,8 +60,11 @@ class Ranks:
         if self.size == 1:
             return Arrival(message)
         buffer = message.new_empty(sum(receive))
+        if self.mailboxes:
+            self.mailboxes.start(message.split_with_sizes(send), buffer.split_with_sizes(receive))
+            return Arrival(buffer, self.mailboxes.finish)
         work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
-        return Arrival(buffer, work)
+        return Arrival(buffer, work.wait)
 
     def exchange(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         return self.start_exchange(message, send, receive).wait()
@@ -69,8 +91,23 @@ class Ranks:
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
+        """Replace the contiguous `tensor` by its sum over ranks, with the same bits on all."""
+        if self.mailboxes is None:
+            if self.size > 1:
+                dist.all_reduce(tensor)
+            return tensor
+        flat, small = tensor.view(-1), tensor.numel() < _SMALL_VALUES
+        parts = [flat] * self.size if small else flat.tensor_split(self.size)
+        own = parts[self.rank]
+        terms = own.new_empty(self.size, own.numel()).unbind()
+        self.mailboxes.start(parts, terms)
+        self.mailboxes.finish()
+        torch.add(terms[0], terms[1], out=own)
+        for term in terms[2:]:
+            own += term
+        if not small:
+            self.mailboxes.start([own] * self.size, parts)
+            self.mailboxes.finish()
         return tensor
 
     def max_(self, tensor: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class ShardedTensor(Tensor):
     def __init__(self, *args: Any) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         here = ", ".join(f"rows {p.rows} x columns {p.columns}" for p in self.pieces) or "nothing"
         return f"{type(self).__name__}('{self.table.name}', {list(self.shape)}, here: {here})"
 
@@ -123,7 +123,7 @@ class ShardedTensor(Tensor):
         return self
 
     def _draw(self, normal: bool, given: Any, options: dict[str, Any]) -> Self:
-        first, second = [*given, *[0.0, 1.0][len(given) :]]
+        first, second = list(given) + [0.0, 1.0][len(given) :]
         generator = options.get("generator")
         seed = draw_seed() if generator is None else torch.randint(2**62, (), generator=generator)
         shared = self.table.ranks.broadcast_(torch.tensor([int(seed)], device=self.device))

@@ -1,6 +1,7 @@
 """From the config to a planned, sharded model that is ready to train."""
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,18 +24,14 @@ from shardwright.trainer.setup import describe_cluster, describe_job, table_opti
 def build_trainer(config: Config, ranks: Ranks) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
     data = open_clicks(config)
-    setup, task = click_setup(config.model, data), ClickTask(config.model, data, ranks)
+    setup, task = click_setup(config.model, data), ClickTask(config, data, ranks)
     plan = make_plan(describe_job(config, setup), describe_cluster(config, detect_cluster(ranks)))
 
     torch.manual_seed(config.seed)
     model = task.build_model(tables_on_meta=True)
     _move_dense(model, ranks.device)
     shard(model, optimizer=table_optimizer(config), plan=plan, kernel=config.kernel)
-    synced: nn.Module = model
-    if ranks.size > 1:
-        synced = DistributedDataParallel(
-            model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
-        )
+    synced = _synchronised(model, ranks)
     dense = optimizers.dense_optimizer(config.optim.dense, model)
     optimizer = CombinedOptimizer([get_fused_optimizers(model), dense])
     order = Order(setup.train_rows, config.train.batch_size, config.seed, config.train.shuffle)
@@ -47,6 +44,24 @@ def build_trainer(config: Config, ranks: Ranks) -> tuple[Trainer, Plan]:
 
 def total_steps(config: Config, order: Order) -> int:
     return config.train.max_steps or config.train.epochs * order.steps_per_epoch
+
+
+def _synchronised(model: nn.Module, ranks: Ranks) -> nn.Module:
+    """The model under DistributedDataParallel, whose sums go through shared memory if ours do."""
+    if ranks.size == 1:
+        return model
+    synced = DistributedDataParallel(
+        model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
+    )
+    if ranks.mailboxes:
+        synced.register_comm_hook(ranks, _average)
+    return synced
+
+
+def _average(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(ranks.sum_(bucket.buffer().div_(ranks.size)))
+    return done
 
 
 def _move_dense(model: nn.Module, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """A whole training run."""
 
+import gc
 import time
 
 from shardwright.conf.schema import Config
@@ -13,6 +14,7 @@ def run(config: Config, ranks: Ranks) -> None:
     """Train, evaluate, and fill the run folder. Collective."""
     trainer, plan = build_trainer(config, ranks)
     keep_freed_memory()
+    gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
     steps = total_steps(config, trainer.order)
     eval_every = config.train.eval_every or steps
     samples, seconds, scores = 0, 0.0, None

@@ -1,6 +1,6 @@
 """Click data computed from the seed and the row number: skewed ids, and a signal to find."""
 
-import math
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardwright.conf.schema import SyntheticData
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature, held_out
-from shardwright.trainer.data.hashing import Integers, mix, uniform
+from shardwright.trainer.data.hashing import Bits, Integers, mix, uniform
 
 _STRIDE = 2_654_435_761  # a prime, so multiplying by it permutes the rows of a table
 _EFFECT = 1.6  # the deviation of the planted logit
@@ -38,29 +38,27 @@ class SyntheticClicks:
         )
         self._seed = seed
         self._bags = np.array(bags)
+        self._sizes = np.array(sizes, dtype=np.uint64)
         self._slopes = uniform(np.arange(config.numeric_features), seed, 0) * 2 - 1
+        self._slots = np.cumsum([0, *bags])  # a sample's ids, feature after feature
+        # Neighbouring features are drawn together while their bags are short and equally long.
+        self._runs = [
+            [*run]
+            for _, run in groupby(range(len(bags)), key=lambda i: bags[i] if bags[i] == 1 else -i)
+        ]
 
     def take(self, rows: Integers) -> ClickRows:
         count, features = len(rows), self.shape.features
-        ids = np.empty(count * int(self._bags.sum()), dtype=np.int64)
-        # One draw for each row, spread over its ids by a cheap 32-bit hash.
+        ids = np.empty(count * int(self._slots[-1]), dtype=np.int64)
         salts = mix(rows, self._seed, 1).astype(np.uint32)
         first = np.empty((len(features), count), dtype=np.int64)
-        start = slot = 0
-        for index, (feature, bag) in enumerate(zip(features, self._bags.tolist(), strict=True)):
-            bits: NDArray[Any] = salts[:, None] + np.arange(
-                slot, slot + bag, dtype=np.uint32
-            ) * np.uint32(_STRIDE)
-            for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-                bits ^= bits >> np.uint32(shift)
-                bits *= np.uint32(factor)
-            exponent = bits.astype(np.float32) * np.float32(math.log(feature.rows + 1) / 2**32)
-            own = np.exp(exponent, out=exponent).astype(np.uint64)
-            own *= np.uint64(_STRIDE)
-            own -= own // np.uint64(feature.rows) * np.uint64(feature.rows)  # faster than %
-            ids[start : start + own.size] = own.ravel()
-            first[index] = own[:, 0]
-            start, slot = start + own.size, slot + bag
+        for run in self._runs:
+            own = slice(run[0], run[-1] + 1)
+            start, stop = self._slots[own.start], self._slots[own.stop]
+            slots = np.arange(start, stop, dtype=np.uint32).reshape(len(run), 1, -1)
+            drawn = _skewed(salts[:, None] + slots * np.uint32(_STRIDE), self._sizes[own])
+            ids[start * count : stop * count] = drawn.ravel()
+            first[own] = drawn[:, :, 0]
         columns = np.arange(self.shape.numeric)
         numeric = (uniform(rows[:, None] * len(columns) + columns, self._seed, 2) - 0.5) * 12**0.5
         keys = first * len(features) + np.arange(len(features))[:, None]
@@ -69,3 +67,17 @@ class SyntheticClicks:
         labels = uniform(rows, self._seed, 4) < 1 / (1 + np.exp(-_EFFECT * logits))
         lengths = np.repeat(self._bags[:, None], count, axis=1)
         return ClickRows(labels.astype(np.float32), numeric.astype(np.float32), ids, lengths)
+
+
+def _skewed(bits: NDArray[Any], sizes: Bits) -> Bits:
+    """For [tables, samples, bag] distinct 32-bit numbers, an id in each table. Changes `bits`."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        bits ^= bits >> np.uint32(shift)
+        bits *= np.uint32(factor)
+    exponents = (bits >> np.uint32(1)).view(np.int32).astype(np.float32)
+    exponents *= (np.log1p(sizes) / 2**31).astype(np.float32)[:, None, None]
+    ids: Bits = np.exp(exponents, out=exponents).astype(np.int64).view(np.uint64)
+    ids *= np.uint64(_STRIDE)
+    for own, size in zip(ids, sizes, strict=True):
+        own -= own // size * size  # NumPy divides by a scalar several times faster than it does %
+    return ids

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwright.conf.schema import DlrmModel
+from shardwright.conf.schema import Config
 from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.ranks import Ranks
@@ -25,8 +25,9 @@ class ClickBatch(NamedTuple):
 
 
 class ClickTask:
-    def __init__(self, config: DlrmModel, data: ClickData, ranks: Ranks) -> None:
-        self._config, self._data, self._ranks = config, data, ranks
+    def __init__(self, config: Config, data: ClickData, ranks: Ranks) -> None:
+        self._compiled = config.kernel != "portable"
+        self._config, self._data, self._ranks = config.model, data, ranks
         self._names = [feature.name for feature in data.shape.features]
         self._loss = nn.BCEWithLogitsLoss(reduction="sum")
 
@@ -39,7 +40,9 @@ class ClickTask:
             for f in shape.features
         ]
         embeddings = EmbeddingBagCollection(tables, device="meta" if tables_on_meta else None)
-        return Dlrm(embeddings, *mlp_widths(config, shape), shape.positive_rate)
+        return Dlrm(
+            embeddings, *mlp_widths(config, shape), shape.positive_rate, compiled=self._compiled
+        )
 
     def batch(self, rows: Integers, epoch: int) -> ClickBatch:
         arrays = self._data.take(rows)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +9,14 @@ from torch import Tensor, nn
 from shardwright.sharding.collection import EmbeddingBagCollection
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.trainer.models.interaction import DotInteraction
+from shardwright.trainer.models.mlp import Mlp
 
 
 class Dlrm(nn.Module):
     """Maps numeric features and bags of ids to one logit a sample.
 
-    `bottom` and `top` are the widths of the two MLPs, inputs and outputs included.
+    `bottom` and `top` are the widths of the two MLPs, inputs and outputs included. Without
+    `compiled`, it runs on plain torch ops alone.
     """
 
     def __init__(
@@ -24,13 +25,18 @@ class Dlrm(nn.Module):
         bottom: Sequence[int],
         top: Sequence[int],
         positive_rate: float = 0.5,
+        *,
+        compiled: bool = True,
     ) -> None:
         super().__init__()
         self.embeddings = embeddings
-        self.bottom = _mlp(bottom)
-        self.interaction = DotInteraction(len(embeddings.feature_names))
-        self.top = _mlp(top[:-1])
+        self.bottom = Mlp(bottom, compiled=compiled)
+        self.interaction = DotInteraction(compiled=compiled)
+        self.top = Mlp(top[:-1], compiled=compiled)
         self.output = nn.Linear(top[-2], top[-1])
+        # Products of two fresh embeddings are near 0. Products with a bottom vector that is not
+        # give each id a direct effect from the first step, which matters on small data.
+        nn.init.constant_(self.bottom[-1].get_parameter("bias"), 2 / math.sqrt(bottom[-1]))
         # Starting at the base rate keeps the first steps from being spent on finding it.
         rate = min(max(positive_rate, 1e-4), 1 - 1e-4)
         nn.init.constant_(self.output.bias, math.log(rate / (1 - rate)))
@@ -42,8 +48,3 @@ class Dlrm(nn.Module):
         dense = self.bottom(numeric.to(self.output.weight.dtype))
         logits: Tensor = self.output(self.top(self.interaction(dense, self.embeddings(ids))))
         return logits.squeeze(1).float()
-
-
-def _mlp(widths: Sequence[int]) -> nn.Sequential:
-    layers = ((nn.Linear(*pair), nn.ReLU(inplace=True)) for pair in pairwise(widths))
-    return nn.Sequential(*(module for layer in layers for module in layer))

@@ -1,0 +1,142 @@
+"""All-to-all between the ranks of one Linux host, through shared memory instead of TCP.
+
+Each pair of ranks shares an anonymous memory file and a Unix socket. Data goes through the file.
+One byte on the socket says that it is there, and the socket's end says that the peer has died.
+"""
+
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.planner.cluster import mailbox_bytes
+from shardwright.planner.errors import ShardwrightError
+
+_AWAKE_SECONDS = 0.02
+
+
+class _Peer:
+    """Turns alternate between two slots each way. A slot is reused two turns later, by when the
+    peer's signal for the turn between has shown that it has read it."""
+
+    def __init__(self, rank: int, link: socket.socket, file: int, size: int, side: int) -> None:
+        self.rank, self.link, self.turn = rank, link, 0
+        slots = torch.frombuffer(mmap.mmap(file, 4 * size), dtype=torch.uint8).view(2, 2, size)
+        os.close(file)
+        self._signals = select.poll()
+        self._signals.register(link, select.POLLIN)
+        self.outbox, self.inbox = slots[side].unbind(), slots[1 - side].unbind()
+
+    def post(self, data: Tensor) -> None:
+        self.outbox[self.turn % 2][: data.numel()].copy_(data)
+        try:
+            self.link.send(b".", socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            raise self._gone() from None
+
+    def collect(self, target: Tensor) -> None:
+        # A core that has gone to sleep is slow to wake, so short waits are spent awake.
+        awake_until = time.perf_counter() + _AWAKE_SECONDS
+        while not self._signals.poll(0) and time.perf_counter() < awake_until:
+            os.sched_yield()
+        try:
+            if not self.link.recv(1):
+                raise self._gone()
+        except ConnectionError:
+            raise self._gone() from None
+        except TimeoutError:
+            raise ShardwrightError(
+                f"rank {self.rank} has stalled: no answer in {self.link.gettimeout():g} seconds"
+            ) from None
+        target.copy_(self.inbox[self.turn % 2][: target.numel()])
+        self.turn += 1
+
+    def _gone(self) -> ShardwrightError:
+        return ShardwrightError(f"rank {self.rank} has exited while the others still need it")
+
+
+class Mailboxes:
+    def __init__(self, rank: int, peers: list[_Peer]) -> None:
+        self._rank, self._peers = rank, peers
+        self._slot = peers[0].inbox[0].numel()
+        self._unfinished: Iterator[None] = iter(())
+
+    def start(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        """Begin to send `outgoing[r]` to rank r and to fill `incoming[r]` from it. All are flat."""
+        self.finish()
+        self._unfinished = self._turns(*([_bytes(t) for t in ts] for ts in (outgoing, incoming)))
+        next(self._unfinished)
+
+    def finish(self) -> None:
+        for _ in self._unfinished:
+            pass
+
+    def _turns(self, outgoing: list[Tensor], incoming: list[Tensor]) -> Iterator[None]:
+        incoming[self._rank].copy_(outgoing[self._rank])
+        peers, start = self._peers, 0
+        while peers:
+            stop = start + self._slot
+            for peer in peers:
+                peer.post(outgoing[peer.rank][start:stop])
+            yield
+            for peer in peers:
+                peer.collect(incoming[peer.rank][start:stop])
+            peers = [
+                p for p in peers if max(outgoing[p.rank].numel(), incoming[p.rank].numel()) > stop
+            ]
+            start = stop
+
+
+def _bytes(flat: Tensor) -> Tensor:
+    return flat.detach().view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+
+
+def connect(
+    rank: int, size: int, timeout: float, gather: Callable[[Any], list[Any]]
+) -> Mailboxes | None:
+    """Mailboxes between all ranks, or None on all if two cannot connect. Collective."""
+    slot = mailbox_bytes(size)
+    if not all(
+        gather(hasattr(os, "memfd_create") and os.environ.get("SHARDWRIGHT_SHARED_MEMORY") != "0")
+    ):
+        return None
+    peers = []
+    with socket.socket(socket.AF_UNIX) as listener:
+        address = f"\0shardwright-{secrets.token_hex(16)}"  # abstract: no file, and this host only
+        listener.bind(address)
+        listener.listen(size)
+        listener.settimeout(timeout)
+        addresses = gather(address)
+        try:
+            for other in range(rank):
+                link = socket.socket(socket.AF_UNIX)
+                link.connect(addresses[other])
+                file = os.memfd_create("shardwright")
+                os.ftruncate(file, 4 * slot)
+                socket.send_fds(link, [struct.pack("i", rank)], [file])
+                peers.append(_Peer(other, link, file, slot, side=0))
+        except OSError:
+            link.close()
+        if not all(gather(len(peers) == rank)):
+            for peer in peers:
+                peer.link.close()
+            return None
+        while len(peers) < size - 1:
+            link, _ = listener.accept()
+            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", credentials)[1] != os.geteuid():
+                link.close()
+                continue
+            hello, (file,), _, _ = socket.recv_fds(link, 4, 1)
+            peers.append(_Peer(struct.unpack("i", hello)[0], link, file, slot, side=1))
+    for peer in peers:
+        peer.link.settimeout(timeout)
+    return Mailboxes(rank, peers)

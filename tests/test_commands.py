@@ -1,0 +1,108 @@
+"""The real entry points."""
+
+import json
+import os
+import pty
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.commands import BIN, call, metrics, movietweetings, shardwright, summary, torchrun
+
+
+def test_movietweetings_under_torchrun(shared, tmp_path):
+    done = torchrun(2, *movietweetings(shared), "run_dir=first", cwd=tmp_path)
+    folder = tmp_path / "first"
+    assert [path.name for path in tmp_path.iterdir()] == ["first"]
+    result = summary(folder)
+    assert result["eval"]["auc"] >= 0.76
+    assert (result["steps"], result["eval"]["rows"]) == (352, 10_000)
+    assert len(result["peak_rss_bytes"]) == 2
+    assert [line["step"] for line in metrics(folder)] == [*range(10, 352, 10), 352]
+    assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["label"] == "label"
+    dry_run = shardwright("plan", *movietweetings(shared), "cluster.world_size=2", "output=json")
+    assert json.loads(dry_run.stdout) == json.loads((folder / "plan.json").read_text())
+    assert done.stdout.count("Training dlrm") == 1 and "\x1b" not in done.stdout
+    assert all("torch/distributed/run.py" in line for line in done.stderr.splitlines())
+
+
+def test_raw_criteo(shared, tmp_path):
+    path = shared / "data/criteo-terabyte/day_0.gz"
+    shardwright("train", "data=criteo", f"data.path={path}", f"run_dir={tmp_path}")
+    assert summary(tmp_path)["eval"]["rows"] == 100
+    assert len(json.loads((tmp_path / "plan.json").read_text())["tables"]) == 26
+
+
+def test_a_terminal_gets_one_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [BIN / "shardwright", "train", "train.max_steps=200", f"run_dir={tmp_path}"]
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal ends
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert process.returncode == 0
+    bars = [line for line in shown.decode().split("\n") if "step 200/200" in line]
+    assert "━" in bars[-1] and "samples/s" in bars[-1] and shown.count(b"\n") < 8
+
+
+def test_plan_never_imports_torch():
+    script = (
+        "import sys; from shardwright.launch import plan; plan.main(['cluster.world_size=3']);"
+        "assert 'torch' not in sys.modules"
+    )
+    shown = call(sys.executable, "-c", script).stdout
+    assert "cat_7" in shown and "optimizer" in shown
+
+
+@pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job", "train.batch_size=77"]])
+def test_rank_zero_alone_prints(flags, tmp_path):
+    shown = torchrun(2, *flags, cwd=tmp_path).stdout
+    assert shown.count("batch_size: 77" if flags[1:] else "batch_size: 256") == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["data=criteo", "data.path=nowhere.tsv"], "data.path: 'nowhere.tsv' does not exist"),
+        (["cluster.memory_per_rank=100MiB"], "cluster.memory_per_rank"),
+        (["optim.dense.name=sgd", "optim.dense.lr=1e30"], "training diverged"),
+        (["run_dir=/proc/no"], "run_dir: cannot write"),  # on rank 0 alone
+        (["train.batchsize=3"], "Did you mean 'train.batch_size'?"),
+    ],
+)
+def test_every_rank_exits_after_one_message(overrides, cause, tmp_path):
+    """Started by hand, so that no torchrun ends the ranks for us."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "shardwright.launch.train", *overrides],
+            env=os.environ | place | {"RANK": str(rank), "WORLD_SIZE": "2"},
+            cwd=tmp_path,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        errors = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert errors.count("error: ") == 1 and cause in errors and "Traceback" not in errors
+
+
+def test_train_starts_torchrun_and_hides_its_traceback(tmp_path):
+    (tmp_path / "a.csv").write_text("label,id\n1,a\n2,b\n")
+    overrides = ["data=table", "data.path=a.csv", "data.label=label", "data.categorical=[id]"]
+    done = shardwright("train", "cluster.world_size=2", *overrides, cwd=tmp_path, ok=False)
+    assert done.stderr == "error: a.csv, data row 2: 'label' is '2', not 0 or 1\n"

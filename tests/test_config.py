@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from shardwright import ShardwrightError
+from shardwright.conf.compose import load_config, options
+from shardwright.conf.schema import Schedule
+from shardwright.trainer.optimizers import rate_factor
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optim.tabels.lr=1", "Did you mean 'optim.tables.lr'"),
+        ("+train.epoch=2", "Did you mean 'train.epochs'"),
+        ("batch_size=2", "Did you mean 'train.batch_size'"),
+        ("data.path=x", "only with data=criteo or data=table"),
+        ("data=tabel", "Did you mean 'table'"),
+        ("+experiment=bench_kagle", "Did you mean 'bench_kaggle'"),
+        ("experiment=bench_kaggle", r"\+experiment=NAME"),
+        ("data=table", "data.path is needed"),
+        ("train.batch_size=0", "train.batch_size=0 is not valid"),
+        ("data.eval_fraction=1.5", "data.eval_fraction=1.5 is not valid"),
+        ("optim.dense.lr=nan", "optim.dense.lr=nan is not valid"),
+        ("planner.sharding=rows", "row_wise"),
+        ("cluster.memory_per_rank=lots", "'lots' is not a size"),
+        ("seed=(", "cannot read the overrides"),
+        ("seed", "cannot read the overrides"),
+    ],
+)
+def test_refusals_name_the_key(override, message):
+    with pytest.raises(ShardwrightError, match=message):
+        load_config([override])
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [("16GiB", 2**34), ("1.5GB", 15 * 10**8), ("1e9", 10**9)]
+)
+def test_sizes(size, expected):
+    assert load_config([f"cluster.memory_per_rank={size}"]).cluster.memory_per_rank == expected
+
+
+@pytest.mark.parametrize("preset", [name for name in options("experiment") if "bench" in name])
+def test_presets_have_the_published_shapes(preset, shared):
+    def column(workload, key):
+        tables = json.loads((shared / f"workloads/{workload}.json").read_text())["tables"]
+        return tuple(table[key] for table in tables)
+
+    data = load_config([f"+experiment={preset}"]).data
+    assert data.table_rows == column("criteo_kaggle", "rows")
+    multihot = preset == "bench_multihot"
+    assert data.ids_per_sample == (column("mlperf_dlrm_dcnv2", "pooling") if multihot else (1,))
+
+
+def test_schedules():
+    def factors(*schedule):
+        return [rate_factor(Schedule(*schedule), 6, done) for done in range(6)]
+
+    assert factors(2, "constant", 1) == [0.5, 1, 1, 1, 1, 1]
+    assert factors(2, "polynomial", 1) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert factors(4, "polynomial", 2) == [0.25, 0.5, 0.75, 1, 1, 0.25]

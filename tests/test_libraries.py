@@ -1,0 +1,91 @@
+"""What we rely on in PyTorch's private APIs and in FBGEMM's raw ops."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import shardwright as sw
+from shardwright.launch import doctor
+from shardwright.sharding import private
+from tests import pool as workers
+
+
+def test_wrapper_tensors_have_a_shape_and_see_ops():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return "function"
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(7)
+
+    huge = private.wrapper_tensor(Wrapper, (2**40, 8), torch.float32, torch.device("cpu"))
+    assert huge.sum() == "function"
+    with private.plain_torch_functions():
+        assert huge.shape == (2**40, 8) and huge.sum() == 7
+
+
+def hidden_from_ddp(rank, size):
+    model = torch.nn.Linear(1, 1)
+    for parameter in model.parameters():
+        parameter.data.fill_(rank)
+    private.hide_from_ddp(model, ["bias"])
+    DistributedDataParallel(model)
+    return model.weight.item(), model.bias.item(), private.collective_timeout(dist.group.WORLD)
+
+
+def test_ddp_ignore_list_and_group_timeout(pool):
+    assert pool.run(2, hidden_from_ddp)[1] == (0, 1, workers.TIMEOUT)
+
+
+def test_multi_tensor_ops():
+    values, overflow = [torch.tensor([2.0]), torch.tensor([float("inf")])], torch.zeros(1)
+    private.foreach("mul_")(values, 3)
+    private.unscale_and_check(values, overflow, torch.tensor([0.5]))
+    assert (values[0].item(), overflow.item()) == (3, 1)
+    if torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+        assert not private.cpu_multiplies(torch.float16)
+    assert private.cpu_multiplies(torch.bfloat16) in (True, False)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
+def test_one_fbgemm_call_serves_all_tables_at_any_width(optimizer):
+    dims = (1, 3, 10, 1280)
+    model = sw.EmbeddingBagCollection([sw.TableConfig(f"t{dim}", 5, dim) for dim in dims])
+    sw.shard(model, optimizer=sw.TableOptimizer(optimizer, lr=1), sharding="table_wise")
+    batch = sw.JaggedBatch(model.feature_names, torch.arange(4), torch.ones(4, dtype=torch.int64))
+    before = model(batch).detach()
+    with torch.profiler.profile() as profile:
+        model(batch).sum().backward()
+        sw.get_fused_optimizers(model).step()
+    assert [event.name for event in profile.events() if "fbgemm" in event.name] == [
+        "fbgemm::split_embedding_codegen_forward_cpu",
+        f"fbgemm::split_embedding_backward_codegen_{optimizer}_cpu",
+    ]
+    torch.testing.assert_close(model(batch), before - 1)
+
+
+@pytest.mark.parametrize(
+    ("versions", "named"),
+    [
+        ({"fbgemm-gpu-cpu": "1.9.0"}, "torch 2.13.0 with fbgemm-gpu-cpu 1.9.0: .* another torch"),
+        ({"fbgemm-gpu": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}, "fbgemm-gpu 1.8.0 .* the CUDA build"),
+        ({"fbgemm-gpu-cpu": "1.8.0"}, "does not work: OSError"),
+        ({}, "not installed"),
+    ],
+)
+def test_doctor_names_the_pairing_and_the_fix(versions, named):
+    findings = doctor.Findings({"torch": "2.13.0", **versions}, gpu=False, failure="OSError")
+    with pytest.raises(
+        ValueError, match=f"(?s){named}.*pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0"
+    ):
+        raise ValueError(doctor.diagnose(findings))
+
+
+def test_doctor_tries_the_real_kernels(tmp_path, monkeypatch):
+    assert doctor.diagnose(doctor.examine()) is None
+    (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('libcuda.so.1 is missing')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "libcuda.so.1 is missing" in doctor.diagnose(doctor.examine())

@@ -1,0 +1,31 @@
+"""Collectives, through shared memory and through gloo."""
+
+import pytest
+import torch
+
+from shardwright.sharding.ranks import Ranks
+
+
+def communicate(rank, size):
+    ranks = Ranks(torch.device("cpu"))
+
+    def message(source, target):  # none, a few values, or several mailboxes' worth
+        return torch.arange([0, 5, 400_000][(2 * source + target) % 3]) * (source + 1) + target
+
+    outgoing = [message(rank, other) for other in range(size)]
+    expected = [message(other, rank) for other in range(size)]
+    arrival = ranks.start_exchange(
+        torch.cat(outgoing), [*map(len, outgoing)], [*map(len, expected)]
+    )
+    for length in (1, 3, 1_000_003):  # these overtake the exchange
+        total = ranks.sum_(torch.arange(length) * (rank + 1))
+        assert torch.equal(total, torch.arange(length) * (size * (size + 1) // 2))
+    assert torch.equal(arrival.wait(), torch.cat(expected))
+    assert ranks.gather_json("x" * rank) == ["x" * other for other in range(size)]
+    return ranks.mailboxes is not None
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_collectives(pool, size, shared_memory):
+    assert pool.run(size, communicate, shared_memory=shared_memory) == [shared_memory] * size

@@ -1,0 +1,122 @@
+"""The trainer on 1 to 4 ranks, against a plain loop over the unsharded model."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+
+import shardwright as sw
+from shardwright.conf.compose import load_config
+from shardwright.sharding.ranks import Ranks
+from shardwright.trainer.build import build_trainer
+from shardwright.trainer.data.order import Order
+from shardwright.trainer.metrics import auc
+from shardwright.trainer.models.click_setup import open_clicks
+from shardwright.trainer.models.click_task import ClickTask
+from tests.reference import RowwiseAdagrad, assert_same_state
+from tests.scenario import KINDS
+
+CPU = torch.device("cpu")
+# 152 training rows: the fourth batch has two, so that some ranks get none.
+SMALL = [
+    "data.rows=1153",
+    "data.eval_fraction=0.868",
+    "data.table_rows=[300,40,3]",
+    "data.ids_per_sample=[1,4,1]",
+    "model.dim=6",
+    "train.batch_size=50",
+    "train.max_steps=5",
+    "optim.dense.eps=1e-3",
+    "optim.tables.eps=1e-3",
+    "optim.schedule.warmup_steps=2",
+]
+
+
+def train(rank, size, overrides):
+    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    losses = [trainer.step(step)[0] for step in range(1, 6)]
+    return losses, sw.full_state_dict(trainer.model), trainer.evaluate()
+
+
+def train_plainly(overrides, clip=None):
+    config = load_config([*overrides, "kernel=portable"])
+    data = open_clicks(config)
+    task = ClickTask(config, data, Ranks(CPU))
+    torch.manual_seed(config.seed)
+    model = task.build_model(tables_on_meta=False)
+    dense = [p for name, p in model.named_parameters() if "embeddings" not in name]
+    optimizers = [
+        torch.optim.Adam(dense, lr=config.optim.dense.lr, eps=1e-3),
+        RowwiseAdagrad(model.embeddings.parameters(), lr=config.optim.tables.lr, eps=1e-3),
+    ]
+    warm_ups = [torch.optim.lr_scheduler.LinearLR(o, 0.5, total_iters=1) for o in optimizers]
+    order, losses = Order(152, 50, config.seed, shuffle=True), []
+    for step in range(5):
+        labels, *inputs = task.batch(order.batch(step)[1], 0)
+        loss = torch.nn.BCEWithLogitsLoss()(model(*inputs), labels)
+        model.zero_grad()
+        loss.backward()
+        if clip:
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
+        for each in (*optimizers, *warm_ups):
+            each.step()
+        losses.append(loss.item())
+    labels, *inputs = task.batch(np.arange(152, 1153), 0)
+    scores = model(*inputs).detach().double().sigmoid()
+    evaluation = {
+        "rows": 1001,
+        "loss": log_loss(labels, scores),
+        "auc": roc_auc_score(labels, scores),
+    }
+    return losses, model.state_dict(), evaluation
+
+
+def assert_same_run(actual, expected):
+    assert actual[0] == pytest.approx(expected[0], abs=1e-5)
+    assert_same_state(actual[1], expected[1])
+    assert actual[2] == pytest.approx(expected[2], abs=2e-5)
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_matches_a_plain_loop(pool, size, shared_memory):
+    expected = train_plainly(SMALL)
+    for sharding in KINDS:
+        overrides = [*SMALL, f"planner.sharding={sharding}"]
+        for result in pool.run(size, train, overrides, shared_memory=shared_memory):
+            assert_same_run(result, expected)
+
+
+def test_repeats_bit_for_bit(pool):
+    first, second = (pool.run(3, train, [*SMALL, "planner.sharding=row_wise"])[0] for _ in range(2))
+    assert first[0] == second[0]
+    assert_same_state(first[1], second[1], atol=0)
+
+
+def test_bf16_rounds_but_follows_fp32(pool):
+    exact, rounded = (
+        pool.run(2, train, [*SMALL, f"train.precision={p}"])[0] for p in ("fp32", "bf16")
+    )
+    assert rounded[0] != exact[0]
+    assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
+
+
+def split_auc(rank, size, scores, labels):
+    own = slice(*[0, 0, 10, 700, len(scores)][rank : rank + 2])
+    return auc(scores[own], labels[own], Ranks(CPU))
+
+
+def test_auc_with_ties_and_empty_ranks(pool):
+    torch.manual_seed(0)
+    labels = (torch.rand(1001) < 0.3).float()
+    scores = (torch.randn(1001) + labels).round(decimals=1)
+    expected = pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
+    assert pool.run(4, split_auc, scores, labels) == [expected] * 4
+    assert pool.run(4, split_auc, scores, torch.ones(1001)) == [None] * 4
+
+
+def test_evaluation_of_one_class_says_so(tmp_path):
+    (tmp_path / "a.csv").write_text("y,id\n" + "0,a\n1,b\n" * 9 + "1,b\n" * 2)
+    overrides = ["data=table", f"data.path={tmp_path}/a.csv", "data.label=y", "data.categorical=id"]
+    scores = train(0, 1, overrides)[2]
+    assert scores["auc"] is None and "same label" in scores["note"]

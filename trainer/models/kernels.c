@@ -1,0 +1,226 @@
+// fp32 kernels for DLRM's dense part, for x86-64 with AVX2 and FMA. See native.py for the callers.
+// Each returns 0, or 1 if it could not allocate its scratch memory.
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if !defined(__x86_64__)
+int usable(void) { return 0; }
+#else
+
+#include <immintrin.h>
+#include <omp.h>
+
+int usable(void) {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("bmi");
+}
+
+#pragma GCC target("avx2,fma,bmi")
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define UP(n, step) (((n) + (step) - 1) / (step) * (step))
+#define UNROLLED _Pragma("GCC unroll 8")
+
+// A matrix in any layout: element (i, j) is at data[i * row + j * column].
+typedef struct {
+  const float *data;
+  int64_t row, column;
+} View;
+
+static float *floats(int64_t count) { return aligned_alloc(64, UP(count * 4 + 1, 64)); }
+
+static inline void transpose8(const float *from, int64_t from_row, float *to, int64_t to_row) {
+  UNROLLED for (int half = 0; half < 2; half++) {
+    __m256 r[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+      const float *low = from + i * from_row + 4 * half;
+      r[i] = _mm256_set_m128(_mm_loadu_ps(low + 4 * from_row), _mm_loadu_ps(low));
+    }
+    __m256 a = _mm256_unpacklo_ps(r[0], r[1]), b = _mm256_unpackhi_ps(r[0], r[1]);
+    __m256 c = _mm256_unpacklo_ps(r[2], r[3]), d = _mm256_unpackhi_ps(r[2], r[3]);
+    float *out = to + 4 * half * to_row;
+    _mm256_storeu_ps(out, _mm256_shuffle_ps(a, c, 0x44));
+    _mm256_storeu_ps(out + to_row, _mm256_shuffle_ps(a, c, 0xEE));
+    _mm256_storeu_ps(out + 2 * to_row, _mm256_shuffle_ps(b, d, 0x44));
+    _mm256_storeu_ps(out + 3 * to_row, _mm256_shuffle_ps(b, d, 0xEE));
+  }
+}
+
+// Copies rows x columns of `from`, starting at (top, left), into rows of `width`, padded with 0.
+static void pack(View from, int64_t top, int64_t left, int64_t rows, int64_t columns, float *to,
+                 int64_t width) {
+  const float *data = from.data + top * from.row + left * from.column;
+  int64_t done_rows = 0, done_columns = columns & ~7;
+  if (from.column == 1) {
+    for (done_rows = 0; done_rows < rows; done_rows++)
+      for (int64_t j = 0; j < done_columns; j += 8)
+        _mm256_storeu_ps(to + done_rows * width + j,
+                         _mm256_loadu_ps(data + done_rows * from.row + j));
+  } else if (from.row == 1) {
+    done_rows = rows & ~7;
+    for (int64_t j = 0; j < done_columns; j += 8)
+      for (int64_t i = 0; i < done_rows; i += 8)
+        transpose8(data + j * from.column + i, from.column, to + i * width + j, width);
+  }
+  for (int64_t i = done_columns == width ? done_rows : 0; i < rows; i++) {
+    for (int64_t j = i < done_rows ? done_columns : 0; j < columns; j++)
+      to[i * width + j] = data[i * from.row + j * from.column];
+    memset(to + i * width + columns, 0, (width - columns) * 4);
+  }
+}
+
+// ---- A matrix product that skips the zeros of its left factor ----
+//
+// After a ReLU, half or more of the activations are 0, and so are their gradients. A row of the
+// result is a sum of rows of B, one for each non-zero of A. A TILE x TILE tile of B stays in the
+// L1 cache, and one bit mask for each TILE values of A lists its rows to add.
+
+#define TILE 64
+#define BAND 128      // rows of A that a thread takes at a time
+#define STRETCH 512   // columns of A that are packed at a time
+
+static inline uint64_t nonzeros(const float *values) {
+  uint64_t bits = 0;
+  UNROLLED for (int v = 0; v < 8; v++) {
+    __m256 set = _mm256_cmp_ps(_mm256_load_ps(values + 8 * v), _mm256_setzero_ps(), _CMP_NEQ_UQ);
+    bits |= (uint64_t)_mm256_movemask_ps(set) << 8 * v;
+  }
+  return bits;
+}
+
+static void add_tile(const float *a, const uint64_t *masks, const float *b, float *sums,
+                     int64_t rows, int fresh) {
+  for (int64_t i = 0; i < rows; i++, a += TILE, sums += TILE) {
+    __m256 sum[8];
+    UNROLLED for (int v = 0; v < 8; v++)
+      sum[v] = fresh ? _mm256_setzero_ps() : _mm256_load_ps(sums + 8 * v);
+    for (uint64_t bits = masks[i]; bits; bits &= bits - 1) {
+      uint64_t k = _tzcnt_u64(bits);
+      __m256 factor = _mm256_broadcast_ss(a + k);
+      const float *row = b + k * TILE;
+      UNROLLED for (int v = 0; v < 8; v++)
+        sum[v] = _mm256_fmadd_ps(factor, _mm256_load_ps(row + 8 * v), sum[v]);
+    }
+    UNROLLED for (int v = 0; v < 8; v++) _mm256_store_ps(sums + 8 * v, sum[v]);
+  }
+}
+
+static inline void finish_row(const float *restrict sums, float *restrict c, int64_t count,
+                              const float *restrict bias, const float *restrict gate) {
+  if (bias) {
+    for (int64_t j = 0; j < count; j++) c[j] = sums[j] + bias[j] < 0 ? 0 : sums[j] + bias[j];
+  } else if (gate) {
+    for (int64_t j = 0; j < count; j++) {
+      float sum = sums[j];
+      c[j] = gate[j] <= 0 ? 0 : sum;
+    }
+  } else {
+    for (int64_t j = 0; j < count; j++) c[j] = sums[j];
+  }
+}
+
+// c[m, n] = a[m, k] b[k, n]. With `bias`, c = relu(c + bias). With gate[m, n], c = 0 where gate <= 0.
+int product(const float *a, int64_t a_row, int64_t a_column, const float *b, int64_t b_row,
+            int64_t b_column, float *c, int64_t m, int64_t k, int64_t n, const float *bias,
+            const float *gate, int64_t threads) {
+  int64_t wide = UP(n, TILE), band = MIN(BAND, UP((m + threads - 1) / threads, 8));
+  int64_t own = band * (STRETCH + wide + 2 * STRETCH / TILE);  // packed A, sums and masks
+  float *panels = floats(k * wide + threads * own);
+  if (!panels) return 1;
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (int64_t left = 0; left < n; left += TILE)
+      pack((View){b, b_row, b_column}, 0, left, k, MIN(TILE, n - left), panels + left * k, TILE);
+    float *tiles = panels + k * wide + omp_get_thread_num() * own, *sums = tiles + band * STRETCH;
+    uint64_t *masks = (uint64_t *)(sums + band * wide);
+#pragma omp for
+    for (int64_t top = 0; top < m; top += band) {
+      int64_t rows = MIN(band, m - top);
+      for (int64_t start = 0; start < k; start += STRETCH) {
+        int64_t depth = MIN(STRETCH, k - start);
+        for (int64_t d = 0; d < depth; d += TILE) {
+          float *tile = tiles + d * band;
+          pack((View){a, a_row, a_column}, top, start + d, rows, MIN(TILE, depth - d), tile, TILE);
+          for (int64_t i = 0; i < rows; i++) masks[d / TILE * band + i] = nonzeros(tile + i * TILE);
+        }
+        for (int64_t left = 0; left < n; left += TILE)
+          for (int64_t d = 0; d < depth; d += TILE)
+            add_tile(tiles + d * band, masks + d / TILE * band,
+                     panels + left * k + (start + d) * TILE, sums + left * band, rows, !(start + d));
+      }
+      for (int64_t i = 0; i < rows; i++)
+        for (int64_t left = 0; left < n; left += TILE) {
+          int64_t at = (top + i) * n + left;
+          finish_row(sums + left * band + i * TILE, c + at, MIN(TILE, n - left),
+                     bias ? bias + left : NULL, gate ? gate + at : NULL);
+        }
+    }
+  }
+  free(panels);
+  return 0;
+}
+
+// ---- The dot interaction ----
+//
+// A sample has `count` vectors of `dim` values: one in `dense` and the rest in `pooled`. Its output
+// is the dense vector, then the product of vectors i and j for each i < j.
+
+// c[4, 16] = a[4, depth] b[depth, 16]. Rows of b and c are `width` apart.
+static inline void small_product(const float *a, int64_t a_row, const float *b, float *c,
+                                 int64_t width, int64_t depth) {
+  __m256 sum[8];
+  UNROLLED for (int v = 0; v < 8; v++) sum[v] = _mm256_setzero_ps();
+  for (int64_t k = 0; k < depth; k++) {
+    __m256 low = _mm256_load_ps(b + k * width), high = _mm256_load_ps(b + k * width + 8);
+    UNROLLED for (int i = 0; i < 4; i++) {
+      __m256 factor = _mm256_broadcast_ss(a + i * a_row + k);
+      sum[2 * i] = _mm256_fmadd_ps(factor, low, sum[2 * i]);
+      sum[2 * i + 1] = _mm256_fmadd_ps(factor, high, sum[2 * i + 1]);
+    }
+  }
+  UNROLLED for (int v = 0; v < 8; v++) _mm256_store_ps(c + v / 2 * width + v % 2 * 8, sum[v]);
+}
+
+// Without `gradient`, fills `output`. With the output's gradient, fills `to_dense` and `to_pooled`.
+int interact(const float *dense, const float *pooled, int64_t samples, int64_t count, int64_t dim,
+             float *output, const float *gradient, float *to_dense, float *to_pooled,
+             int64_t threads) {
+  int64_t side = UP(count, 16), wide = UP(dim, 16), own = side * (2 * wide + side);
+  int64_t outputs = dim + count * (count - 1) / 2, rest = (count - 1) * dim;
+  float *scratch = floats(threads * own);
+  if (!scratch) return 1;
+  memset(scratch, 0, threads * own * 4);
+#pragma omp parallel for num_threads(threads)
+  for (int64_t s = 0; s < samples; s++) {
+    float *vectors = scratch + omp_get_thread_num() * own, *other = vectors + side * wide;
+    float *square = other + side * wide;
+    pack((View){dense + s * dim, dim, 1}, 0, 0, 1, dim, vectors, wide);
+    pack((View){pooled + s * rest, dim, 1}, 0, 0, count - 1, dim, vectors + wide, wide);
+    if (!gradient) {
+      pack((View){vectors, 1, wide}, 0, 0, wide, side, other, side);
+      for (int64_t i = 0; i < count - 1; i += 4)
+        for (int64_t j = i / 16 * 16; j < count; j += 16)
+          small_product(vectors + i * wide, wide, other + j, square + i * side + j, side, dim);
+      float *out = memcpy(output + s * outputs, vectors, dim * 4);
+      out += dim;
+      for (int64_t i = 1; i < count; out += count - i, i++)
+        memcpy(out, square + (i - 1) * side + i, (count - i) * 4);
+      continue;
+    }
+    const float *pair = gradient + s * outputs + dim;
+    for (int64_t i = 0; i < count; i++)
+      for (int64_t j = i + 1; j < count; j++) square[i * side + j] = square[j * side + i] = *pair++;
+    for (int64_t i = 0; i < count; i += 4)
+      for (int64_t j = 0; j < dim; j += 16)
+        small_product(square + i * side, side, vectors + j, other + i * wide + j, wide, count);
+    for (int64_t j = 0; j < dim; j++) to_dense[s * dim + j] = other[j] + gradient[s * outputs + j];
+    pack((View){other, wide, 1}, 1, 0, count - 1, dim, to_pooled + s * rest, dim);
+  }
+  free(scratch);
+  return 0;
+}
+
+#endif
