@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_module
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
@@ -44,6 +44,8 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
         if first["type"] == "unexpected_keyword_argument":
             raise _unknown_key(key) from None
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        if isinstance(first["input"], dict) and first["type"] == "value_error":
+            raise ShardwrightError(reason) from None  # about several keys, which it names
         raise ShardwrightError(f"{key}={first['input']} is not valid: {reason}") from None
 
 
@@ -53,7 +55,7 @@ def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictC
         with initialize_config_module("shardwright.conf", version_base="1.3"):
             return compose("config", list(overrides), return_hydra_config=with_hydra)
     except HydraException as error:
-        raise _explain(error, overrides) from None
+        raise _explain(error) from None
 
 
 def to_yaml(config: Config) -> str:
@@ -66,7 +68,7 @@ def options(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
-def _explain(error: HydraException, overrides: Sequence[str]) -> ShardwrightError:
+def _explain(error: HydraException) -> ShardwrightError:
     message = str(error)
     if isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).partition("/")
@@ -78,9 +80,8 @@ def _explain(error: HydraException, overrides: Sequence[str]) -> ShardwrightErro
         if match[1] == "experiment":
             return ShardwrightError("a preset is added with a plus: +experiment=NAME")
         return _unknown_key(match[1])
-    for override in overrides:
-        if override in message.splitlines()[0]:
-            return ShardwrightError(message.splitlines()[0] + _cause(error))
+    if not isinstance(error, OverrideParseException):
+        return ShardwrightError(message.splitlines()[0] + _cause(error))
     return ShardwrightError(
         f"cannot read the overrides: {message.splitlines()[0]}. Each is key=value; quote a value "
         "with special characters, as in \"data.path='a,b (1).csv'\"."
@@ -92,6 +93,8 @@ def _cause(error: Exception) -> str:
 
 
 def _unknown_key(key: str) -> ShardwrightError:
+    if key.startswith("optim.per_table.") and key.count(".") == 2:
+        return ShardwrightError(f"a table's own settings are added with a plus: +{key}=...")
     folder = resources.files("shardwright.conf")
     common = yaml.safe_load(folder.joinpath("config.yaml").read_text())
     del common["defaults"]
@@ -110,4 +113,8 @@ def _unknown_key(key: str) -> ShardwrightError:
 
 def _keys(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in fields.items():
-        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
+        yield from (
+            _keys(value, f"{prefix}{name}.")
+            if value and isinstance(value, dict)
+            else [prefix + name]
+        )

@@ -6,33 +6,42 @@ defaults:
 seed: 0
 run_dir: null  # default: runs/DATE-TIME
 kernel: auto  # auto, fbgemm or portable
+runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
 output: text  # what `plan` prints: text or json
 
 train:
-  batch_size: 256  # samples in an optimizer step, over all ranks
+  batch_size: 256  # samples in an optimizer step, over all ranks and accumulation steps
+  accumulation_steps: 1  # forward passes that a step is split into
   epochs: 1
   max_steps: null  # when set, it overrides epochs
   shuffle: true
-  precision: fp32  # of dense compute: fp32 or bf16
+  clip_norm: null  # of all gradients together
+  precision: fp32  # of dense compute: fp32, bf16, or fp16 with loss scaling
+  dense_precision: fp32  # of dense weights: fp32, or bf16 with a split master copy
+  table_precision: fp32  # the same for tables
+  exchange_precision: fp32  # of embeddings and their gradients between ranks: fp32 or bf16
   log_every: 10
   eval_every: null  # steps between evaluations; there is always one at the end
 
 optim:
   dense:
-    name: adam  # sgd, adagrad, adam or adamw
+    name: adam  # sgd, adagrad, adam, adamw or lamb
     lr: 0.002
     weight_decay: 0.0
     eps: null  # null: the optimizer's own default
     betas: null
     momentum: null
   tables:
-    name: rowwise_adagrad  # sgd, adagrad or rowwise_adagrad
+    name: rowwise_adagrad  # sgd, adagrad, rowwise_adagrad, adam or lamb
     lr: 0.02
     weight_decay: 0.0
     eps: null
     betas: null
     momentum: null
-  schedule:  # scales both rates
+    lazy: null  # true: a step moves the rows looked up; false: all rows
+    dense_rows: null  # tables of up to this many rows sum gradients densely; default: 4096
+  per_table: {}  # exceptions to `tables`, as in +optim.per_table.user_id={name:adam,lr:0.01}
+  schedule:  # scales all rates
     warmup_steps: 0
     decay: constant  # constant, or polynomial: to 0 at the end of the run
     power: 1.0

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
+from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_ROWS
 from shardwright.planner.sizes import parse_size
 
@@ -19,6 +20,7 @@ Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+TableRule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "lamb"]
 WorldSize = Annotated[int, Field(ge=1, le=2**14)]
 
 
@@ -72,12 +74,21 @@ class DlrmModel:
 @dataclass(frozen=True)
 class Train:
     batch_size: Annotated[int, Field(ge=1, le=2**30)]
+    accumulation_steps: Annotated[int, Field(ge=1, le=2**16)]
     epochs: Count
     max_steps: Count | None
     shuffle: bool
-    precision: Literal["fp32", "bf16"]
+    clip_norm: Annotated[float, Field(gt=0)] | None
+    precision: Literal["fp32", "bf16", "fp16"]
+    dense_precision: Literal["fp32", "bf16"]
+    table_precision: Literal["fp32", "bf16"]
+    exchange_precision: Literal["fp32", "bf16"]
     log_every: Count
     eval_every: Count | None
+
+    def __post_init__(self) -> None:
+        if self.dense_precision == "bf16" and self.precision != "bf16":
+            raise ShardwrightError("train.dense_precision=bf16 needs train.precision=bf16")
 
 
 @dataclass(frozen=True)
@@ -91,12 +102,28 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class DenseOptimizer(OptimizerSettings):
-    name: Literal["sgd", "adagrad", "adam", "adamw"]
+    name: Literal["sgd", "adagrad", "adam", "adamw", "lamb"]
 
 
 @dataclass(frozen=True)
 class TablesOptimizer(OptimizerSettings):
-    name: Literal["sgd", "adagrad", "rowwise_adagrad"]
+    name: TableRule
+    lazy: bool | None
+    dense_rows: Annotated[int, Field(ge=0)] | None
+
+
+@dataclass(frozen=True)
+class TableException:
+    """What is not given comes from `optim.tables`. Under another `name`, only the rate does."""
+
+    name: TableRule | None = None
+    lr: Amount | None = None
+    weight_decay: Amount | None = None
+    eps: Amount | None = None
+    betas: tuple[Fraction, Fraction] | None = None
+    momentum: Amount | None = None
+    lazy: bool | None = None
+    dense_rows: Annotated[int, Field(ge=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +137,7 @@ class Schedule:
 class Optim:
     dense: DenseOptimizer
     tables: TablesOptimizer
+    per_table: dict[str, TableException]
     schedule: Schedule
 
 
@@ -135,6 +163,7 @@ class Config:
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     run_dir: str | None
     kernel: Literal["auto", "fbgemm", "portable"]
+    runtime: Literal["native", "torchrec"]
     output: Literal["text", "json"]
     data: Annotated[SyntheticData | TableData | CriteoData, Field(discriminator="name")]
     model: DlrmModel

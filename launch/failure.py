@@ -43,3 +43,10 @@ def report(error: BaseException, store: "Store | None" = None) -> None:
             if speaks:
                 store.set(f"reported/{host}", "")
             store.wait([f"reported/{host}"], _PATIENCE)
+            if store.add("informed", 1) == int(os.environ["WORLD_SIZE"]):
+                store.set("all informed", "")
+            if (
+                os.environ["RANK"] == "0"
+                and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            ):
+                store.wait(["all informed"], _PATIENCE / 5)  # the store lives in this process

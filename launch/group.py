@@ -22,21 +22,27 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
     """With no store, this process trains alone."""
     device = _device(config.device)
     torch.set_num_threads(config.threads_per_rank or _threads())
+    rank, world_size = 0, 1
+    if store is None:
+        os.environ.setdefault("LOCAL_WORLD_SIZE", "1")  # TorchRec complains of its absence
     if store is not None:
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if config.world_size not in (None, world_size):
             raise ShardwrightError(
                 f"cluster.world_size is {config.world_size}, but torchrun started {world_size}"
             )
-        backend = config.backend or dist.get_default_backend_for_device(device)
-        if not dist.is_backend_available(backend):
-            raise ShardwrightError(f"cluster.backend: this build of torch has no '{backend}'")
-        if backend == "gloo":
-            _let_threads_finish()
-        timeout = timedelta(seconds=config.timeout_seconds)
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=world_size, timeout=timeout
-        )
+    backend = config.backend or dist.get_default_backend_for_device(device)
+    if not dist.is_backend_available(backend):
+        raise ShardwrightError(f"cluster.backend: this build of torch has no '{backend}'")
+    if backend == "gloo":
+        _let_threads_finish()
+    dist.init_process_group(
+        backend,
+        store=store or dist.HashStore(),
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=config.timeout_seconds),
+    )
     return Ranks(device)
 
 

@@ -16,7 +16,8 @@ def main(argv: Sequence[str]) -> int:
     config = read_config("plan", __doc__, argv)
     if config is not None:
         setup = click_setup(config.model, open_clicks(config))
-        plan = make_plan(describe_job(config, setup), describe_cluster(config))
+        cluster = describe_cluster(config)
+        plan = make_plan(describe_job(config, setup, cluster.world_size), cluster)
         if config.output == "json":
             sys.stdout.write(plan.to_json())
         else:

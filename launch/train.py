@@ -11,6 +11,9 @@ from shardwright.launch.arguments import read_config
 def main(argv: Sequence[str]) -> int:
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
     store = None
+    os.environ.setdefault(
+        "TORCH_CPP_LOG_LEVEL", "ERROR"
+    )  # else a lost rank costs a C++ stack trace
     try:
         if launched:
             from shardwright.launch.group import open_store

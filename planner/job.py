@@ -85,6 +85,7 @@ class Job:
     runtime_bytes: int = 0
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
+    uniform_shards: bool = False  # for TorchRec: equal stripes on all ranks, widths of 4 n
 
     @property
     def micro_batch(self) -> int:

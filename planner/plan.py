@@ -181,6 +181,12 @@ class Plan:
         return plan
 
 
+def block_ranges(size: int, parts: int) -> list[Range]:
+    """[0, size) in at most `parts` ranges of one length, but for the last: TorchRec's stripes."""
+    length = -(-size // parts)
+    return [(start, min(start + length, size)) for start in range(0, size, length)]
+
+
 def even_ranges(size: int, parts: int) -> list[Range]:
     """[0, size) in `parts` ranges whose lengths differ by at most one."""
     return list(pairwise(size * part // parts for part in range(parts + 1)))

@@ -8,7 +8,15 @@ from shardwright.planner.cost import common_seconds, shard_seconds
 from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.job import Job, Kind, TableSpec
 from shardwright.planner.memory import ITEMS, common_memory, shard_memory
-from shardwright.planner.plan import Plan, Range, RankPlan, ShardPlan, TablePlan, even_ranges
+from shardwright.planner.plan import (
+    Plan,
+    Range,
+    RankPlan,
+    ShardPlan,
+    TablePlan,
+    block_ranges,
+    even_ranges,
+)
 from shardwright.planner.sizes import format_size
 
 
@@ -19,7 +27,7 @@ def make_plan(job: Job, cluster: Cluster) -> Plan:
     placed = {}
     for table in sorted(job.tables, key=lambda table: -table.rows * table.dim):
         fitting, shortfalls = [], []
-        for candidate in _candidates(table, load, used):
+        for candidate in _candidates(table, load, used, 4 if job.uniform_shards else 1):
             new_used, new_load = list(used), list(load)
             for shard in candidate.shards:
                 items, seconds = _needs(job, cluster, table, candidate.sharding, shard)
@@ -65,7 +73,9 @@ def _needs(
     )
 
 
-def _candidates(table: TableSpec, load: list[float], used: list[int]) -> Iterator[TablePlan]:
+def _candidates(
+    table: TableSpec, load: list[float], used: list[int], unit: int
+) -> Iterator[TablePlan]:
     world_size = len(load)
     ranks = sorted(range(world_size), key=lambda rank: (load[rank], used[rank]))
     rows, columns = (0, table.rows), (0, table.dim)
@@ -73,10 +83,12 @@ def _candidates(table: TableSpec, load: list[float], used: list[int]) -> Iterato
         *(("table_wise", [(rank, rows, columns)]) for rank in ranks),
         ("replicated", [(rank, rows, columns) for rank in range(world_size)]),
     ]
-    stripes = enumerate(even_ranges(table.rows, min(world_size, table.rows)))
-    layouts.append(("row_wise", [(ranks[i], stripe, columns) for i, stripe in stripes]))
-    strips = enumerate(even_ranges(table.dim, min(world_size, table.dim)))
-    layouts.append(("column_wise", [(ranks[i], rows, strip) for i, strip in strips]))
+    stripes = enumerate(block_ranges(table.rows, world_size))
+    layouts.append(("row_wise", [(rank, stripe, columns) for rank, stripe in stripes]))
+    strips = enumerate(even_ranges(table.dim // unit, min(world_size, table.dim // unit)))
+    layouts.append(
+        ("column_wise", [(ranks[i], rows, (a * unit, b * unit)) for i, (a, b) in strips])
+    )
     for kind, shards in layouts:
         if kind in table.kinds:
             pieces = tuple(ShardPlan(*shard) for shard in shards)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding import private
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.tensor import ShardedTensor
 
@@ -16,7 +17,9 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
 
     >>> dense = torch.optim.AdamW(sw.dense_parameters(model))
     """
-    return (p for p in model.parameters() if not isinstance(p, ShardedTensor))
+    for parameter in model.parameters():
+        if not isinstance(parameter, ShardedTensor) and not private.updated_in_backward(parameter):
+            yield parameter
 
 
 def materialise_dense(model: nn.Module, tables: list[nn.Parameter], device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Finds the embedding modules and tables of an unsharded model."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -81,6 +82,10 @@ def _sharded_form(module: nn.Module) -> type[Sharded] | None:
         ShardedEmbeddingBag,
         ShardedEmbeddingBagCollection,
     ]
+    if "torchrec" in sys.modules:  # else the model cannot hold any of its modules
+        from shardwright.sharding.bridge.modules import FORMS
+
+        forms += FORMS
     for form in forms:
         if isinstance(module, form.replaces):
             if type(module).forward is not form.replaces.forward or "forward" in vars(module):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding import private
 from shardwright.sharding.collection import EmbeddingBagCollection
 from shardwright.sharding.jagged import Jagged, as_ids
 from shardwright.sharding.lookup import Options
@@ -65,6 +66,7 @@ class _ShardedLeaf(Sharded, nn.Module):
             "scale_grad_by_freq": module.scale_grad_by_freq,
             "mode='max'": getattr(module, "mode", None) == "max",
             "a parametrised weight": "weight" not in dict(module.named_parameters(recurse=False)),
+            "a gradient hook or apply_optimizer_in_backward": private.has_hooks(module.weight),
             "dtype float16 (use bfloat16)": module.weight.dtype == torch.float16,
         }
         for option, present in refused.items():

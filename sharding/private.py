@@ -46,3 +46,14 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 def collective_timeout(group: Any) -> float:
     """The seconds that the CPU backend of a process group waits for a collective."""
     return float(group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
+
+
+def updated_in_backward(parameter: torch.Tensor) -> bool:
+    """Whether the parameter is marked as TorchRec marks its fused tables."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def has_hooks(weight: torch.Tensor) -> bool:
+    """Whether anything waits for the gradient of `weight`."""
+    hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return bool(hooks) or updated_in_backward(weight)

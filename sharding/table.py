@@ -36,10 +36,9 @@ class Shard:
 
     def write(self, name: str, rows: Index, values: Tensor) -> None:
         matrix = self.slots[name].matrix
-        if name == "weight" and matrix.dtype == torch.bfloat16:
+        if name == "weight" and LOWER_HALF in self.slots and values.dtype != matrix.dtype:
             values, lower = halves.split(values.float())
-            if LOWER_HALF in self.slots:
-                self.write(LOWER_HALF, rows, lower)
+            self.write(LOWER_HALF, rows, lower)
         if isinstance(rows, slice):
             matrix[rows] = values
         else:
@@ -115,7 +114,7 @@ class Table:
         self.squared_norm = None
         for rows in sorted({place.rows for place in self.shards}):
             for top, block in draw_rows(distribution, seed, rows, self.dim):
-                self.assign(top, block)
+                self.assign(top, block.to(self.dtype))
 
 
 class _Wanted(NamedTuple):

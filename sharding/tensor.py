@@ -135,9 +135,9 @@ class ShardedTensor(Tensor):
 
     def _refuse(self, what: str) -> NoReturn:
         raise ShardwrightError(
-            f"table '{self.table.name}' is sharded, so {what} is not possible. Look rows up by "
-            "calling its module, or get the whole table from full_state_dict(model). Set dtype and "
-            "device before shard(), and give DistributedDataParallel the model that it returned."
+            f"table '{self.table.name}' is sharded, so {what} is not possible. Call its module to "
+            "look rows up, or full_state_dict(model) for the whole table. Set dtype and device "
+            "before shard(), and give torch's optimizers dense_parameters(model)."
         )
 
 

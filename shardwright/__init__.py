@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardwright.planner.errors import ShardwrightError
     from shardwright.planner.plan import Plan
+    from shardwright.sharding.bridge.plans import to_torchrec_plan
+    from shardwright.sharding.optim.clip import clip_grad_norm_
+    from shardwright.sharding.optim.lamb import Lamb
+    from shardwright.sharding.optim.split_master import SplitMaster
     from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
     from shardwright.sharding.dense import dense_parameters
     from shardwright.sharding.jagged import JaggedBatch
@@ -23,7 +27,11 @@ __all__ = [
     "CombinedOptimizer",
     "EmbeddingBagCollection",
     "JaggedBatch",
+    "Lamb",
     "Plan",
+    "SplitMaster",
+    "clip_grad_norm_",
+    "to_torchrec_plan",
     "ShardwrightError",
     "TableConfig",
     "TableOptimizer",
@@ -38,15 +46,19 @@ _HOMES = {
     "CombinedOptimizer": "sharding.optim.combined",
     "EmbeddingBagCollection": "sharding.collection",
     "JaggedBatch": "sharding.jagged",
+    "Lamb": "sharding.optim.lamb",
     "Plan": "planner.plan",
     "ShardwrightError": "planner.errors",
+    "SplitMaster": "sharding.optim.split_master",
     "TableConfig": "sharding.collection",
     "TableOptimizer": "planner.optimizer",
+    "clip_grad_norm_": "sharding.optim.clip",
     "dense_parameters": "sharding.dense",
     "full_state_dict": "sharding.state",
     "get_fused_optimizers": "sharding.optim.fused",
     "plan": "sharding.planning",
     "shard": "sharding.shard",
+    "to_torchrec_plan": "sharding.bridge.plans",
 }
 
 

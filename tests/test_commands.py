@@ -73,7 +73,6 @@ def test_rank_zero_alone_prints(flags, tmp_path):
         (["data=criteo", "data.path=nowhere.tsv"], "data.path: 'nowhere.tsv' does not exist"),
         (["cluster.memory_per_rank=100MiB"], "cluster.memory_per_rank"),
         (["optim.dense.name=sgd", "optim.dense.lr=1e30"], "training diverged"),
-        (["run_dir=/proc/no"], "run_dir: cannot write"),  # on rank 0 alone
         (["train.batchsize=3"], "Did you mean 'train.batch_size'?"),
     ],
 )
@@ -99,6 +98,11 @@ def test_every_rank_exits_after_one_message(overrides, cause, tmp_path):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [1, 1]
     assert errors.count("error: ") == 1 and cause in errors and "Traceback" not in errors
+
+
+def test_a_failure_of_one_rank_is_reported_once():
+    done = shardwright("train", "cluster.world_size=2", "run_dir=/proc/no", ok=False)
+    assert done.stderr.startswith("error: run_dir: cannot write") and done.stderr.count("\n") == 1
 
 
 def test_train_starts_torchrun_and_hides_its_traceback(tmp_path):

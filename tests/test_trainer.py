@@ -120,3 +120,34 @@ def test_evaluation_of_one_class_says_so(tmp_path):
     overrides = ["data=table", f"data.path={tmp_path}/a.csv", "data.label=y", "data.categorical=id"]
     scores = train(0, 1, overrides)[2]
     assert scores["auc"] is None and "same label" in scores["note"]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_accumulation_and_clipping_match_one_large_batch(pool, size):
+    overrides = [*SMALL, "train.accumulation_steps=4", "train.clip_norm=0.02"]
+    assert_same_run(pool.run(size, train, overrides)[0], train_plainly(SMALL, clip=0.02))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.precision=fp16 train.clip_norm=5",
+        "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16",
+        "train.exchange_precision=bf16 planner.sharding=row_wise",
+    ],
+)
+def test_narrow_types_follow_fp32(pool, overrides):
+    exact, rounded = (pool.run(2, train, [*SMALL, *extra])[0] for extra in ([], overrides.split()))
+    assert rounded[0] != exact[0]
+    assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
+
+
+def test_a_table_can_have_its_own_optimizer():
+    exceptions = ["+optim.per_table.cat_1={name:sgd,lr:0.5}", "+optim.per_table.cat_2.lr=0.1"]
+    trainer, _ = build_trainer(load_config([*SMALL, *exceptions]), Ranks(CPU))
+    groups = trainer.optimizer.param_groups[:3]
+    assert [(g["initial_lr"], g.get("eps")) for g in groups] == [
+        (0.02, 1e-3),
+        (0.5, None),
+        (0.1, 1e-3),
+    ]

@@ -4,10 +4,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from shardwright.conf.schema import Config
+from shardwright.conf.schema import Config, Train
 from shardwright.planner.plan import Plan
 from shardwright.planner.search import make_plan
+from shardwright.sharding import private
+from shardwright.sharding.bridge import load_torchrec
+from shardwright.sharding.collection import EmbeddingBagCollection
+from shardwright.sharding.dense import dense_parameters
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.optim.fused import get_fused_optimizers
 from shardwright.sharding.planning import detect_cluster
@@ -18,28 +23,49 @@ from shardwright.trainer.data.order import Order
 from shardwright.trainer.loop import Trainer
 from shardwright.trainer.models.click_setup import click_setup, open_clicks
 from shardwright.trainer.models.click_task import ClickTask
-from shardwright.trainer.setup import describe_cluster, describe_job, table_optimizer
+from shardwright.trainer.precision import DTYPES
+from shardwright.trainer.setup import describe_cluster, describe_job, table_optimizers
 
 
 def build_trainer(config: Config, ranks: Ranks) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
     data = open_clicks(config)
     setup, task = click_setup(config.model, data), ClickTask(config, data, ranks)
-    plan = make_plan(describe_job(config, setup), describe_cluster(config, detect_cluster(ranks)))
+    cluster = describe_cluster(config, detect_cluster(ranks))
+    plan = make_plan(describe_job(config, setup, ranks.size), cluster)
 
     torch.manual_seed(config.seed)
     model = task.build_model(tables_on_meta=True)
-    _move_dense(model, ranks.device)
-    shard(model, optimizer=table_optimizer(config), plan=plan, kernel=config.kernel)
+    _convert(model, config.train, ranks.device)
+    tables = _shard(model, config, plan, ranks)
     synced = _synchronised(model, ranks)
-    dense = optimizers.dense_optimizer(config.optim.dense, model)
-    optimizer = CombinedOptimizer([get_fused_optimizers(model), dense])
+    taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
+    dense = {"params": [p for p in dense_parameters(model) if id(p) not in taken]}
+    optimizer = CombinedOptimizer(
+        [*tables, optimizers.dense_optimizer(config.optim.dense, [dense])]
+    )
     order = Order(setup.train_rows, config.train.batch_size, config.seed, config.train.shuffle)
     scheduler = optimizers.scheduler(optimizer, config.optim.schedule, total_steps(config, order))
-    trainer = Trainer(
-        config.train, task, model, synced, optimizer, scheduler, order, setup.eval_rows, ranks
-    )
-    return trainer, plan
+    scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
+    parts = task, model, synced, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
+    return Trainer(config.train, *parts), plan
+
+
+def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[Optimizer]:
+    """Shard the tables under the chosen runtime, and return their optimizers."""
+    rules = table_optimizers(config, [table.name for table in plan.tables])
+    if config.runtime == "native":
+        wire = DTYPES[config.train.exchange_precision]
+        shard(model, optimizer=rules, plan=plan, kernel=config.kernel, exchange_dtype=wire)
+        return [get_fused_optimizers(model)]
+    load_torchrec()
+    from shardwright.sharding.bridge.runtime import TorchRecBags
+
+    assert isinstance(model.embeddings, EmbeddingBagCollection)
+    bags = TorchRecBags(model.embeddings, plan, rules[plan.tables[0].name], ranks)
+    model.add_module("embeddings", bags)
+    private.hide_from_ddp(model, (name for name, _ in bags.named_parameters("embeddings")))
+    return [get_fused_optimizers(model), *bags.replicated_optimizers()]
 
 
 def total_steps(config: Config, order: Order) -> int:
@@ -64,8 +90,12 @@ def _average(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[torc
     return done
 
 
-def _move_dense(model: nn.Module, device: torch.device) -> None:
-    """Like `model.to(device)`, but leaving the tables on the meta device."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not tensor.is_meta:
-            tensor.data = tensor.data.to(device)
+def _convert(model: nn.Module, config: Train, device: torch.device) -> None:
+    """Give all weights their precision, and move all but the tables, which are on meta."""
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            parameter.data = parameter.data.to(DTYPES[config.table_precision])
+        else:
+            parameter.data = parameter.data.to(device, DTYPES[config.dense_precision])
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)

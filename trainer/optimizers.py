@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from shardwright.conf.schema import DenseOptimizer, Schedule
 from shardwright.planner.errors import ShardwrightError
-from shardwright.sharding.dense import dense_parameters
+from shardwright.sharding.optim.lamb import Lamb
+from shardwright.sharding.optim.split_master import SplitMaster
 from shardwright.trainer.setup import given_settings
 
 _CLASSES: dict[str, Any] = {
@@ -18,18 +18,22 @@ _CLASSES: dict[str, Any] = {
     "adagrad": torch.optim.Adagrad,
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
+    "lamb": Lamb,
 }
 
 
-def dense_optimizer(config: DenseOptimizer, model: nn.Module) -> torch.optim.Optimizer:
-    kind, settings = _CLASSES[config.name], given_settings(config)
+def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    settings = given_settings(config)
+    kind = _CLASSES[settings.pop("name")]
     accepted = inspect.signature(kind).parameters
     for key in settings.keys() - accepted.keys():
         raise ShardwrightError(f"optim.dense.{key} does not apply to {config.name}")
-    parameters = list(dense_parameters(model))
-    if "fused" in accepted and parameters[0].device.type == "cpu":
+    first = groups[0]["params"][0]
+    if "fused" in accepted and first.device.type == "cpu":
         settings["fused"] = True  # elsewhere torch picks a multi-tensor form by itself
-    optimizer: torch.optim.Optimizer = kind(parameters, **settings)
+    if first.dtype == torch.bfloat16:
+        return SplitMaster(groups, kind, **settings)
+    optimizer: torch.optim.Optimizer = kind(groups, **settings)
     return optimizer
 
 

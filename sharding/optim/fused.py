@@ -1,5 +1,6 @@
 """`get_fused_optimizers`: all sharded tables of a model as one `torch.optim.Optimizer`."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +22,16 @@ def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
     >>> loss.backward(); tables.step(); tables.zero_grad()
 
     It has a parameter group for each table that is not frozen, and its `state_dict()` is keyed by
-    the table's path in the model. `step()` is collective.
+    the table's path in the model. `step()` is collective. Modules that TorchRec has sharded are
+    collected too.
     """
-    found = table_parameters(model)
-    return FusedOptimizer({path: p for path, p in found.items() if p.table.optimizer is not None})
+    own = {path: p for path, p in table_parameters(model).items() if p.table.optimizer is not None}
+    if "torchrec" in sys.modules:
+        from shardwright.sharding.bridge.optimizer import JointOptimizer, fused_modules
+
+        if theirs := fused_modules(model):
+            return JointOptimizer(own, theirs)
+    return FusedOptimizer(own)
 
 
 class FusedOptimizer(torch.optim.Optimizer):

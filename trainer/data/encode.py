@@ -101,7 +101,7 @@ def _convert(name: str, column: pa.Array, recipe: Recipe, decimal_comma: bool) -
     if name == recipe.label:
         return values.as_labels(column)
     if name in recipe.numeric:
-        return values.as_numbers(column, decimal_comma=decimal_comma)
+        return values.as_numbers(column, decimal_comma=decimal_comma, counts=recipe.positional)
     if name in recipe.multi_valued:
         return values.as_id_lists(column, recipe.value_separator)
     return column

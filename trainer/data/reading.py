@@ -19,6 +19,8 @@ _LINES_BEFORE_HEADER = 20
 _DELIMITERS = ",\t;|"
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2"}
 
+_Row = tuple[int, str, list[str]]  # a line's number, a delimiter, and the fields that it gives
+
 
 @dataclass(frozen=True)
 class _Layout:
@@ -125,13 +127,7 @@ def _layout(path: Path, head: bytes, columns: dict[str, str], positional: bool) 
         if line.strip()
     ]
     if positional:
-        number, delimiter, fields = max(rows, key=lambda row: len(row[2]) == len(columns))
-        if len(fields) != len(columns):
-            raise ShardwrightError(
-                f"{path}: a raw Criteo row has {len(columns)} fields (label, 13 numbers, 26 ids), "
-                f"but the first here has {max(len(row[2]) for row in rows[: len(_DELIMITERS)])}"
-            )
-        number += bool(re.fullmatch(r"[A-Za-z_ ]+\d*", fields[1].strip()))  # a header
+        number, delimiter, fields = _first_data_row(path, rows, len(columns))
         positions = list(range(len(columns)))
     else:
         wanted = set(map(_plain, columns))
@@ -142,6 +138,18 @@ def _layout(path: Path, head: bytes, columns: dict[str, str], positional: bool) 
     if not any(line.strip() for line in lines[number:]):
         return None
     return _Layout(encoding, delimiter, number, len(fields), positions)
+
+
+def _first_data_row(path: Path, rows: list[_Row], width: int) -> _Row:
+    """Of a file whose header is optional. A title or a header is all words, and data is not."""
+    shaped = [row for row in rows if len(row[2]) >= width and not any(row[2][width:])]
+    if not shaped:
+        raise ShardwrightError(
+            f"{path}: a raw Criteo row has {width} fields (label, 13 numbers, 26 ids), but the "
+            f"first here has {max(len(row[2]) for row in rows[: len(_DELIMITERS)])}"
+        )
+    numeric = (row for row in shaped if any(re.fullmatch(r"[\d.]+", f.strip()) for f in row[2]))
+    return next(numeric, shaped[0])
 
 
 def _decode(head: bytes) -> tuple[str, str]:

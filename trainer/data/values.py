@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_TRUE = pa.array(["1", "1.0", "1.00", "1,0", "1,00", "+1", "true", "t", "yes", "y"])
-_FALSE = pa.array(["0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n"])
+_TRUE = r"^(\+?1([.,]0*)?(e[+-]?0+)?|true|t|yes|y)$"
+_FALSE = r"^([+-]?0([.,]0*)?(e[+-]?0+)?|false|f|no|n)$"
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 
@@ -39,13 +39,18 @@ def _decode(word: bytes) -> str:
 
 def as_labels(text: pa.Array) -> pa.Array:
     lowered = pc.ascii_lower(text)
-    positive = pc.is_in(lowered, _TRUE)
-    _refuse(text, pc.invert(pc.or_(positive, pc.is_in(lowered, _FALSE))), "not 0 or 1")
+    positive = pc.match_substring_regex(lowered, _TRUE)
+    _refuse(
+        text, pc.invert(pc.or_(positive, pc.match_substring_regex(lowered, _FALSE))), "not 0 or 1"
+    )
     return positive.cast(pa.uint8())
 
 
-def as_numbers(text: pa.Array, *, decimal_comma: bool) -> pa.Array:
+def as_numbers(text: pa.Array, *, decimal_comma: bool, counts: bool) -> pa.Array:
     """sign(x) log(1 + |x|) in fp32, and NaN where missing."""
+    if counts:
+        grouped = pc.match_substring_regex(text, r"^-?[1-9]\d{0,2}\.\d{3}$")
+        _refuse(text, grouped, "not a count (write it without thousands separators)")
     plain = pc.replace_substring(pc.ascii_lower(text), "\N{MINUS SIGN}", "-")
     if decimal_comma and pc.any(pc.match_substring(plain, ",")).as_py():
         _refuse(text, pc.match_substring(plain, "."), "in a column with decimal commas")

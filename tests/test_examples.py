@@ -1,0 +1,22 @@
+import sys
+
+import pytest
+
+from tests.commands import ROOT, call, torchrun
+
+
+def losses(done):
+    return [float(line.split()[-1]) for line in done.stdout.splitlines() if " loss " in line]
+
+
+def test_two_tower_learns_the_same_when_sharded(shared):
+    arguments = ROOT / "examples/two_tower.py", shared / "data/movielens/ratings.csv"
+    plain = losses(call(sys.executable, *arguments))
+    assert losses(torchrun(2, target=arguments)) == pytest.approx(plain, abs=1e-3)
+    assert plain[-1] < 0.62
+
+
+@pytest.mark.parametrize("name", ["torchrec_dlrm", "several_optimizers"])
+def test_example_learns(name):
+    first, _, last = losses(torchrun(2, target=[ROOT / f"examples/{name}.py"]))
+    assert last < first / 5

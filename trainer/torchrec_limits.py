@@ -1,0 +1,51 @@
+"""What `runtime=torchrec` can run. The rest is refused before anything is built."""
+
+from dataclasses import replace
+
+from shardwright.conf.schema import Config
+from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.job import Job, Kind, TableSpec
+from shardwright.planner.plan import block_ranges
+
+
+def restrict(config: Config, job: Job, world_size: int) -> Job:
+    """The job, with only those layouts left open that TorchRec runs correctly."""
+    train, tables = config.train, config.optim.tables
+    in_backward = "TorchRec updates its tables during backward"
+    lacking = "its fused CPU tables lack it"
+    refused = {
+        f"model={config.model.name}": (config.model.name != "dlrm", "it runs DLRM alone"),
+        "train.accumulation_steps": (train.accumulation_steps > 1, in_backward),
+        "train.clip_norm": (train.clip_norm is not None, in_backward),
+        "train.precision=fp16": (train.precision == "fp16", in_backward),
+        "train.table_precision=bf16": (train.table_precision != "fp32", lacking),
+        "train.exchange_precision=bf16": (train.exchange_precision != "fp32", lacking),
+        f"optim.tables.name={tables.name}": (tables.name in ("adam", "lamb"), lacking),
+        "optim.tables.weight_decay": (bool(tables.weight_decay), lacking),
+        "optim.tables.momentum": (bool(tables.momentum), lacking),
+        "optim.per_table": (bool(config.optim.per_table), "all tables share one optimizer there"),
+        "kernel=portable": (config.kernel == "portable", "it runs on FBGEMM alone"),
+    }
+    for setting, (present, reason) in refused.items():
+        if present:
+            raise _refusal(setting, reason)
+    specs = tuple(_restrict_table(table, world_size) for table in job.tables)
+    return replace(job, tables=specs, uniform_shards=True)
+
+
+def _restrict_table(table: TableSpec, world_size: int) -> TableSpec:
+    if table.dim % 4:
+        raise _refusal(f"model.dim={table.dim}", "its kernels need a multiple of 4")
+    obstacles: dict[Kind, str] = {"grid": "it has no such layout"}
+    if table.update and table.update.name == "rowwise_adagrad":
+        obstacles["column_wise"] = "its row-wise Adagrad would see only a part of each row"
+    if len(block_ranges(table.rows, world_size)) < world_size:
+        obstacles["row_wise"] = f"{table.rows} rows would leave a rank an empty shard"
+    kinds = tuple(kind for kind in table.kinds if kind not in obstacles)
+    if not kinds:
+        raise _refusal(f"table '{table.name}' as {table.kinds[0]}", obstacles[table.kinds[0]])
+    return replace(table, kinds=kinds)
+
+
+def _refusal(setting: str, reason: str) -> ShardwrightError:
+    return ShardwrightError(f"runtime=torchrec cannot run {setting}: {reason}. Use runtime=native.")
