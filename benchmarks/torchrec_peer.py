@@ -1,9 +1,6 @@
 """Stock TorchRec on the model and data that the trainer's overrides describe. Run by torchrun."""
 
-import json
 import sys
-import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,10 +12,10 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.models.dlrm import DLRM
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from benchmarks.peer_log import PeerLog
 from shardwright.conf.compose import load_config
 from shardwright.trainer.data.order import Order, part
 from shardwright.trainer.data.synthetic import SyntheticClicks
-from shardwright.trainer.process import peak_rss_bytes
 
 
 def main() -> None:
@@ -52,23 +49,16 @@ def main() -> None:
             (labels, numeric, torchrec.KeyedJaggedTensor(names, ids, lengths=lengths.view(-1)))
         )
 
-    lines = []
-    for step, (labels, numeric, ids) in enumerate(batches, 1):
+    log = PeerLog()
+    for labels, numeric, ids in batches:
         with torch.autocast("cpu", torch.bfloat16, enabled=config.train.precision == "bf16"):
             logits = model(numeric, ids).squeeze(1).float()
         loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        lines.append(json.dumps({"step": step, "loss": loss.item(), "time": time.time()}))
-
-    peaks = [torch.zeros(1, dtype=torch.int64) for _ in range(size)]
-    dist.all_gather(peaks, torch.tensor([peak_rss_bytes()]))
-    if rank == 0:
-        folder = Path(config.run_dir)
-        (folder / "metrics.jsonl").write_text("\n".join(lines))
-        (folder / "summary.json").write_text(json.dumps({"peak_rss_bytes": list(map(int, peaks))}))
-    dist.destroy_process_group()
+        log.step(loss)
+    log.finish(config.run_dir)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         parts = [str(part) for part in first["loc"]]
-        if parts[0] in GROUPS and parts[1:2] and parts[1] in options(parts[0]):
+        if parts[1:] and parts[0] in GROUPS and parts[1] in options(parts[0]):
             del parts[1]  # the tag of the union
         key = ".".join(parts)
         if first["type"] == "unexpected_keyword_argument":

@@ -22,6 +22,7 @@ train:
   exchange_precision: fp32  # of embeddings and their gradients between ranks: fp32 or bf16
   log_every: 10
   eval_every: null  # steps between evaluations; there is always one at the end
+  target: null  # stop at this AUC, or for BERT at this masked-token accuracy
 
 optim:
   dense:

@@ -42,13 +42,13 @@ class FileData:
     path: str
     eval_path: str | None
     eval_fraction: Fraction
-    min_count: Count
     cache_dir: str | None
 
 
 @dataclass(frozen=True)
 class TableData(FileData):
     name: Literal["table"]
+    min_count: Count
     label: str
     categorical: Columns
     multi_valued: Columns
@@ -59,6 +59,24 @@ class TableData(FileData):
 @dataclass(frozen=True)
 class CriteoData(FileData):
     name: Literal["criteo"]
+    min_count: Count
+
+
+@dataclass(frozen=True)
+class TextData(FileData):
+    name: Literal["text"]
+    tokenizer: str | None
+    vocabulary_size: Annotated[int, Field(ge=32, le=2**24)]
+    sequence_length: Annotated[int, Field(ge=5, le=2**16)]
+    mask_fraction: Annotated[float, Field(gt=0, le=1)]
+
+
+@dataclass(frozen=True)
+class BertModel:
+    name: Literal["bert"]
+    size: Literal["tiny", "base", "large"]
+    pretrained: str | None
+    dropout: Fraction | None
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,7 @@ class Train:
     exchange_precision: Literal["fp32", "bf16"]
     log_every: Count
     eval_every: Count | None
+    target: Annotated[float, Field(gt=0, le=1)] | None
 
     def __post_init__(self) -> None:
         if self.dense_precision == "bf16" and self.precision != "bf16":
@@ -165,9 +184,16 @@ class Config:
     kernel: Literal["auto", "fbgemm", "portable"]
     runtime: Literal["native", "torchrec"]
     output: Literal["text", "json"]
-    data: Annotated[SyntheticData | TableData | CriteoData, Field(discriminator="name")]
-    model: DlrmModel
+    data: Annotated[SyntheticData | TableData | CriteoData | TextData, Field(discriminator="name")]
+    model: Annotated[DlrmModel | BertModel, Field(discriminator="name")]
     train: Train
     optim: Optim
     planner: Planner
     cluster: ClusterConfig
+
+    def __post_init__(self) -> None:
+        if (self.model.name == "bert") != (self.data.name == "text"):
+            raise ShardwrightError(
+                f"model={self.model.name} cannot train on data={self.data.name}: "
+                "model=bert and data=text go together"
+            )

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     )  # else a lost rank costs a C++ stack trace
     try:
         if launched:
-            from shardwright.launch.group import open_store
+            from shardwright.trainer.devices import open_store
 
             store = open_store()
         config = read_config("train", __doc__, argv, quiet=launched and os.environ["RANK"] != "0")
@@ -28,11 +28,11 @@ def main(argv: Sequence[str]) -> int:
             return start_ranks("shardwright.launch.train", config.cluster.world_size or 1, argv)
 
         # Imported late, since torch takes seconds and --help or a mistyped key should not.
-        from shardwright.launch import group
+        from shardwright.trainer import devices
         from shardwright.trainer.run import run
 
-        run(config, group.join(config.cluster, store))
-        group.leave()
+        run(config, devices.join(config.cluster, store))
+        devices.leave()
     except (Exception, KeyboardInterrupt) as error:
         failure.report(error, store)
         if launched:  # an orderly exit would wait for collectives that cannot finish

@@ -17,6 +17,9 @@ def shard_seconds(
         sent = 2 * 4 * width * min(rows, ids * world_size)
     else:
         sent = 8 * (ids + vectors) + 2 * job.wire_bytes * vectors * width
+    seconds += 6 * samples * table.projected * rows * width / speed.flops
+    if kind != "replicated":
+        sent += 8 * samples * table.projected * rows
     if kind != "table_wise":
         seconds += speed.call_seconds * (3 if kind == "replicated" else 1)
     return seconds + sent * (1 - 1 / world_size) / speed.link_bandwidth

@@ -46,6 +46,7 @@ class TableSpec:
     pooling: float = 1.0  # ids a sample, over all features that read the table
     features: int = 1
     pooled: bool = True  # False: a vector for each id, as from nn.Embedding
+    projected: float = 0  # vectors a sample that an output layer multiplies with the whole table
     update: Update | None = Update()  # None: frozen
     weight_bytes: int = 4  # 2 for bf16, whose lower halves count as optimizer state
     kinds: tuple[Kind, ...] = KINDS

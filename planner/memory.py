@@ -28,7 +28,8 @@ def shard_memory(job: Job, table: TableSpec, rows: int, width: int, share: float
         state = values * (state_bytes - table.weight_bytes) + state_bytes * (
             values * table.update.state_per_value + rows * table.update.state_per_row
         )
-        gradients = min(rows, ids * job.accumulation_steps) * width * state_bytes
+        touched = rows if table.projected else min(rows, ids * job.accumulation_steps)
+        gradients = touched * width * state_bytes
     return {
         "weights": values * table.weight_bytes,
         "optimizer_state": int(state),

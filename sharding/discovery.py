@@ -37,6 +37,7 @@ class FoundTable:
     paths: list[str] = field(default_factory=list)  # of the modules that hold it
     features: int = 0
     ids_per_sample: float = 0
+    tied: bool = False  # it is also the weight of a linear layer
 
 
 def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
@@ -68,7 +69,9 @@ def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
             table.features += features
             table.ids_per_sample += features if ids_per_sample is None else ids_per_sample
     counts = Counter(table.name for table in tables.values())
+    linear = {id(module.weight) for module in paths if isinstance(module, nn.Linear)}
     for table in tables.values():
+        table.tied = id(table.weight) in linear
         if counts[table.name] > 1:
             table.name = table.paths[0]
     return modules, list(tables.values())

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from shardwright.planner.job import MAX_ROWS
 
 
 class RowGradient(NamedTuple):
@@ -29,7 +32,7 @@ def coalesce(
     """
     if not len(ids):
         return RowGradient(ids, vectors[:0])
-    ordered, order = torch.sort(ids, stable=True)
+    ordered, order = _stable_sort(ids)
     rows, counts = torch.unique_consecutive(ordered, return_counts=True)
     values = F.embedding_bag(
         order if sources is None else sources.index_select(0, order),
@@ -39,6 +42,17 @@ def coalesce(
         per_sample_weights=None if weights is None else weights.index_select(0, order),
     )
     return RowGradient(rows, values)
+
+
+def _stable_sort(ids: Tensor) -> tuple[Tensor, Tensor]:
+    shift = len(ids).bit_length()
+    if ids.device.type != "cpu" or MAX_ROWS << shift > 2**63:
+        return torch.sort(ids, stable=True)
+    # NumPy's vectorised sort is several times faster. Each id carries its position in its low bits.
+    keys = ids.numpy() << shift
+    keys |= np.arange(len(keys))
+    keys.sort()
+    return torch.from_numpy(keys >> shift), torch.from_numpy(keys & (2**shift - 1))
 
 
 class ShardGradient:

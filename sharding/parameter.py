@@ -4,10 +4,12 @@ import math
 from typing import Any, NoReturn, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding import private
+from shardwright.sharding.projection import project
 from shardwright.sharding.reduction import gradient_norms, scale_gradient
 from shardwright.sharding.table import Table
 from shardwright.sharding.tensor import ShardedTensor, first_of
@@ -35,6 +37,16 @@ class TableParameter(ShardedTensor, nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         self._refuse("copying its module")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+            if isinstance(weight := given["weight"], TableParameter):
+                return project(
+                    weight.table, given["input"], given.get("bias"), learns=weight.learns()
+                )
+        return super().__torch_function__(func, types, args, kwargs)
 
     def learns(self) -> bool:
         """Whether a lookup made now must record a gradient."""

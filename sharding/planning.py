@@ -74,6 +74,7 @@ def describe_job(
             pooling=table.ids_per_sample,
             features=table.features,
             pooled=table.pooled,
+            projected=table.ids_per_sample * table.tied,
             update=optimizers[table.name].for_planner() if table.name in optimizers else None,
             weight_bytes=table.weight.dtype.itemsize,
             kinds=allowed_kinds(kinds[table.name]),

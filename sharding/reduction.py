@@ -26,7 +26,9 @@ def reduce_replicated(tables: Sequence[Table]) -> None:
             part.copy_(total.view_as(part))
     for table in waiting:
         table.reduced = True
-        if not table.small:
+        if table.dense_gradient and not table.small:
+            table.ranks.sum_(_own_gradient(table).as_dense()[0])
+        elif not table.small:
             gradient = _own_gradient(table)
             rows, values = map(table.ranks.gather, gradient.as_rows())
             gradient.clear()

@@ -70,6 +70,7 @@ class Table:
         self.group: dict[str, Any] = optimizer.hyperparameters() if optimizer else {}
         self.steps = 0
         self.has_gradient = False
+        self.dense_gradient = False  # every row has one, from a tied output layer
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
         self.squared_norm: float | None = None  # of the weights, while LAMB keeps track of it
 
@@ -88,15 +89,16 @@ class Table:
             layout[LOWER_HALF] = (torch.int16, False)
         return layout
 
-    def expect_gradient(self) -> None:
+    def expect_gradient(self, *, dense: bool = False) -> None:
         """Called on every rank before a backward pass adds to the shards' gradients."""
         if self.reduced:  # the next reduction would count what is there once for each rank
             for shard in self.shards.values():
                 shard.gradient.as_rows().values.div_(self.ranks.size)
         self.has_gradient, self.reduced = True, False
+        self.dense_gradient |= dense
 
     def clear_gradient(self) -> None:
-        self.has_gradient = self.reduced = False
+        self.has_gradient = self.reduced = self.dense_gradient = False
         for shard in self.shards.values():
             shard.gradient.clear()
 

@@ -15,6 +15,8 @@ from shardwright.trainer.optimizers import rate_factor
         ("+train.epoch=2", "Did you mean 'train.epochs'"),
         ("batch_size=2", "Did you mean 'train.batch_size'"),
         ("data.path=x", "only with data=criteo or data=table"),
+        ("model=bert", "model=bert and data=text go together"),
+        ("train.dense_precision=bf16", "needs train.precision=bf16"),
         ("data=tabel", "Did you mean 'table'"),
         ("+experiment=bench_kagle", "Did you mean 'bench_kaggle'"),
         ("experiment=bench_kaggle", r"\+experiment=NAME"),

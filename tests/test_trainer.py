@@ -8,10 +8,11 @@ from sklearn.metrics import log_loss, roc_auc_score
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.ranks import Ranks
+from shardwright.trainer import devices
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.data.order import Order
 from shardwright.trainer.metrics import auc
-from shardwright.trainer.models.click_setup import open_clicks
+from shardwright.trainer.models.click_setup import click_setup
 from shardwright.trainer.models.click_task import ClickTask
 from tests.reference import RowwiseAdagrad, assert_same_state
 from tests.scenario import KINDS
@@ -40,10 +41,9 @@ def train(rank, size, overrides):
 
 def train_plainly(overrides, clip=None):
     config = load_config([*overrides, "kernel=portable"])
-    data = open_clicks(config)
-    task = ClickTask(config, data, Ranks(CPU))
-    torch.manual_seed(config.seed)
-    model = task.build_model(tables_on_meta=False)
+    task = ClickTask(click_setup(config), Ranks(CPU))
+    devices.seed(Ranks(CPU), config.seed)
+    model = task.build_model(tables_device="cpu")
     dense = [p for name, p in model.named_parameters() if "embeddings" not in name]
     optimizers = [
         torch.optim.Adam(dense, lr=config.optim.dense.lr, eps=1e-3),

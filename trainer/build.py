@@ -1,5 +1,7 @@
 """From the config to a planned, sharded model that is ready to train."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,42 +15,54 @@ from shardwright.sharding import private
 from shardwright.sharding.bridge import load_torchrec
 from shardwright.sharding.collection import EmbeddingBagCollection
 from shardwright.sharding.dense import dense_parameters
+from shardwright.sharding.discovery import discover
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.optim.fused import get_fused_optimizers
 from shardwright.sharding.planning import detect_cluster
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.shard import shard
-from shardwright.trainer import optimizers
+from shardwright.trainer import devices, optimizers
 from shardwright.trainer.data.order import Order
 from shardwright.trainer.loop import Trainer
-from shardwright.trainer.models.click_setup import click_setup, open_clicks
+from shardwright.trainer.models.bert_setup import BertSetup
+from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.models.click_setup import ClickSetup
 from shardwright.trainer.models.click_task import ClickTask
 from shardwright.trainer.precision import DTYPES
-from shardwright.trainer.setup import describe_cluster, describe_job, table_optimizers
+from shardwright.trainer.setup import Setup, describe_cluster, describe_job, table_optimizers
+from shardwright.trainer.task import Task
 
 
 def build_trainer(config: Config, ranks: Ranks) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
-    data = open_clicks(config)
-    setup, task = click_setup(config.model, data), ClickTask(config, data, ranks)
+    setup = open_setup(config)
+    task = _task(setup, ranks)
     cluster = describe_cluster(config, detect_cluster(ranks))
     plan = make_plan(describe_job(config, setup, ranks.size), cluster)
 
-    torch.manual_seed(config.seed)
-    model = task.build_model(tables_on_meta=True)
+    devices.seed(ranks, config.seed)
+    model = task.build_model()
     _convert(model, config.train, ranks.device)
     tables = _shard(model, config, plan, ranks)
+    task.initialise(model)
     synced = _synchronised(model, ranks)
     taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
-    dense = {"params": [p for p in dense_parameters(model) if id(p) not in taken]}
-    optimizer = CombinedOptimizer(
-        [*tables, optimizers.dense_optimizer(config.optim.dense, [dense])]
-    )
+    groups = task.parameter_groups([p for p in dense_parameters(model) if id(p) not in taken])
+    optimizer = CombinedOptimizer([*tables, optimizers.dense_optimizer(config.optim.dense, groups)])
     order = Order(setup.train_rows, config.train.batch_size, config.seed, config.train.shuffle)
     scheduler = optimizers.scheduler(optimizer, config.optim.schedule, total_steps(config, order))
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
     parts = task, model, synced, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
     return Trainer(config.train, *parts), plan
+
+
+def _task(setup: Setup, ranks: Ranks) -> Task[Any]:
+    if isinstance(setup, BertSetup):
+        from shardwright.trainer.models.bert_task import BertTask  # it needs the extra
+
+        return BertTask(setup, ranks)
+    assert isinstance(setup, ClickSetup)
+    return ClickTask(setup, ranks)
 
 
 def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[Optimizer]:
@@ -91,11 +105,11 @@ def _average(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[torc
 
 
 def _convert(model: nn.Module, config: Train, device: torch.device) -> None:
-    """Give all weights their precision, and move all but the tables, which are on meta."""
+    """Give all weights their precision, and move those that are not on the meta device."""
+    tables = {id(table.weight) for table in discover(model)[1]}
     for parameter in model.parameters():
-        if parameter.is_meta:
-            parameter.data = parameter.data.to(DTYPES[config.table_precision])
-        else:
-            parameter.data = parameter.data.to(device, DTYPES[config.dense_precision])
+        precision = config.table_precision if id(parameter) in tables else config.dense_precision
+        home = parameter.device if parameter.is_meta else device
+        parameter.data = parameter.data.to(home, DTYPES[precision])
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)

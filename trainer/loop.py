@@ -16,6 +16,7 @@ from shardwright.conf.schema import Train
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.optim.clip import clip_grad_norm_
 from shardwright.sharding.ranks import Ranks
+from shardwright.trainer import devices
 from shardwright.trainer.data.order import Order, part
 from shardwright.trainer.precision import DTYPES, computing_in
 from shardwright.trainer.task import Scores, Task
@@ -40,6 +41,8 @@ class Trainer:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
         ranks, passes = self.ranks, self.config.accumulation_steps
         epoch, rows = self.order.batch(step - 1)
+        # Dropout differs by rank, and a step draws the same whatever came before it.
+        devices.seed(ranks, self.order.seed, step, ranks.rank)
         own = part(rows, ranks.rank, ranks.size)
         batches = [self.task.batch(part(own, index, passes), epoch) for index in range(passes)]
         counts = self.task.counts(batches, len(rows))

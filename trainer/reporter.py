@@ -65,6 +65,10 @@ class Reporter(Silent):
     def finish(self, summary: dict[str, Any]) -> None:
         self._open.close()
         self._folder.write("summary.json", json.dumps(summary, indent=1) + "\n")
+        if target := summary.get("target"):
+            seconds = target["seconds_to_reach"]
+            outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"
+            self._display.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
         estimate = max(rank.peak_bytes for rank in self._plan.ranks)
         self._display.say(
             f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s. Peak "

@@ -1,7 +1,7 @@
 """What the training loop asks of a model and its data."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,8 +15,16 @@ Scores = dict[str, float | str | None]
 class Task(Protocol[Batch]):
     """The loss is a sum of terms, each a mean over its own count in the global batch."""
 
-    def build_model(self, *, tables_on_meta: bool) -> nn.Module:
-        """The unsharded model, drawn from torch's global generator."""
+    target_metric: str  # the score that `train.target` refers to
+
+    def build_model(self) -> nn.Module:
+        """The unsharded model, from torch's global generator, with large tables on meta."""
+
+    def initialise(self, model: nn.Module) -> None:
+        """Set whatever first values must wait until the model is sharded. Collective."""
+
+    def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+        """The dense parameters, grouped for their optimizer."""
 
     def batch(self, rows: Integers, epoch: int) -> Batch: ...
 

@@ -1,8 +1,9 @@
 """A click model and its data, described without torch."""
 
+from dataclasses import dataclass
 from itertools import pairwise
 
-from shardwright.conf.schema import Config, DlrmModel, SyntheticData
+from shardwright.conf.schema import Config, DlrmModel, SyntheticData, TextData
 from shardwright.planner.job import DenseModel, TableSpec
 from shardwright.trainer.data.clicks import ClickData, ClickShape
 from shardwright.trainer.data.prepared import open_files
@@ -10,10 +11,11 @@ from shardwright.trainer.data.synthetic import SyntheticClicks
 from shardwright.trainer.setup import Setup
 
 
-def open_clicks(config: Config) -> ClickData:
-    if isinstance(config.data, SyntheticData):
-        return SyntheticClicks(config.data, config.seed)
-    return open_files(config.data)
+@dataclass(frozen=True)
+class ClickSetup(Setup):
+    data: ClickData
+    model: DlrmModel
+    compiled: bool  # whether the dense part may use our compiled kernels
 
 
 def mlp_widths(model: DlrmModel, shape: ClickShape) -> tuple[list[int], list[int]]:
@@ -22,7 +24,14 @@ def mlp_widths(model: DlrmModel, shape: ClickShape) -> tuple[list[int], list[int
     return [max(1, shape.numeric), *model.bottom, model.dim], [model.dim + pairs, *model.top, 1]
 
 
-def click_setup(model: DlrmModel, data: ClickData) -> Setup:
+def click_setup(config: Config) -> ClickSetup:
+    model, source = config.model, config.data
+    assert isinstance(model, DlrmModel) and not isinstance(source, TextData)
+    data: ClickData = (
+        SyntheticClicks(source, config.seed)
+        if isinstance(source, SyntheticData)
+        else open_files(source)
+    )
     shape = data.shape
     bottom, top = mlp_widths(model, shape)
     layers = [*pairwise(bottom), *pairwise(top)]
@@ -34,4 +43,5 @@ def click_setup(model: DlrmModel, data: ClickData) -> Setup:
         flops=6 * sum(inputs * outputs for inputs, outputs in layers) + 4 * vectors**2 * model.dim,
     )
     tables = tuple(TableSpec(f.name, f.rows, model.dim, f.ids_per_sample) for f in shape.features)
-    return Setup(tables, dense, shape.train_rows, shape.eval_rows, shape.resident_bytes)
+    sizes = shape.train_rows, shape.eval_rows, shape.resident_bytes
+    return ClickSetup(tables, dense, *sizes, data, model, config.kernel != "portable")

@@ -1,19 +1,17 @@
 """Training and scoring a click model."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardwright.conf.schema import Config
 from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.ranks import Ranks
-from shardwright.trainer.data.clicks import ClickData
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.metrics import auc
-from shardwright.trainer.models.click_setup import mlp_widths
+from shardwright.trainer.models.click_setup import ClickSetup, mlp_widths
 from shardwright.trainer.models.dlrm import Dlrm
 from shardwright.trainer.task import Scores
 
@@ -25,13 +23,15 @@ class ClickBatch(NamedTuple):
 
 
 class ClickTask:
-    def __init__(self, config: Config, data: ClickData, ranks: Ranks) -> None:
-        self._compiled = config.kernel != "portable"
-        self._config, self._data, self._ranks = config.model, data, ranks
-        self._names = [feature.name for feature in data.shape.features]
+    target_metric = "auc"
+
+    def __init__(self, setup: ClickSetup, ranks: Ranks) -> None:
+        self._config, self._data, self._compiled = setup.model, setup.data, setup.compiled
+        self._ranks = ranks
+        self._names = [feature.name for feature in setup.data.shape.features]
         self._loss = nn.BCEWithLogitsLoss(reduction="sum")
 
-    def build_model(self, *, tables_on_meta: bool) -> nn.Module:
+    def build_model(self, tables_device: str = "meta") -> nn.Module:
         config, shape = self._config, self._data.shape
         tables = [
             TableConfig(
@@ -39,10 +39,16 @@ class ClickTask:
             )
             for f in shape.features
         ]
-        embeddings = EmbeddingBagCollection(tables, device="meta" if tables_on_meta else None)
+        embeddings = EmbeddingBagCollection(tables, device=tables_device)
         return Dlrm(
             embeddings, *mlp_widths(config, shape), shape.positive_rate, compiled=self._compiled
         )
+
+    def initialise(self, model: nn.Module) -> None:
+        """Sharding has drawn the tables already."""
+
+    def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+        return [{"params": parameters}]
 
     def batch(self, rows: Integers, epoch: int) -> ClickBatch:
         arrays = self._data.take(rows)

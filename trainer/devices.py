@@ -1,15 +1,17 @@
-"""Joins the other ranks. Device, backend and threads are settled here and nowhere else."""
+"""Device, backend, threads, seeding and barrier: settled here and nowhere else, for any vendor."""
 
 import contextlib
 import os
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from shardwright.conf.schema import ClusterConfig
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
+from shardwright.trainer.data.hashing import mix
 
 
 def open_store() -> dist.Store:
@@ -44,6 +46,15 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
         timeout=timedelta(seconds=config.timeout_seconds),
     )
     return Ranks(device)
+
+
+def seed(ranks: Ranks, *keys: int) -> None:
+    """Seed torch's generators, on the CPU and on the device, from these numbers."""
+    value = int(mix(np.zeros(1, np.int64), *keys)[0])
+    if ranks.device.type == "cpu":
+        torch.default_generator.manual_seed(value)  # torch.manual_seed takes a hundred times longer
+    else:
+        torch.manual_seed(value)
 
 
 def leave() -> None:

@@ -1,0 +1,29 @@
+"""Leaves a peer's step times and peak memory where the harness finds the trainer's."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardwright.trainer.process import peak_rss_bytes
+
+
+class PeerLog:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def step(self, loss: torch.Tensor) -> None:
+        record = {"step": len(self._lines) + 1, "loss": loss.item(), "time": time.time()}
+        self._lines.append(json.dumps(record))
+
+    def finish(self, run_dir: str) -> None:
+        peaks = [torch.zeros(1, dtype=torch.int64) for _ in range(dist.get_world_size())]
+        dist.all_gather(peaks, torch.tensor([peak_rss_bytes()]))
+        if dist.get_rank() == 0:
+            Path(run_dir, "metrics.jsonl").write_text("\n".join(self._lines))
+            Path(run_dir, "summary.json").write_text(
+                json.dumps({"peak_rss_bytes": [*map(int, peaks)]})
+            )
+        dist.destroy_process_group()

@@ -1,0 +1,86 @@
+"""transformers' BERT, with logits for masked positions only, built without a whole word table."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers import BertConfig, BertForPreTraining
+
+from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.sharding.parameter import TableParameter
+from shardwright.sharding.tensor import row_blocks
+
+
+class MaskedBert(BertForPreTraining):  # type: ignore[misc]
+    def forward(
+        self, tokens: Tensor, segments: Tensor, attended: Tensor | None, masked: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Logits of the tokens at the flat positions `masked`, and of the next-sentence task."""
+        states, pooled = self.bert(tokens, attention_mask=attended, token_type_ids=segments)[:2]
+        logits: tuple[Tensor, Tensor] = self.cls(
+            states.flatten(0, 1).index_select(0, masked), pooled
+        )
+        return logits
+
+
+def build_bert(architecture: dict[str, Any]) -> nn.Module:
+    """The model as transformers initialises it, but with the word table on the meta device."""
+    model = MaskedBert(BertConfig(**architecture | {"vocab_size": 1, "pad_token_id": 0}))
+    rows, dim, padding = (architecture[k] for k in ("vocab_size", "hidden_size", "pad_token_id"))
+    model.config.vocab_size, model.config.pad_token_id = rows, padding
+    words = nn.Embedding(rows, dim, padding_idx=padding, device="meta")
+    decoder = nn.Linear(dim, rows, device="meta")
+    decoder.weight, decoder.bias = words.weight, nn.Parameter(torch.zeros(rows))
+    model.set_input_embeddings(words)
+    model.set_output_embeddings(decoder)
+    return model
+
+
+def draw_words(model: Any) -> None:
+    """Give the sharded word table BERT's first values. Collective."""
+    words = model.get_input_embeddings()
+    nn.init.normal_(words.weight, std=model.config.initializer_range)
+    words.weight.table.assign(words.padding_idx, torch.zeros(1, words.embedding_dim))
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, path: Path) -> None:
+    """Each rank reads only its own rows of a table. Heads that the file lacks stay as they are."""
+    try:
+        with safe_open(path, "pt") as file:
+            stored = {_current_name(key): key for key in file.keys()}  # noqa: SIM118
+            wanted = dict(model.named_parameters())
+            missing = [
+                n for n in wanted if n not in stored and not n.startswith(("cls.", "bert.pooler."))
+            ]
+            if missing:
+                raise ShardwrightError(f"model.pretrained: {path} lacks {listing(missing)}")
+            for name in wanted.keys() & stored.keys():
+                _load(wanted[name], file.get_slice(stored[name]), name)
+    except (SafetensorError, OSError) as error:
+        raise ShardwrightError(f"model.pretrained: cannot read {path}: {error}") from None
+
+
+def _load(parameter: Tensor, source: Any, name: str) -> None:
+    if list(parameter.shape) != source.get_shape():
+        raise ShardwrightError(
+            f"model.pretrained: '{name}' has shape {source.get_shape()}, but config.json calls for "
+            f"{list(parameter.shape)}"
+        )
+    if not isinstance(parameter, TableParameter):
+        parameter.copy_(source[:])
+        return
+    table = parameter.table
+    for top, bottom in {place.rows for place in table.shards}:
+        for rows in row_blocks(bottom - top, table.dim):
+            table.assign(top + rows.start, source[top + rows.start : top + rows.stop])
+
+
+def _current_name(key: str) -> str:
+    """Old checkpoints name LayerNorm's parameters otherwise, and a bare encoder has no prefix."""
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
+    return key if key.startswith(("bert.", "cls.")) else f"bert.{key}"

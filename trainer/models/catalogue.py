@@ -1,0 +1,11 @@
+"""The setup for each kind of model."""
+
+from shardwright.conf.schema import Config
+from shardwright.trainer.models.bert_setup import bert_setup
+from shardwright.trainer.models.click_setup import click_setup
+from shardwright.trainer.setup import Setup
+
+
+def open_setup(config: Config) -> Setup:
+    """Prepares the data if need be."""
+    return bert_setup(config) if config.model.name == "bert" else click_setup(config)
