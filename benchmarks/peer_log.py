@@ -1,6 +1,7 @@
 """Leaves a peer's step times and peak memory where the harness finds the trainer's."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -26,4 +27,5 @@ class PeerLog:
             Path(run_dir, "summary.json").write_text(
                 json.dumps({"peak_rss_bytes": [*map(int, peaks)]})
             )
-        dist.destroy_process_group()
+        dist.barrier()
+        os._exit(0)  # gloo can deadlock as it is torn down

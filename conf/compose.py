@@ -5,6 +5,7 @@ This uses Hydra's compose API and not `@hydra.main`, which would make a folder f
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -17,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.planner.job import SAMPLES_PER_RANK
 
 GROUPS = ("data", "model", "experiment")
 
@@ -34,10 +36,10 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     except OmegaConfBaseException as error:
         raise ShardwrightError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     try:
-        return _CONFIG.validate_python(fields)
+        return _with_workload_batch(_CONFIG.validate_python(fields), overrides)
     except ValidationError as error:
         first = error.errors()[0]
-        parts = [str(part) for part in first["loc"]]
+        parts = [part for part in first["loc"] if isinstance(part, str) and part.isidentifier()]
         if parts[1:] and parts[0] in GROUPS and parts[1] in options(parts[0]):
             del parts[1]  # the tag of the union
         key = ".".join(parts)
@@ -47,6 +49,14 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
         if isinstance(first["input"], dict) and first["type"] == "value_error":
             raise ShardwrightError(reason) from None  # about several keys, which it names
         raise ShardwrightError(f"{key}={first['input']} is not valid: {reason}") from None
+
+
+def _with_workload_batch(config: Config, overrides: Sequence[str]) -> Config:
+    """A file of tables has no batch size of its own, and the trainer's default is for a laptop."""
+    given = config.planner.batch_per_rank or any("train.batch_size=" in word for word in overrides)
+    if config.planner.tables is None or given:
+        return config
+    return replace(config, planner=replace(config.planner, batch_per_rank=SAMPLES_PER_RANK))
 
 
 def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
@@ -93,7 +103,7 @@ def _cause(error: Exception) -> str:
 
 
 def _unknown_key(key: str) -> ShardwrightError:
-    if key.startswith("optim.per_table.") and key.count(".") == 2:
+    if re.fullmatch(r"(optim\.per_table|planner\.constraints)\.[^.]+", key):
         return ShardwrightError(f"a table's own settings are added with a plus: +{key}=...")
     folder = resources.files("shardwright.conf")
     common = yaml.safe_load(folder.joinpath("config.yaml").read_text())

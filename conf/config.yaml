@@ -7,7 +7,7 @@ seed: 0
 run_dir: null  # default: runs/DATE-TIME
 kernel: auto  # auto, fbgemm or portable
 runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
-output: text  # what `plan` prints: text or json
+output: text  # what `plan` prints: text, json or html
 
 train:
   batch_size: 256  # samples in an optimizer step, over all ranks and accumulation steps
@@ -48,12 +48,17 @@ optim:
     power: 1.0
 
 planner:
-  sharding: auto  # auto, table_wise, row_wise, column_wise or replicated
+  sharding: auto  # auto, table_wise, row_wise, column_wise, grid or replicated
+  constraints: {}  # by table, as in +planner.constraints.user_id={sharding:row_wise,ranks:[0,1]}
+  plan: null  # a saved plan to use
+  tables: null  # for `plan`: a JSON, YAML or CSV file of tables, in place of the model
+  batch_per_rank: null  # for `plan`, in place of train.batch_size; default with `tables`: 512
 
 cluster:
-  world_size: null  # default: torchrun's, or 1
+  world_size: null  # default: torchrun's, or 1; auto: the least that fits; [2,4,8]: compare plans
   ranks_per_host: null  # default: torchrun's, or all ranks
-  memory_per_rank: null  # as 16GiB or bytes; default: an equal share of the host's
+  memory_per_rank: null  # as 16GiB, bytes, or a list by rank; default: a share of the host's
+  hardware: null  # a file from `calibrate`, or cpu, v100_32gb, a100_80gb or h100_80gb
   device: cpu  # cpu, or an accelerator such as cuda
   backend: null  # default: torch's choice for the device
   threads_per_rank: null  # default: an equal share of the host's cores

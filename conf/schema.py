@@ -5,23 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
+from shardwright.planner.constraints import Constraint, as_list
 from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_ROWS
+from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS
 from shardwright.planner.sizes import parse_size
-
-
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list) else [value]
-
 
 Count = Annotated[int, Field(ge=1, le=2**48)]
 Width = Annotated[int, Field(ge=1, le=MAX_DIM)]
 Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[int, BeforeValidator(parse_size)]
-Columns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 TableRule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "lamb"]
-WorldSize = Annotated[int, Field(ge=1, le=2**14)]
+WorldSize = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class SyntheticData:
     table_rows: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_ROWS)], ...], Field(min_length=1)]
     max_table_rows: Count | None
     ids_per_sample: Annotated[
-        tuple[Annotated[int, Field(ge=1, le=MAX_POOLING)], ...], BeforeValidator(_as_list)
+        tuple[Annotated[int, Field(ge=1, le=MAX_POOLING)], ...], BeforeValidator(as_list)
     ]
 
 
@@ -162,14 +158,23 @@ class Optim:
 
 @dataclass(frozen=True)
 class Planner:
-    sharding: Literal["auto", "table_wise", "row_wise", "column_wise", "replicated"]
+    sharding: Literal["auto", "table_wise", "row_wise", "column_wise", "grid", "replicated"]
+    constraints: dict[str, Constraint]
+    plan: str | None
+    tables: str | None
+    batch_per_rank: Annotated[int, Field(ge=1, le=2**30)] | None
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    world_size: WorldSize | None
+    world_size: (
+        WorldSize | Literal["auto"] | Annotated[tuple[WorldSize, ...], Field(min_length=1)] | None
+    )
     ranks_per_host: WorldSize | None
-    memory_per_rank: Size | None
+    memory_per_rank: (
+        Annotated[tuple[Size, ...], BeforeValidator(as_list), Field(min_length=1)] | None
+    )
+    hardware: str | None
     device: str
     backend: str | None
     threads_per_rank: Annotated[int, Field(ge=1, le=4096)] | None
@@ -183,7 +188,7 @@ class Config:
     run_dir: str | None
     kernel: Literal["auto", "fbgemm", "portable"]
     runtime: Literal["native", "torchrec"]
-    output: Literal["text", "json"]
+    output: Literal["text", "json", "html"]
     data: Annotated[SyntheticData | TableData | CriteoData | TextData, Field(discriminator="name")]
     model: Annotated[DlrmModel | BertModel, Field(discriminator="name")]
     train: Train

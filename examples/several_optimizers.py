@@ -44,6 +44,7 @@ def main() -> None:
         if step in (1, 30, 60) and dist.get_rank() == 0:
             rates = " ".join(f"{rate:.3f}" for rate in scheduler.get_last_lr())
             print(f"step {step} rates {rates} loss {loss.item():.5f}")
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -50,6 +50,7 @@ def main() -> None:
         optimizer.zero_grad()
         if step in (1, 20, 40) and dist.get_rank() == 0:
             print(f"step {step} loss {loss.item():.5f}")
+    dist.barrier()
     dist.destroy_process_group()
 
 

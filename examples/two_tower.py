@@ -70,6 +70,7 @@ def main() -> None:
             if rank == 0:
                 print(f"step {step} loss {total:.5f}")
     if dist.is_initialized():
+        dist.barrier()
         dist.destroy_process_group()
 
 

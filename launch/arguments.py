@@ -1,6 +1,7 @@
 """The command line that all commands share: Hydra's overrides, `--help` and `--cfg`."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import resources
@@ -35,7 +36,10 @@ def read_config(
     )
     parser.add_argument("-p", "--package", help="with --cfg, show this part alone")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
-    arguments = parser.parse_intermixed_args(argv)
+    parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
+    # Hydra's way to write a sweep, 1,2,4, stands for the list.
+    listed = (re.sub(r"^(cluster\.world_size)=(\d+(,\d+)+)$", r"\1=[\2]", word) for word in argv)
+    arguments = parser.parse_intermixed_args(list(listed))
     if arguments.help:
         text = parser.format_help() + _settings_help(arguments.overrides)
     elif arguments.cfg:

@@ -11,6 +11,7 @@ from shardwright.planner.errors import ShardwrightError, suggest
 COMMANDS = {
     "train": "train a model, on cluster.world_size ranks of this host",
     "plan": "say what each rank will hold, without starting any",
+    "calibrate": "measure this cluster's speeds for the planner",
     "doctor": "check the installation",
 }
 

@@ -5,21 +5,46 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from shardwright.conf.schema import Config
 from shardwright.launch.arguments import read_config
-from shardwright.planner.report import describe
-from shardwright.planner.search import make_plan
+from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.page import plan_page
+from shardwright.planner.plan import Plan
+from shardwright.planner.planning import find_plan
+from shardwright.planner.report import compare, describe
 from shardwright.trainer.models.catalogue import open_setup
-from shardwright.trainer.setup import describe_cluster, describe_job
+from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
+from shardwright.trainer.setup import Setup, describe_job
 
 
 def main(argv: Sequence[str]) -> int:
     config = read_config("plan", __doc__, argv)
-    if config is not None:
-        setup = open_setup(config)
-        cluster = describe_cluster(config)
-        plan = make_plan(describe_job(config, setup, cluster.world_size), cluster)
-        if config.output == "json":
-            sys.stdout.write(plan.to_json())
-        else:
-            Console(highlight=False).print(describe(plan))
+    if config is None:
+        return 0
+    setup = open_setup(config)
+    if isinstance(config.cluster.world_size, tuple):
+        _sweep(config, setup, config.cluster.world_size)
+        return 0
+    cluster = describe_cluster(config, world_size_of(config, lambda: setup))
+    plan, source = plan_for(config, setup, cluster), cluster.hardware.source
+    if config.output == "text":
+        Console(highlight=False).print(describe(plan, source))
+    else:
+        text = plan.to_json() if config.output == "json" else plan_page(plan, source)
+        sys.stdout.write(text.encode("ascii", "xmlcharrefreplace").decode())
     return 0
+
+
+def _sweep(config: Config, setup: Setup, sizes: tuple[int, ...]) -> None:
+    if config.output == "html" or config.planner.plan:
+        raise ShardwrightError("output=html and planner.plan take one world size, not several")
+    plans: dict[int, tuple[int, Plan | None]] = {}
+    for size in sizes:
+        job = describe_job(config, setup, size)
+        plans[size] = job.batch_size, find_plan(job, describe_cluster(config, size))
+    if config.output == "text":
+        Console(highlight=False).print(compare(plans))
+    else:
+        print(
+            "[" + ",".join(plan.to_json() if plan else "null" for _, plan in plans.values()) + "]"
+        )

@@ -1,45 +1,24 @@
 """Train a model. Run it under torchrun, or set cluster.world_size to have torchrun started."""
 
-import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from shardwright.launch import failure
-from shardwright.launch.arguments import read_config
+from shardwright.conf.schema import Config
+from shardwright.launch.on_ranks import run_on_ranks
+
+if TYPE_CHECKING:
+    from shardwright.sharding.ranks import Ranks
 
 
 def main(argv: Sequence[str]) -> int:
-    launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
-    store = None
-    os.environ.setdefault(
-        "TORCH_CPP_LOG_LEVEL", "ERROR"
-    )  # else a lost rank costs a C++ stack trace
-    try:
-        if launched:
-            from shardwright.trainer.devices import open_store
+    return run_on_ranks("train", __doc__, argv, _train)
 
-            store = open_store()
-        config = read_config("train", __doc__, argv, quiet=launched and os.environ["RANK"] != "0")
-        if config is None:
-            return 0
-        if not launched and (config.cluster.world_size or 1) > 1:
-            from shardwright.launch.torchrun import start_ranks
 
-            return start_ranks("shardwright.launch.train", config.cluster.world_size or 1, argv)
+def _train(config: Config, ranks: "Ranks") -> None:
+    from shardwright.trainer.run import run
 
-        # Imported late, since torch takes seconds and --help or a mistyped key should not.
-        from shardwright.trainer import devices
-        from shardwright.trainer.run import run
-
-        run(config, devices.join(config.cluster, store))
-        devices.leave()
-    except (Exception, KeyboardInterrupt) as error:
-        failure.report(error, store)
-        if launched:  # an orderly exit would wait for collectives that cannot finish
-            sys.stdout.flush()
-            os._exit(1)
-        return 1
-    return 0
+    run(config, ranks)
 
 
 if __name__ == "__main__":

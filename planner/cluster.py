@@ -1,34 +1,31 @@
 """The ranks that a job runs on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-
-@dataclass(frozen=True)
-class Hardware:
-    """Speeds of one rank. The defaults describe one CPU core under gloo."""
-
-    flops: float = 60e9
-    lookup_seconds: float = 60e-9  # an id, looked up and updated, whatever its width
-    memory_bandwidth: float = 4e9
-    call_seconds: float = 150e-6  # a shard whose update is made of separate torch calls
-    link_bandwidth: float = 1e9
-    link_latency: float = 250e-6
+from shardwright.planner.hardware import Hardware
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Ranks and their memory."""
+    """Ranks, their memory and their speeds. A host's ranks are numbered consecutively."""
 
     memory: tuple[int, ...]  # bytes, by rank
-    device: str = "cpu"
-    hardware: Hardware = field(default_factory=Hardware)
+    ranks_per_host: int
+    hardware: Hardware
 
     @property
     def world_size(self) -> int:
         return len(self.memory)
+
+    def resized(self, world_size: int) -> "Cluster":
+        """More or fewer ranks, each with the memory of the smallest here."""
+        per_host = self.ranks_per_host
+        if per_host >= self.world_size:  # one host so far, which may have room for more
+            per_host = self.hardware.ranks_per_host or world_size
+        return Cluster((min(self.memory),) * world_size, min(per_host, world_size), self.hardware)
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -12,6 +12,10 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 MAX_ROWS = 2**40
 MAX_DIM = 2**20
 MAX_POOLING = 2**20
+MAX_TABLES = 100_000
+MAX_RANKS = 2**14
+
+SAMPLES_PER_RANK = 512  # assumed where no batch size is given
 
 # Tables of up to this many rows sum their gradients in a dense buffer: see docs/optimizers.md.
 DENSE_ROWS = 4096
@@ -37,6 +41,16 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Skew:
+    """In a sample, `ids` ids touched `rows` rows, a number that goes as ids**growth."""
+
+    ids: int
+    rows: int
+    growth: float
+    hottest: float  # the most frequent id's share
+
+
+@dataclass(frozen=True)
 class TableSpec:
     """One embedding table, and how it is used."""
 
@@ -49,7 +63,18 @@ class TableSpec:
     projected: float = 0  # vectors a sample that an output layer multiplies with the whole table
     update: Update | None = Update()  # None: frozen
     weight_bytes: int = 4  # 2 for bf16, whose lower halves count as optimizer state
+    skew: Skew | None = None  # None: all rows are equally likely
     kinds: tuple[Kind, ...] = KINDS
+    ranks: tuple[int, ...] | None = None  # those that may hold it
+    group: str | None = None  # the tables of a group lie whole on one rank
+
+    def distinct(self, ids: float) -> float:
+        """How many rows this many ids are expected to touch."""
+        if self.skew is None:
+            return -self.rows * math.expm1(-ids / self.rows)
+        return float(
+            min(self.rows, ids, self.skew.rows * (ids / self.skew.ids) ** self.skew.growth)
+        )
 
     def __post_init__(self) -> None:
         for key, value, most in (("rows", self.rows, MAX_ROWS), ("dim", self.dim, MAX_DIM)):
@@ -69,7 +94,8 @@ class DenseModel:
     """The part of the model that every rank holds whole."""
 
     parameters: int = 0
-    bytes_per_parameter: float = 16  # weight, gradient, DDP's bucket and optimizer state
+    bytes_per_parameter: float = 16  # weight, gradient and optimizer state
+    bucket_bytes: float = 4  # a parameter, in DDP's buckets
     activation_bytes: float = 0  # a sample
     flops: float = 0  # a sample, forward and backward
 
@@ -83,7 +109,8 @@ class Job:
     accumulation_steps: int = 1
     dense: DenseModel = field(default_factory=DenseModel)
     data_bytes: int = 0
-    runtime_bytes: int = 0
+    library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
+    fbgemm: bool = True  # whether its kernels serve the tables that they can
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
     uniform_shards: bool = False  # for TorchRec: equal stripes on all ranks, widths of 4 n

@@ -1,8 +1,15 @@
-"""Bytes that a rank needs, item by item."""
+"""Bytes that a rank needs at its peak, item by item.
+
+Buffers that come and go within a step are counted as if held together: freed memory is kept for
+reuse, and one size seldom fits the hole that another left.
+"""
 
 import math
+from typing import NamedTuple
 
+from shardwright.planner.cluster import Cluster, mailbox_bytes
 from shardwright.planner.job import Job, TableSpec
+from shardwright.planner.traffic import Traffic
 
 ITEMS = (
     "weights",
@@ -16,36 +23,68 @@ ITEMS = (
 )
 
 
-def shard_memory(job: Job, table: TableSpec, rows: int, width: int, share: float) -> dict[str, int]:
-    """What a rank needs for `rows` x `width` of a table, looked up for `share` of the samples."""
-    values = rows * width
-    state_bytes = max(table.weight_bytes, 4)
-    samples = job.micro_batch * share
-    ids = samples * table.pooling * rows / table.rows
-    vectors = samples * table.features if table.pooled else ids
-    state = gradients = 0.0
-    if table.update is not None:
-        state = values * (state_bytes - table.weight_bytes) + state_bytes * (
-            values * table.update.state_per_value + rows * table.update.state_per_row
-        )
-        touched = rows if table.projected else min(rows, ids * job.accumulation_steps)
-        gradients = touched * width * state_bytes
-    return {
-        "weights": values * table.weight_bytes,
-        "optimizer_state": int(state),
-        "gradients": int(gradients),
-        "exchange_buffers": int(16 * (ids + vectors) + 2 * vectors * width * state_bytes),
-    }
+class ShardMemory(NamedTuple):
+    weights: int
+    optimizer_state: int
+    gradients: int
+    exchange_buffers: int
 
 
-def common_memory(job: Job, world_size: int) -> dict[str, int]:
+def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
+    """Of one row of a shard: its weights, and its optimizer state."""
+    exact, update = max(table.weight_bytes, 4), table.update
+    if update is None:
+        return width * table.weight_bytes, 0
+    lower_halves = width * (exact - table.weight_bytes)
+    state = exact * (width * update.state_per_value + update.state_per_row)
+    return width * table.weight_bytes, state + lower_halves
+
+
+def shard_memory(job: Job, shard: Traffic) -> ShardMemory:
+    """On the rank that holds the shard."""
+    table, passes = shard.table, job.accumulation_steps
+    weights, state = row_bytes(table, shard.width)
+    vector = shard.width * max(table.weight_bytes, 4)
+    ids, vectors = shard.ids / passes, shard.vectors / passes
+    buffers = 16 * ids + 24 * vectors + (1 if table.pooled else 3) * vectors * vector
+    if passes > 1:  # one pass's gradient is still held while the next one's arrives
+        buffers += 8 * ids + 16 * vectors + vectors * vector
+    if not shard.replicated:
+        buffers += 2 * 4 * shard.projected / passes * shard.rows
+    gradients = 0.0
+    if not shard.fused:
+        # Parts of the sum wait to be merged: those of each pass, or of each copy.
+        copies = 1 if table.projected else 2 if passes > 1 or shard.replicated else 1
+        gradients = copies * shard.touched * (vector + 8)
+    return ShardMemory(shard.rows * weights, shard.rows * state, int(gradients), int(buffers))
+
+
+def source_memory(job: Job, world_size: int, shard: Traffic) -> int:
+    """Exchange buffers that the shard adds to every rank, for what they send it and get back."""
+    if shard.replicated:
+        return 0
+    sent = 8 * shard.ids + shard.vectors * (8 + job.wire_bytes * shard.width)
+    if shard.rows < shard.table.rows:  # the ids, sorted by stripe, and where each came from
+        sent += 32 * shard.ids
+    sent += 4 * shard.projected * shard.rows
+    return int(sent / job.accumulation_steps / world_size)
+
+
+def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
+    world_size = cluster.world_size
     samples = math.ceil(job.micro_batch / world_size)
-    looked_up = sum(t.dim * (t.features if t.pooled else t.pooling) for t in job.tables)
+    # Each lookup's output and its gradient; and the step's ids, for all passes.
+    outputs = sum(t.dim * (t.features if t.pooled else t.pooling) for t in job.tables)
+    ids = sum(t.pooling + t.features for t in job.tables) * job.accumulation_steps
+    mailboxes = 0
+    if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
+        mailboxes = 4 * (world_size - 1) * mailbox_bytes(world_size)
+    bucket = job.dense.bucket_bytes if world_size > 1 else 0
     return {
-        "exchange_buffers": int(2 * 4 * samples * looked_up),
-        "dense_model": int(job.dense.parameters * job.dense.bytes_per_parameter),
-        "activations": int(samples * job.dense.activation_bytes),
-        "data": job.data_bytes,
-        "runtime": job.runtime_bytes,
+        "exchange_buffers": mailboxes,
+        "dense_model": int(job.dense.parameters * (job.dense.bytes_per_parameter + bucket)),
+        "activations": int(samples * (job.dense.activation_bytes + 8 * outputs)),
+        "data": job.data_bytes + int(8 * samples * ids),
+        "runtime": cluster.hardware.runtime_bytes + job.library_bytes,
     }

@@ -2,14 +2,13 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
+from shardwright.planner.documents import validated
 from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import Kind
+from shardwright.planner.job import MAX_RANKS, Kind
 
 FORMAT_VERSION = 1
 
@@ -108,6 +107,7 @@ class RankPlan:
     items: dict[str, int]  # they sum to peak_bytes
     memory_bytes: int  # what it may use
     step_seconds: float
+    exchange_bytes: int  # of vectors and their gradients, sent to other ranks in a step
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,13 @@ class Plan:
 
     world_size: int
     tables: tuple[TablePlan, ...]
-    ranks: tuple[RankPlan, ...] = field(default=())
+    ranks: tuple[RankPlan, ...] = ()
+    lower_bound_seconds: float | None = None  # of the step, over all layouts that were searched
+
+    @property
+    def step_seconds(self) -> float:
+        """The slowest rank's, as the cost model has it."""
+        return max((rank.step_seconds for rank in self.ranks), default=0.0)
 
     def for_tables(self, shapes: dict[str, tuple[int, int]], world_size: int) -> list[TablePlan]:
         """The placement of each of these tables, once the plan is seen to be made for them."""
@@ -162,7 +168,7 @@ class Plan:
     def from_json(text: str) -> "Plan":
         """Read and check what `to_json` wrote."""
         try:
-            fields = json.loads(text)
+            fields = json.loads(text.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
             raise ShardwrightError(f"the plan is not valid JSON: {error}") from None
         version = fields.get("format_version") if isinstance(fields, dict) else None
@@ -170,12 +176,11 @@ class Plan:
             raise ShardwrightError(
                 f"the plan has format_version {version}, and this release reads {FORMAT_VERSION}"
             )
-        try:
-            plan = TypeAdapter(Plan).validate_python(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise ShardwrightError(f"the plan is malformed at {where}: {first['msg']}") from None
+        if isinstance(ranks := fields.get("ranks"), list):
+            fields.setdefault("world_size", len(ranks))
+        plan = validated(Plan, fields, "the plan is malformed")
+        if not 1 <= plan.world_size <= MAX_RANKS:
+            raise ShardwrightError(f"the plan's world_size must be from 1 to {MAX_RANKS:,}")
         for table in plan.tables:
             table.check(plan.world_size)
         return plan

@@ -1,32 +1,139 @@
-"""A plan as terminal tables."""
+"""Plans for the terminal."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from shardwright.planner.memory import ITEMS
-from shardwright.planner.plan import Plan
+from shardwright.planner.plan import Plan, RankPlan, TablePlan
 from shardwright.planner.sizes import format_size
 
+_MOST_TABLES, _MOST_RANKS, _BAR = 40, 16, 10
+_OWN_ITEMS = {
+    "weights": "weights",
+    "optimizer_state": "optimizer",
+    "gradients": "gradients",
+    "exchange_buffers": "exchange",
+}
 
-def describe(plan: Plan) -> Group:
-    """Each table's placement, then each rank's memory."""
-    tables = Table("table", "rows", "dim", "sharding", "ranks", box=box.SIMPLE_HEAD)
-    for table in plan.tables:
+
+def describe(plan: Plan, source: str) -> Group:
+    """Each table's placement, each rank's memory, and the step time on hardware from `source`."""
+    parts: list[RenderableType] = [_tables(plan), "", _ranks(plan)]
+    if len(plan.ranks) > _MOST_RANKS:
+        least = format_size(min(rank.peak_bytes for rank in plan.ranks))
+        parts.append(
+            f"These are the fullest of {len(plan.ranks):,} ranks; the least peak is {least}."
+        )
+    common = (i for i in ITEMS if i not in _OWN_ITEMS)
+    included = ", ".join(
+        f"{i.replace('_', ' ')} {format_size(plan.ranks[0].items[i])}" for i in common
+    )
+    parts += [f"Each peak includes: {included}.", "", *headlines(plan), Text(f"Speeds: {source}.")]
+    return Group(*parts)
+
+
+def headlines(plan: Plan) -> list[str]:
+    kinds = ", ".join(
+        f"{n:,} {kind}" for kind, n in Counter(t.sharding for t in plan.tables).items()
+    )
+    fullest = max(plan.ranks, key=_fullness)
+    idle = plan.world_size - len({shard.rank for table in plan.tables for shard in table.shards})
+    time = f"A step takes about {milliseconds(plan.step_seconds)}."
+    if plan.lower_bound_seconds:
+        time += (
+            f" The lower bound is {milliseconds(plan.lower_bound_seconds)}: a gap of {_gap(plan)}."
+        )
+    return [
+        f"Tables: {kinds}." + (f" Ranks that hold none: {idle:,}." if idle else ""),
+        f"It fits {plan.world_size:,} rank{'s' * (plan.world_size > 1)}: the fullest needs "
+        f"{format_size(fullest.peak_bytes)} of {format_size(fullest.memory_bytes)}.",
+        time,
+    ]
+
+
+def compare(plans: Mapping[int, tuple[int, Plan | None]]) -> Table:
+    """A row for each world size, given its global batch and its plan, if one fits."""
+    table = _grid("ranks", "batch", "peak", "of memory", "step", "gap", "samples/s")
+    for size, (batch, plan) in plans.items():
+        if plan is None:
+            table.add_row(f"{size:,}", f"{batch:,}", "", "does not fit")
+            continue
+        fullest, seconds = max(plan.ranks, key=_fullness), plan.step_seconds
+        cells = format_size(fullest.peak_bytes), _bar(fullest), milliseconds(seconds), _gap(plan)
+        table.add_row(f"{size:,}", f"{batch:,}", *cells, f"{batch / max(seconds, 1e-12):,.0f}")
+    return table
+
+
+def _grid(*titles: str, text: tuple[str, ...] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in titles:
+        table.add_column(title, justify="left" if title in text else "right", overflow="fold")
+    return table
+
+
+def _tables(plan: Plan) -> Group:
+    grid = _grid("table", "rows", "dim", "sharding", "ranks", text=("table", "sharding", "ranks"))
+    shown = plan.tables
+    if len(shown) > _MOST_TABLES:
+        shown = tuple(sorted(shown, key=lambda table: -table.rows * table.dim)[:_MOST_TABLES])
+    for table in shown:
         ranks = rank_list(shard.rank for shard in table.shards)
-        tables.add_row(Text(table.name), f"{table.rows:,}", str(table.dim), table.sharding, ranks)
-    memory = Table("memory", *(f"rank {r.rank}" for r in plan.ranks), box=box.SIMPLE_HEAD)
-    for item in ITEMS:
-        memory.add_row(item.replace("_", " "), *(format_size(r.items[item]) for r in plan.ranks))
-    memory.add_row("peak", *(format_size(r.peak_bytes) for r in plan.ranks), style="bold")
-    memory.add_row("allowed", *(format_size(r.memory_bytes) for r in plan.ranks))
-    return Group(tables, memory)
+        name = "".join(c if c.isprintable() else "?" for c in table.name)
+        grid.add_row(Text(name), f"{table.rows:,}", str(table.dim), layout_name(table), ranks)
+    rest = len(plan.tables) - len(shown)
+    return Group(
+        grid, *[f"and {rest:,} smaller tables: output=json or output=html has all."] * bool(rest)
+    )
 
 
-def rank_list(ranks: Iterable[int]) -> str:
+def _ranks(plan: Plan) -> Table:
+    grid = _grid("rank", *_OWN_ITEMS.values(), "peak", "of memory")
+    fullest = sorted(plan.ranks, key=_fullness, reverse=True)[:_MOST_RANKS]
+    for rank in sorted(fullest, key=lambda rank: rank.rank):
+        sizes = (*(rank.items[item] for item in _OWN_ITEMS), rank.peak_bytes)
+        grid.add_row(str(rank.rank), *map(format_size, sizes), _bar(rank))
+    return grid
+
+
+def _fullness(rank: RankPlan) -> float:
+    return rank.peak_bytes / rank.memory_bytes
+
+
+def _bar(rank: RankPlan) -> str:
+    filled = max(1, round(_BAR * _fullness(rank)))
+    return f"{'█' * filled}{'░' * (_BAR - filled)} {_fullness(rank):4.0%}"
+
+
+def _gap(plan: Plan) -> str:
+    return (
+        f"{plan.step_seconds / plan.lower_bound_seconds - 1:.1%}"
+        if plan.lower_bound_seconds
+        else ""
+    )
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
+
+
+def layout_name(table: TablePlan) -> str:
+    """`row_wise x4`, or `grid 2x8` for two stripes of eight pieces."""
+    count, stripes = len(table.shards), len({shard.rows for shard in table.shards})
+    if table.sharding == "replicated" or count == 1:
+        return table.sharding
+    return (
+        f"grid {stripes}x{count // stripes}"
+        if table.sharding == "grid"
+        else f"{table.sharding} x{count}"
+    )
+
+
+def rank_list(ranks: Iterable[int], most: int = 4) -> str:
     """Ranks in short form: `0-3, 8`."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
@@ -34,4 +141,5 @@ def rank_list(ranks: Iterable[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    names = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return ", ".join(names[:most] + ["..."] * (len(names) > most))

@@ -1,25 +1,36 @@
 """Plans for a model: ahead of time, or for the process group that is running."""
 
 import socket
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardwright.planner.cluster import Cluster, host_memory
+from shardwright.planner.constraints import Constraint, constrained
+from shardwright.planner.documents import validated
 from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import DenseModel, Job, TableSpec, allowed_kinds
+from shardwright.planner.hardware import load_hardware
+from shardwright.planner.job import (
+    MAX_RANKS,
+    SAMPLES_PER_RANK,
+    DenseModel,
+    Job,
+    TableSpec,
+    allowed_kinds,
+)
 from shardwright.planner.optimizer import TableOptimizer
 from shardwright.planner.plan import Plan
-from shardwright.planner.search import make_plan
+from shardwright.planner.planning import make_plan
 from shardwright.planner.sizes import parse_size
 from shardwright.sharding.discovery import FoundTable, by_table, discover
 from shardwright.sharding.ranks import Ranks
 
 Optimizers = TableOptimizer | Mapping[str, TableOptimizer]
 Shardings = str | Mapping[str, str]
-
-_SAMPLES_PER_RANK = 512  # assumed where the batch size is not given
 
 
 def plan(
@@ -30,6 +41,7 @@ def plan(
     memory_per_rank: int | str | None = None,
     batch_size: int | None = None,
     sharding: Shardings = "auto",
+    constraints: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Plan:
     """Plan an unsharded model, which may be on the meta device. Needs no process group.
 
@@ -38,13 +50,20 @@ def plan(
     >>> model = sw.shard(model, optimizer=adagrad, plan=layout)
 
     `batch_size` is global. Without `memory_per_rank`, the ranks share this host's memory.
+    `constraints` may give a table's allowed `sharding` kinds, its `ranks`, and a `group`, as in
+    `{"user": {"ranks": [1]}}`. The plan does not count the dense model's activations.
     """
-    if world_size < 1:
-        raise ShardwrightError(f"world_size must be 1 or more, not {world_size}")
+    if not 1 <= world_size <= MAX_RANKS:
+        raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     _, tables = discover(model)
     job = describe_job(model, tables, optimizer, sharding, world_size, batch_size)
-    return make_plan(job, Cluster((memory,) * world_size))
+    wishes = {
+        name: validated(Constraint, dict(wish), f"the constraint on '{name}' is malformed")
+        for name, wish in (constraints or {}).items()
+    }
+    job = replace(job, tables=constrained(job.tables, wishes))
+    return make_plan(job, Cluster((memory,) * world_size, world_size, load_hardware(None)))
 
 
 def table_optimizers(optimizer: Optimizers, tables: list[FoundTable]) -> dict[str, TableOptimizer]:
@@ -82,16 +101,17 @@ def describe_job(
         for table in tables
     )
     dense = sum(p.numel() for p in model.parameters()) - sum(t.weight.numel() for t in tables)
-    return Job(specs, batch_size or _SAMPLES_PER_RANK * world_size, dense=DenseModel(dense))
+    return Job(specs, batch_size or SAMPLES_PER_RANK * world_size, dense=DenseModel(dense))
 
 
 def detect_cluster(ranks: Ranks) -> Cluster:
     """The running ranks, each with its device's memory or its share of its host's. Collective."""
     if ranks.device.type == "cpu":
-        own = socket.gethostname(), host_memory()
+        total = host_memory()
     else:
         _, total = torch.accelerator.get_memory_info(ranks.device)
-        own = f"{socket.gethostname()}/{ranks.device}", total
-    reports = ranks.gather_json(own)
-    homes = [home for home, _ in reports]
-    return Cluster(tuple(size // homes.count(home) for home, size in reports), ranks.device.type)
+    reports = ranks.gather_json([socket.gethostname(), str(ranks.device), total])
+    homes = [(host, device) for host, device, _ in reports]
+    sharing, hosts = Counter(homes), [host for host, _, _ in reports]
+    memory = tuple(size // sharing[home] for home, (_, _, size) in zip(homes, reports, strict=True))
+    return Cluster(memory, hosts.count(hosts[0]), load_hardware(None, ranks.device.type))

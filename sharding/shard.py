@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError, listing
 from shardwright.planner.plan import Plan, TablePlan
-from shardwright.planner.search import make_plan
+from shardwright.planner.planning import make_plan
 from shardwright.sharding import private
 from shardwright.sharding.dense import materialise_dense, share_dense
 from shardwright.sharding.discovery import FoundModule, FoundTable, discover

@@ -39,7 +39,7 @@ def test_refusals_name_the_key(override, message):
     ("size", "expected"), [("16GiB", 2**34), ("1.5GB", 15 * 10**8), ("1e9", 10**9)]
 )
 def test_sizes(size, expected):
-    assert load_config([f"cluster.memory_per_rank={size}"]).cluster.memory_per_rank == expected
+    assert load_config([f"cluster.memory_per_rank={size}"]).cluster.memory_per_rank == (expected,)
 
 
 @pytest.mark.parametrize("preset", [name for name in options("experiment") if "bench" in name])

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from shardwright.conf.schema import Config, Train
 from shardwright.planner.plan import Plan
-from shardwright.planner.search import make_plan
 from shardwright.sharding import private
 from shardwright.sharding.bridge import load_torchrec
 from shardwright.sharding.collection import EmbeddingBagCollection
@@ -28,8 +27,9 @@ from shardwright.trainer.models.bert_setup import BertSetup
 from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.models.click_setup import ClickSetup
 from shardwright.trainer.models.click_task import ClickTask
+from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.precision import DTYPES
-from shardwright.trainer.setup import Setup, describe_cluster, describe_job, table_optimizers
+from shardwright.trainer.setup import Setup, table_optimizers
 from shardwright.trainer.task import Task
 
 
@@ -37,8 +37,7 @@ def build_trainer(config: Config, ranks: Ranks) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
     setup = open_setup(config)
     task = _task(setup, ranks)
-    cluster = describe_cluster(config, detect_cluster(ranks))
-    plan = make_plan(describe_job(config, setup, ranks.size), cluster)
+    plan = plan_for(config, setup, describe_cluster(config, ranks.size, detect_cluster(ranks)))
 
     devices.seed(ranks, config.seed)
     model = task.build_model()

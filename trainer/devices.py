@@ -29,7 +29,7 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
         os.environ.setdefault("LOCAL_WORLD_SIZE", "1")  # TorchRec complains of its absence
     if store is not None:
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        if config.world_size not in (None, world_size):
+        if config.world_size not in (None, "auto", world_size):
             raise ShardwrightError(
                 f"cluster.world_size is {config.world_size}, but torchrun started {world_size}"
             )
@@ -58,9 +58,8 @@ def seed(ranks: Ranks, *keys: int) -> None:
 
 
 def leave() -> None:
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+    """Wait until no rank needs this one."""
+    dist.barrier()
 
 
 def _let_threads_finish() -> None:

@@ -15,6 +15,8 @@ from shardwright.trainer.progress import Display
 from shardwright.trainer.run_folder import RunFolder
 from shardwright.trainer.task import Scores
 
+_RANKS_SHOWN = 4
+
 
 class Silent:
     def __enter__(self) -> Self:
@@ -69,9 +71,13 @@ class Reporter(Silent):
             seconds = target["seconds_to_reach"]
             outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"
             self._display.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
-        estimate = max(rank.peak_bytes for rank in self._plan.ranks)
         self._display.say(
-            f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s. Peak "
-            f"memory a rank: {format_size(max(summary['peak_rss_bytes']))}, estimated "
-            f"{format_size(estimate)}.\nResults are in {self._folder.path}"
+            f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s."
         )
+        peaks = zip(summary["peak_rss_bytes"], self._plan.ranks, strict=True)
+        for measured, rank in sorted(peaks, key=lambda pair: -pair[0])[:_RANKS_SHOWN]:
+            self._display.say(
+                f"Peak memory of rank {rank.rank}: {format_size(measured)}, estimated "
+                f"{format_size(rank.peak_bytes)} ({rank.peak_bytes / measured - 1:+.1%})"
+            )
+        self._display.say(f"Results are in {self._folder.path}")

@@ -14,6 +14,8 @@ from shardwright.trainer.reporter import Reporter, Silent
 
 def run(config: Config, ranks: Ranks) -> None:
     """Train, evaluate, and fill the run folder. Collective."""
+    if config.planner.batch_per_rank:
+        raise ShardwrightError("planner.batch_per_rank is for the dry run: set train.batch_size")
     trainer, plan = build_trainer(config, ranks)
     keep_freed_memory()
     gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
@@ -40,6 +42,7 @@ def run(config: Config, ranks: Ranks) -> None:
             "steps": step,
             "samples_per_second": samples / seconds,
             "peak_rss_bytes": ranks.gather_json(peak_rss_bytes()),
+            "estimated_peak_bytes": [rank.peak_bytes for rank in plan.ranks],
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
         }
         if target is not None:

@@ -1,18 +1,18 @@
 """From the config to the job that the planner sees. The dry run and the trainer share this."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from shardwright.conf.schema import Config, OptimizerSettings, TableException
-from shardwright.planner.cluster import Cluster, host_memory
+from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.errors import ShardwrightError, suggest
 from shardwright.planner.job import DenseModel, Job, TableSpec, allowed_kinds
 from shardwright.planner.optimizer import TableOptimizer
 from shardwright.planner.sizes import MIB
 from shardwright.trainer import torchrec_limits
 
-_RUNTIME_BYTES = 340 * MIB
+_FBGEMM_BYTES = 20 * MIB  # a part of the hardware's runtime_bytes
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
 _BYTES = {"fp32": 4, "bf16": 2}
 
@@ -26,6 +26,9 @@ class Setup:
     train_rows: int
     eval_rows: int
     data_bytes: int
+    _: KW_ONLY
+    library_bytes: int = 0  # that its own libraries add to the runtime
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
 
 def given_settings(settings: OptimizerSettings | TableException) -> dict[str, Any]:
@@ -56,30 +59,24 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
         )
         for table in setup.tables
     )
+    on_cpu = config.cluster.device == "cpu"
+    fbgemm = on_cpu and config.kernel != "portable" and train.table_precision == "fp32"
     states = _DENSE_STATES[config.optim.dense.name] + bool(config.optim.dense.momentum)
-    per_parameter = 4 * (1 + states) + 2 * _BYTES[train.dense_precision]
+    gradient = _BYTES[train.dense_precision]
+    per_rank = config.planner.batch_per_rank
     job = Job(
-        tables,
-        min(train.batch_size, setup.train_rows),
+        constrained(constrained(tables, setup.constraints), config.planner.constraints),
+        per_rank * world_size if per_rank else min(train.batch_size, setup.train_rows),
         train.accumulation_steps,
-        dense=replace(setup.dense, bytes_per_parameter=per_parameter),
-        data_bytes=setup.data_bytes,
-        runtime_bytes=_RUNTIME_BYTES,
+        dense=replace(
+            setup.dense, bytes_per_parameter=4 * (1 + states) + gradient, bucket_bytes=gradient
+        ),
+        data_bytes=setup.data_bytes if on_cpu else 0,
+        library_bytes=setup.library_bytes - _FBGEMM_BYTES * (not fbgemm) if on_cpu else 0,
+        fbgemm=fbgemm,
         wire_bytes=_BYTES[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
     )
     return (
         torchrec_limits.restrict(config, job, world_size) if config.runtime == "torchrec" else job
     )
-
-
-def describe_cluster(config: Config, detected: Cluster | None = None) -> Cluster:
-    """The cluster of the config. What it leaves open is as `detected`, or as on this host."""
-    wanted = config.cluster
-    if detected is None:
-        world_size = wanted.world_size or 1
-        share = host_memory() // min(wanted.ranks_per_host or world_size, world_size)
-        detected = Cluster((share,) * world_size, wanted.device)
-    if wanted.memory_per_rank is None:
-        return detected
-    return replace(detected, memory=(wanted.memory_per_rank,) * detected.world_size)

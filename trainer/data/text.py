@@ -116,7 +116,8 @@ class MaskedText:
         """Where the first part ends: anywhere inside, moved on to a paragraph's start if one is."""
         anywhere = start + 1 + (draw * (stop - start - 1)).astype(np.int64)
         paragraph = self._paragraphs[self._paragraphs.searchsorted(anywhere)]
-        return np.where(paragraph < stop, paragraph, anywhere)
+        cut: Integers = np.where(paragraph < stop, paragraph, anywhere)
+        return cut
 
     def _elsewhere(
         self, rows: Integers, document: Integers, length: Integers, draws: list[np.ndarray]

@@ -71,7 +71,7 @@ def _train(characters: Counter[str], texts: Iterable[str], size: int) -> Tokeniz
     return _wordpiece(learner.get_vocab(with_added_tokens=False))
 
 
-def _load(name: str) -> tuple[Tokenizer, dict[str, int]]:
+def _load(name: str) -> tuple[Tokenizer, dict[str, Any]]:
     from transformers import AutoTokenizer
 
     try:

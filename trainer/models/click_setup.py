@@ -7,6 +7,7 @@ from shardwright.conf.schema import Config, DlrmModel, SyntheticData, TextData
 from shardwright.planner.job import DenseModel, TableSpec
 from shardwright.trainer.data.clicks import ClickData, ClickShape
 from shardwright.trainer.data.prepared import open_files
+from shardwright.trainer.data.skew import measure_skew
 from shardwright.trainer.data.synthetic import SyntheticClicks
 from shardwright.trainer.setup import Setup
 
@@ -36,12 +37,15 @@ def click_setup(config: Config) -> ClickSetup:
     bottom, top = mlp_widths(model, shape)
     layers = [*pairwise(bottom), *pairwise(top)]
     vectors = len(shape.features) + 1
-    values = sum(bottom) + sum(top) + 2 * max(bottom + top) + 3 * vectors * model.dim + vectors**2
+    values = sum(bottom) + sum(top) + 2 * max(bottom + top)
     dense = DenseModel(
         parameters=sum((inputs + 1) * outputs for inputs, outputs in layers),
         activation_bytes=4 * values,
         flops=6 * sum(inputs * outputs for inputs, outputs in layers) + 4 * vectors**2 * model.dim,
     )
-    tables = tuple(TableSpec(f.name, f.rows, model.dim, f.ids_per_sample) for f in shape.features)
+    tables = tuple(
+        TableSpec(feature.name, feature.rows, model.dim, feature.ids_per_sample, skew=skew)
+        for feature, skew in zip(shape.features, measure_skew(data), strict=True)
+    )
     sizes = shape.train_rows, shape.eval_rows, shape.resident_bytes
     return ClickSetup(tables, dense, *sizes, data, model, config.kernel != "portable")

@@ -1,0 +1,65 @@
+"""Each rank's estimated peak beside its measured peak RSS."""
+
+import argparse
+
+from benchmarks import harness
+
+KAGGLE = "+experiment=bench_kaggle data.max_table_rows=2000000"
+TERABYTE = "+experiment=bench_terabyte data.max_table_rows=100000"
+MULTIHOT = "+experiment=bench_multihot data.max_table_rows=100000"
+BERT = "model=bert data=text data.path=CORPUS data.eval_fraction=0.002"
+BF16 = "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16"
+
+# The model's constants were set with the first list in view, and not with the second.
+CASES = {
+    "fitted": [
+        (1, "seed=0"),
+        (2, KAGGLE),
+        (2, f"{KAGGLE} train.batch_size=65536"),
+        (2, f"{TERABYTE} optim.tables.name=adam planner.sharding=row_wise train.batch_size=8192"),
+        (2, MULTIHOT),
+        (2, f"{MULTIHOT} train.accumulation_steps=4 train.batch_size=8192"),
+        (1, f"{KAGGLE} {BF16} train.batch_size=16384"),
+        (2, BERT),
+        (1, f"{BERT} train.batch_size=256 model.dropout=0.1"),
+        (1, f"{BERT} model.size=base train.batch_size=4"),
+    ],
+    "unseen": [
+        (4, "+experiment=bench_kaggle"),
+        (1, f"{KAGGLE} optim.tables.name=adagrad kernel=portable"),
+        (2, f"{KAGGLE} optim.tables.name=sgd planner.sharding=replicated"),
+        (4, f"{TERABYTE} optim.tables.name=lamb planner.sharding=column_wise"),
+        (2, f"{TERABYTE} {BF16} planner.sharding=table_wise train.exchange_precision=bf16"),
+        (2, f"{TERABYTE} train.precision=fp16 train.clip_norm=1 optim.dense.name=lamb"),
+        (4, f"{MULTIHOT} planner.sharding=row_wise"),
+        (1, f"{KAGGLE} train.batch_size=100000 model.top=[256,256]"),
+        (2, f"{BERT} planner.sharding=row_wise train.batch_size=256 data.sequence_length=128"),
+        (4, f"{BERT} train.precision=bf16 train.batch_size=256"),
+        (2, f"{BERT} model.size=base train.batch_size=8 train.accumulation_steps=2"),
+    ],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus")
+    parser.add_argument("--cases", choices=list(CASES), default="unseen")
+    parser.add_argument("--only", type=int, nargs="+", help="the numbers of some cases, from 0")
+    arguments = parser.parse_args()
+    harness.print_row(
+        "overrides", "ranks", "largest peak, MiB", "estimate's error by rank", header=True
+    )
+    for number, (ranks, overrides) in enumerate(CASES[arguments.cases]):
+        if arguments.only and number not in arguments.only:
+            continue
+        words = overrides.replace("CORPUS", arguments.corpus).split()
+        summary = harness.run(harness.TRAINER, ranks, [*words, "train.max_steps=4"]).summary
+        peaks = zip(summary["estimated_peak_bytes"], summary["peak_rss_bytes"], strict=True)
+        errors = " ".join(f"{estimate / measured - 1:+.1%}" for estimate, measured in peaks)
+        harness.print_row(
+            f"`{overrides}`", ranks, f"{max(summary['peak_rss_bytes']) / 2**20:,.0f}", errors
+        )
+
+
+if __name__ == "__main__":
+    main()

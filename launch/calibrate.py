@@ -1,0 +1,42 @@
+"""Measure lookup, matmul and link speeds into the file cluster.hardware (default hardware.json)."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardwright.conf.schema import Config
+from shardwright.launch.on_ranks import run_on_ranks
+from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.hardware import presets
+
+if TYPE_CHECKING:
+    from shardwright.sharding.ranks import Ranks
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_on_ranks("calibrate", __doc__, argv, _calibrate)
+
+
+def _calibrate(config: Config, ranks: "Ranks") -> None:
+    from shardwright.trainer.calibration import calibrate
+
+    path = Path(config.cluster.hardware or "hardware.json").expanduser()
+    if str(path) in presets():
+        raise ShardwrightError(
+            f"cluster.hardware must name the file to write, not the preset {path}"
+        )
+    measured = calibrate(ranks, config.kernel).to_json()
+    if ranks.rank == 0:
+        print(measured, end="")
+        try:
+            path.write_text(measured)
+        except OSError as error:
+            raise ShardwrightError(
+                f"cluster.hardware: cannot write {path}: {error.strerror}"
+            ) from None
+        print(f"Plan and train with cluster.hardware={path}")
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,66 @@
+"""The frame of a command that runs on ranks: under torchrun, starting torchrun, or alone."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from shardwright.conf.schema import Config
+from shardwright.launch import failure
+from shardwright.launch.arguments import read_config
+from shardwright.planner.errors import ShardwrightError
+
+if TYPE_CHECKING:
+    from shardwright.sharding.ranks import Ranks
+
+
+def run_on_ranks(
+    command: str, purpose: str, argv: Sequence[str], work: Callable[[Config, "Ranks"], None]
+) -> int:
+    """Torch is imported late, since it takes seconds and --help or a mistyped key should not."""
+    launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+    store = None
+    os.environ.setdefault(
+        "TORCH_CPP_LOG_LEVEL", "ERROR"
+    )  # else a lost rank costs a C++ stack trace
+    try:
+        if launched:
+            from shardwright.trainer.devices import open_store
+
+            store = open_store()
+        config = read_config(command, purpose, argv, quiet=launched and os.environ["RANK"] != "0")
+        if config is None:
+            return 0
+        if config.planner.tables or isinstance(config.cluster.world_size, tuple):
+            raise ShardwrightError(
+                "planner.tables and several world sizes are for `shardwright plan`"
+            )
+        if not launched and (count := _ranks_to_start(config)) > 1:
+            from shardwright.launch.torchrun import start_ranks
+
+            return start_ranks(f"shardwright.launch.{command}", count, argv)
+        from shardwright.trainer import devices
+
+        work(config, devices.join(config.cluster, store))
+        devices.leave()
+    except (Exception, KeyboardInterrupt) as error:
+        failure.report(error, store)
+        return _end(1, launched)
+    return _end(0, launched)
+
+
+def _end(status: int, launched: bool) -> int:
+    """A rank exits at once. Tearing gloo down can deadlock, the more so with collectives open."""
+    if launched:
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _ranks_to_start(config: Config) -> int:
+    if isinstance(config.cluster.world_size, int):
+        return config.cluster.world_size
+    from shardwright.trainer.models.catalogue import open_setup
+    from shardwright.trainer.planning import world_size_of
+
+    return world_size_of(config, lambda: open_setup(config))

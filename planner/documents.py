@@ -1,0 +1,39 @@
+"""Reading the small files that people write or edit for the planner."""
+
+import codecs
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from shardwright.planner.errors import ShardwrightError
+
+_T = TypeVar("_T")
+
+MAX_BYTES = 2**27
+
+
+def read_text(name: str, key: str) -> str:
+    """The file that the config's `key` names, in whichever usual encoding it was saved."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ShardwrightError(f"{key}: cannot read '{name}': {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise ShardwrightError(f"{key}: '{name}' is larger than {MAX_BYTES // 2**20} MiB")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
+
+
+def validated(kind: type[_T], fields: object, complaint: str) -> _T:
+    """`fields` as the dataclass `kind`, or an error that says where they differ from it."""
+    try:
+        return TypeAdapter(kind).validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise ShardwrightError(f"{complaint}{where and ' at '}{where}: {first['msg']}") from None

@@ -1,0 +1,67 @@
+"""The speeds of a rank and its links: a preset, or a file from `shardwright calibrate`."""
+
+import functools
+import json
+from dataclasses import asdict, dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, with_config
+
+from shardwright.planner.documents import read_text, validated
+from shardwright.planner.errors import ShardwrightError, suggest
+
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+@dataclass(frozen=True)
+class Hardware:
+    """Bandwidths are in bytes a second."""
+
+    format_version: Literal[1]
+    source: str  # how the figures were obtained
+    device: str
+    flops: Positive  # of an fp32 matrix product
+    id_seconds: Positive  # an id looked up and sorted, whatever its width
+    row_seconds: Positive  # a distinct row updated, whatever its width
+    memory_bandwidth: Positive  # at which rows are read or written
+    call_seconds: Positive  # one small torch op
+    host_bandwidth: Positive  # from a rank to others of its host
+    network_bandwidth: Positive  # from a host to others, shared by its ranks
+    host_latency: Positive  # of a collective
+    network_latency: Positive
+    runtime_bytes: Count  # Python, torch and FBGEMM, with a tiny model
+    memory_bytes: Count | None = None  # of a device
+    ranks_per_host: Count | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
+
+
+def presets() -> list[str]:
+    files = resources.files("shardwright.planner").joinpath("presets").iterdir()
+    return sorted(file.name.removesuffix(".json") for file in files)
+
+
+@functools.cache
+def preset(name: str) -> Hardware:
+    file = resources.files("shardwright.planner").joinpath("presets", f"{name}.json")
+    return validated(Hardware, json.loads(file.read_text()), f"the preset {name} is malformed")
+
+
+def load_hardware(name: str | None, device: str = "cpu") -> Hardware:
+    """A preset or a file. Without a name, the preset that stands in for `device`."""
+    if name is None or name in presets():
+        return preset(name or ("cpu" if device == "cpu" else "a100_80gb"))
+    if not Path(name).expanduser().exists():
+        raise ShardwrightError(
+            f"cluster.hardware: '{name}' is no file and no preset. {suggest(name, presets())}"
+        )
+    try:
+        fields = json.loads(read_text(name, "cluster.hardware"))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ShardwrightError(f"cluster.hardware: {name} is not valid JSON: {error}") from None
+    return validated(Hardware, fields, f"cluster.hardware: {name} is malformed")

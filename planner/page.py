@@ -1,0 +1,93 @@
+"""A plan as one HTML page, with no script and nothing to fetch."""
+
+from html import escape
+from importlib import resources
+
+from shardwright.planner.memory import ITEMS
+from shardwright.planner.plan import Plan, ShardPlan, TablePlan
+from shardwright.planner.report import headlines, layout_name, milliseconds, rank_list
+from shardwright.planner.sizes import format_size
+
+_LABELLED_SHARE = 1 / 16  # a narrower shard has no room for its rank's number
+
+
+def plan_page(plan: Plan, source: str) -> str:
+    lines = "<br>".join(map(escape, [*headlines(plan), f"Speeds: {source}."]))
+    return page("Shardwright plan", f"<p>{lines}</p>", memory_section(plan), shard_section(plan))
+
+
+def page(title: str, *sections: str) -> str:
+    """A document around sections that are HTML already."""
+    style = resources.files("shardwright.planner").joinpath("page.css").read_text()
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title><style>{style}</style></head>\n"
+        f"<body><h1>{escape(title)}</h1>\n{chr(10).join(sections)}\n</body></html>\n"
+    )
+
+
+def grid(titles: list[str], rows: list[list[str]], wide: int | None = None) -> str:
+    """A table of cells that are HTML already. Column `wide` takes the spare width."""
+
+    def line(tag: str, cells: list[str]) -> str:
+        marked = (f"<{tag}{' class=wide' * (i == wide)}>{c}</{tag}>" for i, c in enumerate(cells))
+        return f"<tr>{''.join(marked)}</tr>\n"
+
+    body = "".join(line("td", row) for row in rows)
+    return f"<div class=scroll><table>{line('th', titles)}{body}</table></div>"
+
+
+def memory_section(plan: Plan) -> str:
+    legend = " ".join(
+        f'<span><i class="{item}"></i>{item.replace("_", " ")}</span>' for item in ITEMS
+    )
+    scale, rows = max(rank.peak_bytes for rank in plan.ranks), []
+    for rank in plan.ranks:
+        bar = "".join(
+            f'<i class="{item}" style="width:{rank.items[item] / scale:.2%}" '
+            f'title="{item.replace("_", " ")}: {format_size(rank.items[item])}"></i>'
+            for item in ITEMS
+        )
+        share = f"{rank.peak_bytes / rank.memory_bytes:.0%} of {format_size(rank.memory_bytes)}"
+        cells = format_size(rank.peak_bytes), share, milliseconds(rank.step_seconds)
+        rows.append([str(rank.rank), f"<div class=bar>{bar}</div>", *cells])
+    table = grid(["rank", "memory by item", "peak", "of its memory", "step"], rows, wide=1)
+    return f"<h2>Memory</h2><p class=legend>{legend}</p>{table}"
+
+
+def shard_section(plan: Plan) -> str:
+    rows = [
+        [
+            escape(table.name),
+            f"{table.rows:,}",
+            str(table.dim),
+            layout_name(table),
+            f"<div class=map>{_shards(table)}</div>",
+            rank_list(shard.rank for shard in table.shards),
+        ]
+        for table in plan.tables
+    ]
+    note = "A table's rows run across, and its columns down. Each colour and number is a rank."
+    return f"<h2>Shard map</h2><p>{note}</p>" + grid(
+        ["table", "rows", "dim", "sharding", "shards", "ranks"], rows, wide=4
+    )
+
+
+def _shards(table: TablePlan) -> str:
+    if table.sharding == "replicated":
+        return "<b class=copies>a copy on every rank</b>"
+    return "".join(_shard(table, shard) for shard in table.shards)
+
+
+def _shard(table: TablePlan, shard: ShardPlan) -> str:
+    across, down = shard.height / table.rows, shard.width / table.dim
+    place = (
+        f"left:{shard.rows[0] / table.rows:.2%};top:{shard.columns[0] / table.dim:.2%};"
+        f"width:{across:.2%};height:{down:.2%};"
+        f"background:hsl({shard.rank * 137.5 % 360 + 210:.0f} 55% 72%)"
+    )
+    (top, bottom), (left, right) = shard.rows, shard.columns
+    hint = f"rank {shard.rank}: rows [{top:,}, {bottom:,}), columns [{left}, {right})"
+    label = shard.rank if across >= _LABELLED_SHARE and down > 0.3 else ""
+    return f'<b style="{place}" title="{hint}">{label}</b>'

@@ -1,0 +1,91 @@
+"""When nothing fits: by how much, because of what, and what would. Each remedy has been planned."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from shardwright.planner import memory
+from shardwright.planner.cluster import Cluster
+from shardwright.planner.cost import CostModel
+from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.planner.job import MAX_RANKS, Job
+from shardwright.planner.layouts import Layouts
+from shardwright.planner.search.solve import solve
+from shardwright.planner.sizes import MIB, format_size
+
+
+def fits(job: Job, cluster: Cluster) -> bool:
+    problem = Layouts(job, cluster, CostModel(job, cluster)).problem()
+    return solve(problem, any_will_do=True) is not None
+
+
+def smallest_world_size(at: Callable[[int], tuple[Job, Cluster]]) -> int | None:
+    """A world size that fits where one rank fewer does not. `at` describes each size."""
+    job, cluster = at(1)
+    pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
+    least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / max(cluster.memory)))
+    return _first(lambda size: fits(*at(size)), least, MAX_RANKS)
+
+
+def smallest_memory(job: Job, cluster: Cluster) -> int:
+    """Bytes a rank that fit, in whole MiB, where a thousandth less does not."""
+    layouts, ranks = Layouts(job, cluster, CostModel(job, cluster)), cluster.world_size
+    least = sum(_table_bytes(job).values()) // ranks + sum(
+        memory.common_memory(job, cluster).values()
+    )
+    step = MIB * max(1, least // MIB // 1000)
+
+    def enough(steps: int) -> bool:
+        return solve(layouts.problem((steps * step,) * ranks), any_will_do=True) is not None
+
+    found = _first(enough, max(1, least // step), 2**80)
+    assert found is not None
+    return found * step
+
+
+def _first(holds: Callable[[int], bool], least: int, most: int) -> int | None:
+    """Gallops up from `least`, then bisects."""
+    below, above, stride = least - 1, least, max(1, least // 32)
+    while above > most or not holds(above):
+        if above >= most:
+            return None
+        below, above, stride = above, min(above + stride, most), stride * 3
+    while above - below > 1:
+        middle = (below + above) // 2
+        below, above = (below, middle) if holds(middle) else (middle, above)
+    return above
+
+
+def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job]) -> ShardwrightError:
+    size, have, needed = cluster.world_size, min(cluster.memory), smallest_memory(job, cluster)
+    tables, common = _table_bytes(job), memory.common_memory(job, cluster)
+    largest = sorted(tables, key=lambda name: -tables[name])
+    others = sorted(
+        (item for item in common if common[item] >= MIB), key=lambda item: -common[item]
+    )
+    remedies = [f"cluster.memory_per_rank={needed // MIB}MiB"]
+    if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks))):
+        remedies.append(f"cluster.world_size={more} cluster.memory_per_rank={_exactly(have)}")
+    remedies += [change for change, other in lighter.items() if fits(other, cluster)]
+    return ShardwrightError(
+        f"no plan fits {size:,} rank{'s' * (size > 1)} of {format_size(have)}: a rank is "
+        f"{format_size(max(needed - have, 1))} short.\n"
+        f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
+        + listing(f"{name} {format_size(tables[name])}" for name in largest)
+        + ".\nEvery rank also needs: "
+        + listing(f"{item.replace('_', ' ')} {format_size(common[item])}" for item in others)
+        + ".\nEach of these fits:"
+        + "".join(f"\n  {remedy}" for remedy in remedies)
+    )
+
+
+def _table_bytes(job: Job) -> dict[str, int]:
+    return {
+        table.name: table.rows * sum(memory.row_bytes(table, table.dim)) for table in job.tables
+    }
+
+
+def _exactly(size: int) -> str:
+    for unit, factor in (("GiB", 2**30), ("GB", 10**9), ("MiB", MIB), ("MB", 10**6)):
+        if size % factor == 0:
+            return f"{size // factor}{unit}"
+    return str(size)

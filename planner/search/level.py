@@ -1,0 +1,64 @@
+"""Solutions that fill ranks to a level, each item taking the cheapest option that stays under it.
+
+Unlike a recipe, this gives equal items different options where they do not divide among the ranks.
+"""
+
+from itertools import product
+
+import numpy as np
+
+from shardwright.planner.search.menu import Menu
+from shardwright.planner.search.packing import Packing
+from shardwright.planner.search.problem import Choice, Problem
+
+# What a second of a piece counts beside a second on all ranks. Where ranks lie idle, it is free.
+_PIECE_WEIGHTS = (1.0, 0.3, 0.01)
+
+
+def levelled(problem: Problem, menu: Menu, seconds: float, levels: int) -> list[Packing]:
+    """Tries `levels` levels below `seconds` for each weight, then as many around the best."""
+    found = []
+    # What finds no room is borne by all ranks, so the items for which that is cheap come last.
+    least = menu.total.min(1)
+    spread = np.where(menu.seconds == 0, menu.total, np.inf).min(1)
+    cheap = spread < np.sort(spread)[len(spread) // 2] / 2
+    orders = (
+        np.lexsort((-spread, -np.log(least + 1e-300).round(2))),
+        np.lexsort((-np.where(cheap, spread, least), cheap)),
+    )
+    for weight, order in product(_PIECE_WEIGHTS, {tuple(order.tolist()): None for order in orders}):
+        shared = menu.ranks * menu.common
+        cost = np.where(np.isfinite(menu.total), shared + weight * (menu.total - shared), np.inf)
+        preferences = [
+            row.argsort(kind="stable")[: np.isfinite(row).sum()].tolist() for row in cost
+        ]
+        best, centre, reach = None, seconds * 0.55, seconds * 0.45
+        for _ in range(2):
+            for level in np.linspace(centre - reach, centre + reach, levels):
+                packing = _fill_to(problem, order, preferences, level)
+                if packing is not None and (best is None or packing.seconds < best.seconds):
+                    best = packing
+            centre, reach = float(best.load.max()) if best else centre, 2 * reach / levels
+        found += [best] if best else []
+    return sorted(found, key=lambda packing: packing.seconds)[:3]
+
+
+def _fill_to(
+    problem: Problem, order: tuple[int, ...], preferences: list[list[int]], level: float
+) -> Packing | None:
+    packing = Packing(problem)
+    for index in order:
+        free, lowest = packing.free, packing.load.min()
+        for number in preferences[index]:
+            option = problem.items[index].options[number]
+            if lowest + option.seconds > level and option.count:
+                continue
+            # Best fit: the fullest ranks that stay under the level.
+            cost = np.where(packing.load + option.seconds <= level, -packing.load, np.inf)
+            ranks = packing.best_ranks(index, option, cost, free - option.common_size)
+            if ranks is not None and option.common_size <= free.min():
+                packing.add(index, Choice(number, ranks))
+                break
+        else:
+            return None
+    return packing

@@ -1,0 +1,78 @@
+"""All items' options as arrays: to choose one for every item at once, and to bound the optimum."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.planner.search.packing import Floats
+from shardwright.planner.search.problem import Option, Problem
+
+_CEILINGS = 96
+
+
+class Menu:
+    """Arrays are [items, options]. An option that is absent or can never fit costs infinity."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.ranks = len(problem.room)
+        longest = max(1, *(len(item.options) for item in problem.items))
+        absent = (Option(1, np.inf, np.inf),)
+        distinct: dict[int, Floats] = {}
+        for options in (item.options for item in problem.items):
+            if id(options) not in distinct:
+                distinct[id(options)] = np.array(options + absent * (longest - len(options)), float)
+        table = np.stack([distinct[id(item.options)] for item in problem.items])
+        count, seconds, self.size, self.common, self.common_size, _ = np.moveaxis(table, 2, 0)
+        self.total_size = count * self.size + self.ranks * self.common_size
+        roomiest = np.sort(problem.room)[::-1][(count.astype(int) - 1).clip(0, self.ranks - 1)]
+        possible = self.size + self.common_size <= roomiest
+        self.seconds = np.where(possible, seconds, np.inf)
+        self.total = np.where(possible, count * seconds + self.ranks * self.common, np.inf)
+
+    def ceilings(self) -> Floats:
+        """Rising limits on a piece's seconds, each of which leaves every item some option."""
+        values = np.unique(self.seconds[np.isfinite(self.seconds)])
+        least = self.seconds.min(1)
+        values = values[values >= least[np.isfinite(least)].max(initial=0)]
+        if len(values) > _CEILINGS:
+            grid = np.geomspace(max(values[0], values[-1] * 1e-6), values[-1], _CEILINGS)
+            at = values.searchsorted(grid).clip(0, len(values) - 1)
+            values = values[np.unique([0, *at, len(values) - 1])]
+        return values if len(values) else np.zeros(1)
+
+    def choose(self, ceiling: float, largest: float = np.inf, price: float = 0) -> NDArray[np.intp]:
+        """For each item, the option of least total cost with pieces inside both limits.
+
+        Where none is, the one that exceeds them least. A byte costs `price` seconds.
+        """
+        excess = np.maximum(self.seconds / max(ceiling, 1e-300), 1)
+        if largest < np.inf:
+            excess = np.maximum(excess, self.size / largest)
+        cost = self.total + price * self.total_size if price else self.total
+        inside = excess <= excess.min(1, keepdims=True)
+        chosen: NDArray[np.intp] = np.where(inside, cost, np.inf).argmin(1)
+        return chosen
+
+    def estimate(self, chosen: NDArray[np.intp]) -> float:
+        """No placement of these options is faster than this."""
+        seconds, common, total = (
+            np.nan_to_num(values[np.arange(len(chosen)), chosen], posinf=0)
+            for values in (self.seconds, self.common, self.total)
+        )
+        return float(max(seconds.max() + common.sum(), total.sum() / self.ranks))
+
+    def lower_bound(self) -> float:
+        """No solution made of options is faster than this.
+
+        A solution's largest piece lies between two ceilings. It then takes at least the lower one
+        plus the least common time under the upper, and at least the mean of the least total.
+        """
+        ceilings, bounds = self.ceilings(), []
+        values = np.unique(self.seconds)
+        floors = [ceilings[0], *values[values.searchsorted(ceilings[:-1], "right")]]
+        for floor, ceiling in zip(floors, ceilings, strict=True):
+            common, total = (
+                np.nan_to_num(np.where(self.seconds <= ceiling, v, np.inf).min(1), posinf=0).sum()
+                for v in (self.common, self.total)
+            )
+            bounds.append(max(floor + common, total / self.ranks))
+        return float(min(bounds))

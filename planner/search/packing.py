@@ -1,0 +1,106 @@
+"""A partial solution, and the moves that place or remove one item."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.planner.search.problem import Choice, Option, Problem
+
+Floats = NDArray[np.float64]
+
+
+class Packing:
+    """Loads and sizes by rank, apart from those that all ranks bear alike."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.ranks = problem, len(problem.room)
+        self.room = np.array(problem.room, dtype=np.float64)
+        self.load, self.used = np.zeros(self.ranks), np.zeros(self.ranks)
+        self.common_seconds = self.common_size = 0.0
+        self.choices: list[Choice | None] = [None] * len(problem.items)
+
+    @property
+    def seconds(self) -> float:
+        """Of the slowest rank, without the problem's base."""
+        return float(self.load.max()) + self.common_seconds
+
+    @property
+    def free(self) -> Floats:
+        return self.room - self.used - self.common_size
+
+    def allowed(self, index: int) -> NDArray[np.bool_]:
+        ranks = self.problem.items[index].ranks
+        mask = np.full(self.ranks, ranks is None)
+        mask[list(ranks or ())] = True
+        return mask
+
+    def add(self, index: int, choice: Choice) -> None:
+        self.choices[index] = choice
+        self._book(index, choice, 1)
+
+    def remove(self, index: int) -> Choice:
+        choice, self.choices[index] = self.choices[index], None
+        assert choice is not None
+        self._book(index, choice, -1)
+        return choice
+
+    def pieces(self, index: int, choice: Choice) -> tuple[Option, Floats | float, Floats | float]:
+        """The choice's option, and the seconds and size of each piece."""
+        item = self.problem.items[index]
+        if choice.option is not None:
+            option = item.options[choice.option]
+            return option, option.seconds, option.size
+        assert item.divisible is not None
+        (_, piece, unit_seconds, unit_size, seconds, size), count = (
+            item.divisible,
+            len(choice.ranks),
+        )
+        units = np.array(choice.units, dtype=np.float64)
+        whole = Option(
+            count, 0, 0, seconds + count * piece.common_seconds, size + count * piece.common_size
+        )
+        return whole, piece.seconds + units * unit_seconds, piece.size + units * unit_size
+
+    def _book(self, index: int, choice: Choice, sign: int) -> None:
+        option, seconds, size = self.pieces(index, choice)
+        ranks = choice.ranks[0] if option.count == 1 and not choice.units else list(choice.ranks)
+        self.load[ranks] += sign * seconds
+        self.used[ranks] += sign * size
+        self.common_seconds += sign * option.common_seconds
+        self.common_size += sign * option.common_size
+
+    def best_ranks(
+        self, index: int, option: Option, cost: Floats, free: Floats
+    ) -> tuple[int, ...] | None:
+        """The ranks of least `cost` among those that have room for a piece, if there are enough."""
+        if not option.count:
+            return ()
+        cost = np.where(free >= option.size, cost, np.inf)
+        if self.problem.items[index].ranks is not None:
+            cost[~self.allowed(index)] = np.inf
+        if option.one_host:
+            width = self.problem.ranks_per_host
+            hosts = np.append(cost, [np.inf] * (-self.ranks % width)).reshape(-1, width)
+            host = np.sort(hosts, axis=1)[:, option.count - 1].argmin()
+            ranks = host * width + hosts[host].argsort(kind="stable")[: option.count]
+            cost = hosts.ravel()
+        elif option.count == 1:
+            ranks = np.array([cost.argmin()])
+        else:
+            ranks = cost.argsort(kind="stable")[: option.count]
+        fits = len(ranks) == option.count and cost[ranks[-1]] < np.inf
+        return tuple(ranks.tolist()) if fits else None
+
+    def fill(self, index: int, free: Floats) -> Choice | None:
+        """Cut the item to fit: as few pieces as will do, on the ranks with the most room."""
+        divisible = self.problem.items[index].divisible
+        if divisible is None:
+            return None
+        holds = np.floor((free - divisible.piece.size) / divisible.unit_size).clip(0)
+        holds[~self.allowed(index)] = 0
+        order = (-holds).argsort(kind="stable")
+        count = int(holds[order].cumsum().searchsorted(divisible.units)) + 1
+        if count > self.ranks:
+            return None
+        ranks, units = order[:count], holds[order[:count]].astype(np.int64)
+        units[-1] = divisible.units - units[:-1].sum()
+        return Choice(None, tuple(ranks.tolist()), tuple(units.tolist()))

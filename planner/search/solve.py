@@ -1,0 +1,110 @@
+"""The search: many greedy solutions, local search on the best, and an exact one where it is small.
+
+Its effort is counted in moves and never in seconds, so every run gives the same answer.
+"""
+
+from typing import NamedTuple
+
+from shardwright.planner.search.construct import construct, recipes
+from shardwright.planner.search.exact import BranchAndBound
+from shardwright.planner.search.improve import relayout, trade
+from shardwright.planner.search.level import levelled
+from shardwright.planner.search.menu import Menu
+from shardwright.planner.search.packing import Packing
+from shardwright.planner.search.problem import Choice, Problem
+
+_CLOSE_ENOUGH = 1.002  # to the lower bound
+_SLACK_FOR_MEMORY = 0.003  # of the step: the time that evener memory may cost
+_LEVEL_PLACEMENTS = 700
+_SMALL_ITEMS, _SMALL_RANKS = 12, 8
+_BRANCHES, _BRANCHES_FOR_ANY_PLAN = 20_000, 100_000
+
+
+class Solution(NamedTuple):
+    choices: list[Choice]
+    seconds: float
+    lower_bound: float
+
+
+def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
+    """The best solution found, or None. `any_will_do` is quicker, and finds one just as often."""
+    if min(problem.room) < 0:
+        return None
+    if not problem.items:
+        return Solution([], problem.base_seconds, problem.base_seconds)
+    menu = Menu(problem)
+    least = (
+        min(size, item.divisible.units * item.divisible.unit_size) if item.divisible else size
+        for item, size in zip(problem.items, menu.total_size.min(1), strict=True)
+    )
+    if sum(least) > sum(problem.room):
+        return None
+    bound = 0.0 if any_will_do else menu.lower_bound()
+    found = _first_solutions(problem, menu, bound, any_will_do)
+    if (
+        found
+        and not any_will_do
+        and found[0].seconds > bound * _CLOSE_ENOUGH
+        and (levels := min(12, _LEVEL_PLACEMENTS // len(problem.items))) > 3
+    ):
+        found += levelled(problem, menu, found[0].seconds, levels)
+    for packing in () if any_will_do else found:
+        _polish(packing, bound)
+    best = min(found, key=lambda packing: packing.seconds, default=None)
+    settled = best is not None and (any_will_do or best.seconds <= bound * _CLOSE_ENOUGH)
+    if not settled and len(problem.items) <= _SMALL_ITEMS and len(problem.room) <= _SMALL_RANKS:
+        best = _exact(problem, best)
+    if best is None:
+        return None
+    if not any_will_do:
+        slack = _SLACK_FOR_MEMORY * (best.seconds + problem.base_seconds)
+        trade(best, 2 * best.ranks, deadline=best.seconds + slack)
+    choices = [choice for choice in best.choices if choice is not None]
+    base = problem.base_seconds
+    return Solution(choices, base + best.seconds, base + min(bound, best.seconds))
+
+
+def _first_solutions(
+    problem: Problem, menu: Menu, bound: float, any_will_do: bool
+) -> list[Packing]:
+    """The few best of the greedy solutions."""
+    few_items = len(problem.items) <= 200
+    found: list[Packing] = []
+    tried, crowded = set(), False
+    for recipe in recipes(problem, menu, 12 if few_items else 4):
+        best = found[0].seconds if found else None
+        if best is not None and (
+            any_will_do or best <= bound * (_CLOSE_ENOUGH if few_items else 1.02)
+        ):
+            break
+        key = (recipe.chosen.tobytes(), recipe.memory_weight, recipe.cold_last)
+        needless = best is not None and (
+            recipe.estimate >= best or (recipe.for_memory and not crowded)
+        )
+        if key in tried or needless:
+            continue
+        tried.add(key)
+        packing = construct(problem, menu, recipe)
+        crowded |= packing is None or bool((packing.free < 0.1 * packing.room).any())
+        if packing is not None:
+            found = sorted([*found, packing], key=lambda packing: packing.seconds)
+            del found[3 if few_items else 1 :]
+    return found
+
+
+def _polish(packing: Packing, bound: float) -> None:
+    for _ in range(4):
+        trade(packing, 2 * packing.ranks + 8)
+        if packing.seconds <= bound * _CLOSE_ENOUGH or not relayout(packing, 300):
+            break
+
+
+def _exact(problem: Problem, known: Packing | None) -> Packing | None:
+    limits = (known.seconds, _BRANCHES) if known else (float("inf"), _BRANCHES_FOR_ANY_PLAN)
+    choices = BranchAndBound(problem, *limits).solve()
+    if choices is None:
+        return known
+    packing = Packing(problem)
+    for index, choice in enumerate(choices):
+        packing.add(index, choice)
+    return packing

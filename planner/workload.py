@@ -1,0 +1,132 @@
+"""Tables from a file, to plan without a model: JSON, YAML or CSV."""
+
+import csv
+import io
+import json
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import yaml
+
+from shardwright.planner.constraints import Constraint
+from shardwright.planner.documents import read_text, validated
+from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.planner.job import MAX_TABLES, TableSpec
+
+_NEEDED = ("name", "rows", "dim")
+_CONSTRAINTS = ("sharding", "ranks", "group")
+_FIELDS = (*_NEEDED, "pooling", *_CONSTRAINTS)
+_LINES_BEFORE_HEADER = 20
+
+
+def read_workload(path: str) -> tuple[tuple[TableSpec, ...], dict[str, Constraint]]:
+    """The tables, and the constraints that the file puts on them."""
+    text = read_text(path, "planner.tables")
+    try:
+        entries = _entries(text, path)
+        if not entries:
+            raise ShardwrightError("it lists no tables")
+        if len(entries) > MAX_TABLES:
+            raise ShardwrightError(
+                f"{len(entries):,} tables are more than the limit of {MAX_TABLES:,}"
+            )
+        parsed = [_table(entry, number) for number, entry in enumerate(entries, 1)]
+    except ShardwrightError as error:
+        raise ShardwrightError(f"planner.tables: {path}: {error}") from None
+    return tuple(table for table, _ in parsed), {t.name: wish for t, wish in parsed if wish}
+
+
+def _entries(text: str, path: str) -> list[Any]:
+    if (rows := _delimited(text)) is not None:
+        return rows
+    try:
+        if text.lstrip().startswith(("{", "[")) and not path.lower().endswith((".yaml", ".yml")):
+            document = json.loads(text)
+        else:  # all as text, so that a table named 007 or no keeps its name
+            document = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise ShardwrightError(
+            f"it is not valid JSON or YAML: {' '.join(str(error).split())[:200]}"
+        ) from None
+    tables = document.get("tables") if isinstance(document, dict) else document or []
+    if not isinstance(tables, list):
+        raise ShardwrightError("it needs a list 'tables', or a CSV header with name, rows and dim")
+    return tables
+
+
+def _delimited(text: str) -> list[dict[str, str]] | None:
+    """The rows of a CSV file, or None if no early line is the header of one."""
+    lines = text.splitlines(keepends=True)
+    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+        for delimiter in ",;\t|" if len(line) < 10_000 else "":
+            header = [
+                title.strip().lower() for title in next(csv.reader([line], delimiter=delimiter), [])
+            ]
+            if len(set(header) & set(_NEEDED)) < 2:
+                continue
+            for title in _FIELDS:
+                if header.count(title) > 1:
+                    raise ShardwrightError(f"it has {header.count(title)} columns named '{title}'")
+            try:
+                rows = list(
+                    csv.reader(
+                        io.StringIO("".join(lines[number + 1 :]), newline=""), delimiter=delimiter
+                    )
+                )
+            except csv.Error as error:
+                raise ShardwrightError(f"it is not valid CSV: {error}") from None
+            return [_entry(header, row, delimiter) for row in rows if any(map(str.strip, row))]
+    return None
+
+
+def _entry(header: list[str], row: list[str], delimiter: str) -> dict[str, str]:
+    if any(map(str.strip, row[len(header) :])):
+        raise ShardwrightError(
+            f"the row {delimiter.join(row)[:80]!r} has more fields than the header"
+        )
+    entry = {title: cell.strip() for title, cell in zip(header, row, strict=False) if cell.strip()}
+    if delimiter == ";" and "pooling" in entry:
+        entry["pooling"] = entry["pooling"].replace(",", ".")
+    return entry
+
+
+def _table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
+    if not isinstance(entry, dict):
+        raise ShardwrightError(f"table {number} must have a name, rows and dim")
+    fields = {str(key).strip().lower(): value for key, value in entry.items() if value is not None}
+    name = fields.get("name")
+    if not isinstance(name, str | int) or not str(name).strip():
+        raise ShardwrightError(f"table {number} has no name")
+    label = f"table '{name}'"
+    for key in fields.keys() - set(_FIELDS):  # other keys are notes, unless they look like slips
+        if (advice := suggest(key, set(_FIELDS) - fields.keys())).startswith("Did"):
+            raise ShardwrightError(f"{label} has the unknown key '{key}'. {advice}")
+    rows, dim = (_number(fields.get(key), f"{label}: {key}", whole=True) for key in ("rows", "dim"))
+    pooling = _number(fields.get("pooling", 1), f"{label}: pooling", whole=False)
+    wishes = {key: fields[key] for key in _CONSTRAINTS if key in fields}
+    for key in wishes.keys() - {"group"}:
+        if isinstance(wishes[key], str):
+            wishes[key] = re.split(r"[\s,;|]+", wishes[key].strip())
+    constraint = validated(Constraint, wishes, f"{label} is malformed") if wishes else None
+    return TableSpec(str(name).strip(), int(rows), int(dim), float(pooling)), constraint
+
+
+def _number(value: object, label: str, *, whole: bool) -> Decimal:
+    if value is None:
+        raise ShardwrightError(f"{label} is missing")
+    text = str(value).strip() if isinstance(value, str | int | float) else type(value).__name__
+    if whole and re.fullmatch(r"\d{1,3}([,\s']\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        number = Decimal("nan")
+    grouped_by_points = whole and re.fullmatch(r"\d{1,3}\.\d{3}", text)  # 10.000 is not 10
+    if not number.is_finite() or grouped_by_points:
+        raise ShardwrightError(f"{label} must be a plain number, not {text[:40]!r}")
+    if number.adjusted() > 30:
+        raise ShardwrightError(f"{label} is far too large: {text[:40]}")
+    if whole and number != number.to_integral_value():
+        raise ShardwrightError(f"{label} must be a whole number, not {text[:40]}")
+    return number

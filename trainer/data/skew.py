@@ -1,0 +1,26 @@
+"""How unevenly each feature's ids fall, from a sample of the training rows."""
+
+import numpy as np
+
+from shardwright.planner.job import Skew
+from shardwright.trainer.data.clicks import ClickData
+from shardwright.trainer.data.hashing import permute
+
+_SAMPLES, _MOST_IDS = 4096, 2**17
+
+
+def measure_skew(data: ClickData) -> list[Skew | None]:
+    shape = data.shape
+    per_sample = sum(feature.ids_per_sample for feature in shape.features)
+    count = min(shape.train_rows, _SAMPLES, max(4, int(_MOST_IDS / max(per_sample, 1))))
+    _, _, ids, lengths = data.take(permute(np.arange(count), shape.train_rows, 0))
+    return [_skew(own) for own in np.split(ids, lengths.sum(1).cumsum()[:-1])]
+
+
+def _skew(ids: np.ndarray) -> Skew | None:
+    if not len(ids):
+        return None
+    counts = np.unique(ids, return_counts=True)[1]
+    # Good and Turing: the next id is new as often as an id here stands alone.
+    growth = max(1, int((counts == 1).sum())) / len(counts)
+    return Skew(len(ids), len(counts), growth, int(counts.max()) / len(ids))

@@ -1,0 +1,99 @@
+"""From the config to a plan. The dry run and the trainer share this."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardwright.conf.schema import Config
+from shardwright.planner.cluster import Cluster, host_memory
+from shardwright.planner.documents import read_text
+from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.hardware import load_hardware
+from shardwright.planner.job import Job
+from shardwright.planner.plan import Plan
+from shardwright.planner.planning import adopt_plan, make_plan
+from shardwright.planner.remedies import smallest_world_size
+from shardwright.trainer.setup import Setup, describe_job
+
+
+def describe_cluster(config: Config, world_size: int, detected: Cluster | None = None) -> Cluster:
+    """What the config leaves open is as `detected`, or as the hardware or this host has it."""
+    wanted = config.cluster
+    hardware = load_hardware(wanted.hardware, wanted.device)
+    per_host = wanted.ranks_per_host or (detected or hardware).ranks_per_host or world_size
+    per_host = min(per_host, world_size)
+    memory = wanted.memory_per_rank
+    if memory is None:
+        memory = (
+            detected.memory if detected else (hardware.memory_bytes or host_memory() // per_host,)
+        )
+    if len(memory) not in (1, world_size):
+        raise ShardwrightError(
+            f"cluster.memory_per_rank lists {len(memory)} sizes, for {world_size} ranks"
+        )
+    return Cluster(memory * (world_size // len(memory)), per_host, hardware)
+
+
+def world_size_of(config: Config, get_setup: Callable[[], Setup]) -> int:
+    """For a job that torchrun has not started. `auto` is the smallest that fits."""
+    wanted = config.cluster.world_size
+    if isinstance(wanted, int):
+        return wanted
+    if saved := saved_plan(config):
+        return saved.world_size
+    if wanted is None:
+        return len(config.cluster.memory_per_rank or [0])
+    setup = get_setup()
+    found = smallest_world_size(
+        lambda size: (describe_job(config, setup, size), describe_cluster(config, size))
+    )
+    if found is None:
+        try:
+            plan_for(config, setup, describe_cluster(config, 1))
+        except ShardwrightError as error:
+            raise ShardwrightError(
+                f"cluster.world_size=auto finds no size that fits. As it is, {error}"
+            ) from None
+    return found or 1
+
+
+def saved_plan(config: Config) -> Plan | None:
+    if config.planner.plan is None:
+        return None
+    text = read_text(config.planner.plan, "planner.plan")
+    try:
+        return Plan.from_json(text)
+    except ShardwrightError as error:
+        raise ShardwrightError(f"planner.plan: {config.planner.plan}: {error}") from None
+
+
+def plan_for(config: Config, setup: Setup, cluster: Cluster) -> Plan:
+    job = describe_job(config, setup, cluster.world_size)
+    if saved := saved_plan(config):
+        return adopt_plan(job, cluster, saved)
+    return make_plan(job, cluster, lambda: _lighter_jobs(config, setup, cluster.world_size))
+
+
+def _lighter_jobs(config: Config, setup: Setup, world_size: int) -> dict[str, Job]:
+    """Changes that need less memory, as overrides."""
+    train, optim, planner = config.train, config.optim, config.planner
+    changes = {"planner.sharding=auto": replace(config, planner=replace(planner, sharding="auto"))}
+    for name in ("rowwise_adagrad", "sgd"):
+        changes[f"optim.tables.name={name}"] = replace(
+            config, optim=replace(optim, tables=replace(optim.tables, name=name))
+        )
+    passes = 8 * train.accumulation_steps
+    changes[f"train.accumulation_steps={passes}"] = replace(
+        config, train=replace(train, accumulation_steps=passes)
+    )
+    changes["train.exchange_precision=bf16"] = replace(
+        config, train=replace(train, exchange_precision="bf16")
+    )
+    narrow = replace(train, precision="bf16", dense_precision="bf16")
+    changes["train.precision=bf16 train.dense_precision=bf16"] = replace(config, train=narrow)
+    jobs = {}
+    for overrides, changed in changes.items():
+        with contextlib.suppress(ShardwrightError):  # it clashes with another setting
+            if changed != config:
+                jobs[overrides] = describe_job(changed, setup, world_size)
+    return jobs
