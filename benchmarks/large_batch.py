@@ -24,7 +24,7 @@ COLUMNS = [
     "data.multi_valued=[genres]",
     "data.numeric=[year]",
 ]
-BATCHES = {256: ([], [2, 3]), 16384: (["train.accumulation_steps=8"], [6, 10, 16])}
+BATCHES = {256: ([], [2]), 16384: (["train.accumulation_steps=8"], [6, 10])}
 # Dense rates, then table rates. All decay linearly to 0.
 RATES = {
     ("sgd", 256): ([0.1, 0.3], [10, 30]),
@@ -32,7 +32,7 @@ RATES = {
     ("adagrad", 256): ([0.01, 0.03], [0.01, 0.03]),
     ("adagrad", 16384): ([0.01, 0.03], [0.01, 0.03]),
     ("lamb", 256): ([0.003, 0.01], [0.01, 0.03, 0.1]),
-    ("lamb", 16384): ([0.03, 0.06], [0.05, 0.1, 0.2]),
+    ("lamb", 16384): ([0.01, 0.03], [0.1, 0.2]),
 }
 
 
@@ -66,7 +66,10 @@ def main() -> None:
             extra, epochs = BATCHES[batch]
             fixed = [f"train.batch_size={batch}", f"optim.dense.name={name}", *extra]
             fixed += [f"optim.tables.name={name}", f"data.cache_dir={folder}"]
-            fixed += ["optim.schedule.decay=polynomial"]
+            fixed += [
+                "optim.schedule.decay=polynomial",
+                *["optim.tables.eps=1e-4"] * (name == "lamb"),
+            ]
             trials = {
                 (dense, tables, passes): [
                     *fixed,

@@ -10,7 +10,7 @@ def main() -> None:
     harness.print_host()
     harness.print_row("preset", *(f"{kind}, ms" for kind in KINDS), "auto / best", header=True)
     for preset, steps in STEPS.items():
-        overrides = [f"+experiment={preset}", f"train.max_steps={steps}"]
+        overrides = [f"+experiment={preset}", f"train.max_steps={steps * 2 // 3}"]
         contenders = {k: (harness.TRAINER, [*overrides, f"planner.sharding={k}"]) for k in KINDS}
         auto, *forced = map(
             harness.median_step, harness.alternate(contenders, 2, rounds=1).values()

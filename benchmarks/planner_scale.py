@@ -24,15 +24,18 @@ def workload(path: Path, ranks: int, *overrides: str) -> tuple[Job, Cluster]:
 
 
 def tightest(path: Path, ranks: int) -> tuple[float, float]:
-    """At the least memory that fits: the most that tables take on a rank, over the mean.
+    """What the least memory that fits leaves for tables, over their mean a rank.
 
     Also the step, over that of a plan with ample memory.
     """
     job, cluster = workload(path, ranks, "cluster.memory_per_rank=1TiB")
     plan = find_plan(job, replace(cluster, memory=(smallest_memory(job, cluster),) * ranks))
     mean = sum(table.rows * (table.dim + 1) * 4 for table in job.tables) / ranks
-    most = max(rank.items["weights"] + rank.items["optimizer_state"] for rank in plan.ranks)
-    return most / mean, plan.step_seconds / find_plan(job, cluster).step_seconds
+    left = min(
+        r.memory_bytes - r.peak_bytes + r.items["weights"] + r.items["optimizer_state"]
+        for r in plan.ranks
+    )
+    return left / mean, plan.step_seconds / find_plan(job, cluster).step_seconds
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The `shardwright` command."""
 
 import importlib
+import io
 import os
 import sys
 from importlib import metadata
@@ -18,6 +19,8 @@ COMMANDS = {
 
 def main() -> int:
     command, *argv = sys.argv[1:] or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a locale may lack the bars, or a table's name
     try:
         if command in ("-h", "--help"):
             print("usage: shardwright COMMAND [key=value ...] [--help]\n")

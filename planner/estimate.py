@@ -17,6 +17,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
     size = cluster.world_size
     common, common_seconds = Counter(memory.common_memory(job, cluster)), costs.base_seconds()
     held, seconds = [[0, 0, 0, 0] for _ in range(size)], [0.0] * size
+    scratch = [0] * size
     served = [0.0] * size  # bytes of results that a rank returns for each sample
 
     @functools.cache
@@ -26,7 +27,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         shard = traffic(job, size, spec, rows, width, replicated)
         vectors = spec.features if spec.pooled else spec.pooling * rows / spec.rows
         return (
-            memory.shard_memory(job, shard),
+            memory.shard_memory(job, size, shard),
             costs.owner_seconds(shard, one_host=one_host),
             memory.source_memory(job, size, shard),
             costs.source_seconds(shard),
@@ -47,12 +48,16 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
             common["exchange_buffers"] += len(owners) * buffers
             common_seconds += len(owners) * source_seconds
             for rank in owners:
-                held[rank] = [total + more for total, more in zip(held[rank], items, strict=True)]
+                held[rank] = [
+                    total + more for total, more in zip(held[rank], items[:4], strict=True)
+                ]
+                scratch[rank] = max(scratch[rank], items.scratch)
                 seconds[rank] += own_seconds
                 served[rank] += returned
     ranks, all_served = [], sum(served)
     for rank in range(size):
-        own = common + Counter(dict(zip(memory.ShardMemory._fields, held[rank], strict=True)))
+        own = common + Counter(dict(zip(memory.ShardMemory._fields, held[rank], strict=False)))
+        own["gradients"] += scratch[rank]
         samples = job.batch_size * (rank + 1) // size - job.batch_size * rank // size
         # Results for the others' samples, and gradients of its own samples' for the others' shards.
         sent = served[rank] * (job.batch_size - samples) + (all_served - served[rank]) * samples

@@ -30,6 +30,7 @@ class Layouts:
     def __init__(self, job: Job, cluster: Cluster, costs: CostModel) -> None:
         self._job, self._cluster, self._costs = job, cluster, costs
         self._column_unit = _TORCHREC_WIDTH if job.uniform_shards else 1
+        self._split_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
         self._units = constraints.units(job.tables, cluster.world_size)
         known: dict[tuple[object, ...], tuple[list[Layout], Item]] = {}  # many tables are alike
         self._priced = []
@@ -97,7 +98,10 @@ class Layouts:
                 yield Layout("row_wise", stripes=count)
         if "column_wise" in kinds:
             by_row = table.update is not None and table.update.state_per_row
-            for count in _counts(most_strips):
+            # Asked for by name, it means enough pieces for all ranks.
+            fewest = -(-ranks // self._split_tables) if kinds == ("column_wise",) else 1
+            fewest = min(fewest, most_strips)
+            for count in sorted({max(count, fewest) for count in _counts(most_strips)}):
                 yield Layout("column_wise", strips=count)
                 if by_row and 1 < count <= cluster.ranks_per_host < cluster.world_size:
                     yield Layout("column_wise", strips=count, one_host=True)
@@ -113,7 +117,7 @@ class Layouts:
         """All pieces are priced as the largest."""
         if layout.kind == "replicated":
             shard = traffic(self._job, self._cluster.world_size, table, table.rows, table.dim, True)
-            size = sum(memory.shard_memory(self._job, shard))
+            size = sum(memory.shard_memory(self._job, self._cluster.world_size, shard))
             return Option(0, 0, 0, self._costs.owner_seconds(shard), size)
         width = -(-table.dim // self._column_unit // layout.strips) * self._column_unit
         piece = self._piece(table, -(-table.rows // layout.stripes), width, layout.one_host)
@@ -127,7 +131,7 @@ class Layouts:
         return Option(
             1,
             self._costs.owner_seconds(shard, one_host=one_host),
-            sum(memory.shard_memory(job, shard)),
+            sum(memory.shard_memory(job, ranks, shard)),
             self._costs.source_seconds(shard),
             memory.source_memory(job, ranks, shard),
         )

@@ -28,6 +28,7 @@ class ShardMemory(NamedTuple):
     optimizer_state: int
     gradients: int
     exchange_buffers: int
+    scratch: int  # for merging gradients, which a rank does for one shard at a time
 
 
 def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
@@ -40,30 +41,30 @@ def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
     return width * table.weight_bytes, state + lower_halves
 
 
-def shard_memory(job: Job, shard: Traffic) -> ShardMemory:
+def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     """On the rank that holds the shard."""
     table, passes = shard.table, job.accumulation_steps
     weights, state = row_bytes(table, shard.width)
     vector = shard.width * max(table.weight_bytes, 4)
     ids, vectors = shard.ids / passes, shard.vectors / passes
-    buffers = 16 * ids + 24 * vectors + (1 if table.pooled else 3) * vectors * vector
+    travels = world_size > 1  # a lone rank's gradient arrives in the buffer that it was sent from
+    buffers = 16 * ids + 24 * vectors + (travels if table.pooled else 3) * vectors * vector
     if passes > 1:  # one pass's gradient is still held while the next one's arrives
         buffers += 8 * ids + 16 * vectors + vectors * vector
-    if not shard.replicated:
-        buffers += 2 * 4 * shard.projected / passes * shard.rows
-    gradients = 0.0
-    if not shard.fused:
-        # Parts of the sum wait to be merged: those of each pass, or of each copy.
-        copies = 1 if table.projected else 2 if passes > 1 or shard.replicated else 1
-        gradients = copies * shard.touched * (vector + 8)
-    return ShardMemory(shard.rows * weights, shard.rows * state, int(gradients), int(buffers))
+    # Three sets of logits are alive at once. One counts as activations, and one at each source.
+    buffers += (1 + shard.replicated) * 4 * shard.projected / passes * shard.rows
+    gradient = 0 if shard.fused else int(shard.touched * (vector + 8))
+    # Parts of the sum wait to be merged: those of each pass, or of each copy.
+    merges = not table.projected and (passes > 1 or shard.replicated)
+    held = shard.rows * weights, shard.rows * state, gradient * (1 + merges), int(buffers)
+    return ShardMemory(*held, gradient * merges)
 
 
 def source_memory(job: Job, world_size: int, shard: Traffic) -> int:
     """Exchange buffers that the shard adds to every rank, for what they send it and get back."""
     if shard.replicated:
         return 0
-    sent = 8 * shard.ids + shard.vectors * (8 + job.wire_bytes * shard.width)
+    sent = 8 * shard.ids + shard.vectors * (8 + job.wire_bytes * shard.width * (world_size > 1))
     if shard.rows < shard.table.rows:  # the ids, sorted by stripe, and where each came from
         sent += 32 * shard.ids
     sent += 4 * shard.projected * shard.rows

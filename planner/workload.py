@@ -1,6 +1,7 @@
 """Tables from a file, to plan without a model: JSON, YAML or CSV."""
 
 import csv
+import difflib
 import io
 import json
 import re
@@ -11,7 +12,7 @@ import yaml
 
 from shardwright.planner.constraints import Constraint
 from shardwright.planner.documents import read_text, validated
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.job import MAX_TABLES, TableSpec
 
 _NEEDED = ("name", "rows", "dim")
@@ -32,6 +33,11 @@ def read_workload(path: str) -> tuple[tuple[TableSpec, ...], dict[str, Constrain
                 f"{len(entries):,} tables are more than the limit of {MAX_TABLES:,}"
             )
         parsed = [_table(entry, number) for number, entry in enumerate(entries, 1)]
+        *others, last = (table for table, _ in parsed)
+        if last.name.lower().startswith(("total", "sum")) and last.rows == sum(
+            t.rows for t in others
+        ):
+            raise ShardwrightError(f"'{last.name}' is the sum of the tables above it: remove it")
     except ShardwrightError as error:
         raise ShardwrightError(f"planner.tables: {path}: {error}") from None
     return tuple(table for table, _ in parsed), {t.name: wish for t, wish in parsed if wish}
@@ -100,8 +106,8 @@ def _table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
         raise ShardwrightError(f"table {number} has no name")
     label = f"table '{name}'"
     for key in fields.keys() - set(_FIELDS):  # other keys are notes, unless they look like slips
-        if (advice := suggest(key, set(_FIELDS) - fields.keys())).startswith("Did"):
-            raise ShardwrightError(f"{label} has the unknown key '{key}'. {advice}")
+        for near in difflib.get_close_matches(key, set(_FIELDS) - fields.keys(), 1, cutoff=0.8):
+            raise ShardwrightError(f"{label} has the unknown key '{key}'. Did you mean '{near}'?")
     rows, dim = (_number(fields.get(key), f"{label}: {key}", whole=True) for key in ("rows", "dim"))
     pooling = _number(fields.get("pooling", 1), f"{label}: pooling", whole=False)
     wishes = {key: fields[key] for key in _CONSTRAINTS if key in fields}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from shardwright.conf.schema import Config, OptimizerSettings, TableException
@@ -12,7 +13,7 @@ from shardwright.planner.optimizer import TableOptimizer
 from shardwright.planner.sizes import MIB
 from shardwright.trainer import torchrec_limits
 
-_FBGEMM_BYTES = 20 * MIB  # a part of the hardware's runtime_bytes
+_FBGEMM_BYTES = 10 * MIB  # a part of the hardware's runtime_bytes
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
 _BYTES = {"fp32": 4, "bf16": 2}
 
@@ -47,6 +48,16 @@ def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOpt
     return optimizers
 
 
+def _activation_share(config: Config) -> float:
+    """Of the fp32 size. Where a narrow type is emulated, rounded fp32 copies are kept as well."""
+    precision = config.train.precision
+    if precision == "fp32":
+        return 1
+    info, flag = Path("/proc/cpuinfo"), "avx512bw" if precision == "bf16" else "avx512_fp16"
+    emulated = config.cluster.device == "cpu" and not (info.exists() and flag in info.read_text())
+    return 1.25 if emulated else 0.7
+
+
 def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
     train, kinds = config.train, allowed_kinds(config.planner.sharding)
     optimizers = table_optimizers(config, [table.name for table in setup.tables])
@@ -69,7 +80,10 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
         per_rank * world_size if per_rank else min(train.batch_size, setup.train_rows),
         train.accumulation_steps,
         dense=replace(
-            setup.dense, bytes_per_parameter=4 * (1 + states) + gradient, bucket_bytes=gradient
+            setup.dense,
+            activation_bytes=setup.dense.activation_bytes * _activation_share(config),
+            bytes_per_parameter=4 * (1 + states) + gradient,
+            bucket_bytes=gradient,
         ),
         data_bytes=setup.data_bytes if on_cpu else 0,
         library_bytes=setup.library_bytes - _FBGEMM_BYTES * (not fbgemm) if on_cpu else 0,

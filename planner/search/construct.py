@@ -68,7 +68,7 @@ def _place_all(problem: Problem, menu: Menu, recipe: Recipe, reserve: float) -> 
     packing, at = Packing(problem), (np.arange(len(recipe.chosen)), recipe.chosen)
     seconds, size = np.nan_to_num(menu.seconds[at], posinf=0), menu.size[at]
     total, total_size = np.nan_to_num(menu.total[at], posinf=0), menu.total_size[at]
-    time_scale = max(total.sum() / packing.ranks, 1e-300)
+    time_scale = max(total.sum() / packing.ranks, 1e-30)
     size_scale = np.maximum(packing.room * min(1, total_size.sum() / packing.room.sum()), 1)
     size_scale /= np.sqrt(recipe.memory_weight)
     bulk = np.maximum(seconds / time_scale, size / size_scale.mean())

@@ -6,12 +6,15 @@ from typing import Any
 from shardwright.conf.schema import BertModel, Config, TextData
 from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.job import DenseModel, TableSpec
+from shardwright.planner.sizes import MIB
 from shardwright.trainer.data.text import MaskedText, open_text
 from shardwright.trainer.models import hub
 from shardwright.trainer.setup import Setup
 
 # Hidden size, layers, heads, dropout. Tiny is that of Turc et al. (2019), without its dropout.
 _SIZES = {"tiny": (128, 2, 2, 0.0), "base": (768, 12, 12, 0.1), "large": (1024, 24, 16, 0.1)}
+_LIBRARY_BYTES = 70 * MIB  # transformers and what it imports; measured, like the next
+_FRAGMENTATION = 1.25  # what the allocator holds, over the values that are alive
 _MOST_PADDING_ROWS = 128  # a vocabulary is often rounded up to a multiple of 8, 64 or 128
 
 
@@ -55,9 +58,11 @@ def bert_setup(config: Config) -> BertSetup:
         )
         for name, (size, ids, projected) in uses.items()
     )
-    dense = _dense(architecture, length, masked, config.train.precision != "fp32")
+    dense = _dense(architecture, length, masked)
     sizes = data.train_rows, data.eval_rows, data.resident_bytes
-    return BertSetup(tables, dense, *sizes, data, architecture, model.pretrained)
+    return BertSetup(
+        tables, dense, *sizes, data, architecture, model.pretrained, library_bytes=_LIBRARY_BYTES
+    )
 
 
 def _architecture(model: BertModel, length: int) -> dict[str, Any]:
@@ -85,7 +90,7 @@ def _architecture(model: BertModel, length: int) -> dict[str, Any]:
     return architecture
 
 
-def _dense(architecture: dict[str, Any], length: int, masked: int, narrow: bool) -> DenseModel:
+def _dense(architecture: dict[str, Any], length: int, masked: int) -> DenseModel:
     hidden, inner = architecture["hidden_size"], architecture["intermediate_size"]
     layers, rows = architecture["num_hidden_layers"], architecture["vocab_size"]
     matrices = 4 * hidden**2 + 2 * hidden * inner
@@ -95,7 +100,7 @@ def _dense(architecture: dict[str, Any], length: int, masked: int, narrow: bool)
         saved += 2 * hidden
     if architecture["attention_probs_dropout_prob"]:
         saved += 3 * architecture["num_attention_heads"] * length
-    values = length * (layers * saved + 4 * hidden) + 3 * masked * rows
+    values = length * (layers * saved + 4 * hidden) * _FRAGMENTATION + masked * rows
     return DenseModel(
         parameters=layers * (matrices + 9 * hidden + inner) + heads,
         activation_bytes=4 * values,
