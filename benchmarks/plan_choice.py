@@ -1,5 +1,7 @@
 """On 2 ranks, the measured step of the chosen plan beside that of each forced sharding."""
 
+import argparse
+
 from benchmarks import harness
 from benchmarks.training import STEPS
 
@@ -7,13 +9,17 @@ KINDS = ("auto", "table_wise", "row_wise", "column_wise", "replicated")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--presets", nargs="+", default=list(STEPS), choices=list(STEPS))
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
     harness.print_host()
     harness.print_row("preset", *(f"{kind}, ms" for kind in KINDS), "auto / best", header=True)
-    for preset, steps in STEPS.items():
-        overrides = [f"+experiment={preset}", f"train.max_steps={steps * 2 // 3}"]
+    for preset in arguments.presets:
+        overrides = [f"+experiment={preset}", f"train.max_steps={STEPS[preset] * 2 // 3}"]
         contenders = {k: (harness.TRAINER, [*overrides, f"planner.sharding={k}"]) for k in KINDS}
         auto, *forced = map(
-            harness.median_step, harness.alternate(contenders, 2, rounds=1).values()
+            harness.median_step, harness.alternate(contenders, 2, arguments.rounds).values()
         )
         cells = (f"{seconds * 1e3:.1f}" for seconds in (auto, *forced))
         harness.print_row(f"`{preset}`", *cells, f"{auto / min(forced):.2f}")
