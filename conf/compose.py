@@ -68,8 +68,25 @@ def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictC
         raise _explain(error) from None
 
 
+def to_fields(config: Config) -> dict[str, Any]:
+    return dict(_CONFIG.dump_python(config, mode="json"))
+
+
+def from_fields(fields: dict[str, Any]) -> Config:
+    """A stored config. Keys that have been added since it was stored get their defaults."""
+    groups = [f"{group}={fields[group]['name']}" for group in ("data", "model")]
+    return _CONFIG.validate_python(_merged(OmegaConf.to_container(compose_yaml(groups)), fields))
+
+
+def _merged(defaults: Any, given: Any) -> Any:
+    """Not OmegaConf.merge, which would take a stored "${...}" for an interpolation."""
+    if not (isinstance(defaults, dict) and isinstance(given, dict)):
+        return given
+    return defaults | {key: _merged(defaults.get(key), value) for key, value in given.items()}
+
+
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(_CONFIG.dump_python(config, mode="json"), sort_keys=False)
+    return yaml.safe_dump(to_fields(config), sort_keys=False)
 
 
 def options(group: str) -> list[str]:
@@ -103,7 +120,7 @@ def _cause(error: Exception) -> str:
 
 
 def _unknown_key(key: str) -> ShardwrightError:
-    if re.fullmatch(r"(optim\.per_table|planner\.constraints)\.[^.]+", key):
+    if re.fullmatch(r"(optim\.per_table|planner\.constraints|checkpoint\.tables)\.[^.]+", key):
         return ShardwrightError(f"a table's own settings are added with a plus: +{key}=...")
     folder = resources.files("shardwright.conf")
     common = yaml.safe_load(folder.joinpath("config.yaml").read_text())

@@ -4,10 +4,12 @@ defaults:
   - model: dlrm
 
 seed: 0
-run_dir: null  # default: runs/DATE-TIME
+run_dir: null  # default: runs/DATE-TIME; the same command with the same run_dir resumes
+input: null  # for `evaluate` and `predict`: new rows; default: those that the run held out
+to: null  # for `predict`, `export` and `report`: where to write; default: in run_dir
 kernel: auto  # auto, fbgemm or portable
 runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
-output: text  # what `plan` prints: text, json or html
+output: text  # what `plan` and `evaluate` print: text, json or html
 
 train:
   batch_size: 256  # samples in an optimizer step, over all ranks and accumulation steps
@@ -46,6 +48,19 @@ optim:
     warmup_steps: 0
     decay: constant  # constant, or polynomial: to 0 at the end of the run
     power: 1.0
+
+checkpoint:
+  every_steps: 1000  # also at the end, at a best evaluation, and on SIGTERM or Ctrl-C
+  keep: 2  # the last ones, beside the best; 0 saves none
+  initial: false  # also save, and keep, one before step 1
+  background: false  # write a copy while training goes on, for twice the memory
+  warm_start: null  # a run or checkpoint whose weights and vocabularies to start from
+  tables: {}  # first values from .npy or safetensors, as in +checkpoint.tables.user_id=users.npy
+
+watch:
+  tensorboard: true  # events in run_dir/tensorboard
+  port: null  # serve /health, /status and /metrics from rank 0; 0 picks a free port
+  host: 127.0.0.1
 
 planner:
   sharding: auto  # auto, table_wise, row_wise, column_wise, grid or replicated

@@ -157,6 +157,23 @@ class Optim:
 
 
 @dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: Count
+    keep: Annotated[int, Field(ge=0)]
+    initial: bool
+    background: bool
+    warm_start: str | None
+    tables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Watch:
+    tensorboard: bool
+    port: Annotated[int, Field(ge=0, le=65535)] | None
+    host: str
+
+
+@dataclass(frozen=True)
 class Planner:
     sharding: Literal["auto", "table_wise", "row_wise", "column_wise", "grid", "replicated"]
     constraints: dict[str, Constraint]
@@ -186,6 +203,8 @@ class ClusterConfig:
 class Config:
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     run_dir: str | None
+    input: str | None
+    to: str | None
     kernel: Literal["auto", "fbgemm", "portable"]
     runtime: Literal["native", "torchrec"]
     output: Literal["text", "json", "html"]
@@ -193,6 +212,8 @@ class Config:
     model: Annotated[DlrmModel | BertModel, Field(discriminator="name")]
     train: Train
     optim: Optim
+    checkpoint: CheckpointConfig
+    watch: Watch
     planner: Planner
     cluster: ClusterConfig
 

@@ -13,6 +13,8 @@ from shardwright.conf.compose import GROUPS, compose_yaml, load_config, options
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError
 
+_ON_A_RUN = ("evaluate", "predict", "export", "report")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -52,11 +54,22 @@ def read_config(
         text = (
             OmegaConf.to_yaml(part, resolve=resolve) if OmegaConf.is_config(part) else f"{part}\n"
         )
+    elif command in _ON_A_RUN:
+        return _config_for_a_run(arguments.overrides)
     else:
         return load_config(arguments.overrides)
     if not quiet:
         sys.stdout.write(text)
     return None
+
+
+def _config_for_a_run(overrides: Sequence[str]) -> Config:
+    """The model and how its data is read come from the run. `data.path` stands for `input`."""
+    overrides = [re.sub(r"^data\.(eval_)?path=", "input=", word) for word in overrides]
+    for word in overrides:
+        if re.match(r"[+~]*(data|model|train|optim|seed|experiment)\b", word):
+            raise ShardwrightError(f"{word}: this comes from the run. New rows go in input=FILE.")
+    return load_config(overrides)
 
 
 def _settings_help(overrides: Sequence[str]) -> str:

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_on_ranks("calibrate", __doc__, argv, _calibrate)
+    return run_on_ranks("calibrate", __doc__, argv, "shardwright.launch.calibrate:write_file")
 
 
-def _calibrate(config: Config, ranks: "Ranks") -> None:
+def write_file(config: Config, ranks: "Ranks") -> int:
     from shardwright.trainer.calibration import calibrate
 
     path = Path(config.cluster.hardware or "hardware.json").expanduser()
@@ -36,6 +36,7 @@ def _calibrate(config: Config, ranks: "Ranks") -> None:
                 f"cluster.hardware: cannot write {path}: {error.strerror}"
             ) from None
         print(f"Plan and train with cluster.hardware={path}")
+    return 0
 
 
 if __name__ == "__main__":

@@ -13,6 +13,10 @@ COMMANDS = {
     "train": "train a model, on cluster.world_size ranks of this host",
     "plan": "say what each rank will hold, without starting any",
     "calibrate": "measure this cluster's speeds for the planner",
+    "evaluate": "score a run's checkpoint on labelled rows",
+    "predict": "write a score for each row of a file",
+    "export": "write a run's model as files that need no Shardwright",
+    "report": "write one HTML page on a run",
     "doctor": "check the installation",
 }
 

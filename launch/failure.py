@@ -19,6 +19,14 @@ def describe(error: BaseException) -> str:
     """One line for a user's mistake, and a traceback for ours."""
     if isinstance(error, ShardwrightError):
         return f"error: {error}"
+    if isinstance(error, RuntimeError) and "gloo" in (text := str(error)):
+        if "Timed out" in text:
+            return (
+                "error: a rank has stalled: no answer within cluster.timeout_seconds. Look for a "
+                "stopped process or a slow disk, or raise that limit."
+            )
+        if "Connection" in text or "Broken pipe" in text:
+            return "error: a rank has exited, or its host is lost, while the others still need it"
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     return "".join(traceback.format_exception(error)).rstrip()

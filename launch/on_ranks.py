@@ -1,23 +1,21 @@
 """The frame of a command that runs on ranks: under torchrun, starting torchrun, or alone."""
 
 import os
+import pkgutil
 import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from shardwright.conf.schema import Config
 from shardwright.launch import failure
 from shardwright.launch.arguments import read_config
 from shardwright.planner.errors import ShardwrightError
 
-if TYPE_CHECKING:
-    from shardwright.sharding.ranks import Ranks
 
+def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> int:
+    """`work` is module:function, which takes the config and the ranks, and returns the status.
 
-def run_on_ranks(
-    command: str, purpose: str, argv: Sequence[str], work: Callable[[Config, "Ranks"], None]
-) -> int:
-    """Torch is imported late, since it takes seconds and --help or a mistyped key should not."""
+    It is imported late, since torch takes seconds and --help or a mistyped key should not.
+    """
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
     store = None
     os.environ.setdefault(
@@ -41,12 +39,12 @@ def run_on_ranks(
             return start_ranks(f"shardwright.launch.{command}", count, argv)
         from shardwright.trainer import devices
 
-        work(config, devices.join(config.cluster, store))
+        status = pkgutil.resolve_name(work)(config, devices.join(config.cluster, store))
         devices.leave()
     except (Exception, KeyboardInterrupt) as error:
         failure.report(error, store)
         return _end(1, launched)
-    return _end(0, launched)
+    return _end(status, launched)
 
 
 def _end(status: int, launched: bool) -> int:

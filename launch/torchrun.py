@@ -22,6 +22,9 @@ def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
         run.run(run.parse_args([*place, f"--nproc-per-node={count}", "-m", module, *argv]))
     except ChildFailedError as error:
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        for stopped in (128 + signal.SIGTERM, 128 + signal.SIGINT):
+            if stopped in codes.values():
+                return stopped
         if 1 not in codes.values():  # no rank has said why
             rank, code = error.get_first_failure()[0], error.get_first_failure()[1].exitcode
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"

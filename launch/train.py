@@ -2,23 +2,12 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from shardwright.conf.schema import Config
 from shardwright.launch.on_ranks import run_on_ranks
-
-if TYPE_CHECKING:
-    from shardwright.sharding.ranks import Ranks
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_on_ranks("train", __doc__, argv, _train)
-
-
-def _train(config: Config, ranks: "Ranks") -> None:
-    from shardwright.trainer.run import run
-
-    run(config, ranks)
+    return run_on_ranks("train", __doc__, argv, "shardwright.trainer.run:train")
 
 
 if __name__ == "__main__":

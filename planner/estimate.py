@@ -16,7 +16,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
     """The plan that holds `tables`, which are in the order of the job's."""
     size = cluster.world_size
     common, common_seconds = Counter(memory.common_memory(job, cluster)), costs.base_seconds()
-    held, seconds = [[0, 0, 0, 0] for _ in range(size)], [0.0] * size
+    held, seconds = [[0] * 5 for _ in range(size)], [0.0] * size
     scratch = [0] * size
     served = [0.0] * size  # bytes of results that a rank returns for each sample
 
@@ -49,7 +49,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
             common_seconds += len(owners) * source_seconds
             for rank in owners:
                 held[rank] = [
-                    total + more for total, more in zip(held[rank], items[:4], strict=True)
+                    total + more for total, more in zip(held[rank], items[:-1], strict=True)
                 ]
                 scratch[rank] = max(scratch[rank], items.scratch)
                 seconds[rank] += own_seconds

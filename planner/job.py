@@ -113,6 +113,7 @@ class Job:
     fbgemm: bool = True  # whether its kernels serve the tables that they can
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
+    saves_a_copy: bool = False  # checkpoints are written in the background
     uniform_shards: bool = False  # for TorchRec: equal stripes on all ranks, widths of 4 n
 
     @property

@@ -89,6 +89,8 @@ class Layouts:
         )
         if "table_wise" in kinds:
             yield Layout("table_wise")
+            if cluster.world_size == 1:  # all kinds come to the same
+                return
         if "replicated" in kinds and ranks == cluster.world_size:
             yield Layout("replicated")
         if "row_wise" in kinds:

@@ -16,6 +16,7 @@ ITEMS = (
     "optimizer_state",
     "gradients",
     "exchange_buffers",
+    "checkpoint_copy",
     "dense_model",
     "activations",
     "data",
@@ -28,6 +29,7 @@ class ShardMemory(NamedTuple):
     optimizer_state: int
     gradients: int
     exchange_buffers: int
+    checkpoint_copy: int
     scratch: int  # for merging gradients, which a rank does for one shard at a time
 
 
@@ -57,7 +59,7 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     # Parts of the sum wait to be merged: those of each pass, or of each copy.
     merges = not table.projected and (passes > 1 or shard.replicated)
     held = shard.rows * weights, shard.rows * state, gradient * (1 + merges), int(buffers)
-    return ShardMemory(*held, gradient * merges)
+    return ShardMemory(*held, sum(held[:2]) * job.saves_a_copy, gradient * merges)
 
 
 def source_memory(job: Job, world_size: int, shard: Traffic) -> int:
@@ -84,6 +86,11 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     bucket = job.dense.bucket_bytes if world_size > 1 else 0
     return {
         "exchange_buffers": mailboxes,
+        "checkpoint_copy": int(
+            job.dense.parameters
+            * (job.dense.bytes_per_parameter - job.dense.bucket_bytes)
+            * job.saves_a_copy
+        ),
         "dense_model": int(job.dense.parameters * (job.dense.bytes_per_parameter + bucket)),
         "activations": int(samples * (job.dense.activation_bytes + 8 * outputs)),
         "data": job.data_bytes + int(8 * samples * ids),

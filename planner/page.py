@@ -38,21 +38,35 @@ def grid(titles: list[str], rows: list[list[str]], wide: int | None = None) -> s
     return f"<div class=scroll><table>{line('th', titles)}{body}</table></div>"
 
 
-def memory_section(plan: Plan) -> str:
+def memory_section(plan: Plan, measured: list[int] | None = None) -> str:
     legend = " ".join(
         f'<span><i class="{item}"></i>{item.replace("_", " ")}</span>' for item in ITEMS
     )
     scale, rows = max(rank.peak_bytes for rank in plan.ranks), []
     for rank in plan.ranks:
         bar = "".join(
-            f'<i class="{item}" style="width:{rank.items[item] / scale:.2%}" '
-            f'title="{item.replace("_", " ")}: {format_size(rank.items[item])}"></i>'
+            f'<i class="{item}" style="width:{rank.items.get(item, 0) / scale:.2%}" '
+            f'title="{item.replace("_", " ")}: {format_size(rank.items.get(item, 0))}"></i>'
             for item in ITEMS
         )
         share = f"{rank.peak_bytes / rank.memory_bytes:.0%} of {format_size(rank.memory_bytes)}"
         cells = format_size(rank.peak_bytes), share, milliseconds(rank.step_seconds)
         rows.append([str(rank.rank), f"<div class=bar>{bar}</div>", *cells])
-    table = grid(["rank", "memory by item", "peak", "of its memory", "step"], rows, wide=1)
+        if measured:
+            peak = measured[rank.rank]
+            rows[-1].insert(3, f"{format_size(peak)} ({rank.peak_bytes / peak - 1:+.1%})")
+    table = grid(
+        [
+            "rank",
+            "memory by item",
+            "estimated peak",
+            *["measured (error)"] * bool(measured),
+            "of its memory",
+            "step",
+        ],
+        rows,
+        wide=1,
+    )
     return f"<h2>Memory</h2><p class=legend>{legend}</p>{table}"
 
 

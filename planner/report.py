@@ -29,7 +29,7 @@ def describe(plan: Plan, source: str) -> Group:
         parts.append(
             f"These are the fullest of {len(plan.ranks):,} ranks; the least peak is {least}."
         )
-    common = (i for i in ITEMS if i not in _OWN_ITEMS)
+    common = (i for i in ITEMS if i not in (*_OWN_ITEMS, "checkpoint_copy"))
     included = ", ".join(
         f"{i.replace('_', ' ')} {format_size(plan.ranks[0].items[i])}" for i in common
     )
@@ -92,10 +92,13 @@ def _tables(plan: Plan) -> Group:
 
 
 def _ranks(plan: Plan) -> Table:
-    grid = _grid("rank", *_OWN_ITEMS.values(), "peak", "of memory")
+    items = _OWN_ITEMS | (
+        {"checkpoint_copy": "copy"} if any(r.items["checkpoint_copy"] for r in plan.ranks) else {}
+    )
+    grid = _grid("rank", *items.values(), "peak", "of memory")
     fullest = sorted(plan.ranks, key=_fullness, reverse=True)[:_MOST_RANKS]
     for rank in sorted(fullest, key=lambda rank: rank.rank):
-        sizes = (*(rank.items[item] for item in _OWN_ITEMS), rank.peak_bytes)
+        sizes = (*(rank.items[item] for item in items), rank.peak_bytes)
         grid.add_row(str(rank.rank), *map(format_size, sizes), _bar(rank))
     return grid
 

@@ -54,7 +54,8 @@ class _Peer:
             raise self._gone() from None
         except TimeoutError:
             raise ShardwrightError(
-                f"rank {self.rank} has stalled: no answer in {self.link.gettimeout():g} seconds"
+                f"rank {self.rank} has stalled: no answer in {self.link.gettimeout():g} seconds "
+                "(the process group's timeout, which is cluster.timeout_seconds in the trainer)"
             ) from None
         target.copy_(self.inbox[self.turn % 2][: target.numel()])
         self.turn += 1

@@ -73,6 +73,7 @@ class Table:
         self.dense_gradient = False  # every row has one, from a tied output layer
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
         self.squared_norm: float | None = None  # of the weights, while LAMB keeps track of it
+        self.saved_squared_norm: float | None = None
 
     @property
     def counted_here(self) -> bool:

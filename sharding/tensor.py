@@ -1,6 +1,6 @@
 """A tensor with a table's global shape, of which this rank holds some rectangles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import torch
@@ -21,6 +21,14 @@ def row_blocks(rows: int, width: int, values: int = _MESSAGE_VALUES) -> Iterator
     """Slices of about `values` values, to bound the memory of work on a whole table."""
     height = max(1, values // width)
     return (slice(top, min(top + height, rows)) for top in range(0, rows, height))
+
+
+def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
+    """Set this rank's shards from a source of whole rows, asking for no others."""
+    table.squared_norm = None  # also on a rank that holds none of it
+    for top, bottom in {place.rows for place in table.shards}:
+        for rows in row_blocks(bottom - top, table.dim):
+            table.assign(top + rows.start, read(slice(top + rows.start, top + rows.stop)))
 
 
 class ShardedTensor(Tensor):
@@ -117,7 +125,7 @@ class ShardedTensor(Tensor):
             if not self.live:
                 self.pieces[place].copy_(part)
                 continue
-            for rows in row_blocks(*part.shape):
+            for rows in row_blocks(*part.shape) if part is not self.pieces[place] else ():
                 self.table.shards[place].write(self.field, rows, part[rows].to(self.device))
         self.table.squared_norm = None
         return self

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from shardwright.sharding.optim.clip import clip_grad_norm_
     from shardwright.sharding.optim.lamb import Lamb
     from shardwright.sharding.optim.split_master import SplitMaster
+    from shardwright.sharding.checkpoint.loading import load_checkpoint
+    from shardwright.sharding.checkpoint.saving import save_checkpoint
     from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
     from shardwright.sharding.dense import dense_parameters
     from shardwright.sharding.jagged import JaggedBatch
@@ -38,7 +40,9 @@ __all__ = [
     "dense_parameters",
     "full_state_dict",
     "get_fused_optimizers",
+    "load_checkpoint",
     "plan",
+    "save_checkpoint",
     "shard",
 ]
 
@@ -56,7 +60,9 @@ _HOMES = {
     "dense_parameters": "sharding.dense",
     "full_state_dict": "sharding.state",
     "get_fused_optimizers": "sharding.optim.fused",
+    "load_checkpoint": "sharding.checkpoint.loading",
     "plan": "sharding.planning",
+    "save_checkpoint": "sharding.checkpoint.saving",
     "shard": "sharding.shard",
     "to_torchrec_plan": "sharding.bridge.plans",
 }

@@ -33,9 +33,9 @@ from shardwright.trainer.setup import Setup, table_optimizers
 from shardwright.trainer.task import Task
 
 
-def build_trainer(config: Config, ranks: Ranks) -> tuple[Trainer, Plan]:
+def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
-    setup = open_setup(config)
+    setup = setup or open_setup(config)
     task = _task(setup, ranks)
     plan = plan_for(config, setup, describe_cluster(config, ranks.size, detect_cluster(ranks)))
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import secrets
+import time
 from datetime import timedelta
 
 import numpy as np
@@ -16,8 +18,22 @@ from shardwright.trainer.data.hashing import mix
 
 def open_store() -> dist.Store:
     """The job's key-value store, apart from whatever an earlier attempt left in it."""
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore(f"shardwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    # Restart counts differ between hosts, so rank 0 names the attempt. It answers under each
+    # rank's fresh token, which no stale key can match.
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"shardwright/hello/{rank}", token)
+        token = store.get(f"shardwright/answer/{token}").decode()
+        store.add(f"shardwright/{token}/present", 1)
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while not rank and store.add(f"shardwright/{token}/present", 0) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise ShardwrightError(f"not all of the {world_size} ranks have started")
+        for hello in store.multi_get([f"shardwright/hello/{r}" for r in range(1, world_size)]):
+            store.set(f"shardwright/answer/{hello.decode()}", token)
+        time.sleep(0.01)
+    return dist.PrefixStore(f"shardwright/{token}", store)
 
 
 def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:

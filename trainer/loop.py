@@ -2,15 +2,16 @@
 
 import math
 import warnings
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR
 
 from shardwright.conf.schema import Train
 from shardwright.planner.errors import ShardwrightError
@@ -18,6 +19,7 @@ from shardwright.sharding.optim.clip import clip_grad_norm_
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import devices
 from shardwright.trainer.data.order import Order, part
+from shardwright.trainer.phases import Phases
 from shardwright.trainer.precision import DTYPES, computing_in
 from shardwright.trainer.task import Scores, Task
 
@@ -31,33 +33,40 @@ class Trainer:
     model: nn.Module
     synced: nn.Module  # the model under DistributedDataParallel
     optimizer: torch.optim.Optimizer
-    scheduler: LRScheduler
+    scheduler: LambdaLR
     scaler: torch.amp.GradScaler
     order: Order
     eval_rows: int
     ranks: Ranks
+    phases: Phases = field(default_factory=Phases)
 
     def step(self, step: int) -> tuple[float, int]:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
         ranks, passes = self.ranks, self.config.accumulation_steps
-        epoch, rows = self.order.batch(step - 1)
+        with self.phases("data"):
+            epoch, rows = self.order.batch(step - 1)
+            own = part(rows, ranks.rank, ranks.size)
+            batches = [self.task.batch(part(own, index, passes), epoch) for index in range(passes)]
+            counts = self.task.counts(batches, len(rows))
         # Dropout differs by rank, and a step draws the same whatever came before it.
         devices.seed(ranks, self.order.seed, step, ranks.rank)
-        own = part(rows, ranks.rank, ranks.size)
-        batches = [self.task.batch(part(own, index, passes), epoch) for index in range(passes)]
-        counts = self.task.counts(batches, len(rows))
         shares = []
         for batch in batches:
             with self._reducing(batch is batches[-1]):
-                with computing_in(DTYPES[self.config.precision], ranks.device):
+                with (
+                    self.phases("forward"),
+                    computing_in(DTYPES[self.config.precision], ranks.device),
+                ):
                     sums = self.task.loss_sums(self.synced, batch)
                 share = torch.stack([each / n for each, n in zip(sums, counts, strict=True)]).sum()
                 # Gradients are averaged over ranks, and the loss is the sum of the ranks' shares.
-                self.scaler.scale(share * ranks.size).backward()
+                with self.phases("backward"):
+                    self.scaler.scale(share * ranks.size).backward()
             shares.append(share.detach())
         loss = float(ranks.sum_(torch.stack(shares).sum()))
         check_finite(loss, f"at step {step}")
-        self._update()
+        with self.phases("optimizer"):
+            self._update()
         return loss, len(rows)
 
     def _reducing(self, now: bool) -> AbstractContextManager[object]:
@@ -76,17 +85,23 @@ class Trainer:
             warnings.filterwarnings("ignore", "Detected call of")
             self.scheduler.step()
 
-    @torch.no_grad()
+    @contextmanager
+    def scoring(self) -> Iterator[Iterator[Any]]:
+        """This rank's batches of the evaluation rows, with the model set up to score them."""
+        first, stop = self.order.rows, self.order.rows + self.eval_rows
+        size = math.ceil(
+            min(self.config.batch_size, first or stop) / self.config.accumulation_steps
+        )
+        spans = (np.arange(start, min(start + size, stop)) for start in range(first, stop, size))
+        self.model.eval()
+        with torch.no_grad(), computing_in(DTYPES[self.config.precision], self.ranks.device):
+            yield (self.task.batch(part(s, self.ranks.rank, self.ranks.size), 0) for s in spans)
+        self.model.train()
+
     def evaluate(self) -> Scores:
         """Score each evaluation row once."""
-        first, stop = self.order.rows, self.order.rows + self.eval_rows
-        size = math.ceil(min(self.config.batch_size, first) / self.config.accumulation_steps)
-        spans = (np.arange(start, min(start + size, stop)) for start in range(first, stop, size))
-        batches = (self.task.batch(part(s, self.ranks.rank, self.ranks.size), 0) for s in spans)
-        self.model.eval()
-        with computing_in(DTYPES[self.config.precision], self.ranks.device):
+        with self.phases("evaluation"), self.scoring() as batches:
             scores = self.task.evaluate(self.model, batches)
-        self.model.train()
         check_finite(float(scores["loss"] or 0), "in evaluation")
         return scores
 

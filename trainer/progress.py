@@ -2,13 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
-
-from shardwright.trainer.task import Scores
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.2
@@ -51,24 +50,28 @@ class Display:
         if not due and step < self._steps:
             return
         self._shown = time.monotonic()
-        mean_loss, mean_samples, mean_seconds = (
-            sum(column) / len(column) for column in zip(*self._recent, strict=True)
-        )
-        left = timedelta(seconds=round((self._steps - step) * mean_seconds))
+        mean_loss, rate, seconds_left = self.recent(step)
+        left = timedelta(seconds=round(seconds_left))
         text = (
             f"step {step:,}/{self._steps:,}  loss {mean_loss:.4f}  "
-            f"{mean_samples / mean_seconds:,.0f} samples/s  {left} left"
+            f"{rate:,.0f} samples/s  {left} left"
         )
         if self._bar.disable:
             self.say(text)
         else:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
 
-    def scores(self, step: int, scores: Scores) -> None:
-        values = (
-            f"{'AUC' if key == 'auc' else key.replace('_', ' ')} {value:.4f}"
-            for key, value in scores.items()
-            if isinstance(value, float)
-        )
-        note = f" ({scores['note']})" if "note" in scores else ""
-        self.say(f"Evaluation at step {step:,}, {scores['rows']:,} rows: {', '.join(values)}{note}")
+    def recent(self, step: int) -> tuple[float, float, float]:
+        """The mean loss and the samples a second of recent steps, and the seconds left."""
+        loss, samples, seconds = (sum(each) / len(each) for each in zip(*self._recent, strict=True))
+        return loss, samples / seconds, (self._steps - step) * seconds
+
+
+def describe_scores(scores: Mapping[str, float | str | None]) -> str:
+    values = (
+        f"{'AUC' if key == 'auc' else key.replace('_', ' ')} {value:.4f}"
+        for key, value in scores.items()
+        if isinstance(value, float)
+    )
+    note = f" ({scores['note']})" if "note" in scores else ""
+    return f"{scores['rows']:,} rows: {', '.join(values)}{note}"

@@ -1,51 +1,173 @@
-"""A whole training run."""
+"""A whole training run: start or resume, step, evaluate, save, and stop when told to."""
 
 import gc
+import signal
 import time
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import psutil
+import torch
 
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.build import build_trainer, total_steps
+from shardwright.trainer.checkpoints import Checkpoints, Position
+from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.process import keep_freed_memory, peak_rss_bytes
 from shardwright.trainer.reporter import Reporter, Silent
+from shardwright.trainer.run_folder import RunFolder
+from shardwright.trainer.setup import Setup
+from shardwright.trainer.task import Scores
+from shardwright.trainer.warm_start import warm_start
 
 
-def run(config: Config, ranks: Ranks) -> None:
-    """Train, evaluate, and fill the run folder. Collective."""
-    if config.planner.batch_per_rank:
-        raise ShardwrightError("planner.batch_per_rank is for the dry run: set train.batch_size")
-    trainer, plan = build_trainer(config, ranks)
-    keep_freed_memory()
-    gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
-    steps, target = total_steps(config, trainer.order), config.train.target
-    if target is not None and not trainer.eval_rows:
-        raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
-    eval_every = config.train.eval_every or (steps if target is None else max(1, steps // 20))
-    metric = trainer.task.target_metric
-    samples, seconds, scores, reached = 0, 0.0, None, False
-    reporter = Reporter(config, plan, trainer.order.rows, steps) if ranks.rank == 0 else Silent()
-    with reporter:
-        began = time.perf_counter()
-        for step in range(1, steps + 1):
-            started = time.perf_counter()
-            loss, count = trainer.step(step)
-            took = time.perf_counter() - started
-            samples, seconds = samples + count, seconds + took
-            due = trainer.eval_rows and (step % eval_every == 0 or step == steps)
-            scores = trainer.evaluate() if due else None
-            reporter.step(step, loss, count, took, scores)
-            if target is not None and scores and (reached := float(scores[metric] or 0) >= target):
-                break
-        summary: dict[str, Any] = {
-            "steps": step,
-            "samples_per_second": samples / seconds,
-            "peak_rss_bytes": ranks.gather_json(peak_rss_bytes()),
-            "estimated_peak_bytes": [rank.peak_bytes for rank in plan.ranks],
+class Run:
+    """Every method is collective."""
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        if config.planner.batch_per_rank:
+            raise ShardwrightError(
+                "planner.batch_per_rank is for the dry run: set train.batch_size"
+            )
+        if config.runtime == "torchrec":  # checkpoints are of native tables
+            config = replace(config, checkpoint=replace(config.checkpoint, keep=0))
+        self._config, self._ranks, self._signal = config, ranks, 0
+        setup = open_setup(config)
+        if config.train.target is not None and not setup.eval_rows:
+            raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
+        folder = RunFolder(config.run_dir) if ranks.rank == 0 else None  # before memory is taken
+        try:
+            self._prepare(setup, folder)
+        except BaseException:
+            if folder:
+                folder.unlock()
+            raise
+
+    def _prepare(self, setup: Setup, folder: RunFolder | None) -> None:
+        config, ranks = self._config, self._ranks
+        self._trainer, self._plan = build_trainer(config, ranks, setup)
+        path = Path(ranks.gather_json(folder and str(folder.path))[0])
+        self._steps = total_steps(config, self._trainer.order)
+        self._checkpoints = Checkpoints(config, path, self._trainer, setup)
+        resumed = self._checkpoints.resume()
+        if resumed is None:
+            warm_start(config.checkpoint, self._trainer.model, ranks)
+        self._at = resumed or Position()
+        facts = self._plan, setup.train_rows, self._steps, resumed.step if resumed else None
+        self._reporter = Reporter(config, folder, *facts) if folder else Silent()
+
+    def train(self) -> int:
+        """Returns the exit status: 0, or 128 plus the signal that stopped it."""
+        at, scores, settings = self._at, None, self._config.checkpoint
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note_signal)
+        keep_freed_memory()
+        gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
+        with self._reporter:
+            if settings.initial and not at.step:
+                self._checkpoints.save(at)
+            began, stopped_by = time.perf_counter() - at.seconds, 0
+            while not (self._done or stopped_by):
+                scores = self._step(began)
+                stopped_by, writing = self._news()
+                due = self._done or stopped_by or at.step % settings.every_steps == 0
+                with self._trainer.phases("checkpoint"):
+                    if due or at.best_step == at.step:
+                        self._checkpoints.save(at)
+                    elif not writing:
+                        self._checkpoints.finish()
+            self._checkpoints.finish()
+            if not self._done:
+                saved = (
+                    "Saved: the same command goes on from here"
+                    if settings.keep
+                    else "Nothing is saved"
+                )
+                self._reporter.say(f"Stopped at step {at.step:,}. {saved}.")
+                return 128 + stopped_by
+            self._reporter.finish(self._summary(scores))
+        return 0
+
+    @property
+    def _done(self) -> bool:
+        return self._at.step >= self._steps or self._at.reached_seconds is not None
+
+    def _step(self, began: float) -> Scores | None:
+        at, trainer, train = self._at, self._trainer, self._config.train
+        started = time.perf_counter()
+        loss, samples = trainer.step(at.step + 1)
+        took = time.perf_counter() - started
+        at.step, at.samples, at.train_seconds = (
+            at.step + 1,
+            at.samples + samples,
+            at.train_seconds + took,
+        )
+        self._reporter.step(at.step, loss, samples, took)
+        every = train.eval_every or (
+            self._steps if train.target is None else max(1, self._steps // 20)
+        )
+        scores = (
+            trainer.evaluate()
+            if trainer.eval_rows and (at.step % every == 0 or self._done)
+            else None
+        )
+        at.seconds = time.perf_counter() - began
+        if scores and isinstance(score := scores[trainer.task.target_metric], float):
+            if at.best_score is None or score > at.best_score:
+                at.best_step, at.best_score = at.step, score
+            if train.target is not None and score >= train.target:
+                at.reached_seconds = at.seconds
+        if scores or self._done or at.step % train.log_every == 0:
+            self._reporter.log(at.step, loss, scores, self._rank_statuses())
+        return scores
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        self._signal = number
+
+    def _news(self) -> tuple[int, bool]:
+        """The signal that any rank has had, and whether any is still writing a checkpoint."""
+        own = [
+            self._signal == signal.SIGTERM,
+            self._signal == signal.SIGINT,
+            self._checkpoints.busy,
+        ]
+        ended, interrupted, writing = self._ranks.sum_(
+            torch.tensor(own, device=self._ranks.device).long()
+        ).tolist()
+        return signal.SIGTERM if ended else signal.SIGINT if interrupted else 0, bool(writing)
+
+    def _rank_statuses(self) -> list[Any]:
+        if self._config.watch.port is None:
+            return []
+        memory = psutil.Process().memory_info().rss
+        return self._ranks.gather_json(
+            {"rss_bytes": memory, "phase_seconds": self._trainer.phases.seconds}
+        )
+
+    def _summary(self, scores: Scores | None) -> dict[str, Any]:
+        at, target = self._at, self._config.train.target
+        if scores is None and self._trainer.eval_rows:  # the run had ended before it was resumed
+            scores = self._trainer.evaluate()
+        summary = {
+            "steps": at.step,
+            "samples_per_second": at.samples / at.train_seconds,
+            "peak_rss_bytes": self._ranks.gather_json(peak_rss_bytes()),
+            "estimated_peak_bytes": [rank.peak_bytes for rank in self._plan.ranks],
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
+            "best_step": at.best_step,
         }
         if target is not None:
-            elapsed = time.perf_counter() - began if reached else None
-            summary["target"] = {"metric": metric, "value": target, "seconds_to_reach": elapsed}
-        reporter.finish(summary)
+            metric = self._trainer.task.target_metric
+            summary["target"] = {
+                "metric": metric,
+                "value": target,
+                "seconds_to_reach": at.reached_seconds,
+            }
+        return summary
+
+
+def train(config: Config, ranks: Ranks) -> int:
+    return Run(config, ranks).train()

@@ -1,4 +1,4 @@
-"""The one folder of a run. Rank 0 alone writes it."""
+"""The one folder of a run. Rank 0 alone writes these files."""
 
 import itertools
 import json
@@ -8,24 +8,51 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from shardwright.planner.errors import ShardwrightError
 
-_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json")
+_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "tensorboard")
+_LOCK_SECONDS = 3  # the rank of a restarted job may still be dying
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """The lines of metrics.jsonl. One that a kill or a full disk cut short is left out."""
+    path = run / "metrics.jsonl"
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith(b"}\n") and line.startswith(b"{")]
 
 
 class RunFolder:
-    """The files of an earlier run in the same folder move to `earlier/N/`."""
+    """Locked until `unlock`, or until the process ends."""
 
     def __init__(self, run_dir: str | None) -> None:
         self.path = Path(run_dir or time.strftime("runs/%Y%m%d-%H%M%S")).expanduser()
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / ".lock")
+            try:
+                self._lock.acquire(timeout=_LOCK_SECONDS)
+            except Timeout:
+                raise ShardwrightError(f"run_dir: another job is running in {self.path}") from None
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def start_over(self) -> None:
+        """Move the files of an earlier run, which left no checkpoint, to `earlier/N/`."""
+        with self._writing():
             if present := [name for name in _FILES if (self.path / name).exists()]:
                 numbered = (self.path / "earlier" / str(n) for n in itertools.count(1))
                 earlier = next(folder for folder in numbered if not folder.exists())
                 earlier.mkdir(parents=True)
                 for name in present:
                     (self.path / name).rename(earlier / name)
+
+    def go_back_to(self, step: int) -> None:
+        """Forget what was logged after the checkpoint of `step`, since it will be logged again."""
+        kept = (json.dumps(line) + "\n" for line in read_metrics(self.path) if line["step"] <= step)
+        self.write("metrics.jsonl", "".join(kept))
 
     def write(self, name: str, text: str) -> None:
         """The file appears whole or not at all."""

@@ -12,6 +12,7 @@ from shardwright.planner.job import DenseModel, Job, TableSpec, allowed_kinds
 from shardwright.planner.optimizer import TableOptimizer
 from shardwright.planner.sizes import MIB
 from shardwright.trainer import torchrec_limits
+from shardwright.trainer.data.files import assets_of
 
 _FBGEMM_BYTES = 10 * MIB  # a part of the hardware's runtime_bytes
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
@@ -29,7 +30,14 @@ class Setup:
     data_bytes: int
     _: KW_ONLY
     library_bytes: int = 0  # that its own libraries add to the runtime
+    assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
+    digest: str | None = None  # of the prepared data
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
+
+
+def files_of(folder: Path) -> dict[str, Any]:
+    """The fields of a `Setup` that come from a folder of prepared data."""
+    return {"assets": assets_of(folder), "digest": (folder / "digest").read_text()}
 
 
 def given_settings(settings: OptimizerSettings | TableException) -> dict[str, Any]:
@@ -77,7 +85,9 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
     per_rank = config.planner.batch_per_rank
     job = Job(
         constrained(constrained(tables, setup.constraints), config.planner.constraints),
-        per_rank * world_size if per_rank else min(train.batch_size, setup.train_rows),
+        per_rank * world_size
+        if per_rank
+        else min(train.batch_size, setup.train_rows or setup.eval_rows),
         train.accumulation_steps,
         dense=replace(
             setup.dense,
@@ -88,6 +98,7 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
         data_bytes=setup.data_bytes if on_cpu else 0,
         library_bytes=setup.library_bytes - _FBGEMM_BYTES * (not fbgemm) if on_cpu else 0,
         fbgemm=fbgemm,
+        saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
     )

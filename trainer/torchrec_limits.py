@@ -24,6 +24,10 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
         "optim.tables.weight_decay": (bool(tables.weight_decay), lacking),
         "optim.tables.momentum": (bool(tables.momentum), lacking),
         "optim.per_table": (bool(config.optim.per_table), "all tables share one optimizer there"),
+        "checkpoint.warm_start": (
+            bool(config.checkpoint.warm_start or config.checkpoint.tables),
+            "checkpoints are of native tables",
+        ),
         "kernel=portable": (config.kernel == "portable", "it runs on FBGEMM alone"),
     }
     for setting, (present, reason) in refused.items():

@@ -12,6 +12,8 @@ model:
 train:
   batch_size: 2048
   max_steps: 100
+checkpoint:
+  keep: 0
 optim:
   dense: {name: adagrad, lr: 0.005}
   tables: {name: rowwise_adagrad, lr: 0.02}

@@ -65,7 +65,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         """State has the tables' global shapes, and is sharded like them."""
         return {
             "state": {
-                path: {"step": parameter.table.steps, **self.state[parameter]}
+                path: {
+                    "step": parameter.table.steps,
+                    "squared_norm": parameter.table.squared_norm
+                    or parameter.table.saved_squared_norm,
+                    **self.state[parameter],
+                }
                 for path, parameter in self._by_path.items()
             },
             "param_groups": [
@@ -82,11 +87,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ShardwrightError(f"the saved optimizer differs in tables: {listing(differing)}")
         for path, parameter in self._by_path.items():
             wanted = {name: tuple(value.shape) for name, value in self.state[parameter].items()}
-            given = {name: tuple(v.shape) for name, v in saved[path].items() if name != "step"}
+            given = {
+                name: tuple(v.shape)
+                for name, v in saved[path].items()
+                if isinstance(v, torch.Tensor) and name != "step"
+            }
             if given != wanted:
                 raise ShardwrightError(f"'{path}' needs optimizer state {wanted}, but got {given}")
         for path, parameter in self._by_path.items():
             parameter.table.steps = int(saved[path]["step"])
+            parameter.table.saved_squared_norm = saved[path].get("squared_norm")
             for name, value in self.state[parameter].items():
                 value.copy_(saved[path][name])
         for group in state_dict["param_groups"]:

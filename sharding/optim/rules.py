@@ -184,27 +184,51 @@ def _squared_norm(values: Tensor) -> Tensor:
     return values.square().sum(1).sum(dtype=torch.float64)
 
 
+def _over_ranks(parts: dict[Table, float]) -> dict[Table, float]:
+    """Each table's sum of the ranks' parts. Collective, unless there are no tables."""
+    if not parts:
+        return {}
+    ranks = next(iter(parts)).ranks
+    counted = [part if table.counted_here else 0.0 for table, part in parts.items()]
+    sums = ranks.sum_(torch.tensor(counted, dtype=torch.float64, device=ranks.device))
+    return dict(zip(parts, sums.tolist(), strict=True))
+
+
+def _weight_norms(tables: Sequence[Table]) -> dict[Table, float]:
+    """Squared. Steps keep them up to date, so a table is scanned only after it has been set."""
+    scans = {
+        table: sum(
+            float(_squared_norm(shard.read("weight", rows)))
+            for shard in table.shards.values()
+            for rows in row_blocks(shard.place.height, shard.place.width, _BLOCK_VALUES)
+        )
+        for table in tables
+        if table.squared_norm is None
+    }
+    for table, scanned in _over_ranks(scans).items():
+        # The saved figure continues a run bit for bit, if these are still the saved weights.
+        saved = table.saved_squared_norm
+        table.squared_norm = (
+            saved if saved and math.isclose(saved, scanned, rel_tol=1e-6) else scanned
+        )
+    return {table: table.squared_norm or 0.0 for table in tables}
+
+
 def _lamb(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
-    # Each rank tracks the norm of its own shards, so only the first step scans the table.
-    for table in tables:
-        if table.squared_norm is None:
-            table.squared_norm = sum(
-                float(_squared_norm(shard.read("weight", rows)))
-                for shard in table.shards.values()
-                for rows in row_blocks(shard.place.height, shard.place.width, _BLOCK_VALUES)
-            )
-    ranks = tables[0].ranks
-    squares = {table: [table.squared_norm or 0.0, 0.0] for table in tables}  # weights, direction
+    norms, squares, growth = (
+        _weight_norms(tables),
+        dict.fromkeys(tables, 0.0),
+        dict.fromkeys(tables, 0.0),
+    )
     for _, block in _each_block(shards):
         table = block.shard.table
         moments = _update_moments(block, block.gradient)
-        direction = _lamb_direction(table, *moments, block.read("weight"))
-        squares[table][1] += float(_squared_norm(direction))
-    counted = [squares[table] if table.counted_here else [0.0, 0.0] for table in tables]
-    whole = ranks.sum_(torch.tensor(counted, dtype=torch.float64, device=ranks.device))
+        squares[table] += float(
+            _squared_norm(_lamb_direction(table, *moments, block.read("weight")))
+        )
     trust = {
-        table: math.sqrt(weights / direction) if weights > 0 and direction > 0 else 1.0
-        for table, (weights, direction) in zip(tables, whole.tolist(), strict=True)
+        table: math.sqrt(norms[table] / direction) if norms[table] > 0 and direction > 0 else 1.0
+        for table, direction in _over_ranks(squares).items()
     }
     # The direction is worked out again, since keeping it could take as much memory as the table.
     for _, block in _each_block(shards):
@@ -212,7 +236,9 @@ def _lamb(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
         direction = _lamb_direction(table, block.read("exp_avg"), block.read("exp_avg_sq"), weights)
         before = _squared_norm(weights)
         block.write("weight", weights.add_(direction, alpha=-rate(table) * trust[table]))
-        table.squared_norm = (table.squared_norm or 0.0) + float(_squared_norm(weights) - before)
+        growth[table] += float(_squared_norm(weights) - before)
+    for table, grown in _over_ranks(growth).items():
+        table.squared_norm = norms[table] + grown
 
 
 # Each takes the tables that step, on all ranks alike, and those of their local shards to update.

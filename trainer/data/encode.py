@@ -16,7 +16,7 @@ from shardwright.trainer.data import values
 from shardwright.trainer.data.clicks import ClickShape, IdFeature, held_out
 from shardwright.trainer.data.files import serve
 from shardwright.trainer.data.hashing import permute
-from shardwright.trainer.data.prepared import FORMAT_VERSION, Recipe
+from shardwright.trainer.data.prepared import FORMAT_VERSION, Recipe, read_shape
 from shardwright.trainer.data.reading import read_columns
 
 
@@ -26,17 +26,26 @@ def encode(request: dict[str, Any], files: list[Path], folder: Path) -> None:
     train, held = files[: request["train_files"]], files[request["train_files"] :]
     scratch = folder / "parsed.arrow"
     train_rows, eval_rows = _parse_into(scratch, recipe, train, held)
+    assets = Path(request["assets"]) if "assets" in request else None
     if not held:
-        eval_rows = held_out(train_rows, recipe.eval_fraction)
+        eval_rows = (
+            train_rows if request.get("scoring") else held_out(train_rows, recipe.eval_fraction)
+        )
         train_rows -= eval_rows
     with pa.memory_map(str(scratch)) as source:
         table = pa.ipc.open_stream(source).read_all()
-        labels = table[recipe.label].to_numpy()
+        labels = table[recipe.label].to_numpy() if recipe.label else np.zeros(len(table), np.uint8)
         np.save(folder / "labels.npy", labels)
         scaling = _save_numeric(table.select(recipe.numeric), len(labels), train_rows, folder)
+        names = recipe.categorical + recipe.multi_valued
+        if assets:
+            earlier, scaling = read_shape(assets)
+            found = [name.replace(".", "_") for name in names], len(recipe.numeric)
+            if found != ([feature.name for feature in earlier.features], len(scaling["mean"])):
+                raise ShardwrightError("the data keys name other columns than the earlier run's")
         features = tuple(
-            _save_ids(table[name], name, index, train_rows, recipe.min_count, folder)
-            for index, name in enumerate(recipe.categorical + recipe.multi_valued)
+            _save_ids(table[name], name, index, train_rows, recipe.min_count, folder, assets)
+            for index, name in enumerate(names)
         )
     scratch.unlink()
     shape = ClickShape(
@@ -44,7 +53,7 @@ def encode(request: dict[str, Any], files: list[Path], folder: Path) -> None:
         len(recipe.numeric) + len(scaling["flagged"]),
         train_rows,
         eval_rows,
-        float(labels[:train_rows].mean()),
+        float(labels[: train_rows or None].mean()),
         sum(file.stat().st_size for file in folder.glob("*.npy")),
     )
     meta = {"format_version": FORMAT_VERSION, "shape": asdict(shape), **scaling}
@@ -53,7 +62,7 @@ def encode(request: dict[str, Any], files: list[Path], folder: Path) -> None:
 
 def _parse_into(scratch: Path, recipe: Recipe, train: list[Path], held: list[Path]) -> list[int]:
     schema = pa.schema(
-        [(recipe.label, pa.uint8())]
+        [(recipe.label, pa.uint8())] * bool(recipe.label)
         + [(name, pa.float32()) for name in recipe.numeric]
         + [(name, pa.large_string()) for name in recipe.categorical]
         + [(name, pa.large_list(pa.large_string())) for name in recipe.multi_valued]
@@ -124,26 +133,38 @@ def _save_numeric(table: pa.Table, rows: int, train_rows: int, folder: Path) -> 
 
 
 def _save_ids(
-    column: pa.ChunkedArray, name: str, index: int, train_rows: int, min_count: int, folder: Path
+    column: pa.ChunkedArray,
+    name: str,
+    index: int,
+    train_rows: int,
+    min_count: int,
+    folder: Path,
+    assets: Path | None,
 ) -> IdFeature:
     ids, train_ids = column.combine_chunks(), train_rows
     if values.is_list(ids):
         offsets = ids.offsets.to_numpy()
         np.save(folder / f"offsets_{index}.npy", offsets)
         ids, train_ids = ids.flatten(), int(offsets[train_rows])
-    coded = ids.dictionary_encode()
-    codes = coded.indices.to_numpy()
-    kept = np.flatnonzero(np.bincount(codes[:train_ids], minlength=1) >= min_count)
-    # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
-    kept = kept[permute(np.arange(len(kept)), len(kept), 0)]
-    row_of = np.zeros(len(coded.dictionary), dtype=np.int32)
-    row_of[kept] = np.arange(1, len(kept) + 1)
-    np.save(folder / f"ids_{index}.npy", row_of[codes])
-    vocabulary = pa.table({"id": coded.dictionary.take(kept)})
-    with pa.ipc.new_file(str(folder / f"vocabulary_{index}.arrow"), vocabulary.schema) as writer:
+    file = f"vocabulary_{index}.arrow"
+    if assets:
+        with pa.ipc.open_file(assets / file) as reader:
+            words = reader.read_all()["id"].combine_chunks()
+    else:
+        counted = ids[:train_ids].value_counts()
+        words = counted.field("values").filter(pc.greater_equal(counted.field("counts"), min_count))
+        # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
+        words = words.take(permute(np.arange(len(words)), len(words), 0))
+    np.save(folder / f"ids_{index}.npy", pc.index_in(ids, words).fill_null(-1).to_numpy() + 1)
+    vocabulary = pa.table({"id": words})
+    with pa.ipc.new_file(str(folder / file), vocabulary.schema) as writer:
         writer.write_table(vocabulary)
     # A dot would read as a step in a module's path.
-    return IdFeature(name.replace(".", "_"), len(kept) + 1, train_ids / train_rows)
+    return IdFeature(
+        name.replace(".", "_"),
+        len(words) + 1,
+        train_ids / train_rows if train_rows else len(ids) / len(column),
+    )
 
 
 if __name__ == "__main__":

@@ -9,14 +9,25 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 from shardwright.planner.errors import ShardwrightError
 
 _REFUSED = 3  # the exit status of a child that met bad input
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Read data with the vocabularies and scaling of an earlier run."""
+
+    assets: Path
+    scoring: bool = False  # all rows are evaluation rows
+    labelled: bool = True
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
@@ -62,6 +73,19 @@ def prepared(cache_dir: str | None, files: Sequence[Path], module: str, request:
     return folder
 
 
+def assets_of(folder: Path) -> tuple[Path, ...]:
+    """The files of a prepared folder that are needed to read new data the same way."""
+    return tuple(sorted(file for file in folder.iterdir() if file.suffix in (".json", ".arrow")))
+
+
+def reuse_request(reuse: Reuse | None) -> dict[str, Any]:
+    """For `prepared`. The assets' content is a part of it, since their folder may be reused."""
+    if reuse is None:
+        return {}
+    digests = [xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in assets_of(reuse.assets)]
+    return {"assets": str(reuse.assets.resolve()), "digests": digests, "scoring": reuse.scoring}
+
+
 def _build(folder: Path, module: str, order: str) -> None:
     partial = folder.with_suffix(f".partial-{os.getpid()}")
     partial.mkdir()
@@ -74,6 +98,12 @@ def _build(folder: Path, module: str, order: str) -> None:
             raise ShardwrightError("preparing the data was killed, perhaps for lack of memory")
         if child.returncode:
             raise RuntimeError(f"preparing the data failed:\n{child.stderr}")
+        digest = xxhash.xxh3_128()
+        for file in sorted(partial.iterdir()):
+            with file.open("rb") as content:
+                while block := content.read(2**22):
+                    digest.update(block)
+        (partial / "digest").write_text(digest.hexdigest())
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

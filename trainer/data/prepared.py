@@ -9,7 +9,7 @@ vocabulary_K.arrow  the id of each row from 1 on
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,19 @@ from numpy.typing import NDArray
 from shardwright.conf.schema import CriteoData, TableData
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature
-from shardwright.trainer.data.files import find_files, prepared
+from shardwright.trainer.data.files import Reuse, find_files, prepared, reuse_request
 from shardwright.trainer.data.hashing import Integers
 
 FORMAT_VERSION = 1
 
-_MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
+MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
 
 
 @dataclass(frozen=True)
 class Recipe:
     """All that decides the prepared form, but for the files."""
 
-    label: str
+    label: str | None  # None: the rows are only to be scored
     numeric: tuple[str, ...]
     categorical: tuple[str, ...]
     multi_valued: tuple[str, ...]
@@ -45,7 +45,7 @@ class Recipe:
         """Each column's name, and the key that named it."""
         roles = ("numeric", "categorical", "multi_valued")
         named = {name: f"data.{role}" for role in roles for name in getattr(self, role)}
-        return {self.label: "data.label", **named}
+        return {self.label: "data.label", **named} if self.label else named
 
 
 def recipe_for(config: TableData | CriteoData) -> Recipe:
@@ -63,22 +63,33 @@ def recipe_for(config: TableData | CriteoData) -> Recipe:
     return Recipe(config.label, *roles, config.value_separator, False, *common)
 
 
-def open_files(config: TableData | CriteoData) -> "PreparedClicks":
+def open_files(config: TableData | CriteoData, reuse: Reuse | None = None) -> "PreparedClicks":
     recipe = recipe_for(config)
-    train = find_files(config.path, "data.path")
+    if reuse and reuse.scoring and not reuse.labelled:
+        recipe = replace(recipe, label=None)
+    train = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
     held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
     request = {"version": FORMAT_VERSION, "recipe": asdict(recipe), "train_files": len(train)}
     module = "shardwright.trainer.data.encode"
-    return PreparedClicks(prepared(config.cache_dir, train + held, module, request))
+    return PreparedClicks(
+        prepared(config.cache_dir, train + held, module, request | reuse_request(reuse))
+    )
+
+
+def read_shape(folder: Path) -> tuple[ClickShape, dict[str, Any]]:
+    """The shape, and the scaling of the numeric features."""
+    meta = json.loads((folder / "meta.json").read_text())
+    features = tuple(IdFeature(**feature) for feature in meta["shape"].pop("features"))
+    scaling = {key: meta[key] for key in ("mean", "deviation", "flagged")}
+    return ClickShape(features, **meta["shape"]), scaling
 
 
 class PreparedClicks:
     """Numeric features come standardised, then a flag for each that is missing in training rows."""
 
     def __init__(self, folder: Path) -> None:
-        meta = json.loads((folder / "meta.json").read_text())
-        features = tuple(IdFeature(**feature) for feature in meta["shape"].pop("features"))
-        self.shape = ClickShape(features, **meta["shape"])
+        self.folder = folder
+        self.shape, meta = read_shape(folder)
         self._mean = np.array(meta["mean"], dtype=np.float32)
         self._deviation = np.array(meta["deviation"], dtype=np.float32)
         self._flagged = np.array(meta["flagged"], dtype=np.int64)
@@ -98,7 +109,7 @@ class PreparedClicks:
             ids.append(self._arrays[f"ids_{index}"][positions])
         values = (self._arrays["numeric"][rows] - self._mean) / self._deviation
         missing = np.isnan(values)
-        values = np.where(missing, 0, values.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS))
+        values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
         return ClickRows(
             self._arrays["labels"][rows].astype(np.float32),
             np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32),

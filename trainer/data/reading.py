@@ -127,8 +127,12 @@ def _layout(path: Path, head: bytes, columns: dict[str, str], positional: bool) 
         if line.strip()
     ]
     if positional:
-        number, delimiter, fields = _first_data_row(path, rows, len(columns))
-        positions = list(range(len(columns)))
+        # Where no label is asked for, one may stand first all the same.
+        extra = "data.label" not in columns.values() and any(
+            len(r[2]) == len(columns) + 1 for r in rows
+        )
+        number, delimiter, fields = _first_data_row(path, rows, len(columns) + extra)
+        positions = list(range(extra, len(columns) + extra))
     else:
         wanted = set(map(_plain, columns))
         number, delimiter, fields = max(

@@ -12,8 +12,9 @@ _SAMPLES, _MOST_IDS = 4096, 2**17
 def measure_skew(data: ClickData) -> list[Skew | None]:
     shape = data.shape
     per_sample = sum(feature.ids_per_sample for feature in shape.features)
-    count = min(shape.train_rows, _SAMPLES, max(4, int(_MOST_IDS / max(per_sample, 1))))
-    _, _, ids, lengths = data.take(permute(np.arange(count), shape.train_rows, 0))
+    rows = shape.train_rows or shape.eval_rows
+    count = min(rows, _SAMPLES, max(4, int(_MOST_IDS / max(per_sample, 1))))
+    _, _, ids, lengths = data.take(permute(np.arange(count), rows, 0))
     return [_skew(own) for own in np.split(ids, lengths.sum(1).cumsum()[:-1])]
 
 

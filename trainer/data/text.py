@@ -15,7 +15,7 @@ import numpy as np
 
 from shardwright.conf.schema import TextData
 from shardwright.planner.errors import ShardwrightError
-from shardwright.trainer.data.files import find_files, prepared
+from shardwright.trainer.data.files import Reuse, find_files, prepared, reuse_request
 from shardwright.trainer.data.hashing import Integers, uniform
 
 FORMAT_VERSION = 1
@@ -34,7 +34,9 @@ class TextRows(NamedTuple):
     unrelated: Integers  # 1 where the second part does not follow the first
 
 
-def open_text(config: TextData, tokenizer: str | None, seed: int) -> "MaskedText":
+def open_text(
+    config: TextData, tokenizer: str | None, seed: int, reuse: Reuse | None
+) -> "MaskedText":
     train = find_files(config.path, "data.path")
     held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
     watched = []
@@ -50,7 +52,9 @@ def open_text(config: TextData, tokenizer: str | None, seed: int) -> "MaskedText
     }
     module = "shardwright.trainer.data.tokenizing"
     return MaskedText(
-        prepared(config.cache_dir, train + held + watched, module, request), config, seed
+        prepared(config.cache_dir, train + held + watched, module, request | reuse_request(reuse)),
+        config,
+        seed,
     )
 
 
@@ -59,6 +63,7 @@ class MaskedText:
 
     def __init__(self, folder: Path, config: TextData, seed: int) -> None:
         meta = json.loads((folder / "meta.json").read_text())
+        self.folder = folder
         self.vocabulary_size: int = meta["vocabulary_size"]
         self.special: dict[str, int] = meta["special"]
         self.resident_bytes = sum(file.stat().st_size for file in folder.glob("*.bin"))
@@ -72,7 +77,7 @@ class MaskedText:
             self._first_sample[self._documents.searchsorted(meta["train_tokens"])]
         )
         self.eval_rows = int(self._first_sample[-1]) - self.train_rows
-        if not self.train_rows:
+        if not (self.train_rows if meta["train_tokens"] else self.eval_rows):
             raise ShardwrightError("data.path: the corpus is empty: no document has two tokens")
         self._tokens = np.asarray(np.memmap(folder / "tokens.bin", "<i4", "r"))
         self._train_tokens: int = meta["train_tokens"]

@@ -28,7 +28,12 @@ def tokenize(request: dict[str, Any], files: list[Path], folder: Path) -> None:
         raise ShardwrightError(f"data.path: the corpus is empty: {train[0]} holds no text")
     kept = lengths.sum() * (1 if held else 1 - request["eval_fraction"])
     training = min(len(lengths), int(np.searchsorted(lengths.cumsum(), kept)) + 1)
-    if request["tokenizer"] is None:
+    training = 0 if request.get("scoring") else training
+    if "assets" in request:
+        tokenizer = Tokenizer.from_file(str(Path(request["assets"], "tokenizer.json")))
+        tokenizer.encode_special_tokens = True
+        special = json.loads(Path(request["assets"], "meta.json").read_text())["special"]
+    elif request["tokenizer"] is None:
         texts = lambda: (text for _, text in islice(paragraphs(train), training))  # noqa: E731
         tokenizer = _train(
             Counter(chain.from_iterable(texts())), texts(), request["vocabulary_size"]

@@ -10,7 +10,7 @@ from transformers import BertConfig, BertForPreTraining
 
 from shardwright.planner.errors import ShardwrightError, listing
 from shardwright.sharding.parameter import TableParameter
-from shardwright.sharding.tensor import row_blocks
+from shardwright.sharding.tensor import read_own_rows
 
 
 class MaskedBert(BertForPreTraining):  # type: ignore[misc]
@@ -72,10 +72,7 @@ def _load(parameter: Tensor, source: Any, name: str) -> None:
     if not isinstance(parameter, TableParameter):
         parameter.copy_(source[:])
         return
-    table = parameter.table
-    for top, bottom in {place.rows for place in table.shards}:
-        for rows in row_blocks(bottom - top, table.dim):
-            table.assign(top + rows.start, source[top + rows.start : top + rows.stop])
+    read_own_rows(parameter.table, source.__getitem__)
 
 
 def _current_name(key: str) -> str:

@@ -7,9 +7,10 @@ from shardwright.conf.schema import BertModel, Config, TextData
 from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.job import DenseModel, TableSpec
 from shardwright.planner.sizes import MIB
+from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text import MaskedText, open_text
 from shardwright.trainer.models import hub
-from shardwright.trainer.setup import Setup
+from shardwright.trainer.setup import Setup, files_of
 
 # Hidden size, layers, heads, dropout. Tiny is that of Turc et al. (2019), without its dropout.
 _SIZES = {"tiny": (128, 2, 2, 0.0), "base": (768, 12, 12, 0.1), "large": (1024, 24, 16, 0.1)}
@@ -25,12 +26,12 @@ class BertSetup(Setup):
     pretrained: str | None
 
 
-def bert_setup(config: Config) -> BertSetup:
+def bert_setup(config: Config, reuse: Reuse | None = None) -> BertSetup:
     model, text = config.model, config.data
     assert isinstance(model, BertModel) and isinstance(text, TextData)
     hub.require_transformers()
-    architecture = _architecture(model, text.sequence_length)
-    data = open_text(text, text.tokenizer or model.pretrained, config.seed)
+    architecture = architecture_of(model, text.sequence_length)
+    data = open_text(text, text.tokenizer or model.pretrained, config.seed, reuse)
     rows = architecture.setdefault("vocab_size", data.vocabulary_size)
     if not 0 <= rows - data.vocabulary_size < _MOST_PADDING_ROWS:
         raise ShardwrightError(
@@ -61,11 +62,18 @@ def bert_setup(config: Config) -> BertSetup:
     dense = _dense(architecture, length, masked)
     sizes = data.train_rows, data.eval_rows, data.resident_bytes
     return BertSetup(
-        tables, dense, *sizes, data, architecture, model.pretrained, library_bytes=_LIBRARY_BYTES
+        tables,
+        dense,
+        *sizes,
+        data,
+        architecture,
+        model.pretrained,
+        library_bytes=_LIBRARY_BYTES,
+        **files_of(data.folder),
     )
 
 
-def _architecture(model: BertModel, length: int) -> dict[str, Any]:
+def architecture_of(model: BertModel, length: int) -> dict[str, Any]:
     hidden, layers, heads, dropout = _SIZES["base" if model.pretrained else model.size]
     architecture: dict[str, Any] = {
         "hidden_size": hidden,

@@ -3,14 +3,20 @@
 from shardwright.conf.schema import Config
 from shardwright.planner.job import DenseModel
 from shardwright.planner.workload import read_workload
+from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.models.bert_setup import bert_setup
 from shardwright.trainer.models.click_setup import click_setup
+from shardwright.trainer.saved_runs import find_checkpoint
 from shardwright.trainer.setup import Setup
 
 
-def open_setup(config: Config) -> Setup:
+def open_setup(config: Config, reuse: Reuse | None = None) -> Setup:
     """Prepares the data if need be."""
     if config.planner.tables is not None:
         tables, constraints = read_workload(config.planner.tables)
         return Setup(tables, DenseModel(), config.train.batch_size, 0, 0, constraints=constraints)
-    return bert_setup(config) if config.model.name == "bert" else click_setup(config)
+    if reuse is None and config.checkpoint.warm_start:
+        reuse = Reuse(
+            find_checkpoint(config.checkpoint.warm_start, "checkpoint.warm_start") / "assets"
+        )
+    return (bert_setup if config.model.name == "bert" else click_setup)(config, reuse)

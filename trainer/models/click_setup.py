@@ -6,10 +6,11 @@ from itertools import pairwise
 from shardwright.conf.schema import Config, DlrmModel, SyntheticData, TextData
 from shardwright.planner.job import DenseModel, TableSpec
 from shardwright.trainer.data.clicks import ClickData, ClickShape
-from shardwright.trainer.data.prepared import open_files
+from shardwright.trainer.data.files import Reuse
+from shardwright.trainer.data.prepared import PreparedClicks, open_files
 from shardwright.trainer.data.skew import measure_skew
 from shardwright.trainer.data.synthetic import SyntheticClicks
-from shardwright.trainer.setup import Setup
+from shardwright.trainer.setup import Setup, files_of
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ def mlp_widths(model: DlrmModel, shape: ClickShape) -> tuple[list[int], list[int
     return [max(1, shape.numeric), *model.bottom, model.dim], [model.dim + pairs, *model.top, 1]
 
 
-def click_setup(config: Config) -> ClickSetup:
+def click_setup(config: Config, reuse: Reuse | None = None) -> ClickSetup:
     model, source = config.model, config.data
     assert isinstance(model, DlrmModel) and not isinstance(source, TextData)
     data: ClickData = (
         SyntheticClicks(source, config.seed)
         if isinstance(source, SyntheticData)
-        else open_files(source)
+        else open_files(source, reuse)
     )
     shape = data.shape
     bottom, top = mlp_widths(model, shape)
@@ -47,5 +48,6 @@ def click_setup(config: Config) -> ClickSetup:
         TableSpec(feature.name, feature.rows, model.dim, feature.ids_per_sample, skew=skew)
         for feature, skew in zip(shape.features, measure_skew(data), strict=True)
     )
+    stored = files_of(data.folder) if isinstance(data, PreparedClicks) else {}
     sizes = shape.train_rows, shape.eval_rows, shape.resident_bytes
-    return ClickSetup(tables, dense, *sizes, data, model, config.kernel != "portable")
+    return ClickSetup(tables, dense, *sizes, data, model, config.kernel != "portable", **stored)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwright.conf.schema import DlrmModel
 from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.ranks import Ranks
+from shardwright.trainer.data.clicks import ClickShape
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.metrics import auc
 from shardwright.trainer.models.click_setup import ClickSetup, mlp_widths
@@ -22,6 +24,15 @@ class ClickBatch(NamedTuple):
     ids: JaggedBatch
 
 
+def build_dlrm(config: DlrmModel, shape: ClickShape, tables_device: str, *, compiled: bool) -> Dlrm:
+    tables = [
+        TableConfig(f.name, f.rows, config.dim, pooling=config.pooling, init_std=config.init_std)
+        for f in shape.features
+    ]
+    embeddings = EmbeddingBagCollection(tables, device=tables_device)
+    return Dlrm(embeddings, *mlp_widths(config, shape), shape.positive_rate, compiled=compiled)
+
+
 class ClickTask:
     target_metric = "auc"
 
@@ -32,17 +43,7 @@ class ClickTask:
         self._loss = nn.BCEWithLogitsLoss(reduction="sum")
 
     def build_model(self, tables_device: str = "meta") -> nn.Module:
-        config, shape = self._config, self._data.shape
-        tables = [
-            TableConfig(
-                f.name, f.rows, config.dim, pooling=config.pooling, init_std=config.init_std
-            )
-            for f in shape.features
-        ]
-        embeddings = EmbeddingBagCollection(tables, device=tables_device)
-        return Dlrm(
-            embeddings, *mlp_widths(config, shape), shape.positive_rate, compiled=self._compiled
-        )
+        return build_dlrm(self._config, self._data.shape, tables_device, compiled=self._compiled)
 
     def initialise(self, model: nn.Module) -> None:
         """Sharding has drawn the tables already."""

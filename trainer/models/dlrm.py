@@ -43,7 +43,7 @@ class Dlrm(nn.Module):
 
     def forward(self, numeric: Tensor, ids: JaggedBatch) -> Tensor:
         if not numeric.shape[1]:  # the bottom MLP then learns one vector for all samples
-            numeric = torch.ones(len(numeric), 1, device=numeric.device)
+            numeric = torch.ones(numeric.shape[0], 1, device=numeric.device)
         # Bottom first: its backward then runs while the tables' gradients travel.
         dense = self.bottom(numeric.to(self.output.weight.dtype))
         logits: Tensor = self.output(self.top(self.interaction(dense, self.embeddings(ids))))

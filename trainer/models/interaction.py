@@ -23,7 +23,7 @@ class DotInteraction(nn.Module):
             output: Tensor = _Compiled.apply(dense.contiguous(), pooled.contiguous())
             return output.to(dtype)
         count = 1 + pooled.shape[1] // dense.shape[1]
-        vectors = torch.cat([dense, pooled], 1).view(len(dense), count, dense.shape[1])
+        vectors = torch.cat([dense, pooled], 1).view(dense.shape[0], count, dense.shape[1])
         first, second = torch.triu_indices(count, count, 1, device=dense.device)
         with torch.autocast(dense.device.type, enabled=False):
             products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)

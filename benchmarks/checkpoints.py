@@ -1,0 +1,67 @@
+"""Saving and loading a 2 GB model, beside a plain write and read of the same bytes."""
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import shardwright as sw
+from benchmarks import harness
+
+
+def timed(work) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def forget(path: Path) -> None:
+    """Drop a file from the page cache."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main() -> None:
+    model = sw.EmbeddingBagCollection([sw.TableConfig("big", 7_812_500, 64)], device="meta")
+    sw.shard(model, optimizer=sw.TableOptimizer("sgd", lr=1))
+    (values,) = model.bag("big").weight.pieces.values()
+    raw, state, times = values.numpy().data.cast("B"), {"model": model}, []
+    with tempfile.TemporaryDirectory() as folder:
+        plain, ours = Path(folder, "plain"), Path(folder, "ours")
+
+        def write() -> None:
+            with plain.open("wb") as file:
+                file.write(raw)
+                os.fsync(file.fileno())
+
+        def read() -> None:
+            with plain.open("rb") as file:
+                file.readinto(raw)
+
+        def save() -> None:
+            sw.save_checkpoint(ours, state)
+
+        def load() -> None:
+            sw.load_checkpoint(ours, state)
+
+        for _ in range(3):
+            times.append([timed(work) for work in (write, save, read, load)])
+            for path in (plain, *ours.iterdir()):
+                forget(path)
+            times[-1] += [timed(read), timed(load)]
+            plain.unlink()
+            shutil.rmtree(ours)
+    medians = [statistics.median(column) for column in zip(*times, strict=True)]
+    harness.print_host()
+    harness.print_row("2 GB", "plain, s", "ours, s", "ratio", header=True)
+    for index, name in enumerate(
+        ("save, with fsync", "load from the page cache", "load from disk")
+    ):
+        base, own = medians[2 * index : 2 * index + 2]
+        harness.print_row(name, f"{base:.2f}", f"{own:.2f}", f"{own / base:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

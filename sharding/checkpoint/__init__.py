@@ -1,0 +1,1 @@
+"""Checkpoints on torch.distributed.checkpoint, with raw bytes and JSON in place of pickles."""

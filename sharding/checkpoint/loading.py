@@ -1,0 +1,84 @@
+"""Reading a checkpoint, on any number of ranks and under any plan."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.planner.errors import ShardwrightError, listing, suggest
+from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
+from shardwright.sharding.checkpoint.nesting import put_together, take_apart
+from shardwright.sharding.checkpoint.pieces import to_read
+from shardwright.sharding.checkpoint.saving import state_of, unwrapped
+from shardwright.sharding.checkpoint.storage import dtype_of, read_pieces
+from shardwright.sharding.ranks import Ranks, default_device
+from shardwright.sharding.tensor import ShardedTensor
+
+
+def load_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, Any]:
+    """Load what `save_checkpoint` saved under the keys of `state`. Collective.
+
+    >>> plain = sw.load_checkpoint("saved/100", {"model": model, "optimizer": optimizer, "step": 0})
+    >>> plain["step"]
+
+    Whatever has a `load_state_dict()` is loaded in place, and plain data is returned. On the world
+    size that saved it, each rank gets its random state back. If damage is found, the error comes
+    with the objects partly loaded.
+    """
+    return load(Path(path), state, Ranks(default_device()))
+
+
+def load(folder: Path, state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
+    with ranks.failing_together():
+        manifest = read_manifest(folder)
+        if ranks.rank == 0:
+            check_assets(folder, manifest)
+        for key in state.keys() - manifest["state"].keys():
+            raise ShardwrightError(f"{folder} holds no '{key}'. {suggest(key, manifest['state'])}")
+        present: dict[str, Tensor] = {}
+        for key, value in state.items():
+            if hasattr(value, "load_state_dict"):
+                take_apart(state_of(value), present, key)
+        stored, random = manifest["tensors"], f"/random/{ranks.rank}"
+        if missing := [key for key in present if key not in stored]:
+            raise ShardwrightError(f"{folder} does not fit: it lacks {listing(missing)}")
+        wanted = [key for key in stored if any(f"{key}/".startswith(f"{top}/") for top in state)]
+        wanted += [random] * (manifest["world_size"] == ranks.size)
+        tensors = {key: _target(folder, key, stored[key], present.get(key)) for key in wanted}
+        read_pieces({key: to_read(tensor) for key, tensor in tensors.items()}, folder, stored)
+        for tensor in tensors.values():
+            if isinstance(tensor, ShardedTensor):
+                tensor.table.squared_norm = None
+        loaded = {key: put_together(manifest["state"][key], tensors) for key in state}
+        for key, value in state.items():
+            if hasattr(value, "load_state_dict"):
+                try:
+                    unwrapped(value).load_state_dict(loaded.pop(key))
+                except (RuntimeError, ValueError, KeyError) as error:
+                    raise ShardwrightError(f"{folder} does not fit '{key}': {error}") from None
+        if random in tensors:
+            torch.set_rng_state(tensors[random])
+    return loaded
+
+
+def read_tensor(folder: Path, manifest: dict[str, Any], key: str) -> Tensor:
+    """One whole tensor, in this process alone."""
+    tensor = _target(folder, key, manifest["tensors"][key], None)
+    read_pieces({key: to_read(tensor)}, folder, manifest["tensors"])
+    return tensor
+
+
+def _target(folder: Path, key: str, stored: dict[str, Any], present: Tensor | None) -> Tensor:
+    """Where a stored tensor goes. An optimizer that has not stepped has no place for its state."""
+    shape, dtype = stored["shape"], dtype_of(stored)
+    if present is None:
+        return torch.empty(shape, dtype=dtype)
+    if (list(present.shape), present.dtype) != (shape, dtype):
+        raise ShardwrightError(
+            f"{folder} does not fit: '{key}' is {shape} {dtype} there, and "
+            f"{list(present.shape)} {present.dtype} here"
+        )
+    return present

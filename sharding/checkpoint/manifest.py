@@ -1,0 +1,69 @@
+"""checkpoint.json: what a checkpoint holds, and where. Its first line is the digest of the rest."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shardwright.planner.errors import ShardwrightError
+
+FORMAT_VERSION = 1
+NAME = "checkpoint.json"
+DAMAGED = (
+    "the checkpoint is damaged"  # how the message starts, which is all that reaches other ranks
+)
+
+
+class DamageError(ShardwrightError):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{DAMAGED}: {path} {problem}")
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    rest = json.dumps({"format_version": FORMAT_VERSION, **content})[1:].encode()
+    with (folder / NAME).open("wb") as file:
+        file.write(_first_line(rest) + b"\n" + rest)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise ShardwrightError(f"there is no checkpoint at {folder}")
+    try:
+        text = (folder / NAME).read_bytes()
+    except FileNotFoundError:
+        raise DamageError(folder / NAME, "is missing") from None
+    except OSError as error:
+        raise ShardwrightError(f"cannot read {folder / NAME}: {error.strerror}") from None
+    first, _, rest = text.partition(b"\n")
+    if first != _first_line(rest):
+        raise DamageError(folder / NAME, "does not match its digest")
+    manifest: dict[str, Any] = json.loads(text)
+    if manifest["format_version"] != FORMAT_VERSION:
+        raise ShardwrightError(
+            f"{folder} has format_version {manifest['format_version']}, and this release reads "
+            f"{FORMAT_VERSION}: upgrade Shardwright"
+        )
+    return manifest
+
+
+def check_assets(folder: Path, manifest: dict[str, Any]) -> None:
+    for name, digest in manifest["assets"].items():
+        path = folder / "assets" / Path(name).name
+        if not path.is_file() or file_digest(path) != digest:
+            raise DamageError(path, "is missing or changed")
+
+
+def _first_line(rest: bytes) -> bytes:
+    return b'{"digest": "%s",' % xxhash.xxh3_64_hexdigest(rest).encode()

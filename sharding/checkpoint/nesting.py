@@ -1,0 +1,53 @@
+"""A nested state as flat tensors, and JSON for all the rest."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from shardwright.planner.errors import ShardwrightError
+
+
+def take_apart(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+    """The JSON for `state`. Its tensors go into `tensors`, under their paths."""
+    if isinstance(state, Tensor):
+        if tensors.setdefault(path, state) is not state:
+            raise ShardwrightError(f"cannot save two tensors under the one path '{path}'")
+        return {"tensor": path}
+    if isinstance(state, Mapping):
+        pairs = [
+            [
+                take_apart(key, tensors, path),
+                take_apart(value, tensors, f"{path}/{key}".lstrip("/")),
+            ]
+            for key, value in state.items()
+        ]
+        return {"counter" if isinstance(state, Counter) else "dict": pairs}
+    if isinstance(state, list | tuple):
+        items = [take_apart(value, tensors, f"{path}/{index}") for index, value in enumerate(state)]
+        return {"tuple": items} if isinstance(state, tuple) else items
+    if state is None or isinstance(state, bool | int | float | str):
+        return state
+    raise ShardwrightError(
+        f"cannot save '{path}', a {type(state).__name__}: a checkpoint holds only tensors, "
+        "numbers, text, and lists and dicts of them"
+    )
+
+
+def put_together(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(outline, list):
+        return [put_together(item, tensors) for item in outline]
+    if not isinstance(outline, dict):
+        return outline
+    ((kind, content),) = outline.items()
+    if kind == "tensor":
+        return tensors[content]
+    items = put_together(content, tensors)
+    return (
+        tuple(items)
+        if kind == "tuple"
+        else Counter(dict(items))
+        if kind == "counter"
+        else dict(items)
+    )

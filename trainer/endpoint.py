@@ -1,0 +1,79 @@
+"""A read-only HTTP endpoint: /health, /status (JSON) and /metrics (Prometheus)."""
+
+import json
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from shardwright.planner.errors import ShardwrightError
+
+_GAUGES = {
+    "step": "The last step taken",
+    "steps": "Steps in the whole run",
+    "loss": "Of the last logged step",
+    "samples_per_second": "Over recent steps",
+    "seconds_left": "At the recent rate",
+}
+
+
+class Endpoint(Collector):
+    """Serves `status`, which the trainer replaces as a whole."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.status: dict[str, Any] = {"ranks": []}
+        registry, endpoint = CollectorRegistry(), self
+        registry.register(self)
+
+        class Handler(BaseHTTPRequestHandler):
+            timeout = 10
+
+            def do_GET(self) -> None:
+                pages = {
+                    "/health": ("text/plain", lambda: b"ok\n"),
+                    "/status": ("application/json", lambda: json.dumps(endpoint.status).encode()),
+                    "/metrics": ("text/plain; version=0.0.4", lambda: generate_latest(registry)),
+                }
+                if (page := pages.get(self.path.partition("?")[0])) is None:
+                    self.send_error(404, "Try /health, /status or /metrics")
+                    return
+                body = page[1]()
+                self.send_response(200)
+                self.send_header("Content-Type", page[0])
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, format: str, *args: Any) -> None: ...
+
+        try:
+            self._server = ThreadingHTTPServer((host, port), Handler)
+        except OSError as error:
+            raise ShardwrightError(
+                f"watch.port: cannot listen on {host}:{port}: {error.strerror}"
+            ) from None
+        self.url = f"http://{host}:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def collect(self) -> Iterator[Metric]:
+        status = self.status
+        for name, meaning in _GAUGES.items():
+            if name in status:
+                yield GaugeMetricFamily(f"shardwright_{name}", meaning, status[name])
+        memory = GaugeMetricFamily("shardwright_rss_bytes", "Resident memory", labels=["rank"])
+        phases = CounterMetricFamily(
+            "shardwright_phase_seconds", "Time spent", labels=["rank", "phase"]
+        )
+        for rank, own in enumerate(status["ranks"]):
+            memory.add_metric([str(rank)], own["rss_bytes"])
+            for phase, seconds in own["phase_seconds"].items():
+                phases.add_metric([str(rank), phase], seconds)
+        yield from (memory, phases)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
