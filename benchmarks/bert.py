@@ -12,7 +12,12 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
     overrides = ["model=bert", "data=text", f"data.path={arguments.corpus}", "train.max_steps=30"]
-    overrides += ["data.eval_fraction=0", "cluster.threads_per_rank=1", *arguments.overrides]
+    overrides += [
+        "data.eval_fraction=0",
+        "checkpoint.keep=0",
+        "cluster.threads_per_rank=1",
+        *arguments.overrides,
+    ]
     config = load_config(overrides)
     tokens = config.train.batch_size * config.data.sequence_length
     contenders = {

@@ -55,7 +55,9 @@ def main() -> None:
         if arguments.only and number not in arguments.only:
             continue
         words = overrides.replace("CORPUS", arguments.corpus).split()
-        summary = harness.run(harness.TRAINER, ranks, [*words, "train.max_steps=4"]).summary
+        # The heap settles over tens of steps, unless its blocks are large enough to be mapped.
+        steps = f"train.max_steps={6 if 'batch_size' in overrides else 30}"
+        summary = harness.run(harness.TRAINER, ranks, [*words, "checkpoint.keep=0", steps]).summary
         peaks = zip(summary["estimated_peak_bytes"], summary["peak_rss_bytes"], strict=True)
         errors = " ".join(f"{estimate / measured - 1:+.1%}" for estimate, measured in peaks)
         harness.print_row(

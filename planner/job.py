@@ -129,4 +129,6 @@ def allowed_kinds(sharding: str) -> tuple[Kind, ...]:
     for kind in KINDS:
         if kind == sharding:
             return (kind,)
-    raise ShardwrightError(f"unknown sharding '{sharding}'. {suggest(sharding, ['auto', *KINDS])}")
+    raise ShardwrightError(
+        f"unknown sharding '{sharding}'. {suggest(str(sharding), ['auto', *KINDS])}"
+    )

@@ -23,6 +23,8 @@ ITEMS = (
     "runtime",
 )
 
+_HOLES, _MAPPED_FROM = 5, 2**25
+
 
 class ShardMemory(NamedTuple):
     weights: int
@@ -83,6 +85,9 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     mailboxes = 0
     if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
         mailboxes = 4 * (world_size - 1) * mailbox_bytes(world_size)
+    # Logits vary in size from step to step, and leave holes in the heap unless they are mapped.
+    logits = (4 * samples * table.projected * table.rows for table in job.tables)
+    holes = sum(_HOLES * size for size in logits if size < _MAPPED_FROM)
     bucket = job.dense.bucket_bytes if world_size > 1 else 0
     return {
         "exchange_buffers": mailboxes,
@@ -92,7 +97,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
             * job.saves_a_copy
         ),
         "dense_model": int(job.dense.parameters * (job.dense.bytes_per_parameter + bucket)),
-        "activations": int(samples * (job.dense.activation_bytes + 8 * outputs)),
+        "activations": int(samples * (job.dense.activation_bytes + 8 * outputs) + holes),
         "data": job.data_bytes + int(8 * samples * ids),
         "runtime": cluster.hardware.runtime_bytes + job.library_bytes,
     }

@@ -66,9 +66,13 @@ def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job]) -> Shardwrigh
     if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks))):
         remedies.append(f"cluster.world_size={more} cluster.memory_per_rank={_exactly(have)}")
     remedies += [change for change, other in lighter.items() if fits(other, cluster)]
+    span, shortfall = format_size(have), f"a rank is {format_size(max(needed - have, 1))} short"
+    if max(cluster.memory) > have:
+        span += f" to {format_size(max(cluster.memory))}"
+        lack = max(sum(common.values()) - have, size * needed - sum(cluster.memory), 1)
+        shortfall = f"they are about {format_size(lack)} short"
     return ShardwrightError(
-        f"no plan fits {size:,} rank{'s' * (size > 1)} of {format_size(have)}: a rank is "
-        f"{format_size(max(needed - have, 1))} short.\n"
+        f"no plan fits {size:,} rank{'s' * (size > 1)} of {span}: {shortfall}.\n"
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
         + listing(f"{name} {format_size(tables[name])}" for name in largest)
         + ".\nEvery rank also needs: "

@@ -11,7 +11,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re
 def parse_size(size: str | float) -> int:
     """Bytes in `16GiB`, `1.5 GB` or a plain number. GB is 10**9 and GiB is 2**30."""
     match = _SIZE.fullmatch(str(size).strip())
-    if match is None or float(match[1]) <= 0:
+    if match is None or float(match[1]) < (1e-3 if match[2] else 1):
         raise ShardwrightError(f"'{size}' is not a size: write it as 16GiB, 500MB or in bytes")
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0

@@ -21,6 +21,15 @@ _FIELDS = (*_NEEDED, "pooling", *_CONSTRAINTS)
 _LINES_BEFORE_HEADER = 20
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Reads scalars but null as text, so that a table named 007 or no keeps its name."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(("null", "merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
 def read_workload(path: str) -> tuple[tuple[TableSpec, ...], dict[str, Constraint]]:
     """The tables, and the constraints that the file puts on them."""
     text = read_text(path, "planner.tables")
@@ -49,8 +58,8 @@ def _entries(text: str, path: str) -> list[Any]:
     try:
         if text.lstrip().startswith(("{", "[")) and not path.lower().endswith((".yaml", ".yml")):
             document = json.loads(text)
-        else:  # all as text, so that a table named 007 or no keeps its name
-            document = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        else:
+            document = yaml.load(text, _TextLoader)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise ShardwrightError(
             f"it is not valid JSON or YAML: {' '.join(str(error).split())[:200]}"
@@ -106,7 +115,10 @@ def _table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
         raise ShardwrightError(f"table {number} has no name")
     label = f"table '{name}'"
     for key in fields.keys() - set(_FIELDS):  # other keys are notes, unless they look like slips
-        for near in difflib.get_close_matches(key, set(_FIELDS) - fields.keys(), 1, cutoff=0.8):
+        unused = [field for field in _FIELDS if field not in fields]
+        for near in difflib.get_close_matches(key, unused, 1, cutoff=0.8) or filter(
+            key.startswith, unused
+        ):
             raise ShardwrightError(f"{label} has the unknown key '{key}'. Did you mean '{near}'?")
     rows, dim = (_number(fields.get(key), f"{label}: {key}", whole=True) for key in ("rows", "dim"))
     pooling = _number(fields.get("pooling", 1), f"{label}: pooling", whole=False)

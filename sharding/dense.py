@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from itertools import chain
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding import private
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.tensor import ShardedTensor
@@ -22,37 +21,11 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
             yield parameter
 
 
-def materialise_dense(model: nn.Module, tables: list[nn.Parameter], device: torch.device) -> None:
-    """Give memory and first values to whatever is on the meta device, except `tables`."""
-    skipped = {id(table) for table in tables}
-    paths = {module: path for path, module in model.named_modules()}
-    real: dict[Tensor, Tensor] = {}
-
-    def materialise(module: nn.Module) -> None:
-        own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-        empty = [(name, t) for name, t in own if t.is_meta and id(t) not in skipped]
-        if not empty:
-            return
-        # MultiheadAttention and its kin have the underscore.
-        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
-        if reset is None:
-            raise ShardwrightError(
-                f"'{empty[0][0]}' of '{paths[module] or 'the model'}' is on the meta device, and "
-                f"{type(module).__name__} has no reset_parameters() to give it values. Build only "
-                "the tables on the meta device."
-            )
-        for name, tensor in empty:
-            new = torch.zeros_like(tensor, device=device)
-            if isinstance(tensor, nn.Parameter):
-                new = nn.Parameter(new, tensor.requires_grad)
-            setattr(module, name, real.setdefault(tensor, new))
-        reset()
-
-    model.apply(materialise)  # children first, as in construction
-
-
 @torch.no_grad()
 def share_dense(model: nn.Module, ranks: Ranks) -> None:
-    """Overwrite dense parameters and buffers with rank 0's. Collective."""
-    for tensor in chain(dense_parameters(model), model.buffers()):
-        tensor.copy_(ranks.broadcast_(tensor.detach().to(ranks.device).contiguous()))
+    """Overwrite dense parameters and buffers with rank 0's, but for sparse ones. Collective."""
+    for tensor in chain(dense_parameters(model), model.buffers()) if ranks.size > 1 else ():
+        if tensor.layout == torch.strided:
+            # An expanded dimension is one value, which cannot be written many times over.
+            own = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+            own.copy_(ranks.broadcast_(own.to(ranks.device).contiguous()))

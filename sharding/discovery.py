@@ -80,6 +80,10 @@ def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
 def _sharded_form(module: nn.Module) -> type[Sharded] | None:
     if isinstance(module, Sharded):
         raise ShardwrightError("it is sharded already")
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        raise ShardwrightError("shard the model first, and then wrap it in DistributedDataParallel")
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        raise ShardwrightError("it is a lazy module that has not been called yet")
     forms: list[type[Sharded]] = [
         ShardedEmbedding,
         ShardedEmbeddingBag,

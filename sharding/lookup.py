@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding.anchor import anchor
 from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.ranks import Ranks
@@ -43,11 +44,7 @@ class Call:
     deliveries: list[tuple[Route, Delivery]]
     learning: set[Table]
     weights_learn: bool  # on any rank
-
-    def anchor(self) -> Tensor:
-        """An input that makes autograd visit the lookup, since the tables are no inputs of it."""
-        needed = bool(self.learning) or self.weights_learn
-        return torch.empty(0, device="cpu", requires_grad=needed)
+    anchor: Tensor
 
 
 class Lookup:
@@ -100,7 +97,9 @@ class Lookup:
             else:
                 bags, ids = [len(features[0].lengths)], [sum(len(s.ids) for s in selections[0])]
             deliveries.append((route, route.deliver(selections, weights, bags, ids)))
-        return Call(features, deliveries, learning, any(h.weights_learn for h in headers))
+        weights_learn = any(header.weights_learn for header in headers)
+        tie = anchor(parameter for parameter in self.parameters if parameter.table in learning)
+        return Call(features, deliveries, learning, weights_learn, tie)
 
     def _check_ids(self, features: Sequence[Feature]) -> None:
         filled = [(f.ids, t) for f, t in zip(features, self.tables, strict=True) if f.ids.numel()]

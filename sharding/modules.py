@@ -78,6 +78,14 @@ class _ShardedLeaf(Sharded, nn.Module):
         if parameter_of(self).table in wanted:
             cast(Leaf, self).reset_parameters()
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and param is not self.weight:
+            raise ShardwrightError(
+                "the weight of a sharded table cannot be replaced: use load_state_dict, or set or "
+                "tie it before shard()"
+            )
+        super().register_parameter(name, param)
+
     def _fill_padding_idx_with_zero(self) -> None:
         if self.padding_idx is not None:
             table = parameter_of(self).table

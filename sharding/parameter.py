@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding import private
+from shardwright.sharding.anchor import anchor
 from shardwright.sharding.projection import project
 from shardwright.sharding.reduction import gradient_norms, scale_gradient
 from shardwright.sharding.table import Table
@@ -35,6 +36,23 @@ class TableParameter(ShardedTensor, nn.Parameter):
         elif value is not self._handle:
             self._refuse("setting its gradient")
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape != self.shape:
+            self._refuse("changing its shape")
+        if value is not self:
+            self.detach().copy_(value.detach())
+
+    def register_hook(self, hook: Any) -> NoReturn:
+        self._refuse("a hook on its gradient")
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> NoReturn:
+        self._refuse("a hook on its gradient")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         self._refuse("copying its module")
 
@@ -44,7 +62,10 @@ class TableParameter(ShardedTensor, nn.Parameter):
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
             if isinstance(weight := given["weight"], TableParameter):
                 return project(
-                    weight.table, given["input"], given.get("bias"), learns=weight.learns()
+                    weight.table,
+                    given["input"],
+                    given.get("bias"),
+                    anchor([weight] * weight.learns()),
                 )
         return super().__torch_function__(func, types, args, kwargs)
 

@@ -55,6 +55,8 @@ def plan(
     """
     if not 1 <= world_size <= MAX_RANKS:
         raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")
+    if batch_size is not None and batch_size < 1:
+        raise ShardwrightError(f"batch_size must be 1 or more, not {batch_size}")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     _, tables = discover(model)
     job = describe_job(model, tables, optimizer, sharding, world_size, batch_size)

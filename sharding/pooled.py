@@ -4,6 +4,7 @@ Gradients are divided by the number of ranks, as DistributedDataParallel does fo
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shardwright.sharding.anchor import wanted
 from shardwright.sharding.kernels import fbgemm, portable
 from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
 from shardwright.sharding.lookup import Call, Lookup, Options
@@ -50,7 +52,9 @@ class PooledLookup(Lookup):
     def __call__(self, read_input: Callable[[], Sequence[Feature]]) -> Tensor:
         call = self.begin(read_input)
         weights = [feature.weights for feature in call.features] if call.weights_learn else []
-        sums: Tensor = _Pool.apply(self, call, call.anchor(), *weights)
+        if weights:  # a rank whose own weights need no gradient must still help with the others'
+            weights.append(torch.empty(0, device="cpu", requires_grad=True))
+        sums: Tensor = _Pool.apply(self, call, call.anchor, *weights)
         if not any(self._means):
             return sums
         # A mean is over the whole bag, whose length only the rank that asked knows.
@@ -135,8 +139,9 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        records = ctx.lookup.record(ctx.call, gradient)
-        weights = ctx.lookup.weights_gradients(ctx.call, records) if ctx.call.weights_learn else []
+        call = ctx.call if wanted(ctx) else replace(ctx.call, learning=set())
+        records = ctx.lookup.record(call, gradient)
+        weights = [*ctx.lookup.weights_gradients(call, records), None] if call.weights_learn else []
         return None, None, None, *weights
 
 

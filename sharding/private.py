@@ -57,3 +57,13 @@ def has_hooks(weight: torch.Tensor) -> bool:
     """Whether anything waits for the gradient of `weight`."""
     hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return bool(hooks) or updated_in_backward(weight)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass under way will reach this node of the graph."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is the wrapper that torch.compile puts around a module."""
+    return "_orig_mod" in module._modules

@@ -11,18 +11,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwright.planner.plan import ShardPlan
+from shardwright.sharding.anchor import wanted
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.table import Table
 
 
-def project(table: Table, inputs: Tensor, bias: Tensor | None, *, learns: bool) -> Tensor:
+def project(table: Table, inputs: Tensor, bias: Tensor | None, anchor: Tensor) -> Tensor:
     """`inputs @ table.T + bias`. Collective."""
     device = inputs.device.type
     dtype, result = table.exact_dtype, table.dtype
     if torch.is_autocast_enabled(device):
         dtype = result = torch.get_autocast_dtype(device)
     with torch.autocast(device, enabled=False):
-        anchor = torch.empty(0, device="cpu", requires_grad=learns)
         flat = inputs.reshape(-1, table.dim).to(dtype)
         outputs: Tensor = _Projection.apply(table, anchor, flat, bias)
     return outputs.to(result).view(*inputs.shape[:-1], table.rows)
@@ -66,7 +66,7 @@ class _Projection(torch.autograd.Function):
             for place, part in _by_shard(message, places, len(gradient)):
                 part.copy_(gradient[:, slice(*place.rows)])
         arrived = ranks.exchange(message, at_source, at_owner)
-        learns, to_inputs = ctx.needs_input_grad[1], torch.zeros_like(everyones)
+        learns, to_inputs = wanted(ctx), torch.zeros_like(everyones)
         if learns:
             table.expect_gradient(dense=True)
         for place, part in _by_shard(arrived, [places[ranks.rank]], len(everyones)):

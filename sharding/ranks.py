@@ -118,7 +118,7 @@ class Ranks:
     def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
         """Overwrite the contiguous `tensor`, of any dtype, with that of rank `source`."""
         if self.size > 1 and tensor.numel():
-            dist.broadcast(tensor.view(-1).view(torch.uint8), source)
+            dist.broadcast(shared_memory.as_bytes(tensor), source)
         return tensor
 
     @contextmanager

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from shardwright.planner.errors import ShardwrightError, listing
 from shardwright.planner.plan import Plan, TablePlan
 from shardwright.planner.planning import make_plan
-from shardwright.sharding import private
-from shardwright.sharding.dense import materialise_dense, share_dense
+from shardwright.sharding import meta, private
+from shardwright.sharding.dense import share_dense
 from shardwright.sharding.discovery import FoundModule, FoundTable, discover
 from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.lookup import Options
@@ -58,6 +58,8 @@ def shard(
     present = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
     ranks = Ranks(next(present, None) or default_device())
     with ranks.failing_together():
+        if plan is not None and not isinstance(plan, Plan):
+            raise ShardwrightError(f"plan must be a Plan, as from Plan.from_json, not {plan!r:.80}")
         if plan is not None and sharding != "auto":
             raise ShardwrightError("give shard() a plan or a sharding, not both")
         if exchange_dtype not in (None, torch.float32, torch.bfloat16):
@@ -66,7 +68,7 @@ def shard(
         job = describe_job(model, found, optimizer, sharding, ranks.size)
         for dtype in {table.weight.dtype for table in found}:
             fbgemm.chosen(kernel, ranks.device, dtype)
-        materialise_dense(model, [table.weight for table in found], ranks.device)
+        to_reset = meta.materialise(model, [table.weight for table in found], ranks.device)
     _check_same(ranks, "model or table optimizer", repr(job))
     placements = _placements(plan or make_plan(job, detect_cluster(ranks)), found, ranks.size)
     _check_same(ranks, "plan", repr(placements))
@@ -78,16 +80,15 @@ def shard(
     ]
     allocate_shards(tables, ranks)
     on_meta = ranks.gather_json([table.weight.is_meta for table in found])[0]
-    undrawn = {table for table, meta in zip(tables, on_meta, strict=True) if meta}
+    undrawn = {table for table, empty in zip(tables, on_meta, strict=True) if empty}
     for source, table in zip(found, tables, strict=True):
         if table not in undrawn:
             _copy_from_first_rank(source.weight.detach(), table)
     _install(model, {id(f.weight): TableParameter(t) for f, t in zip(found, tables, strict=True)})
     for module in modules:
         _convert(module).connect(module.path, Options(kernel, exchange_dtype))
-    for module in modules:
-        if not module.inner:
-            cast(Sharded, module.module).draw(undrawn)
+    collected = {module.module for module in modules if module.inner}
+    meta.initialise(model, ranks.gather_json(to_reset)[0], undrawn, collected)
     share_dense(model, ranks)
     return model
 

@@ -73,7 +73,7 @@ class Mailboxes:
     def start(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Begin to send `outgoing[r]` to rank r and to fill `incoming[r]` from it. All are flat."""
         self.finish()
-        self._unfinished = self._turns(*([_bytes(t) for t in ts] for ts in (outgoing, incoming)))
+        self._unfinished = self._turns(*([as_bytes(t) for t in ts] for ts in (outgoing, incoming)))
         next(self._unfinished)
 
     def finish(self) -> None:
@@ -96,8 +96,12 @@ class Mailboxes:
             start = stop
 
 
-def _bytes(flat: Tensor) -> Tensor:
-    return flat.detach().view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor. One of a single value may have any stride."""
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    assert tensor.is_contiguous()
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def connect(

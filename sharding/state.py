@@ -6,14 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright.sharding import private
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.tensor import ShardedTensor
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module, with the prefix of its keys in the model without DDP wrappers."""
-    while isinstance(module, DistributedDataParallel):
-        module = module.module
+    """Every module, with the prefix of its keys without the wrappers of DDP and compile."""
+    while isinstance(module, DistributedDataParallel) or private.is_compiled(module):
+        module = next(module.children())
     yield prefix, module
     for name, child in module.named_children():
         yield from walk(child, f"{prefix}{name}.")

@@ -144,8 +144,9 @@ class ShardedTensor(Tensor):
     def _refuse(self, what: str) -> NoReturn:
         raise ShardwrightError(
             f"table '{self.table.name}' is sharded, so {what} is not possible. Call its module to "
-            "look rows up, or full_state_dict(model) for the whole table. Set dtype and device "
-            "before shard(), and give torch's optimizers dense_parameters(model)."
+            "look rows up, full_state_dict for the whole table, or save_checkpoint to save. Set "
+            "dtype and device before shard(). Give torch's optimizers dense_parameters(model), and "
+            "DistributedDataParallel the model that shard() was given, not one around it."
         )
 
 

@@ -25,7 +25,7 @@ class UnpooledLookup(Lookup):
     def __call__(self, read_ids: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, ...]:
         # To the routes, a rank's ids for a feature are one bag.
         call = self.begin(lambda: [Feature(i, i.new_tensor([len(i)]), None) for i in read_ids()])
-        vectors: tuple[Tensor, ...] = _Fetch.apply(self, call, call.anchor())
+        vectors: tuple[Tensor, ...] = _Fetch.apply(self, call, call.anchor)
         return vectors
 
     def fetch(self, call: Call) -> tuple[Tensor, ...]:

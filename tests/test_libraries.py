@@ -40,6 +40,11 @@ def test_ddp_ignore_list_and_group_timeout(pool):
     assert pool.run(2, hidden_from_ddp)[1] == (0, 1, workers.TIMEOUT)
 
 
+def test_the_wrapper_of_compile_is_known():
+    module = torch.nn.Linear(1, 1)
+    assert private.is_compiled(torch.compile(module)) and not private.is_compiled(module)
+
+
 def test_multi_tensor_ops():
     values, overflow = [torch.tensor([2.0]), torch.tensor([float("inf")])], torch.zeros(1)
     private.foreach("mul_")(values, 3)

@@ -238,7 +238,8 @@ def test_a_plan_edited_by_hand_is_used_if_it_fits(tmp_path):
 
 WORKLOADS = {
     "a.json": '{"tables": [{"name": "007", "rows": 1e6, "dim": 8, "pooling": 2.5, "ranks": [0]}]}',
-    "a.yaml": "tables:\n- name: 007\n  rows: 1_000_000\n  dim: 8\n  pooling: 2.5\n  ranks: 0",
+    "a.yaml": "a: &a {dim: 8, pooling: 2.5}\ntables:\n"
+    "- {<<: *a, name: 007, rows: 1_000_000, ranks: 0, group: null}",
     "a.csv": "\ufeffTitle\r\nName; Rows;DIM;pooling;ranks;\r\n007;1 000 000;8;2,5;0;\r\n;;;\r\n",
 }
 

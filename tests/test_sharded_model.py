@@ -97,6 +97,55 @@ def test_no_tables_give_an_optimizer_that_still_steps():
     assert optimizer.state_dict()["state"] == {}
 
 
+def cycle_momentum(model):
+    optimizer = sw.get_fused_optimizers(model)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    model(IDS).backward()
+    optimizer.step()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(1000, 4), nn.Linear(4, 1000)
+        self.bags = nn.EmbeddingBag(1000, 4, mode="sum")
+        self.head.weight = self.words.weight
+        self.register_buffer("graph", torch.eye(2, device="cpu").to_sparse(), persistent=False)
+        self.register_buffer("ones", torch.ones(1, device="cpu").expand(3), persistent=False)
+
+    def reset_parameters(self):
+        nn.init.normal_(self.bags.weight, std=0.01)
+
+
+def partial_backward_passes(rank, size, sharding):
+    with torch.device("meta"):
+        model = Tied()
+    state = sw.full_state_dict(sw.shard(model, optimizer=SGD, sharding=sharding))
+    assert [float(state[f"{name}.weight"].std()) for name in ("words", "bags")] == pytest.approx(
+        [1, 0.01], rel=0.1
+    )
+    plain = Tied()
+    plain.load_state_dict(state)
+    plain.bags.weight.data = torch.ones(1000, 4)
+    model.bags.weight.data = torch.ones(1000, 4)
+    tables = [plain.words.weight, plain.bags.weight]
+    for each, optimizer in (
+        (model, sw.get_fused_optimizers(model)),
+        (plain, torch.optim.SGD(tables, lr=0.1)),
+    ):
+        weights, vectors = torch.ones(2, 3, requires_grad=True), each.words(IDS)
+        loss = each.head(vectors).square().mean() + each.bags(IDS, None, weights).sum()
+        torch.autograd.grad(loss, [vectors, weights], retain_graph=True)  # this must record nothing
+        loss.backward(inputs=list(each.parameters()))
+        optimizer.step()
+    assert_same_state(sw.full_state_dict(model), plain.state_dict())
+
+
+@pytest.mark.parametrize("sharding", KINDS)
+def test_a_parents_reset_and_partial_backward_passes(pool, sharding):
+    pool.run(2, partial_backward_passes, sharding)
+
+
 def bad_input_on_one_rank(rank, size, sharding):
     model = sw.shard(Towers(), optimizer=SGD, sharding=sharding)
     for bad in (10, -1):
@@ -139,6 +188,15 @@ def test_bad_input_on_one_rank_is_an_error_on_all(pool, sharding):
             lambda m: sw.shard(Towers(), optimizer={"left": SGD}),
             r"no entry for the tables deep\.0\.0",
         ),
+        (
+            lambda m: setattr(m.left, "weight", nn.Parameter(torch.ones(10, 4))),
+            "cannot be replaced",
+        ),
+        (lambda m: m.left.weight.register_hook(print), "a hook on its gradient"),
+        (lambda m: sw.clip_grad_norm_(m.parameters(), 1), "takes the model"),
+        (lambda m: sw.shard(nn.LazyLinear(2), optimizer=SGD), "lazy module"),
+        (lambda m: sw.shard(Towers(), optimizer=SGD, plan="plan.json"), "must be a Plan"),
+        (lambda m: cycle_momentum(m), "cycle_momentum=False"),
         (lambda m: sw.TableOptimizer("sgd", lr=1, eps=1), "no setting 'eps'"),
         (lambda m: sw.TableOptimizer("sgd", lr=-1), "lr must be"),
     ],

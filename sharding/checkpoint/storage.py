@@ -25,6 +25,7 @@ from torch.futures import Future
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import DamageError
 from shardwright.sharding.checkpoint.pieces import Pieces
+from shardwright.sharding.shared_memory import as_bytes
 
 Chunk = dict[str, Any]  # file, at, start, shape, digest
 
@@ -73,11 +74,7 @@ def _done(result: Any) -> Future[Any]:
 
 
 def _raw(tensor: Tensor) -> memoryview:
-    return (
-        tensor.view(-1).view(torch.uint8).numpy().data
-        if tensor.numel()
-        else memoryview(bytearray())
-    )
+    return as_bytes(tensor).numpy().data
 
 
 class _OwnPartPlanner(dcp.DefaultSavePlanner):

@@ -21,6 +21,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     Dense gradients must agree between ranks already, as DistributedDataParallel leaves them.
     Returns the norm before clipping.
     """
+    if not isinstance(model, nn.Module):
+        raise ShardwrightError("clip_grad_norm_ takes the model, not its parameters")
     if not (max_norm >= 0 and norm_type > 0):
         raise ShardwrightError(f"cannot clip to max_norm={max_norm} with norm_type={norm_type}")
     if "torchrec" in sys.modules:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
 from shardwright.sharding.optim.rules import RULES, rate
@@ -22,6 +23,11 @@ def step_tables(tables: Sequence[Table]) -> None:
     by_rule: dict[str, list[Table]] = {}
     for table in tables:
         if table.has_gradient and table.optimizer is not None:
+            if table.group.get("momentum") and "momentum_buffer" not in table.state_layout():
+                raise ShardwrightError(
+                    f"table '{table.name}' has been given a momentum, but no state for it. Pass "
+                    "momentum= to its TableOptimizer, or cycle_momentum=False to the scheduler."
+                )
             table.steps += 1
             by_rule.setdefault(table.optimizer.name, []).append(table)
     reduce_replicated(tables)
