@@ -25,19 +25,21 @@ CASES = {
         (1, f"{BERT} model.size=base train.batch_size=4"),
         (1, f"{KAGGLE} train.batch_size=100000 model.top=[256,256]"),
         (2, f"{BERT} planner.sharding=row_wise train.batch_size=256 data.sequence_length=128"),
-    ],
-    "unseen": [
-        (4, "+experiment=bench_kaggle"),
-        (1, f"{KAGGLE} optim.tables.name=adagrad kernel=portable"),
-        (2, f"{KAGGLE} optim.tables.name=sgd planner.sharding=replicated"),
         (4, f"{TERABYTE} optim.tables.name=lamb planner.sharding=column_wise"),
         (2, f"{TERABYTE} {BF16} planner.sharding=table_wise train.exchange_precision=bf16"),
         (2, f"{TERABYTE} train.precision=fp16 train.clip_norm=1 optim.dense.name=lamb"),
         (4, f"{MULTIHOT} planner.sharding=row_wise"),
+        (2, f"{BERT} model.size=base train.batch_size=8 train.accumulation_steps=2"),
+    ],
+    "unseen": [
+        (2, f"{KAGGLE} optim.tables.name=adam planner.sharding=grid model.dim=24"),
+        (1, f"{KAGGLE} optim.tables.name=adagrad train.precision=fp16"),
+        (4, f"{KAGGLE} optim.tables.name=sgd planner.sharding=row_wise {BF16}"),
+        (2, f"{MULTIHOT} optim.tables.name=lamb planner.sharding=column_wise model.dim=64"),
+        (2, f"{TERABYTE} planner.sharding=replicated model.top=[256]"),
         (4, f"{KAGGLE} train.batch_size=80000 model.top=[1024,128]"),
         (2, f"{BERT} planner.sharding=table_wise train.batch_size=192 data.sequence_length=96"),
-        (4, f"{BERT} train.precision=bf16 train.batch_size=256"),
-        (2, f"{BERT} model.size=base train.batch_size=8 train.accumulation_steps=2"),
+        (1, f"{BERT} data.sequence_length=32 data.vocabulary_size=4000"),
     ],
 }
 

@@ -23,7 +23,7 @@ ITEMS = (
     "runtime",
 )
 
-_HOLES, _MAPPED_FROM = 5, 2**25
+_MAPPED_FROM = 2**25
 
 
 class ShardMemory(NamedTuple):
@@ -70,7 +70,7 @@ def source_memory(job: Job, world_size: int, shard: Traffic) -> int:
         return 0
     sent = 8 * shard.ids + shard.vectors * (8 + job.wire_bytes * shard.width * (world_size > 1))
     if shard.rows < shard.table.rows:  # the ids, sorted by stripe, and where each came from
-        sent += 32 * shard.ids
+        sent += 64 * shard.ids
     sent += 4 * shard.projected * shard.rows
     return int(sent / job.accumulation_steps / world_size)
 
@@ -85,9 +85,11 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     mailboxes = 0
     if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
         mailboxes = 4 * (world_size - 1) * mailbox_bytes(world_size)
-    # Logits vary in size from step to step, and leave holes in the heap unless they are mapped.
-    logits = (4 * samples * table.projected * table.rows for table in job.tables)
-    holes = sum(_HOLES * size for size in logits if size < _MAPPED_FROM)
+    # Blocks too small to be mapped leave holes in the heap, logits most, since their size varies.
+    blocks = [(5, 4 * samples * table.projected * table.rows) for table in job.tables]
+    blocks.append((2.5, 4 * samples * outputs))
+    on_heap = cluster.hardware.device == "cpu"
+    holes = sum(copies * size for copies, size in blocks if on_heap and size < _MAPPED_FROM)
     bucket = job.dense.bucket_bytes if world_size > 1 else 0
     return {
         "exchange_buffers": mailboxes,
