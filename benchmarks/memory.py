@@ -29,6 +29,8 @@ CASES = {
         (2, f"{TERABYTE} {BF16} planner.sharding=table_wise train.exchange_precision=bf16"),
         (2, f"{TERABYTE} train.precision=fp16 train.clip_norm=1 optim.dense.name=lamb"),
         (4, f"{MULTIHOT} planner.sharding=row_wise"),
+        (4, f"{KAGGLE} train.batch_size=80000 model.top=[1024,128]"),
+        (2, f"{BERT} planner.sharding=table_wise train.batch_size=192 data.sequence_length=96"),
         (2, f"{BERT} model.size=base train.batch_size=8 train.accumulation_steps=2"),
     ],
     "unseen": [
@@ -37,8 +39,8 @@ CASES = {
         (4, f"{KAGGLE} optim.tables.name=sgd planner.sharding=row_wise {BF16}"),
         (2, f"{MULTIHOT} optim.tables.name=lamb planner.sharding=column_wise model.dim=64"),
         (2, f"{TERABYTE} planner.sharding=replicated model.top=[256]"),
-        (4, f"{KAGGLE} train.batch_size=80000 model.top=[1024,128]"),
-        (2, f"{BERT} planner.sharding=table_wise train.batch_size=192 data.sequence_length=96"),
+        (2, f"{KAGGLE} train.batch_size=50000 model.bottom=[128] model.dim=32"),
+        (2, f"{BERT} planner.sharding=column_wise train.batch_size=160 data.sequence_length=80"),
         (1, f"{BERT} data.sequence_length=32 data.vocabulary_size=4000"),
     ],
 }

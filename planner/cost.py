@@ -7,6 +7,7 @@ from shardwright.planner.traffic import Traffic
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
 _CALLS_TO_COALESCE, _CALLS_A_LANE, _CALLS_TO_STRIPE = 30, 4, 16
+_CALLS_A_PASS = 600  # what a forward and backward pass costs however small the model is
 
 
 class CostModel:
@@ -69,6 +70,7 @@ class CostModel:
         job, speed = self._job, self._speed
         seconds = job.batch_size / self._ranks * job.dense.flops / speed.flops
         seconds += 8 * 4 * job.dense.parameters / speed.memory_bandwidth
+        seconds += _CALLS_A_PASS * job.accumulation_steps * speed.call_seconds
         if self._ranks > 1:
             latency = speed.host_latency if self._one_host else speed.network_latency
             seconds += self._sum_seconds(4 * job.dense.parameters)

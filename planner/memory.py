@@ -55,8 +55,9 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     buffers = 16 * ids + 24 * vectors + (travels if table.pooled else 3) * vectors * vector
     if passes > 1:  # one pass's gradient is still held while the next one's arrives
         buffers += 8 * ids + 16 * vectors + vectors * vector
-    # Three sets of logits are alive at once. One counts as activations, and one at each source.
-    buffers += (1 + shard.replicated) * 4 * shard.projected / passes * shard.rows
+    # Every rank has three sets of its own logits alive at once: two count as activations, and one
+    # here or at the source. An owner's share of everyone's is there for only a part of that time.
+    buffers += (4 if shard.replicated else 2) * shard.projected / passes * shard.rows
     gradient = 0 if shard.fused else int(shard.touched * (vector + 8))
     # Parts of the sum wait to be merged: those of each pass, or of each copy.
     merges = not table.projected and (passes > 1 or shard.replicated)
@@ -86,10 +87,11 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
         mailboxes = 4 * (world_size - 1) * mailbox_bytes(world_size)
     # Blocks too small to be mapped leave holes in the heap, logits most, since their size varies.
-    blocks = [(5, 4 * samples * table.projected * table.rows) for table in job.tables]
-    blocks.append((2.5, 4 * samples * outputs))
+    # Once the outputs are half the size that is mapped, the wider layers' blocks are mapped.
+    blocks = [(5, 4 * samples * table.projected * table.rows, _MAPPED_FROM) for table in job.tables]
+    blocks.append((2.5, 4 * samples * outputs, _MAPPED_FROM // 2))
     on_heap = cluster.hardware.device == "cpu"
-    holes = sum(copies * size for copies, size in blocks if on_heap and size < _MAPPED_FROM)
+    holes = sum(copies * size for copies, size, limit in blocks if on_heap and size < limit)
     bucket = job.dense.bucket_bytes if world_size > 1 else 0
     return {
         "exchange_buffers": mailboxes,

@@ -108,7 +108,7 @@ def _dense(architecture: dict[str, Any], length: int, masked: int) -> DenseModel
         saved += 2 * hidden
     if architecture["attention_probs_dropout_prob"]:
         saved += 3 * architecture["num_attention_heads"] * length
-    values = length * (layers * saved + 4 * hidden) * _FRAGMENTATION + masked * rows
+    values = length * (layers * saved + 4 * hidden) * _FRAGMENTATION + 2 * masked * rows
     return DenseModel(
         parameters=layers * (matrices + 9 * hidden + inner) + heads,
         activation_bytes=4 * values,
