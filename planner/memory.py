@@ -88,7 +88,9 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         mailboxes = 4 * (world_size - 1) * mailbox_bytes(world_size)
     # Blocks too small to be mapped leave holes in the heap, logits most, since their size varies.
     # Once the outputs are half the size that is mapped, the wider layers' blocks are mapped.
-    blocks = [(5, 4 * samples * table.projected * table.rows, _MAPPED_FROM) for table in job.tables]
+    blocks = [
+        (5.0, 4 * samples * table.projected * table.rows, _MAPPED_FROM) for table in job.tables
+    ]
     blocks.append((2.5, 4 * samples * outputs, _MAPPED_FROM // 2))
     on_heap = cluster.hardware.device == "cpu"
     holes = sum(copies * size for copies, size, limit in blocks if on_heap and size < limit)

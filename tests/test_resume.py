@@ -152,6 +152,12 @@ def test_a_changed_run_is_refused_and_a_longer_one_is_not(pool, finished):
     assert set(saved_steps(folder)) == {40, summary(folder)["best_step"]}
 
 
+def test_a_run_that_reached_its_target_goes_on_to_a_higher_one(pool, tmp_path):
+    for target, steps in ((0.01, 1), (0.01, 1), (0.99, 15)):
+        pool.run(1, run, [*SMALL, *LONGER, f"train.target={target}", f"run_dir={tmp_path}"])
+        assert summary(tmp_path)["steps"] == steps
+
+
 def test_changed_data_and_warm_starts(pool, tmp_path):
     rows = "y,id\n" + "0,a\n1,b\n1,c\n" * 7
     (tmp_path / "a.csv").write_text(rows)

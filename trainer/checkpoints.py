@@ -81,6 +81,8 @@ class Checkpoints:
         state: dict[str, Any] = {"model": trainer.model, "optimizer": trainer.optimizer}
         load(path, state | {"scaler": trainer.scaler} if scaled else state, self._ranks)
         position = Position(**facts["position"])
+        if facts["config"]["train"]["target"] != self._config.train.target:
+            position.reached_seconds = None
         trainer.scheduler.last_epoch = position.step
         for group, own, factor in zip(
             trainer.optimizer.param_groups, settings, trainer.scheduler.lr_lambdas, strict=True
