@@ -4,7 +4,7 @@ This uses Hydra's compose API and not `@hydra.main`, which would make a folder f
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
 from typing import Any
@@ -125,11 +125,11 @@ def _unknown_key(key: str) -> ShardwrightError:
     folder = resources.files("shardwright.conf")
     common = yaml.safe_load(folder.joinpath("config.yaml").read_text())
     del common["defaults"]
-    homes: dict[str, list[str]] = {known: [] for known in (*_keys(common), *GROUPS)}
+    homes: dict[str, list[str]] = {known: [] for known in (*flat_fields(common), *GROUPS)}
     for group in ("data", "model"):
         for option in options(group):
             fields = yaml.safe_load(folder.joinpath(group, f"{option}.yaml").read_text())
-            for known in _keys(fields.get(group, fields), f"{group}."):
+            for known in flat_fields(fields.get(group, fields), f"{group}."):
                 homes.setdefault(known, []).append(f"{group}={option}")
     if homes.get(key):
         return ShardwrightError(f"{key} applies only with {' or '.join(homes[key])}")
@@ -138,10 +138,12 @@ def _unknown_key(key: str) -> ShardwrightError:
     return ShardwrightError(f"unknown key '{key}'. {advice}")
 
 
-def _keys(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def flat_fields(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested fields by their dotted keys. An empty mapping counts as a value."""
+    flat: dict[str, Any] = {}
     for name, value in fields.items():
-        yield from (
-            _keys(value, f"{prefix}{name}.")
-            if value and isinstance(value, dict)
-            else [prefix + name]
-        )
+        if value and isinstance(value, dict):
+            flat |= flat_fields(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat

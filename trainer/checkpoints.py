@@ -15,7 +15,7 @@ from shardwright.sharding.checkpoint.manifest import DAMAGED
 from shardwright.sharding.checkpoint.saving import Saving
 from shardwright.trainer import identity
 from shardwright.trainer.loop import Trainer
-from shardwright.trainer.saved_runs import run_facts, saved_steps
+from shardwright.trainer.saved_runs import run_facts, saved_steps, step_folder
 from shardwright.trainer.setup import Setup
 
 
@@ -50,7 +50,7 @@ class Checkpoints:
         steps = self._ranks.gather_json(list(saved_steps(self._run)))[0]
         damaged: dict[Path, ShardwrightError] = {}
         for step in reversed(steps):
-            path = self._run / "checkpoints" / f"step_{step:08d}"
+            path = step_folder(self._run, step)
             try:
                 position = self._load(path)
             except ShardwrightError as error:
@@ -103,7 +103,7 @@ class Checkpoints:
         state = {
             name: getattr(trainer, name) for name in ("model", "optimizer", "scheduler", "scaler")
         }
-        path = self._run / "checkpoints" / f"step_{position.step:08d}"
+        path = step_folder(self._run, position.step)
         saving = Saving(
             path,
             state | {"run": json.dumps(facts)},

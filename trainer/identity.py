@@ -1,10 +1,9 @@
 """What must stay the same for a run to be resumed."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwright.conf.compose import to_fields
+from shardwright.conf.compose import flat_fields, to_fields
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError, listing
 from shardwright.trainer.setup import Setup
@@ -25,7 +24,7 @@ _FREE = ("data.path", "data.eval_path", "data.cache_dir", "model.dropout")
 
 
 def check_same_run(facts: dict[str, Any], config: Config, setup: Setup, run: Path) -> None:
-    saved, now = dict(_flat(facts["config"])), dict(_flat(to_fields(config)))
+    saved, now = flat_fields(facts["config"]), flat_fields(to_fields(config))
     changes = [
         f"{key} was {saved[key]} and is now {value}"
         for key, value in now.items()
@@ -37,13 +36,4 @@ def check_same_run(facts: dict[str, Any], config: Config, setup: Setup, run: Pat
         raise ShardwrightError(
             f"cannot resume {run}: {listing(changes)}. Undo that, or choose a new run_dir, where "
             f"checkpoint.warm_start={run} starts from these weights."
-        )
-
-
-def _flat(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        yield from (
-            _flat(value, f"{prefix}{name}.")
-            if isinstance(value, dict)
-            else [(prefix + name, value)]
         )

@@ -9,6 +9,10 @@ from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import read_manifest
 
 
+def step_folder(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:08d}"
+
+
 def saved_steps(run: Path) -> dict[int, Path]:
     """The complete checkpoints of a run folder, oldest first."""
     found = (

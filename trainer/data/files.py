@@ -17,6 +17,7 @@ import xxhash
 from filelock import FileLock
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding.checkpoint.manifest import file_digest
 
 _REFUSED = 3  # the exit status of a child that met bad input
 
@@ -82,7 +83,7 @@ def reuse_request(reuse: Reuse | None) -> dict[str, Any]:
     """For `prepared`. The assets' content is a part of it, since their folder may be reused."""
     if reuse is None:
         return {}
-    digests = [xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in assets_of(reuse.assets)]
+    digests = [file_digest(file) for file in assets_of(reuse.assets)]
     return {"assets": str(reuse.assets.resolve()), "digests": digests, "scoring": reuse.scoring}
 
 
