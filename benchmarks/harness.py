@@ -1,5 +1,6 @@
 """Runs the trainer or a peer under torchrun, and reads step times from the run folder."""
 
+import contextlib
 import json
 import platform
 import re
@@ -68,6 +69,15 @@ def step_with_spread(runs: list[Run]) -> str:
 
 def peak_mib(runs: list[Run]) -> str:
     return f"{max(max(one.summary['peak_rss_bytes']) for one in runs) / 2**20:,.0f}"
+
+
+def memory_of(job: psutil.Process) -> int:
+    """Resident bytes of a process and all that it has started."""
+    total = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in (job, *job.children(recursive=True)):
+            total += process.memory_info().rss
+    return total
 
 
 def print_host() -> None:

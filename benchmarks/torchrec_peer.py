@@ -43,7 +43,7 @@ def main() -> None:
     batches = []
     for step in range(config.train.max_steps):
         labels, numeric, ids, lengths = map(
-            torch.from_numpy, data.take(part(order.batch(step)[1], rank, size))
+            torch.from_numpy, data.take(part(order.batch(step)[1], rank, size))[:4]
         )
         batches.append(
             (labels, numeric, torchrec.KeyedJaggedTensor(names, ids, lengths=lengths.view(-1)))

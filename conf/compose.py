@@ -22,6 +22,7 @@ from shardwright.planner.job import SAMPLES_PER_RANK
 
 GROUPS = ("data", "model", "experiment")
 
+_OPEN_KEYS = r"(optim\.per_table|planner\.constraints|checkpoint\.tables|data\.per_column)\..+"
 _CONFIG = TypeAdapter(Config)
 
 
@@ -120,8 +121,10 @@ def _cause(error: Exception) -> str:
 
 
 def _unknown_key(key: str) -> ShardwrightError:
-    if re.fullmatch(r"(optim\.per_table|planner\.constraints|checkpoint\.tables)\.[^.]+", key):
-        return ShardwrightError(f"a table's own settings are added with a plus: +{key}=...")
+    if re.fullmatch(_OPEN_KEYS, key):
+        return ShardwrightError(
+            f"a table's or column's own settings are added with a plus: +{key}=..."
+        )
     folder = resources.files("shardwright.conf")
     common = yaml.safe_load(folder.joinpath("config.yaml").read_text())
     del common["defaults"]
@@ -129,6 +132,8 @@ def _unknown_key(key: str) -> ShardwrightError:
     for group in ("data", "model"):
         for option in options(group):
             fields = yaml.safe_load(folder.joinpath(group, f"{option}.yaml").read_text())
+            if "name" not in fields.get(group, fields):  # a variant of another option
+                continue
             for known in flat_fields(fields.get(group, fields), f"{group}."):
                 homes.setdefault(known, []).append(f"{group}={option}")
     if homes.get(key):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 from shardwright.planner.constraints import Constraint, as_list
 from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS
+from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS, Eviction
 from shardwright.planner.sizes import parse_size
 
 Count = Annotated[int, Field(ge=1, le=2**48)]
@@ -17,6 +17,10 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 TableRule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "lamb"]
+IdKind = Literal["vocabulary", "hash", "identity", "dynamic"]
+Transform = Literal["log", "sqrt", "none"]
+Rows = Annotated[int, Field(ge=1, le=MAX_ROWS)]
+Text = Annotated[str, Field(min_length=1)]
 WorldSize = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 
 
@@ -26,7 +30,7 @@ class SyntheticData:
     rows: Count
     eval_fraction: Fraction
     numeric_features: Annotated[int, Field(ge=0, le=10_000)]
-    table_rows: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_ROWS)], ...], Field(min_length=1)]
+    table_rows: Annotated[tuple[Rows, ...], Field(min_length=1)]
     max_table_rows: Count | None
     ids_per_sample: Annotated[
         tuple[Annotated[int, Field(ge=1, le=MAX_POOLING)], ...], BeforeValidator(as_list)
@@ -42,20 +46,58 @@ class FileData:
 
 
 @dataclass(frozen=True)
-class TableData(FileData):
-    name: Literal["table"]
-    min_count: Count
-    label: str
-    categorical: Columns
-    multi_valued: Columns
-    numeric: Columns
-    value_separator: Annotated[str, Field(min_length=1)]
+class ColumnException:
+    """What is not given comes from the `data` key of the same name."""
+
+    ids: IdKind | None = None
+    min_count: Count | None = None
+    max_table_rows: Rows | None = None
+    eviction: Eviction | None = None
+    table: Text | None = None  # columns that name the same table share it
+    value_separator: Text | None = None
+    transform: Transform | None = None
+    buckets: (
+        Annotated[int, Field(ge=2, le=2**16)]
+        | Annotated[tuple[float, ...], Field(min_length=1)]
+        | None
+    ) = None
 
 
 @dataclass(frozen=True)
-class CriteoData(FileData):
-    name: Literal["criteo"]
+class ClickFiles(FileData):
+    name: Literal["table", "criteo", "avazu"]
+    ids: IdKind
     min_count: Count
+    max_table_rows: Rows | None
+    eviction: Eviction | None
+    transform: Transform
+    per_column: dict[str, ColumnException]
+    skip_malformed: bool
+
+
+@dataclass(frozen=True)
+class TableData(ClickFiles):
+    name: Literal["table"]
+    label: str
+    label_threshold: float | None
+    weight: Text | None
+    categorical: Columns
+    multi_valued: Columns
+    numeric: Columns
+    ignore: Columns
+    columns: Columns
+    separator: Annotated[Text, BeforeValidator(lambda text: "\t" if text == "\\t" else text)] | None
+    value_separator: Text
+
+
+@dataclass(frozen=True)
+class PublicData(ClickFiles):
+    """A data set whose columns are known."""
+
+    name: Literal["criteo", "avazu"]
+
+
+AnyClickFiles = Annotated[TableData | PublicData, Field(discriminator="name")]
 
 
 @dataclass(frozen=True)
@@ -76,13 +118,24 @@ class BertModel:
 
 
 @dataclass(frozen=True)
-class DlrmModel:
-    name: Literal["dlrm"]
+class ClickModel:
     dim: Width
     bottom: tuple[Width, ...]
     top: tuple[Width, ...]
     pooling: Literal["sum", "mean"]
     init_std: Amount
+
+
+@dataclass(frozen=True)
+class DlrmModel(ClickModel):
+    name: Literal["dlrm"]
+
+
+@dataclass(frozen=True)
+class Dcnv2Model(ClickModel):
+    name: Literal["dcnv2"]
+    cross_layers: Annotated[int, Field(ge=1, le=100)]
+    cross_rank: Width
 
 
 @dataclass(frozen=True)
@@ -208,8 +261,8 @@ class Config:
     kernel: Literal["auto", "fbgemm", "portable"]
     runtime: Literal["native", "torchrec"]
     output: Literal["text", "json", "html"]
-    data: Annotated[SyntheticData | TableData | CriteoData | TextData, Field(discriminator="name")]
-    model: Annotated[DlrmModel | BertModel, Field(discriminator="name")]
+    data: Annotated[SyntheticData | TableData | PublicData | TextData, Field(discriminator="name")]
+    model: Annotated[DlrmModel | Dcnv2Model | BertModel, Field(discriminator="name")]
     train: Train
     optim: Optim
     checkpoint: CheckpointConfig

@@ -12,6 +12,7 @@ from shardwright.planner.errors import ShardwrightError, suggest
 COMMANDS = {
     "train": "train a model, on cluster.world_size ranks of this host",
     "plan": "say what each rank will hold, without starting any",
+    "prepare": "turn raw files into the form that training reads, and describe them",
     "calibrate": "measure this cluster's speeds for the planner",
     "evaluate": "score a run's checkpoint on labelled rows",
     "predict": "write a score for each row of a file",

@@ -11,16 +11,17 @@ from shardwright.launch.arguments import read_config
 from shardwright.planner.errors import ShardwrightError
 
 
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "MASTER_ADDR" in os.environ
+
+
 def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> int:
     """`work` is module:function, which takes the config and the ranks, and returns the status.
 
     It is imported late, since torch takes seconds and --help or a mistyped key should not.
     """
-    launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
-    store = None
-    os.environ.setdefault(
-        "TORCH_CPP_LOG_LEVEL", "ERROR"
-    )  # else a lost rank costs a C++ stack trace
+    launched, store = under_torchrun(), None
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # else a lost rank prints a C++ stack
     try:
         if launched:
             from shardwright.trainer.devices import open_store
@@ -61,4 +62,4 @@ def _ranks_to_start(config: Config) -> int:
     from shardwright.trainer.models.catalogue import open_setup
     from shardwright.trainer.planning import world_size_of
 
-    return world_size_of(config, lambda: open_setup(config))
+    return world_size_of(config, lambda: open_setup(config, quiet=True))

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from shardwright.planner.errors import ShardwrightError, suggest
 
 Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
+Eviction = Literal["lru", "lfu"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 MAX_ROWS = 2**40
@@ -48,6 +49,14 @@ class Skew:
     rows: int
     growth: float
     hottest: float  # the most frequent id's share
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """Of a table that gives rows to keys as they come."""
+
+    admit_after: int = 1  # sightings
+    eviction: Eviction | None = None
 
 
 @dataclass(frozen=True)

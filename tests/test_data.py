@@ -1,33 +1,44 @@
-"""Reading files, and the order of rows."""
+"""Reading table files, and turning their columns into features."""
 
 import gzip
+import json
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data.encode import encode
-from shardwright.trainer.data.order import Order
-from shardwright.trainer.data.prepared import PreparedClicks, Recipe, open_files
-from shardwright.trainer.data.synthetic import SyntheticClicks
+from shardwright.trainer.data import fitting, prepared
+from shardwright.trainer.data.formats import lines
+from shardwright.trainer.data.keys import keys_of
+from shardwright.trainer.data.prepared import open_files
+from shardwright.trainer.data.writing import read_vocabulary
+from shardwright.trainer.shipping import standalone
+from tests.preparing import all_rows, prepare
 
 CLEAN = "label,user id,tags,price\n1,007,a|b,1.5\n0,7,,\n0,café,b,-2\n1,007,c|a|b,30\n1,new,z|a,4\n"
-RECIPE = Recipe("label", ("price",), ("user id",), ("tags",), "|", False, 1, 0.2)
+ROLES = {"numeric": ["price"], "categorical": ["user id"], "multi_valued": ["tags"]}
+JSON_LINES = "\n".join(
+    map(
+        json.dumps,
+        [
+            {"label": True, "user id": "007", "tags": ["a", "b"], "price": 1.5},
+            {"user id": 7, "label": 0, "tags": None, "more": {"a": [1]}},
+            {"label": 0, "user id": "café", "tags": ["b"], "price": "-2"},
+            {"label": 1, "user id": "007", "tags": ["c", "a", "b"], "price": 30},
+            {"label": 1, "user id": "new", "tags": ["z", "a"], "price": 4},
+        ],
+    )
+)
 
 
-def read(folder, content, recipe=RECIPE):
-    """The prepared data of one file, encoded in this process."""
-    output = folder / f"prepared{len(list(folder.iterdir()))}"
-    output.mkdir()
-    (folder / "input").write_bytes(content.encode() if isinstance(content, str) else content)
-    encode({"recipe": vars(recipe), "train_files": 1}, [folder / "input"], output)
-    data = PreparedClicks(output)
-    return data.shape, data.take(np.arange(data.shape.train_rows + data.shape.eval_rows))
+def read(folder, content, **keys):
+    data = prepare(folder, content, **{"label": "label", "eval_fraction": 0.2, **ROLES} | keys)
+    return data.shape, all_rows(data)
 
 
 def parquet():
@@ -43,7 +54,7 @@ def parquet():
 
 
 def test_values(tmp_path):
-    shape, (labels, numeric, ids, lengths) = read(tmp_path, CLEAN)
+    shape, (labels, numeric, ids, lengths, _) = read(tmp_path, CLEAN)
     assert (shape.train_rows, shape.eval_rows) == (4, 1)
     assert [feature.rows for feature in shape.features] == [4, 4]  # nothing from the last row
     assert labels.tolist() == [1, 0, 0, 1, 1]
@@ -69,6 +80,12 @@ VARIANTS = {
     "blank rows": CLEAN.replace("\n0,7", "\n\n,,,\n  \n0,7"),
     "quotes and spaces": CLEAN.replace("007", '"007"').replace(",b,", ", b ,"),
     "words": CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,", "\nfalse,").replace(",,", ",,NA"),
+    "json lines": JSON_LINES,
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "double colons": CLEAN.replace(",", "::"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "minus one": CLEAN.replace("\n0,", "\n-1,"),
+    "pandas": "," + CLEAN.strip().replace("\n", "\n9,").replace(",7,", ",7.0,"),
     "no last newline": CLEAN.strip(),
 }
 
@@ -89,9 +106,9 @@ def test_ordinary_files_read_like_the_clean_one(variant, tmp_path):
             CLEAN.replace("tags", "tag"),
             "data.multi_valued: .* no column 'tags'. Did you mean 'tag'",
         ),
-        (CLEAN.replace("\n0,7", "\n0.5,7"), "data row 2: 'label' is '0.5', not 0 or 1"),
-        (CLEAN.replace("\n0,7", "\n,7"), "data row 2: 'label' is empty"),
-        (CLEAN.replace("30", "$30"), r"data row 4: 'price' is '\$30', not a number"),
+        (CLEAN.replace("\n0,7", "\n0.5,7"), "line 3: 'label' is '0.5', not 0 or 1"),
+        (CLEAN.replace("\n0,7", "\n,7"), "line 3: 'label' is empty"),
+        (CLEAN.replace("30", "$30"), r"line 5: 'price' is '\$30', not a number"),
         (CLEAN.replace("30", "1e999"), "too large"),
         (CLEAN.replace("0,7,,", "0,7"), "line 3: 2 fields where 4 are expected"),
         (CLEAN.replace("price", "price,label"), "2 columns named 'label'"),
@@ -99,6 +116,16 @@ def test_ordinary_files_read_like_the_clean_one(variant, tmp_path):
         ("", "holds no rows"),
         (gzip.compress(CLEAN.encode())[:-12], "cannot read"),
         ("x" * 5_000_000, "longer than 4,194,304 bytes"),
+        (CLEAN + "1,a" * 2_000_000, "line 7: longer than"),
+        (CLEAN + '1,"a,b,1\n0,c,d,2\n', "line 7: a quote is never closed"),
+        (CLEAN.replace("café", '"a\n\nb"').replace("\n0,7", "\n\n,\n0,7") + "x,a,,", "line 11: "),
+        (CLEAN.replace("\n0,7", "\n-1,7"), "both 0 and -1"),
+        (CLEAN.replace("new", "1.23457E+18"), "line 6: .* lost digits"),
+        (CLEAN + "1,a," + "t|" * 100_001 + ",1", "line 7: .* 100,000 ids a sample"),
+        ("a," * 10_001 + "label\n", "10,000 columns"),
+        (JSON_LINES.replace('"-2"}', '"-2"'), "line 3: JSON parse error"),
+        (JSON_LINES.replace("30", '"x"'), "line 4: 'price' is 'x'"),
+        (CLEAN.partition("\n")[2], "data.columns="),
         (b"PK\x03\x04", "zip or Excel"),
     ],
     ids=lambda value: str(value)[-30:],
@@ -122,23 +149,148 @@ def test_folders_eval_path_and_changed_sources(tmp_path):
     assert open_files(config).shape.eval_rows == 2
 
 
-@given(st.integers(1, 3000), st.integers(1, 700), st.integers(0, 9))
-def test_an_epoch_visits_each_row_once(rows, batch_size, seed):
-    order = Order(rows, batch_size, seed, shuffle=True)
-    steps = order.steps_per_epoch
-    first, second = (
-        np.concatenate([order.batch(epoch * steps + step)[1] for step in range(steps)]).tolist()
-        for epoch in (0, 1)
+def test_a_file_without_a_header_and_a_threshold(tmp_path):
+    bare = CLEAN.partition("\n")[2].replace("0,", "3.5,").replace("1,", "4,").replace(",", "::")
+    names = ["label", "user id", "tags", "price"]
+    found = read(tmp_path, bare, columns=names, label_threshold=4)
+    np.testing.assert_equal(found[1], read(tmp_path, CLEAN)[1])
+
+
+def test_bad_rows_are_skipped_and_counted_on_request(tmp_path):
+    dirty = CLEAN.replace("\n0,7", "\n1,2\nmaybe,a,b,1\n1,a,b,cheap\n0,7")
+    keys = {"label": "label", "eval_fraction": 0.2, "skip_malformed": True, **ROLES}
+    data = prepare(tmp_path, dirty, **keys)
+    np.testing.assert_equal(all_rows(data), read(tmp_path, CLEAN)[1])
+    assert "3 malformed rows were left out" in (data.folder / "summary.txt").read_text()
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_64_bit_ids_stay_apart(form, tmp_path):
+    ids = [2**64 - 1, 2**64 - 2, 2**53 + 1, 2**53, 2**70]
+    rows = [f"1,{n}" if form == "csv" else json.dumps({"y": 1, "id": n}) for n in ids]
+    content = "\n".join(["y,id"] * (form == "csv") + rows)
+    data = prepare(tmp_path, content, label="y", categorical="id", eval_fraction=0)
+    words = read_vocabulary(data.folder, 0).to_pylist()
+    assert [words[row - 1] for row in all_rows(data).ids] == list(map(str, ids))
+
+
+@given(
+    st.lists(
+        st.text()
+        | st.integers(-(2**65), 2**65).map(str)
+        | st.sampled_from(["07", "-0", "--1", str(-(2**63)), str(2**64)])
     )
-    assert sorted(first) == sorted(second) == list(range(rows))
-    assert rows < 20 or sorted(first) != first != second
+)
+def test_keys_are_those_of_the_exported_script(words):
+    keys, _ = keys_of(pa.array(["skipped", *words], pa.string())[1:])
+    assert keys.view(np.uint64).tolist() == list(map(standalone.key_of, words))
 
 
-def test_synthetic_rows_are_skewed_and_do_not_depend_on_the_batch():
-    config = load_config(["data.table_rows=[100000,5]", "data.ids_per_sample=[1,3]"]).data
-    data = SyntheticClicks(config, seed=0)
-    whole, alone = data.take(np.arange(5000)), data.take(np.array([17]))
-    assert alone.ids.tolist() == [whole.ids[17], *whole.ids[5000 + 51 : 5000 + 54]]
-    assert alone.labels[0] == whole.labels[17] and (alone.numeric[0] == whole.numeric[17]).all()
-    assert np.bincount(whole.ids[:5000]).max() > 200
-    assert set(whole.ids[5000:]) == set(range(5))
+def test_each_way_to_make_a_feature(tmp_path):
+    rows = [
+        (n % 2, n // 4 if n < 8 else n, n % 3, f"{n // 4} 9", n, n, 1 + n % 2) for n in range(12)
+    ]
+    content = "y,item,slot,seen,age,size,w\n" + "\n".join(",".join(map(str, r)) for r in rows)
+    per_column = {
+        "item": {"min_count": 2, "max_table_rows": 4},
+        "seen": {"table": "item", "value_separator": " "},
+        "slot": {"ids": "identity"},
+        "age": {"buckets": 3},
+        "size": {"transform": "none"},
+    }
+    keys = {"categorical": ["item", "slot"], "multi_valued": "seen", "numeric": ["age", "size"]}
+    data = prepare(
+        tmp_path, content, label="y", weight="w", eval_fraction=0, per_column=per_column, **keys
+    )
+    found, words = all_rows(data), [None, *read_vocabulary(data.folder, 0).to_pylist()]
+    sizes = {name: (own[0].rows, len(own)) for name, own in data.shape.tables.items()}
+    assert sizes == {"item": (4, 2), "slot": (3, 1), "age": (4, 1)}
+    item, slot, age, seen = np.split(found.ids, [12, 24, 36])
+    assert [words[row] for row in item] == [*"00001111", None, "9", None, None]
+    assert [words[row] for row in seen[::2]] == [*"00001111", None, None, None, None]
+    assert slot.tolist() == [0, 1, 2] * 4 and age.tolist() == [1] * 4 + [2] * 4 + [3] * 4
+    assert found.numeric[:, 0] == pytest.approx((np.arange(12) - 5.5) / np.arange(12).std())
+    assert found.weights == pytest.approx([2 / 3, 4 / 3] * 6)
+    assert data.shape.positive_rate == pytest.approx(2 / 3)
+    hashed = prepare(tmp_path, content, label="y", categorical="item", ids="hash", max_table_rows=7)
+    assert all_rows(hashed).ids.tolist() == [standalone.scramble(row[1]) % 7 for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ids": "hash"}, "data.max_table_rows=N"),
+        ({"ids": "identity"}, "line 2: 'user id' is '007', not a row"),
+        ({"per_column": {"pric": {"buckets": 4}}}, "Did you mean 'price'"),
+        ({"per_column": {"tags": {"buckets": 4}}}, "does not apply"),
+        (
+            {
+                "per_column": {
+                    "tags": {"table": "user id", "min_count": 2},
+                    "user id": {"min_count": 3},
+                }
+            },
+            "differ in min_count",
+        ),
+        ({"numeric": [], "weight": "price"}, "line 3: 'price' is empty"),
+    ],
+)
+def test_bad_feature_settings(keys, message, tmp_path):
+    with pytest.raises(ShardwrightError, match=message):
+        read(tmp_path, CLEAN, **keys)
+
+
+def test_roles_are_inferred_and_suspects_named(tmp_path):
+    rng = np.random.default_rng(0)
+    text = ",order,userId,zip,city,tags,price,visits,when,kind,refund,y\n"
+    for n in range(400):
+        y, user, visits = rng.integers([2, 90, 60])
+        text += f"{n},o{n},{user},0{user % 40}1,c{n % 7},a|t{n % 5},{rng.random():.4f},{visits},"
+        text += f"2020-01-{1 + n % 9:02},same,{y * (3 + rng.random())},{y}\n"
+    data = prepare(tmp_path, text, label="y")
+    assert vars(prepared.read_encoding(data.folder).roles) == {
+        "numeric": ("price", "visits", "refund"),
+        "categorical": ("userId", "zip", "city"),
+        "multi_valued": ("tags",),
+    }
+    said = (data.folder / "summary.txt").read_text()
+    assert [line for line in said.splitlines() if line.startswith("warning")] == [
+        "warning: 'refund' gives the label away: by itself, it predicts nearly every row",
+        "warning: 'order' is unique to each row, and is left out",
+    ]
+    assert next(line for line in said.splitlines() if "city" in line).split()[1:4] == [
+        "categorical",
+        "7",
+        "0.0%",
+    ]
+
+
+CELLS = st.sampled_from(["a", "b", "", "007", '"x,\ny"', '5" nail', "é", "a|b", "c|a|c"])
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(CELLS, CELLS, st.integers(-9, 99)), min_size=2, max_size=60), st.data())
+def test_the_result_does_not_depend_on_how_work_is_cut(tmp_path_factory, rows, data):
+    folder = tmp_path_factory.mktemp("cut")
+    content = "label,user id,tags,price\r\n" + "".join(f"1,{a},{b},{c}\r\n" for a, b, c in rows)
+    shape, whole = read(folder, content, min_count=2, max_table_rows=5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lines, "BLOCK_BYTES", data.draw(st.integers(30, 200)))
+        patch.setattr(fitting, "KEYS_AT_ONCE", 9)
+        patch.setattr(prepared, "BLOCK_ROWS", 4)
+        patch.setattr(prepared, "HELD_BLOCKS", 2)
+        cut = prepare(
+            folder,
+            content,
+            label="label",
+            eval_fraction=0.2,
+            min_count=2,
+            max_table_rows=5,
+            **ROLES,
+        )
+        assert cut.shape == shape and shape.train_rows + shape.eval_rows == len(rows)
+        singles = [cut.take(np.array([row])) for row in reversed(range(len(rows)))][::-1]
+        np.testing.assert_equal(all_rows(cut).ids, whole.ids)
+    assert [row.ids[0] for row in singles] == whole.ids[: len(rows)].tolist()
+    assert [tag for row in singles for tag in row.ids[1:]] == whole.ids[len(rows) :].tolist()
+    np.testing.assert_allclose([row.numeric[0] for row in singles], whole.numeric, atol=1e-6)

@@ -1,5 +1,6 @@
 """Evaluating, predicting, exporting and reporting; and the stored files of format 1."""
 
+import csv
 import json
 import random
 import shutil
@@ -17,7 +18,7 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.launch import report
 from shardwright.sharding.ranks import Ranks
-from shardwright.trainer.shipping import scoring
+from shardwright.trainer.shipping import scoring, standalone
 from shardwright.trainer.shipping.export import export
 from tests import test_bert
 from tests.commands import ROOT, call, metrics, shardwright, summary
@@ -106,6 +107,32 @@ def test_an_export_predicts_the_same_without_shardwright(pool, trained):
     shardwright("export", f"run_dir={folder}/run")
     theirs = without_shardwright(folder / "run/export/predict.py", folder / "unlabelled.csv")
     assert scores(theirs) == pytest.approx(predicted(pool, 1, folder, "rows.csv"), abs=1e-6)
+
+
+def test_an_export_makes_every_kind_of_feature_as_training_did(pool, tmp_path):
+    rng = random.Random(2)
+    with (tmp_path / "rows.csv").open("w") as file:
+        file.write("y,user,slot,item,seen,age,price\n")
+        for index in range(300):
+            user, seen = (
+                rng.choice(["007", "7.0", "ünïcode user", -3]),
+                rng.sample("abcde", index % 3),
+            )
+            numbers = f"{rng.choice(['', 7, 31.5, 60])},{rng.uniform(-9, 9):.2f}"
+            file.write(
+                f"{index % 2},{user},{index % 5},{rng.choice('abz')},{' '.join(seen)},{numbers}\n"
+            )
+    wishes = (
+        "user:{ids:hash,max_table_rows:11},slot:{ids:identity},age:{buckets:[10,40]},"
+        "seen:{table:item,value_separator:' '},price:{transform:sqrt}"
+    )
+    keys = ["data=table", f"data.path={tmp_path}/rows.csv", "data.label=y", "model=dcnv2"]
+    settings = [f"+data.per_column={{{wishes}}}", "model.init_std=0.5", f"run_dir={tmp_path}/run"]
+    pool.run(2, run, [*keys, *settings])
+    folder = export(load_config(settings[-1:]))
+    with (tmp_path / "rows.csv").open() as file:
+        theirs = standalone.Model(folder)(list(csv.DictReader(file)))
+    assert theirs == pytest.approx(predicted(pool, 3, tmp_path, "rows.csv"), abs=1e-6)
 
 
 def test_tensorboard_and_the_report(trained):

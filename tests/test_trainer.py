@@ -11,7 +11,7 @@ from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import devices
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.data.order import Order
-from shardwright.trainer.metrics import auc
+from shardwright.trainer.metrics import Auc
 from shardwright.trainer.models.click_setup import click_setup
 from shardwright.trainer.models.click_task import ClickTask
 from tests.reference import RowwiseAdagrad, assert_same_state
@@ -52,7 +52,7 @@ def train_plainly(overrides, clip=None):
     warm_ups = [torch.optim.lr_scheduler.LinearLR(o, 0.5, total_iters=1) for o in optimizers]
     order, losses = Order(152, 50, config.seed, shuffle=True), []
     for step in range(5):
-        labels, *inputs = task.batch(order.batch(step)[1], 0)
+        labels, *inputs, _ = task.batch(order.batch(step)[1], 0)
         loss = torch.nn.BCEWithLogitsLoss()(model(*inputs), labels)
         model.zero_grad()
         loss.backward()
@@ -61,7 +61,7 @@ def train_plainly(overrides, clip=None):
         for each in (*optimizers, *warm_ups):
             each.step()
         losses.append(loss.item())
-    labels, *inputs = task.batch(np.arange(152, 1153), 0)
+    labels, *inputs, _ = task.batch(np.arange(152, 1153), 0)
     scores = model(*inputs).detach().double().sigmoid()
     evaluation = {
         "rows": 1001,
@@ -87,6 +87,11 @@ def test_matches_a_plain_loop(pool, size, shared_memory):
             assert_same_run(result, expected)
 
 
+def test_dcnv2_with_bags_matches_a_plain_loop(pool):
+    overrides = [*SMALL, "model=dcnv2", "model.cross_rank=3", "data.ids_per_sample=3"]
+    assert_same_run(pool.run(3, train, overrides)[0], train_plainly(overrides))
+
+
 def test_repeats_bit_for_bit(pool):
     first, second = (pool.run(3, train, [*SMALL, "planner.sharding=row_wise"])[0] for _ in range(2))
     assert first[0] == second[0]
@@ -103,7 +108,9 @@ def test_bf16_rounds_but_follows_fp32(pool):
 
 def split_auc(rank, size, scores, labels):
     own = slice(*[0, 0, 10, 700, len(scores)][rank : rank + 2])
-    return auc(scores[own], labels[own], Ranks(CPU))
+    auc = Auc(len(scores))
+    auc.add(scores[own], labels[own], torch.ones(len(labels))[own])
+    return auc.over(Ranks(CPU))
 
 
 def test_auc_with_ties_and_empty_ranks(pool):
@@ -113,6 +120,30 @@ def test_auc_with_ties_and_empty_ranks(pool):
     expected = pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
     assert pool.run(4, split_auc, scores, labels) == [expected] * 4
     assert pool.run(4, split_auc, scores, torch.ones(1001)) == [None] * 4
+
+
+def test_weighted_auc_of_many_rows_keeps_few_scores():
+    torch.manual_seed(0)
+    labels, weights = (torch.rand(1_100_000) < 0.03).float(), torch.rand(1_100_000)
+    scores, auc = torch.randn(len(labels)) + labels - 3, Auc(len(labels))
+    for batch in zip(*(each.split(50_000) for each in (scores, labels, weights)), strict=True):
+        auc.add(*batch)
+    expected = roc_auc_score(labels, scores, sample_weight=weights)
+    assert auc.over(Ranks(CPU)) == pytest.approx(expected, abs=1e-6)
+    assert len(auc._levels[0]) < 30_000
+
+
+def test_a_weight_counts_like_copies_of_the_row(tmp_path):
+    rows = [(n % 3 == 0, n % 5, n % 4) for n in range(24)]
+    (tmp_path / "weighted").write_text("y,id,w\n" + "".join("{},{},{}\n".format(*r) for r in rows))
+    (tmp_path / "copies").write_text("y,id\n" + "".join(f"{y},{id}\n" * w for y, id, w in rows))
+    common = ["data=table", "data.label=y", "data.categorical=id", "data.ids=identity"]
+    weighted, copies = (
+        train(0, 1, [*common, f"data.path={file}", f"data.eval_path={file}", *more])
+        for file, more in ((tmp_path / "weighted", ["data.weight=w"]), (tmp_path / "copies", []))
+    )
+    assert weighted[0] == pytest.approx(copies[0], abs=1e-5)
+    assert weighted[2] | {"rows": 36} == pytest.approx(copies[2], abs=1e-5)
 
 
 def test_evaluation_of_one_class_says_so(tmp_path):

@@ -48,7 +48,8 @@ def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> t
     taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
     groups = task.parameter_groups([p for p in dense_parameters(model) if id(p) not in taken])
     optimizer = CombinedOptimizer([*tables, optimizers.dense_optimizer(config.optim.dense, groups)])
-    order = Order(setup.train_rows, config.train.batch_size, config.seed, config.train.shuffle)
+    train = config.train
+    order = Order(setup.train_rows, train.batch_size, config.seed, train.shuffle, setup.by_blocks)
     scheduler = optimizers.scheduler(optimizer, config.optim.schedule, total_steps(config, order))
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
     parts = task, model, synced, optimizer, scheduler, scaler, order, setup.eval_rows, ranks

@@ -71,7 +71,7 @@ class Checkpoints:
     def _load(self, path: Path) -> Position:
         with self._ranks.failing_together():
             facts = run_facts(path)
-            identity.check_same_run(facts, self._config, self._setup, self._run)
+            identity.check_same_run(path, self._config, self._setup, self._run)
         trainer = self._trainer
         # Rates and the like follow the config, which may have been changed on purpose.
         settings = [

@@ -14,6 +14,7 @@ from shardwright.conf.schema import ClusterConfig
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.data.hashing import mix
+from shardwright.trainer.process import own_cores
 
 
 def open_store() -> dist.Store:
@@ -109,5 +110,4 @@ def _threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and (int(asked) > 1 or neighbours == 1):
         return max(1, int(asked))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // neighbours)
+    return own_cores()

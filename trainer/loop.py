@@ -42,12 +42,10 @@ class Trainer:
 
     def step(self, step: int) -> tuple[float, int]:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
-        ranks, passes = self.ranks, self.config.accumulation_steps
+        ranks = self.ranks
         with self.phases("data"):
-            epoch, rows = self.order.batch(step - 1)
-            own = part(rows, ranks.rank, ranks.size)
-            batches = [self.task.batch(part(own, index, passes), epoch) for index in range(passes)]
-            counts = self.task.counts(batches, len(rows))
+            batches, samples = self.batches(step)
+            counts = self.task.counts(batches, samples)
         # Dropout differs by rank, and a step draws the same whatever came before it.
         devices.seed(ranks, self.order.seed, step, ranks.rank)
         shares = []
@@ -67,7 +65,13 @@ class Trainer:
         check_finite(loss, f"at step {step}")
         with self.phases("optimizer"):
             self._update()
-        return loss, len(rows)
+        return loss, samples
+
+    def batches(self, step: int) -> tuple[list[Any], int]:
+        """This rank's batch for each pass of the step, and the samples of all ranks."""
+        epoch, rows = self.order.batch(step - 1)
+        own, passes = part(rows, self.ranks.rank, self.ranks.size), self.config.accumulation_steps
+        return [self.task.batch(part(own, n, passes), epoch) for n in range(passes)], len(rows)
 
     def _reducing(self, now: bool) -> AbstractContextManager[object]:
         if now or not isinstance(self.synced, DistributedDataParallel):

@@ -1,26 +1,56 @@
-"""Exact metrics over the scores of all ranks, without gathering them on one."""
+"""The AUC of the scores of all ranks, in memory that does not grow with their number."""
 
 import torch
 from torch import Tensor
 
 from shardwright.sharding.ranks import Ranks
 
+EXACT_ROWS = 2**20
 
-def auc(scores: Tensor, labels: Tensor, ranks: Ranks) -> float | None:
-    """The area under the ROC curve, ties counting half. None if only one class is present.
+_DROPPED_BITS = 12  # of an fp32 score's 23, beyond EXACT_ROWS
+_MERGE_ROWS = 2**17
 
-    Each rank in turn shows its positives, and all count how many of their negatives lie below.
+
+class Auc:
+    """Keeps the weight of negatives and of positives at each distinct score.
+
+    Of more than `EXACT_ROWS` rows in all, scores within 0.05% of each other count as tied.
     """
-    positives, negatives = scores[labels == 1], scores[labels == 0].sort().values
-    sizes = ranks.exchange_numbers([[len(positives), len(negatives)]] * ranks.size)
-    pairs = sum(size[0] for size in sizes) * sum(size[1] for size in sizes)
-    if not pairs:
-        return None
-    twice_won = torch.zeros(1, dtype=torch.int64, device=scores.device)
-    for source, (count, _) in enumerate(sizes):
-        shown = ranks.broadcast_(
-            positives if source == ranks.rank else scores.new_empty(count), source
-        )
-        for side in ("left", "right"):
-            twice_won += torch.searchsorted(negatives, shown, side=side).sum()
-    return int(ranks.sum_(twice_won)) / (2 * pairs)
+
+    def __init__(self, rows: int) -> None:
+        self._shift = _DROPPED_BITS if rows > EXACT_ROWS else 0
+        self._levels: list[Tensor] = []
+        self._weights: list[Tensor] = []
+        self._unmerged = 0
+
+    def add(self, scores: Tensor, labels: Tensor, weights: Tensor) -> None:
+        bits = scores.float().contiguous().view(torch.int32)
+        size = (bits & 0x7FFFFFFF) >> self._shift
+        self._levels.append(torch.where(bits < 0, -size, size))
+        self._weights.append(torch.stack([1 - labels, labels], 1).double() * weights[:, None])
+        self._unmerged += len(scores)
+        if self._unmerged > _MERGE_ROWS:
+            self._merge()
+
+    def over(self, ranks: Ranks) -> float | None:
+        """Ties count half. None if only one class is present. Collective."""
+        self._merge()
+        levels, weights = self._levels.pop(), self._weights.pop()
+        for source, (count,) in enumerate(ranks.exchange_numbers([[len(levels)]] * ranks.size)):
+            own = source == ranks.rank
+            self._levels.append(
+                ranks.broadcast_(levels if own else levels.new_empty(count), source)
+            )
+            self._weights.append(
+                ranks.broadcast_(weights if own else weights.new_empty(count, 2), source)
+            )
+            self._merge()
+        negatives, positives = self._weights[0].unbind(1)
+        pairs = float(negatives.sum() * positives.sum())
+        return float(positives @ (negatives.cumsum(0) - negatives / 2)) / pairs if pairs else None
+
+    def _merge(self) -> None:
+        levels, places = torch.cat(self._levels).unique(return_inverse=True)
+        weights = torch.cat(self._weights)
+        self._levels, self._unmerged = [levels], 0
+        self._weights = [weights.new_zeros(len(levels), 2).index_add_(0, places, weights)]

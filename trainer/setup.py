@@ -32,6 +32,7 @@ class Setup:
     library_bytes: int = 0  # that its own libraries add to the runtime
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
     digest: str | None = None  # of the prepared data
+    by_blocks: bool = False  # rows are read from disk, a block at a time
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
 

@@ -14,7 +14,7 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
     in_backward = "TorchRec updates its tables during backward"
     lacking = "its fused CPU tables lack it"
     refused = {
-        f"model={config.model.name}": (config.model.name != "dlrm", "it runs DLRM alone"),
+        f"model={config.model.name}": (config.model.name == "bert", "it runs click models alone"),
         "train.accumulation_steps": (train.accumulation_steps > 1, in_backward),
         "train.clip_norm": (train.clip_norm is not None, in_backward),
         "train.precision=fp16": (train.precision == "fp16", in_backward),

@@ -1,11 +1,22 @@
 name: table
-path: ???  # a file, folder or glob: CSV, TSV, gzip or Parquet
+path: ???  # a file, folder or glob: CSV, TSV, JSON Lines or Parquet, perhaps compressed
 eval_path: null
 eval_fraction: 0.1  # the last rows, held out when there is no eval_path
 label: ???
-categorical: []
+label_threshold: null  # a label of this or more is 1, and any other 0
+weight: null  # a column of sample weights
+categorical: []  # if these three are empty, the roles are inferred
 multi_valued: []
 numeric: []
+ignore: []  # columns that inference leaves out
+columns: []  # the names of all columns, for a file without a header
+separator: null  # between columns; default: whichever of , tab ; :: | space fits
 value_separator: "|"  # between the ids of a multi-valued column
-min_count: 1  # a rarer id shares the row for unknown ids
+ids: vocabulary  # how ids become rows: vocabulary, hash, identity (as they are) or dynamic
+min_count: 1  # a rarer id shares the row for unknown ids; in a dynamic table it has no row yet
+max_table_rows: null  # caps a vocabulary; the rows of a hash; the capacity of a dynamic table
+eviction: null  # lru or lfu: which key a full dynamic table drops; null: it is an error
+transform: log  # of numbers, before they are standardised: log, sqrt or none
+per_column: {}  # exceptions, as in +data.per_column.user={ids:hash,max_table_rows:100000}
+skip_malformed: false  # true: leave bad rows out, and count them
 cache_dir: null  # for prepared data; default: ~/.cache/shardwright

@@ -6,14 +6,21 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.planner.job import Dynamic
 from shardwright.trainer.data.hashing import Integers
 
 
 @dataclass(frozen=True)
 class IdFeature:
     name: str
-    rows: int
+    rows: int  # of its table
     ids_per_sample: float
+    table: str | None = None  # where that is not named after the feature
+    dynamic: Dynamic | None = None
+
+    @property
+    def table_name(self) -> str:
+        return self.table or self.name
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,15 @@ class ClickShape:
     train_rows: int
     eval_rows: int
     positive_rate: float  # in the training rows
-    resident_bytes: int  # that reading an epoch maps into a rank
+    resident_bytes: int  # that reading keeps in a rank's memory
+
+    @property
+    def tables(self) -> dict[str, list[IdFeature]]:
+        """The features that read each table."""
+        tables: dict[str, list[IdFeature]] = {}
+        for feature in self.features:
+            tables.setdefault(feature.table_name, []).append(feature)
+        return tables
 
 
 class ClickRows(NamedTuple):
@@ -33,6 +48,7 @@ class ClickRows(NamedTuple):
     numeric: NDArray[np.float32]  # [rows, numeric]
     ids: Integers  # feature after feature
     lengths: Integers  # [features, rows]
+    weights: NDArray[np.float32] | None = None  # [rows], with a mean of 1 over the training rows
 
 
 class ClickData(Protocol):

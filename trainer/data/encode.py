@@ -1,170 +1,206 @@
-"""Writes the prepared form of click data: see prepared.py for its files."""
+"""Prepares click data in three stages: read files into pieces, learn from them, write records.
 
-import functools
-import json
+prepared.py describes the result. Each stage is tasks that workers share: see workshop.py.
+"""
+
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from pydantic import TypeAdapter
 
+from shardwright.conf.schema import AnyClickFiles, ClickFiles
 from shardwright.planner.errors import ShardwrightError
-from shardwright.trainer.data import values
-from shardwright.trainer.data.clicks import ClickShape, IdFeature, held_out
-from shardwright.trainer.data.files import serve
-from shardwright.trainer.data.hashing import permute
-from shardwright.trainer.data.prepared import FORMAT_VERSION, Recipe, read_shape
-from shardwright.trainer.data.reading import read_columns
+from shardwright.trainer.data import parsing, roles, summary
+from shardwright.trainer.data.clicks import held_out
+from shardwright.trainer.data.fitting import Part
+from shardwright.trainer.data.formats.detect import open_source
+from shardwright.trainer.data.formats.source import Block, Source, find_columns, plain, reading
+from shardwright.trainer.data.prepared import read_encoding
+from shardwright.trainer.data.recipe import Recipe, Roles, given_roles, label_of, recipe_for
+from shardwright.trainer.data.workshop import Workshop, serve
+from shardwright.trainer.data.writing import Writer
 
 
-def encode(request: dict[str, Any], files: list[Path], folder: Path) -> None:
-    """Parse the files into a scratch file, then encode that a column at a time."""
-    recipe = Recipe(**request["recipe"])
-    train, held = files[: request["train_files"]], files[request["train_files"] :]
-    scratch = folder / "parsed.arrow"
-    train_rows, eval_rows = _parse_into(scratch, recipe, train, held)
+def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> None:
+    config: ClickFiles = TypeAdapter(AnyClickFiles).validate_python(request["config"])
     assets = Path(request["assets"]) if "assets" in request else None
-    if not held:
-        eval_rows = (
-            train_rows if request.get("scoring") else held_out(train_rows, recipe.eval_fraction)
-        )
-        train_rows -= eval_rows
-    with pa.memory_map(str(scratch)) as source:
-        table = pa.ipc.open_stream(source).read_all()
-        labels = table[recipe.label].to_numpy() if recipe.label else np.zeros(len(table), np.uint8)
-        np.save(folder / "labels.npy", labels)
-        scaling = _save_numeric(table.select(recipe.numeric), len(labels), train_rows, folder)
-        names = recipe.categorical + recipe.multi_valued
-        if assets:
-            earlier, scaling = read_shape(assets)
-            found = [name.replace(".", "_") for name in names], len(recipe.numeric)
-            if found != ([feature.name for feature in earlier.features], len(scaling["mean"])):
-                raise ShardwrightError("the data keys name other columns than the earlier run's")
-        features = tuple(
-            _save_ids(table[name], name, index, train_rows, recipe.min_count, folder, assets)
-            for index, name in enumerate(names)
-        )
-    scratch.unlink()
-    shape = ClickShape(
-        features,
-        len(recipe.numeric) + len(scaling["flagged"]),
-        train_rows,
-        eval_rows,
-        float(labels[: train_rows or None].mean()),
-        sum(file.stat().st_size for file in folder.glob("*.npy")),
-    )
-    meta = {"format_version": FORMAT_VERSION, "shape": asdict(shape), **scaling}
-    (folder / "meta.json").write_text(json.dumps(meta))
-
-
-def _parse_into(scratch: Path, recipe: Recipe, train: list[Path], held: list[Path]) -> list[int]:
-    schema = pa.schema(
-        [(recipe.label, pa.uint8())] * bool(recipe.label)
-        + [(name, pa.float32()) for name in recipe.numeric]
-        + [(name, pa.large_string()) for name in recipe.categorical]
-        + [(name, pa.large_list(pa.large_string())) for name in recipe.multi_valued]
-    )
-    counts = []
-    with pa.ipc.new_stream(str(scratch), schema) as writer:
-        for key, files in (("data.path", train), ("data.eval_path", held)):
-            counts.append(0)
-            for columns in (batch for file in files for batch in _parse(file, recipe)):
-                writer.write_batch(pa.record_batch(columns, schema=schema))
-                counts[-1] += len(columns[0])
-            if files and not counts[-1]:
-                raise ShardwrightError(f"{key}: {files[0]} holds no rows")
-    return counts
-
-
-def _parse(file: Path, recipe: Recipe) -> Iterator[list[pa.Array]]:
-    seen = 0
-    for raw, decimal_comma in read_columns(file, recipe.columns, positional=recipe.positional):
-        columns = dict(zip(recipe.columns, raw, strict=True))
-        for name, column in columns.items():
-            if not values.is_list(column):
-                columns[name] = values.as_text(column)
-            elif name not in recipe.multi_valued:
-                raise ShardwrightError(
-                    f"{file}: '{name}' holds lists: name it in data.multi_valued"
-                )
-        # Spreadsheets save rows that are nothing but separators.
-        filled = functools.reduce(
-            pc.or_,
-            (c.is_valid() if values.is_list(c) else pc.not_equal(c, "") for c in columns.values()),
-        )
-        parsed = []
-        for name, column in columns.items():
-            try:
-                parsed.append(_convert(name, column.filter(filled), recipe, decimal_comma))
-            except values.BadValueError as error:
-                row = seen + pc.indices_nonzero(filled)[error.index].as_py() + 1
-                raise ShardwrightError(f"{file}, data row {row:,}: '{name}' {error}") from None
-        seen += len(filled)
-        yield parsed
-
-
-def _convert(name: str, column: pa.Array, recipe: Recipe, decimal_comma: bool) -> pa.Array:
-    if name == recipe.label:
-        return values.as_labels(column)
-    if name in recipe.numeric:
-        return values.as_numbers(column, decimal_comma=decimal_comma, counts=recipe.positional)
-    if name in recipe.multi_valued:
-        return values.as_id_lists(column, recipe.value_separator)
-    return column
-
-
-def _save_numeric(table: pa.Table, rows: int, train_rows: int, folder: Path) -> dict[str, Any]:
-    shape = (rows, table.num_columns)
-    matrix = np.lib.format.open_memmap(folder / "numeric.npy", "w+", np.float32, shape)
-    scaling: dict[str, Any] = {"mean": [], "deviation": [], "flagged": []}
-    for index, column in enumerate(table.columns):
-        matrix[:, index] = column.to_numpy()
-        known = matrix[:train_rows, index].astype(np.float64)
-        known = known[~np.isnan(known)]
-        scaling["mean"].append(known.mean() if len(known) else 0.0)
-        scaling["deviation"].append(known.std() if len(known) and np.ptp(known) else 1.0)
-        if len(known) < train_rows:
-            scaling["flagged"].append(index)
-    matrix.flush()
-    return scaling
-
-
-def _save_ids(
-    column: pa.ChunkedArray,
-    name: str,
-    index: int,
-    train_rows: int,
-    min_count: int,
-    folder: Path,
-    assets: Path | None,
-) -> IdFeature:
-    ids, train_ids = column.combine_chunks(), train_rows
-    if values.is_list(ids):
-        offsets = ids.offsets.to_numpy()
-        np.save(folder / f"offsets_{index}.npy", offsets)
-        ids, train_ids = ids.flatten(), int(offsets[train_rows])
-    file = f"vocabulary_{index}.arrow"
+    labelled = request.get("labelled", True)
+    groups = {
+        "input" if request.get("scoring") else "data.path": files[: request["train_files"]],
+        "data.eval_path": files[request["train_files"] :],
+    }
+    found = workshop.once("roles", partial(_survey, config, groups, assets, labelled))
+    chosen = Roles(**{role: tuple(names) for role, names in found["roles"].items()})
+    recipe = recipe_for(config, chosen, labelled=labelled)
     if assets:
-        with pa.ipc.open_file(assets / file) as reader:
-            words = reader.read_all()["id"].combine_chunks()
-    else:
-        counted = ids[:train_ids].value_counts()
-        words = counted.field("values").filter(pc.greater_equal(counted.field("counts"), min_count))
-        # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
-        words = words.take(permute(np.arange(len(words)), len(words), 0))
-    np.save(folder / f"ids_{index}.npy", pc.index_in(ids, words).fill_null(-1).to_numpy() + 1)
-    vocabulary = pa.table({"id": words})
-    with pa.ipc.new_file(str(folder / file), vocabulary.schema) as writer:
-        writer.write_table(vocabulary)
-    # A dot would read as a step in a module's path.
-    return IdFeature(
-        name.replace(".", "_"),
-        len(words) + 1,
-        train_ids / train_rows if train_rows else len(ids) / len(column),
+        shape = read_encoding(assets).shape
+        recipe = _within(recipe, {feature.table_name: feature.rows for feature in shape.features})
+    readable = {key: list(map(Path, paths)) for key, paths in found["files"].items()}
+    reader = _Reader(config, recipe, workshop, [path for own in readable.values() for path in own])
+    pieces = reader.read()
+    sizes = dict.fromkeys(groups, 0)
+    group_of_file = [key for key, paths in readable.items() for _ in paths]
+    for facts in pieces.values():
+        sizes[group_of_file[facts["file"]]] += facts["rows"]
+    for key, size in sizes.items():
+        if groups[key] and not size:
+            good = "good " * any(facts["skipped"] for facts in pieces.values())
+            raise ShardwrightError(f"{key}: {groups[key][0]} holds no {good}rows")
+    if {label for facts in pieces.values() for label in facts["negatives"]} == {0, -1}:
+        raise ShardwrightError(
+            f"'{recipe.label}' holds both 0 and -1: say which labels are positive with "
+            "data.label_threshold"
+        )
+    rows = sum(sizes.values())
+    eval_rows = sizes["data.eval_path"] or (
+        rows if request.get("scoring") else held_out(rows, config.eval_fraction)
     )
+    parts = list(_parts(workshop, pieces, rows - eval_rows))
+    encoding, distinct = Writer(recipe, chosen, parts, workshop, assets).write()
+
+    def describe() -> None:
+        text = summary.describe(recipe, encoding, distinct, list(pieces.values()), found)
+        (workshop.output / "summary.txt").write_text(text, encoding="utf-8")
+
+    workshop.once("summary", describe)
+
+
+def _survey(
+    config: ClickFiles, groups: dict[str, list[Path]], assets: Path | None, labelled: bool
+) -> dict[str, Any]:
+    """The roles, and the files to read. Every header is checked now, and not hours later."""
+    chosen, left_out = given_roles(config), dict[str, str]()
+    inferred = chosen is None and assets is None and config.name == "table"
+    if chosen is None and assets:
+        chosen = read_encoding(assets).roles_under(config)
+    label, passed_over = label_of(config), []
+    files: dict[str, list[str]] = {key: [] for key in groups}
+    for key, paths in groups.items():
+        for path in paths:
+            if (
+                path.suffix in (".npy", ".npz")
+                and config.name == "criteo"
+                and "_dense" not in path.name
+            ):
+                continue  # read with its day's dense file
+            source = open_source(path, config, [label, *(chosen.columns if chosen else ())])
+            if not source.header:
+                continue
+            if labelled and config.name != "table" and label not in map(plain, source.header):
+                passed_over.append(str(path))
+                continue
+            if chosen is None:
+                chosen, left_out = roles.infer_roles(path, source, config)
+            find_columns(path, source.header, recipe_for(config, chosen, labelled=labelled).columns)
+            files[key].append(str(path))
+        if paths and not files[key]:
+            if passed_over:
+                raise ShardwrightError(
+                    f"{key}: {passed_over[-1]} has no labels. It is for `shardwright predict`."
+                )
+            raise ShardwrightError(f"{key}: {paths[0]} holds no rows")
+    assert chosen is not None
+    notes = {"inferred": inferred, "left_out": left_out, "unlabelled": passed_over}
+    return {"roles": asdict(chosen), "files": files, **notes}
+
+
+def _within(recipe: Recipe, rows: dict[str, int]) -> Recipe:
+    """Ids that are taken as they are must lie in the earlier run's tables."""
+    features = tuple(
+        replace(f, table=replace(f.table, max_rows=rows.get(f.table.name)))
+        if f.table.ids == "identity"
+        else f
+        for f in recipe.features
+    )
+    return replace(recipe, features=features)
+
+
+def _parts(workshop: Workshop, pieces: dict[str, Any], train_rows: int) -> Iterator[Part]:
+    start = bag_start = 0
+    for task, facts in pieces.items():
+        if rows := facts["rows"]:
+            own = min(rows, max(0, train_rows - start))
+            yield Part(task, workshop.scratch / f"{task}.arrow", start, rows, own, bag_start)
+            start, bag_start = start + rows, bag_start + facts["bag_ids"]
+
+
+class _Reader:
+    """A worker first takes files that no other has, and then helps with the blocks of theirs."""
+
+    def __init__(
+        self, config: ClickFiles, recipe: Recipe, workshop: Workshop, files: list[Path]
+    ) -> None:
+        self._config, self._recipe, self._workshop, self._files = config, recipe, workshop, files
+        self._sizes = [path.stat().st_size for path in files]
+
+    def read(self) -> dict[str, Any]:
+        """The facts of every piece, by task, in the order of the rows."""
+        workshop, numbers = self._workshop, range(len(self._files))
+        sweeps = {f"file_{number}": partial(self._sweep, number) for number in numbers}
+        for task, sweep in sweeps.items():
+            workshop.attempt(task, sweep)
+        for task, sweep in sweeps.items():
+            if not workshop.done(task):
+                sweep()
+        pieces = {}
+        for task, sweep in sweeps.items():
+            for piece in workshop.once(task, sweep):
+                try:
+                    workshop.attempt(piece, _abandoned, wait=True)
+                except _AbandonedError:
+                    sweep(wait=True)
+                pieces[piece] = workshop.result(piece)
+        return pieces
+
+    def _sweep(self, number: int, *, wait: bool = False) -> list[str]:
+        """Parse the blocks of a file that no other worker has taken. Returns all blocks' tasks."""
+        path, tasks = self._files[number], []
+        source = open_source(path, self._config, list(self._recipe.columns))
+        done = sum(
+            s for n, s in enumerate(self._sizes) if n != number and self._workshop.done(f"file_{n}")
+        )
+        for index, block in enumerate(self._blocks(path, source)):
+            tasks.append(f"piece_{number}_{index}")
+            parse = partial(self._parse, number, block, tasks[-1])
+            self._workshop.attempt(tasks[-1], parse, wait=wait)
+            share = (done + block.share * self._sizes[number]) / sum(self._sizes)
+            self._workshop.report("reading", share)
+        return tasks
+
+    def _blocks(self, path: Path, source: Source) -> Iterator[Block]:
+        with reading(path):
+            yield from source.blocks(find_columns(path, source.header, self._recipe.columns))
+
+    def _parse(self, number: int, block: Block, task: str) -> dict[str, Any]:
+        config, recipe, path = self._config, self._recipe, self._files[number]
+        with reading(path):
+            piece = parsing.parse(
+                path,
+                block.parse(),
+                recipe,
+                skip=config.skip_malformed,
+                counts=config.name == "criteo",
+            )
+        parsing.save(piece, self._workshop.scratch / f"{task}.arrow")
+        judged = task == "piece_0_0" and config.name == "table"
+        return vars(replace(piece, arrays={})) | {
+            "file": number,
+            "bag_ids": sum(
+                int(a.sum()) for n, a in piece.arrays.items() if n.startswith("lengths")
+            ),
+            "warnings": roles.warnings_about(piece, recipe) if judged else [],
+        }
+
+
+class _AbandonedError(Exception):
+    """The worker that took a block has died."""
+
+
+def _abandoned() -> None:
+    raise _AbandonedError
 
 
 if __name__ == "__main__":

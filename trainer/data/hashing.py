@@ -5,20 +5,17 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.sharding.bits import GOLDEN, Bits, scramble_
+
 Integers = NDArray[np.int64]
-Bits = NDArray[np.uint64]
 
 
 def mix(values: NDArray[np.integer], *keys: int) -> Bits:
-    """64 well-mixed bits for each value (SplitMix64's finaliser), different for each key."""
+    """64 well-mixed bits for each value, different for each key."""
     bits = values.astype(np.uint64)
-    bits *= np.uint64(0x9E3779B97F4A7C15)
+    bits *= GOLDEN
     bits += np.uint64(int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
-    return bits
+    return scramble_(bits)
 
 
 def uniform(values: NDArray[np.integer], *keys: int) -> NDArray[np.float64]:

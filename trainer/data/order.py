@@ -8,6 +8,8 @@ import numpy as np
 
 from shardwright.trainer.data.hashing import Integers, permute
 
+BLOCK_ROWS, WINDOW_BLOCKS = 512, 256
+
 _STRETCH = 2**15  # positions shuffled at a time, to spread the fixed cost over many steps
 
 
@@ -19,6 +21,7 @@ class Order:
     batch_size: int
     seed: int
     shuffle: bool
+    by_blocks: bool = False  # see `shuffled_by_blocks`
 
     @property
     def steps_per_epoch(self) -> int:
@@ -36,7 +39,24 @@ class Order:
 @functools.lru_cache(maxsize=1)
 def _stretch(order: Order, epoch: int, start: int, length: int) -> Integers:
     positions = np.arange(start, min(start + length, order.rows))
-    return permute(positions, order.rows, order.seed, epoch) if order.shuffle else positions
+    shuffled = shuffled_by_blocks if order.by_blocks else permute
+    return shuffled(positions, order.rows, order.seed, epoch) if order.shuffle else positions
+
+
+def shuffled_by_blocks(positions: Integers, size: int, *keys: int) -> Integers:
+    """As `permute`, for rows on disk: each window of positions mixes a few blocks from all over."""
+    window, whole_blocks = BLOCK_ROWS * WINDOW_BLOCKS, size // BLOCK_ROWS
+    if size <= window:
+        return permute(positions, size, *keys)
+    numbers, rows = positions // window, positions.copy()
+    for number in np.unique(numbers).tolist():
+        own, start = numbers == number, number * window
+        rows[own] = start + permute(rows[own] - start, min(window, size - start), *keys, number)
+    own = rows < whole_blocks * BLOCK_ROWS
+    blocks, within = np.divmod(rows[own], BLOCK_ROWS)
+    distinct, places = np.unique(blocks, return_inverse=True)
+    rows[own] = permute(distinct, whole_blocks, *keys)[places] * BLOCK_ROWS + within
+    return rows
 
 
 def part(rows: Integers, index: int, parts: int) -> Integers:

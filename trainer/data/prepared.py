@@ -1,118 +1,185 @@
-"""Click data from files, in the on-disk form that ranks map.
+"""Click data from files, in the on-disk form that ranks read a block at a time.
 
-meta.json           format_version, the ClickShape, and how to scale numeric features
-labels.npy          [rows] uint8
-numeric.npy         [rows, columns] float32: sign(x) log(1 + |x|), NaN where missing
-ids_K.npy           int32: feature K's row in its table; row 0 is for unknown ids
-offsets_K.npy       [rows + 1] int64, if feature K is multi-valued
-vocabulary_K.arrow  the id of each row from 1 on
+meta.json           format_version, and the `Encoding`
+rows.bin            a record for each row: see `Encoding.record`
+bags.bin            the ids of multi-valued features, row after row
+vocabulary_K.arrow  the id of each row of table K from 1 on; row 0 is for unknown ids
+summary.txt         what was found in the files, and a line for each warning
 """
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.conf.schema import CriteoData, TableData
+from shardwright.conf.schema import ClickFiles
+from shardwright.planner.documents import validated
 from shardwright.planner.errors import ShardwrightError
-from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature
-from shardwright.trainer.data.files import Reuse, find_files, prepared, reuse_request
+from shardwright.trainer.data.cache import prepared
+from shardwright.trainer.data.clicks import ClickRows, ClickShape
+from shardwright.trainer.data.files import Reuse, find_files, reuse_request
+from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.hashing import Integers
+from shardwright.trainer.data.order import BLOCK_ROWS, WINDOW_BLOCKS
+from shardwright.trainer.data.recipe import Roles, given_roles
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
+HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that decides the prepared form, but for the files."""
+class Encoding:
+    """How columns became features. Format 1 has no more than the first five fields."""
 
-    label: str | None  # None: the rows are only to be scored
-    numeric: tuple[str, ...]
-    categorical: tuple[str, ...]
-    multi_valued: tuple[str, ...]
-    value_separator: str
-    positional: bool  # the files may lack a header, and then hold `columns` in order
-    min_count: int
-    eval_fraction: float
+    format_version: int
+    shape: ClickShape
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    flagged: tuple[int, ...]  # numeric columns that are missing in some training row
+    roles: Roles | None = None
+    edges: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of buckets, by table
+    mean_weight: float | None = None
+
+    def roles_under(self, config: ClickFiles) -> Roles:
+        """Format 1 leaves the roles to the config."""
+        return self.roles or given_roles(config) or Roles(criteo.COUNTS, criteo.IDS)
 
     @property
-    def columns(self) -> dict[str, str]:
-        """Each column's name, and the key that named it."""
-        roles = ("numeric", "categorical", "multi_valued")
-        named = {name: f"data.{role}" for role in roles for name in getattr(self, role)}
-        return {self.label: "data.label", **named} if self.label else named
+    def id_type(self) -> str:
+        wide = any(feature.dynamic or feature.rows > 2**31 for feature in self.shape.features)
+        return "<i8" if wide else "<i4"
+
+    @property
+    def record(self) -> np.dtype[Any]:
+        assert self.roles is not None
+        lists = len(self.roles.multi_valued)
+        return np.dtype(
+            [
+                ("label", "<f4"),
+                *[("weight", "<f4")] * (self.mean_weight is not None),
+                ("numeric", "<f4", (len(self.mean),)),  # transformed, and NaN where missing
+                ("ids", self.id_type, (len(self.shape.features) - lists,)),
+                ("lengths", "<i4", (lists,)),
+                *[("bag_start", "<i8")] * bool(lists),
+            ]
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
 
 
-def recipe_for(config: TableData | CriteoData) -> Recipe:
-    common = config.min_count, config.eval_fraction
-    if isinstance(config, CriteoData):
-        numeric, ids = (tuple(f"{k}_{i}" for i in range(n)) for k, n in (("int", 13), ("cat", 26)))
-        return Recipe("label", numeric, ids, (), "|", True, *common)
-    names = [config.label, *config.numeric, *config.categorical, *config.multi_valued]
-    for name in names:
-        if names.count(name) > 1:
-            raise ShardwrightError(f"column '{name}' is named twice in the data keys")
-    if not config.categorical and not config.multi_valued:
-        raise ShardwrightError("name at least one column in data.categorical or data.multi_valued")
-    roles = config.numeric, config.categorical, config.multi_valued
-    return Recipe(config.label, *roles, config.value_separator, False, *common)
+def read_encoding(folder: Path) -> Encoding:
+    fields = json.loads((folder / "meta.json").read_text())
+    if fields["format_version"] > FORMAT_VERSION:
+        raise ShardwrightError(f"{folder} was written by a later release: upgrade Shardwright")
+    return validated(Encoding, fields, f"{folder / 'meta.json'} is malformed")
 
 
-def open_files(config: TableData | CriteoData, reuse: Reuse | None = None) -> "PreparedClicks":
-    recipe = recipe_for(config)
-    if reuse and reuse.scoring and not reuse.labelled:
-        recipe = replace(recipe, label=None)
+def order_for(config: ClickFiles, reuse: Reuse | None) -> tuple[dict[str, Any], list[Path]]:
+    """What `encode` is asked for, and the files that it reads."""
     train = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
     held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
-    request = {"version": FORMAT_VERSION, "recipe": asdict(recipe), "train_files": len(train)}
+    if config.name == "criteo":
+        train, held = (criteo.array_files(files) or files for files in (train, held))
+    if also_held := {file.resolve() for file in held}:
+        train = [file for file in train if file.resolve() not in also_held] or train
+    keys = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
+    request = {"version": FORMAT_VERSION, "config": keys, "train_files": len(train)}
+    return request | reuse_request(reuse), train + held
+
+
+def open_files(config: ClickFiles, reuse: Reuse | None = None) -> "PreparedClicks":
+    request, files = order_for(config, reuse)
     module = "shardwright.trainer.data.encode"
-    return PreparedClicks(
-        prepared(config.cache_dir, train + held, module, request | reuse_request(reuse))
-    )
-
-
-def read_shape(folder: Path) -> tuple[ClickShape, dict[str, Any]]:
-    """The shape, and the scaling of the numeric features."""
-    meta = json.loads((folder / "meta.json").read_text())
-    features = tuple(IdFeature(**feature) for feature in meta["shape"].pop("features"))
-    scaling = {key: meta[key] for key in ("mean", "deviation", "flagged")}
-    return ClickShape(features, **meta["shape"]), scaling
+    return PreparedClicks(prepared(config.cache_dir, files, module, request, shared=True))
 
 
 class PreparedClicks:
     """Numeric features come standardised, then a flag for each that is missing in training rows."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.shape, meta = read_shape(folder)
-        self._mean = np.array(meta["mean"], dtype=np.float32)
-        self._deviation = np.array(meta["deviation"], dtype=np.float32)
-        self._flagged = np.array(meta["flagged"], dtype=np.int64)
-        self._arrays: dict[str, NDArray[Any]] = {
-            file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.glob("*.npy")
-        }
+        self.folder, self._encoding = folder, read_encoding(folder)
+        self.shape = self._encoding.shape
+        self._mean = np.array(self._encoding.mean, dtype=np.float32)
+        self._deviation = np.array(self._encoding.deviation, dtype=np.float32)
+        self._flagged = np.array(self._encoding.flagged, dtype=np.int64)
+        self._blocks = _Blocks(folder, self._encoding)
 
     def take(self, rows: Integers) -> ClickRows:
+        records = self._blocks.records(rows)
+        singles, counts = records["ids"].T, records["lengths"].T
         lengths = np.ones((len(self.shape.features), len(rows)), dtype=np.int64)
-        ids = []
-        for index, own_lengths in enumerate(lengths):
-            positions = rows
-            if (offsets := self._arrays.get(f"offsets_{index}")) is not None:
-                own_lengths[:] = offsets[rows + 1] - offsets[rows]
-                shifts = offsets[rows] - (np.cumsum(own_lengths) - own_lengths)
-                positions = np.repeat(shifts, own_lengths) + np.arange(own_lengths.sum())
-            ids.append(self._arrays[f"ids_{index}"][positions])
-        values = (self._arrays["numeric"][rows] - self._mean) / self._deviation
+        lengths[len(singles) :] = counts
+        ids = np.empty(lengths.sum(), np.int64)
+        ids[: singles.size].reshape(singles.shape)[:] = singles
+        if len(counts):
+            starts = (records["bag_start"] + np.cumsum(counts, 0) - counts).ravel()
+            sizes = lengths[len(singles) :].ravel()
+            positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+            positions += np.arange(len(positions))
+            ids[singles.size :] = self._blocks.bags.take(positions)
+        values = (records["numeric"] - self._mean) / self._deviation
         missing = np.isnan(values)
         values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
-        return ClickRows(
-            self._arrays["labels"][rows].astype(np.float32),
-            np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32),
-            np.concatenate(ids, dtype=np.int64),
-            lengths,
-        )
+        numeric = np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32)
+        mean = self._encoding.mean_weight
+        weights = None if mean is None else records["weight"] / np.float32(mean)
+        return ClickRows(records["label"].copy(), numeric, ids, lengths, weights)
+
+
+class _Blocks:
+    """The blocks in use, in memory that is reused. Mapped files would stay in the rank's memory."""
+
+    def __init__(self, folder: Path, encoding: Encoding) -> None:
+        self._folder, self._record = folder, encoding.record
+        self._rows = encoding.shape.train_rows + encoding.shape.eval_rows
+        # Open from now on, so that the cache may be cleared under a run.
+        self._files = [(folder / name).open("rb", 0) for name in ("rows.bin", "bags.bin")]
+        self._tops = np.full(-(-self._rows // BLOCK_ROWS), -1, np.int32)  # in `_held`, by block
+        self._held = np.empty((0, self._record.itemsize), np.uint8)
+        self.bags: NDArray[Any] = np.empty(0, encoding.id_type)
+        self._rows_held = self._ids_held = 0
+
+    def __del__(self) -> None:
+        for file in getattr(self, "_files", ()):
+            file.close()
+
+    def records(self, rows: Integers) -> NDArray[Any]:
+        """Each `bag_start` points into `bags`, until the next call."""
+        blocks, within = np.divmod(rows, BLOCK_ROWS)
+        if (self._tops[blocks] < 0).any():
+            self._load(np.unique(blocks))
+        return self._held.take(self._tops[blocks] + within, 0).view(self._record)[:, 0]
+
+    def _load(self, blocks: Integers) -> None:
+        if self._rows_held + BLOCK_ROWS * (self._tops[blocks] < 0).sum() > len(self._held):
+            self._tops[:], self._rows_held, self._ids_held = -1, 0, 0
+            room = BLOCK_ROWS * max(len(blocks), min(HELD_BLOCKS, len(self._tops)))
+            if room > len(self._held):
+                self._held = np.empty((room, self._record.itemsize), np.uint8)
+        for block in blocks[self._tops[blocks] < 0].tolist():
+            own = self._held[self._rows_held :][: min(BLOCK_ROWS, self._rows - block * BLOCK_ROWS)]
+            self._read(0, block * BLOCK_ROWS * self._record.itemsize, own)
+            self._tops[block], self._rows_held = self._rows_held, self._rows_held + BLOCK_ROWS
+            if "bag_start" in (self._record.names or ()):
+                self._load_bags(own.view(self._record)[:, 0])
+
+    def _load_bags(self, records: NDArray[Any]) -> None:
+        start, count = int(records["bag_start"][0]), int(records["lengths"].sum())
+        if self._ids_held + count > len(self.bags):  # pages are not taken until they are written
+            larger = np.empty(2 * self._ids_held + HELD_BLOCKS * count, self.bags.dtype)
+            larger[: self._ids_held] = self.bags[: self._ids_held]
+            self.bags = larger
+        self._read(1, start * self.bags.itemsize, self.bags[self._ids_held :][:count])
+        records["bag_start"] += self._ids_held - start
+        self._ids_held += count
+
+    def _read(self, file: int, offset: int, target: NDArray[Any]) -> None:
+        self._files[file].seek(offset)
+        if self._files[file].readinto(target.data) != target.nbytes:
+            raise ShardwrightError(f"the prepared data is cut short: delete {self._folder}")

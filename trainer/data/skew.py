@@ -1,10 +1,10 @@
-"""How unevenly each feature's ids fall, from a sample of the training rows."""
+"""How unevenly each table's ids fall, from a sample of the training rows."""
 
 import numpy as np
 
 from shardwright.planner.job import Skew
 from shardwright.trainer.data.clicks import ClickData
-from shardwright.trainer.data.hashing import permute
+from shardwright.trainer.data.order import shuffled_by_blocks
 
 _SAMPLES, _MOST_IDS = 4096, 2**17
 
@@ -14,8 +14,10 @@ def measure_skew(data: ClickData) -> list[Skew | None]:
     per_sample = sum(feature.ids_per_sample for feature in shape.features)
     rows = shape.train_rows or shape.eval_rows
     count = min(rows, _SAMPLES, max(4, int(_MOST_IDS / max(per_sample, 1))))
-    _, _, ids, lengths = data.take(permute(np.arange(count), rows, 0))
-    return [_skew(own) for own in np.split(ids, lengths.sum(1).cumsum()[:-1])]
+    sample = data.take(shuffled_by_blocks(np.arange(count), rows, 0))
+    by_feature = np.split(sample.ids, sample.lengths.sum(1).cumsum()[:-1])
+    ids = dict(zip(shape.features, by_feature, strict=True))
+    return [_skew(np.concatenate([ids[f] for f in own])) for own in shape.tables.values()]
 
 
 def _skew(ids: np.ndarray) -> Skew | None:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from shardwright.conf.schema import SyntheticData
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding.bits import Bits
 from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature, held_out
-from shardwright.trainer.data.hashing import Bits, Integers, mix, uniform
+from shardwright.trainer.data.hashing import Integers, mix, uniform
 
 _STRIDE = 2_654_435_761  # a prime, so multiplying by it permutes the rows of a table
 _EFFECT = 1.6  # the deviation of the planted logit

@@ -15,7 +15,8 @@ import numpy as np
 
 from shardwright.conf.schema import TextData
 from shardwright.planner.errors import ShardwrightError
-from shardwright.trainer.data.files import Reuse, find_files, prepared, reuse_request
+from shardwright.trainer.data.cache import prepared
+from shardwright.trainer.data.files import Reuse, find_files, reuse_request
 from shardwright.trainer.data.hashing import Integers, uniform
 
 FORMAT_VERSION = 1
@@ -51,11 +52,9 @@ def open_text(
         "vocabulary_size": config.vocabulary_size,
     }
     module = "shardwright.trainer.data.tokenizing"
-    return MaskedText(
-        prepared(config.cache_dir, train + held + watched, module, request | reuse_request(reuse)),
-        config,
-        seed,
-    )
+    request |= reuse_request(reuse)
+    folder = prepared(config.cache_dir, train + held + watched, module, request, shared=False)
+    return MaskedText(folder, config, seed)
 
 
 class MaskedText:

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data.corpus import paragraphs
-from shardwright.trainer.data.files import serve
 from shardwright.trainer.data.text import FORMAT_VERSION
+from shardwright.trainer.data.workshop import serve
 
 _SPECIAL = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 _PARAGRAPHS_AT_ONCE = 1000
@@ -124,4 +124,6 @@ def _write(
 
 
 if __name__ == "__main__":
-    serve(tokenize)
+    serve(
+        lambda request, files, shop: shop.once("all", lambda: tokenize(request, files, shop.output))
+    )

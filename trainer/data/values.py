@@ -1,84 +1,130 @@
 """Turns a column, as read, into labels, numbers, ids or lists of ids."""
 
+import contextlib
+from typing import Any, NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-_TRUE = r"^(\+?1([.,]0*)?(e[+-]?0+)?|true|t|yes|y)$"
-_FALSE = r"^([+-]?0([.,]0*)?(e[+-]?0+)?|false|f|no|n)$"
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
+MAX_IDS_A_SAMPLE = 100_000  # in one column
+
+MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
+
+_LABELS = {
+    1: r"^(\+?1([.,]0*)?(e[+-]?0+)?|true|t|yes|y)$",
+    0: r"^([+-]?0([.,]0*)?(e[+-]?0+)?|false|f|no|n)$",
+    -1: r"^[-\x{2212}]1([.,]0*)?(e[+-]?0+)?$",
+}
+_ROUNDED = r"^\d([.,]\d+)?[eE]\+\d\d$"  # as a spreadsheet or a float leaves a long id
 
 
 class BadValueError(Exception):
-    """The value at `index` of a column is `problem`."""
+    """The `rows` of a column are `problem`."""
 
-    def __init__(self, column: pa.Array, bad: pa.Array, problem: str) -> None:
-        self.index = pc.index(bad, True).as_py()
-        value = str(column[self.index].as_py())[:60]
-        super().__init__(f"is {value!r}, {problem}" if value else f"is empty, {problem}")
-
-
-def as_text(column: pa.Array) -> pa.Array:
-    """Without surrounding space, and empty where missing. What is not UTF-8 is Windows-1252."""
-    try:
-        text = column.cast(pa.large_string())
-    except pa.ArrowInvalid:
-        coded = column.dictionary_encode()
-        words = [_decode(word) for word in coded.dictionary.to_pylist()]
-        text = pa.array(words, pa.large_string()).take(coded.indices)
-    return pc.utf8_trim_whitespace(text.fill_null(""))
+    def __init__(self, rows: NDArray[np.int64], problem: str) -> None:
+        super().__init__(problem)
+        self.rows = rows
 
 
-def _decode(word: bytes) -> str:
-    try:
-        return word.decode()
-    except UnicodeDecodeError:
-        return word.decode("cp1252", "backslashreplace")
+class Ids(NamedTuple):
+    words: pa.Array  # in the order of their first appearance
+    codes: NDArray[np.int32]  # each id's place in `words`
+    lengths: NDArray[np.int32] | None  # of each row's list, if it has one
+
+    def refuse(self, bad_words: Any, problem: str) -> None:
+        if np.any(bad_words):
+            bad = np.flatnonzero(np.asarray(bad_words)[self.codes])
+            if self.lengths is not None:
+                bad = np.unique(np.searchsorted(self.lengths.cumsum(), bad, "right"))
+            raise BadValueError(bad, problem)
 
 
-def as_labels(text: pa.Array) -> pa.Array:
-    lowered = pc.ascii_lower(text)
-    positive = pc.match_substring_regex(lowered, _TRUE)
-    _refuse(
-        text, pc.invert(pc.or_(positive, pc.match_substring_regex(lowered, _FALSE))), "not 0 or 1"
-    )
-    return positive.cast(pa.uint8())
-
-
-def as_numbers(text: pa.Array, *, decimal_comma: bool, counts: bool) -> pa.Array:
-    """sign(x) log(1 + |x|) in fp32, and NaN where missing."""
-    if counts:
-        grouped = pc.match_substring_regex(text, r"^-?[1-9]\d{0,2}\.\d{3}$")
-        _refuse(text, grouped, "not a count (write it without thousands separators)")
-    plain = pc.replace_substring(pc.ascii_lower(text), "\N{MINUS SIGN}", "-")
-    if decimal_comma and pc.any(pc.match_substring(plain, ",")).as_py():
-        _refuse(text, pc.match_substring(plain, "."), "in a column with decimal commas")
-        plain = pc.replace_substring(plain, ",", ".")
-    plain = pc.if_else(pc.is_in(plain, _MISSING), None, plain)
-    problem = "not a number (write it without units or thousands separators)"
-    _refuse(text, pc.invert(pc.match_substring_regex(plain, _NUMBER)), problem)
-    numbers = plain.cast(pa.float64())
-    _refuse(text, pc.is_inf(numbers), "too large")
-    values = numbers.to_numpy(zero_copy_only=False)
-    return pa.array((np.sign(values) * np.log1p(np.abs(values))).astype(np.float32))
-
-
-def as_id_lists(column: pa.Array, separator: str) -> pa.Array:
-    """Lists of ids, from Parquet lists or from separated text. Empty ids drop out."""
-    lists = column if is_list(column) else pc.split_pattern(as_text(column), separator)
-    ids = as_text(pc.list_flatten(lists))
-    present = pc.not_equal(ids, "")
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    kept = np.concatenate([[0], np.cumsum(present.to_numpy(zero_copy_only=False))])
-    offsets = kept[np.concatenate([[0], np.cumsum(lengths)])]
-    return pa.LargeListArray.from_arrays(offsets, ids.filter(present))
+def refuse(bad: Any, problem: str) -> None:
+    if len(rows := np.flatnonzero(bad.fill_null(False) if isinstance(bad, pa.Array) else bad)):
+        raise BadValueError(rows, problem)
 
 
 def is_list(column: pa.Array) -> bool:
     return isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
 
 
-def _refuse(text: pa.Array, bad: pa.Array, problem: str) -> None:
-    if pc.any(bad).as_py():
-        raise BadValueError(text, bad, problem)
+def as_text(column: pa.Array) -> pa.Array:
+    """Without surrounding space, and empty where missing."""
+    return pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
+
+
+def as_labels(column: pa.Array) -> NDArray[np.int8]:
+    """1, 0 or -1."""
+    coded = as_ids(column)
+    lowered, labels = pc.ascii_lower(coded.words), np.full(len(coded.words), 2, np.int8)
+    for label, pattern in _LABELS.items():
+        labels[np.flatnonzero(pc.match_substring_regex(lowered, pattern))] = label
+    coded.refuse(labels == 2, "not 0 or 1 (for ratings, set data.label_threshold)")
+    return labels[coded.codes]
+
+
+def as_numbers(column: pa.Array, *, decimal_comma: bool = False) -> NDArray[np.float64]:
+    """NaN where missing."""
+    numbers = None
+    if not decimal_comma:
+        with contextlib.suppress(pa.ArrowException):  # most columns need none of the care below
+            text = pa.types.is_string(column.type)
+            present = pc.if_else(pc.equal(column, ""), None, column) if text else column
+            numbers = present.cast(pa.float64(), safe=False)
+    if numbers is None:
+        plain = pc.replace_substring(pc.ascii_lower(as_text(column)), "\N{MINUS SIGN}", "-")
+        if decimal_comma and pc.any(pc.match_substring(plain, ",")).as_py():
+            refuse(pc.match_substring(plain, "."), "in a column with decimal commas")
+            plain = pc.replace_substring(plain, ",", ".")
+        plain = pc.if_else(pc.is_in(plain, MISSING), None, plain)
+        problem = "not a number (write it without units or thousands separators)"
+        refuse(pc.invert(pc.match_substring_regex(plain, NUMBER)), problem)
+        numbers = plain.cast(pa.float64())
+    values: NDArray[np.float64] = numbers.to_numpy(zero_copy_only=False)
+    refuse(np.isinf(values), "too large")
+    return values
+
+
+def as_ids(column: pa.Array, separator: str | None = None) -> Ids:
+    """With a separator, or from lists, a row has any number of ids, and empty ones drop out."""
+    lengths = None
+    if separator or is_list(column):
+        lists = column if is_list(column) else pc.split_pattern(as_text(column), separator)
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int32)
+        refuse(lengths > MAX_IDS_A_SAMPLE, f"over the limit of {MAX_IDS_A_SAMPLE:,} ids a sample")
+        column = pc.list_flatten(lists)
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    coded = column.dictionary_encode(null_encoding="encode")
+    ids = Ids(canonical(coded.dictionary), coded.indices.to_numpy(), lengths)
+    if _holds(ids.words, b"+"):
+        ids.refuse(pc.match_substring_regex(ids.words, _ROUNDED), "an id that has lost digits")
+    if lengths is None:
+        return ids
+    filled = np.asarray(pc.not_equal(ids.words, ""))
+    present, renumbered = filled[ids.codes], np.cumsum(filled, dtype=np.int32) - 1
+    kept = np.concatenate([[0], np.cumsum(present)])[np.concatenate([[0], np.cumsum(lengths)])]
+    return Ids(ids.words.filter(filled), renumbered[ids.codes[present]], np.diff(kept).astype("i4"))
+
+
+def canonical(words: pa.Array) -> pa.Array:
+    """As text. Where a column has gaps, pandas saves the id 260 as 260.0."""
+    if pa.types.is_floating(words.type):
+        exact = 2.0 ** (np.finfo(words.type.to_pandas_dtype()).nmant + 1)
+        whole = pc.and_(pc.equal(pc.floor(words), words), pc.less(pc.abs(words), exact))
+        integers = pc.if_else(whole, words, None).cast(pa.int64()).cast(pa.string())
+        return as_text(pc.coalesce(integers, words.cast(pa.string())))
+    words = as_text(words)
+    if _holds(words, b".0"):
+        words = pc.replace_substring_regex(words, r"^(-?\d+)\.0$", r"\1")
+    return words
+
+
+def _holds(words: pa.Array, part: bytes) -> bool:
+    """Far faster than a search of each word. It may also find `part` across two."""
+    return part in bytes(words.buffers()[2] or b"")

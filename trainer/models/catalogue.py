@@ -3,6 +3,7 @@
 from shardwright.conf.schema import Config
 from shardwright.planner.job import DenseModel
 from shardwright.planner.workload import read_workload
+from shardwright.trainer.data import summary
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.models.bert_setup import bert_setup
 from shardwright.trainer.models.click_setup import click_setup
@@ -10,8 +11,8 @@ from shardwright.trainer.saved_runs import find_checkpoint
 from shardwright.trainer.setup import Setup
 
 
-def open_setup(config: Config, reuse: Reuse | None = None) -> Setup:
-    """Prepares the data if need be."""
+def open_setup(config: Config, reuse: Reuse | None = None, *, quiet: bool = False) -> Setup:
+    """Prepares the data if need be, and unless `quiet` says what was found in it."""
     if config.planner.tables is not None:
         tables, constraints = read_workload(config.planner.tables)
         return Setup(tables, DenseModel(), config.train.batch_size, 0, 0, constraints=constraints)
@@ -19,4 +20,9 @@ def open_setup(config: Config, reuse: Reuse | None = None) -> Setup:
         reuse = Reuse(
             find_checkpoint(config.checkpoint.warm_start, "checkpoint.warm_start") / "assets"
         )
-    return (bert_setup if config.model.name == "bert" else click_setup)(config, reuse)
+    if config.model.name == "bert":
+        return bert_setup(config, reuse)
+    setup = click_setup(config, reuse)
+    if setup.assets and not quiet:
+        summary.show(setup.assets[0].parent)
+    return setup

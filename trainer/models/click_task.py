@@ -1,20 +1,25 @@
 """Training and scoring a click model."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from shardwright.conf.schema import DlrmModel
+from shardwright.conf.schema import ClickModel, Dcnv2Model
 from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.data.clicks import ClickShape
 from shardwright.trainer.data.hashing import Integers
-from shardwright.trainer.metrics import auc
+from shardwright.trainer.metrics import Auc
 from shardwright.trainer.models.click_setup import ClickSetup, mlp_widths
+from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.models.dlrm import Dlrm
+from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.task import Scores
 
 
@@ -22,15 +27,34 @@ class ClickBatch(NamedTuple):
     labels: Tensor
     numeric: Tensor
     ids: JaggedBatch
+    weights: Tensor | None
 
 
-def build_dlrm(config: DlrmModel, shape: ClickShape, tables_device: str, *, compiled: bool) -> Dlrm:
+_loss = partial(F.binary_cross_entropy_with_logits, reduction="sum")
+
+
+def build_model(
+    config: ClickModel, shape: ClickShape, tables_device: str, *, compiled: bool
+) -> Dlrm:
     tables = [
-        TableConfig(f.name, f.rows, config.dim, pooling=config.pooling, init_std=config.init_std)
-        for f in shape.features
+        TableConfig(
+            name,
+            own[0].rows,
+            config.dim,
+            features=[feature.name for feature in own],
+            pooling=config.pooling,
+            init_std=config.init_std,
+        )
+        for name, own in shape.tables.items()
     ]
     embeddings = EmbeddingBagCollection(tables, device=tables_device)
-    return Dlrm(embeddings, *mlp_widths(config, shape), shape.positive_rate, compiled=compiled)
+    bottom, top = mlp_widths(config, shape)
+    interaction = (
+        CrossInteraction(top[0], config.cross_layers, config.cross_rank)
+        if isinstance(config, Dcnv2Model)
+        else DotInteraction(compiled=compiled)
+    )
+    return Dlrm(embeddings, bottom, interaction, top, shape.positive_rate, compiled=compiled)
 
 
 class ClickTask:
@@ -40,10 +64,9 @@ class ClickTask:
         self._config, self._data, self._compiled = setup.model, setup.data, setup.compiled
         self._ranks = ranks
         self._names = [feature.name for feature in setup.data.shape.features]
-        self._loss = nn.BCEWithLogitsLoss(reduction="sum")
 
     def build_model(self, tables_device: str = "meta") -> nn.Module:
-        return build_dlrm(self._config, self._data.shape, tables_device, compiled=self._compiled)
+        return build_model(self._config, self._data.shape, tables_device, compiled=self._compiled)
 
     def initialise(self, model: nn.Module) -> None:
         """Sharding has drawn the tables already."""
@@ -52,23 +75,32 @@ class ClickTask:
         return [{"params": parameters}]
 
     def batch(self, rows: Integers, epoch: int) -> ClickBatch:
-        arrays = self._data.take(rows)
-        labels, numeric, ids, lengths = (torch.from_numpy(a).to(self._ranks.device) for a in arrays)
-        return ClickBatch(labels, numeric, JaggedBatch(self._names, ids, lengths.view(-1)))
+        labels, numeric, ids, lengths, weights = self._data.take(rows)
+        jagged = JaggedBatch(self._names, self._tensor(ids), self._tensor(lengths).view(-1))
+        weighed = None if weights is None else self._tensor(weights)
+        return ClickBatch(self._tensor(labels), self._tensor(numeric), jagged, weighed)
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._ranks.device)
 
     def counts(self, batches: Sequence[ClickBatch], samples: int) -> Sequence[float]:
         return [samples]
 
     def loss_sums(self, model: nn.Module, batch: ClickBatch) -> Sequence[Tensor]:
-        return [self._loss(model(batch.numeric, batch.ids), batch.labels)]
+        return [_loss(model(batch.numeric, batch.ids), batch.labels, batch.weights)]
 
     def evaluate(self, model: nn.Module, batches: Iterable[ClickBatch]) -> Scores:
-        scored = [(model(batch.numeric, batch.ids), batch.labels) for batch in batches]
-        logits, labels = map(torch.cat, zip(*scored, strict=True))
-        loss = self._loss(logits.double(), labels.double())
-        total, rows = self._ranks.sum_(torch.stack([loss, loss.new_tensor(len(labels))])).tolist()
-        scores: Scores = {"rows": int(rows), "loss": total / rows}
-        scores["auc"] = auc(logits, labels, self._ranks)
+        auc = Auc(self._data.shape.eval_rows)
+        sums = torch.zeros(3, dtype=torch.float64, device=self._ranks.device)
+        for labels, numeric, ids, given in batches:
+            logits = model(numeric, ids)
+            weights = (torch.ones_like(labels) if given is None else given).double()
+            auc.add(logits, labels, weights)
+            loss = _loss(logits.double(), labels.double(), weights)
+            sums += torch.stack([loss, weights.sum(), loss.new_tensor(len(labels))])
+        total, weight, rows = self._ranks.sum_(sums).tolist()
+        scores: Scores = {"rows": int(rows), "loss": total / (weight or 1)}
+        scores["auc"] = auc.over(self._ranks)
         if scores["auc"] is None:
             scores["note"] = "no AUC, since all evaluation rows have the same label"
         return scores

@@ -1,4 +1,4 @@
-"""DLRM (Naumov et al., 2019)."""
+"""DLRM (Naumov et al., 2019), which with a cross network for its interaction is DCNv2."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from shardwright.sharding.collection import EmbeddingBagCollection
 from shardwright.sharding.jagged import JaggedBatch
-from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.mlp import Mlp
 
 
@@ -23,6 +22,7 @@ class Dlrm(nn.Module):
         self,
         embeddings: EmbeddingBagCollection,
         bottom: Sequence[int],
+        interaction: nn.Module,
         top: Sequence[int],
         positive_rate: float = 0.5,
         *,
@@ -31,7 +31,7 @@ class Dlrm(nn.Module):
         super().__init__()
         self.embeddings = embeddings
         self.bottom = Mlp(bottom, compiled=compiled)
-        self.interaction = DotInteraction(compiled=compiled)
+        self.interaction = interaction
         self.top = Mlp(top[:-1], compiled=compiled)
         self.output = nn.Linear(top[-2], top[-1])
         # Products of two fresh embeddings are near 0. Products with a bottom vector that is not

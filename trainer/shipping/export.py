@@ -6,25 +6,34 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from shardwright.conf.compose import from_fields
-from shardwright.conf.schema import BertModel, Config, DlrmModel, SyntheticData, TextData
+from shardwright.conf.schema import (
+    BertModel,
+    ClickFiles,
+    ClickModel,
+    Config,
+    SyntheticData,
+    TextData,
+)
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
-from shardwright.trainer.data.prepared import MAX_DEVIATIONS, read_shape, recipe_for
+from shardwright.trainer.data.prepared import MAX_DEVIATIONS, read_encoding
+from shardwright.trainer.data.recipe import recipe_for
 from shardwright.trainer.data.synthetic import SyntheticClicks
+from shardwright.trainer.data.values import canonical
+from shardwright.trainer.data.writing import read_vocabulary
 from shardwright.trainer.models import hub
 from shardwright.trainer.models.bert_setup import architecture_of
-from shardwright.trainer.models.click_task import build_dlrm
+from shardwright.trainer.models.click_task import build_model
 from shardwright.trainer.saved_runs import run_facts
 from shardwright.trainer.shipping.destination import destination, source_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def export(given: Config) -> Path:
@@ -68,36 +77,25 @@ class _Scorer(nn.Module):
 
 def _export_clicks(config: Config, assets: Path, read: Any, folder: Path) -> None:
     model, data = config.model, config.data
-    assert isinstance(model, DlrmModel) and not isinstance(data, TextData)
+    assert isinstance(model, ClickModel) and not isinstance(data, TextData)
     description: dict[str, Any] = {"format_version": FORMAT_VERSION, "pooling": model.pooling}
-    columns: tuple[str, ...] = ()
-    multi_valued: tuple[str, ...] = ()
     if isinstance(data, SyntheticData):
         shape = SyntheticClicks(data, config.seed).shape
     else:
-        (shape, scaling), recipe = read_shape(assets), recipe_for(data)
-        columns, multi_valued = recipe.categorical + recipe.multi_valued, recipe.multi_valued
-        description["numeric"] = {"columns": recipe.numeric, "clip": MAX_DEVIATIONS, **scaling}
-        description["value_separator"] = recipe.value_separator
+        shape = read_encoding(assets).shape
+    tables: dict[str, dict[str, Any]] = {}
+    for index, name in enumerate(shape.tables):
+        tables[name] = {"name": name, "weights": f"table_{index}.safetensors"}
+        weight = read(f"embeddings.tables.{name}.weight")
+        save_file({"weight": weight}, folder / tables[name]["weights"])
+    if not isinstance(data, SyntheticData):
+        description |= _describe_columns(data, assets, tables, folder)
         script = resources.files("shardwright.trainer.shipping").joinpath("standalone.py")
         (folder / "predict.py").write_text(script.read_text())
-    description["tables"] = []
-    for index, feature in enumerate(shape.features):
-        entry: dict[str, Any] = {"name": feature.name, "weights": f"table_{index}.safetensors"}
-        save_file(
-            {"weight": read(f"embeddings.tables.{feature.name}.weight")}, folder / entry["weights"]
-        )
-        if columns:
-            entry |= {"column": columns[index], "multi_valued": columns[index] in multi_valued}
-            entry["vocabulary"] = f"vocabulary_{index}.json"
-            with pa.ipc.open_file(assets / f"vocabulary_{index}.arrow") as file:
-                (folder / entry["vocabulary"]).write_text(
-                    json.dumps([None, *file.read_all()["id"].to_pylist()])
-                )
-        description["tables"].append(entry)
+    description["tables"] = list(tables.values())
     (folder / "model.json").write_text(json.dumps(description, indent=1) + "\n")
 
-    dlrm = build_dlrm(model, shape, "meta", compiled=False)
+    dlrm = build_model(model, shape, "meta", compiled=False)
     dlrm.add_module("embeddings", nn.Identity())
     weights = {name: read(name) for name in dlrm.state_dict()}
     dlrm.load_state_dict(weights)
@@ -118,6 +116,32 @@ def _export_clicks(config: Config, assets: Path, read: Any, folder: Path) -> Non
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # it has the paths of this install
     torch.export.save(program, folder / "model.pt2")
+
+
+def _describe_columns(
+    data: ClickFiles, assets: Path, tables: dict[str, dict[str, Any]], folder: Path
+) -> dict[str, Any]:
+    """How columns become the model's inputs. Each table's entry is told how ids become its rows."""
+    encoding = read_encoding(assets)
+    recipe = recipe_for(data, encoding.roles_under(data))
+    for index, table in enumerate(recipe.tables):
+        entry = tables[table.name]
+        entry["ids"] = table.ids
+        if table.ids == "buckets":
+            entry["edges"] = encoding.edges[table.name]
+        elif table.ids == "vocabulary":
+            entry["vocabulary"] = f"vocabulary_{index}.json"
+            words = canonical(read_vocabulary(assets, index)).to_pylist()
+            (folder / entry["vocabulary"]).write_text(json.dumps([None, *words]))
+    features = [
+        vars(feature) | {"table": table.name}
+        for table in recipe.tables
+        for feature in recipe.features
+        if feature.table == table
+    ]
+    scaling = {key: getattr(encoding, key) for key in ("mean", "deviation", "flagged")}
+    numeric = {"columns": recipe.numeric, "clip": MAX_DEVIATIONS, **scaling}
+    return {"numeric": numeric, "features": features}
 
 
 def _export_bert(config: Config, assets: Path, weights: dict[str, Tensor], folder: Path) -> None:

@@ -1,0 +1,8 @@
+name: dcnv2
+dim: 16  # of every table, and of the bottom MLP's output
+bottom: [64]  # hidden layers over the numeric features
+cross_layers: 2
+cross_rank: 32
+top: [128, 64]  # hidden layers over the cross network's output
+pooling: sum  # of a multi-valued feature: sum or mean
+init_std: 0.01  # of the tables

@@ -1,0 +1,35 @@
+"""Turn raw files into the form that training reads. Under torchrun, the ranks share the work."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from shardwright.conf.schema import ClickFiles, Config, FileData
+from shardwright.launch.arguments import read_config
+from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
+from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.data import summary
+from shardwright.trainer.models.catalogue import open_setup
+
+
+def main(argv: Sequence[str]) -> int:
+    if under_torchrun():
+        return run_on_ranks("prepare", __doc__, argv, "shardwright.launch.prepare:prepare")
+    config = read_config("prepare", __doc__, argv)
+    return prepare(config) if config else 0
+
+
+def prepare(config: Config, ranks: object = None) -> int:
+    """Ranks share the work through the cache, and need no collective."""
+    if not isinstance(config.data, FileData) or config.planner.tables:
+        raise ShardwrightError("there are no files to prepare: give data=table and data.path")
+    folder = open_setup(config, quiet=True).assets[0].parent
+    if isinstance(config.data, ClickFiles):
+        summary.show(folder, in_full=True)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"The prepared data is in {folder}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,21 @@
+"""The one hash of 64-bit integers. Stored data depends on it, so it never changes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bits = NDArray[np.uint64]
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def scramble_(bits: Bits) -> Bits:
+    """SplitMix64's finaliser, in place. No two values give the same result."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def scrambled(keys: NDArray[np.integer]) -> Bits:
+    return scramble_(keys.astype(np.uint64))

@@ -1,0 +1,41 @@
+"""Prepares click data in this process, which is far quicker than starting workers."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from shardwright.conf.compose import load_config
+from shardwright.conf.schema import AnyClickFiles
+from shardwright.trainer.data import workshop
+from shardwright.trainer.data.encode import encode
+from shardwright.trainer.data.prepared import PreparedClicks, order_for
+
+
+@functools.cache
+def _defaults(name):
+    return vars(
+        load_config([f"data={name}", "data.path=x", *["data.label=y"] * (name == "table")]).data
+    )
+
+
+def prepare(folder, content, name="table", **keys):
+    """`content` is that of one file, or a path."""
+    home = Path(tempfile.mkdtemp(dir=folder))
+    if not isinstance(path := content, Path):
+        (path := home / "input").write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+    config = TypeAdapter(AnyClickFiles).validate_python(
+        _defaults(name) | keys | {"path": str(path)}
+    )
+    request, files = order_for(config, None)
+    workshop.run(encode, [json.loads(json.dumps(request)), files], home / "prepared")
+    return PreparedClicks(home / "prepared")
+
+
+def all_rows(data):
+    return data.take(np.arange(data.shape.train_rows + data.shape.eval_rows))

@@ -1,0 +1,147 @@
+"""What is learnt from the training rows of all pieces: vocabularies, buckets and scaling."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwright.trainer.data.hashing import permute
+from shardwright.trainer.data.parsing import SKETCH_KEYS, SavedPiece
+from shardwright.trainer.data.recipe import IdTable
+
+KEYS_AT_ONCE = 2**22  # more are counted in several passes, each over a range of keys
+
+_VALUES_FOR_QUANTILES = 2**20
+
+Tally = list[NDArray[Any]]  # scrambled keys, their counts, and their first places among all words
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece's place among all rows."""
+
+    task: str
+    path: Path
+    start: int
+    rows: int
+    train_rows: int  # its first rows
+    bag_start: int  # ids of multi-valued features before it
+
+
+def train_ids(part: Part, piece: SavedPiece, feature: int, multi_valued: bool) -> int:
+    """How many of a feature's ids belong to training rows."""
+    if multi_valued:
+        return int(piece[f"lengths_{feature}"][: part.train_rows].sum())
+    return part.train_rows
+
+
+def vocabulary(parts: Sequence[Part], features: dict[int, bool], table: IdTable) -> pa.Array:
+    """The id of each row from 1 on. `features` says of each reader whether it is multi-valued."""
+    sources = [(part, feature) for part in parts if part.train_rows for feature in features]
+    sizes = [len(SavedPiece(part.path)[f"keys_{feature}"]) for part, feature in sources]
+    starts = np.cumsum([0, *sizes])
+
+    def tallies(low: int, high: int) -> Iterator[Tally]:
+        for (part, feature), start in zip(sources, starts, strict=False):
+            piece = SavedPiece(part.path)
+            keys, order, counts = (
+                piece[f"{name}_{feature}"] for name in ("keys", "order", "counts")
+            )
+            if part.train_rows < part.rows:
+                own = piece[f"ids_{feature}"][: train_ids(part, piece, feature, features[feature])]
+                counts = np.bincount(own, minlength=len(keys))[order]
+            span = slice(
+                keys.searchsorted(np.uint64(low)), keys.searchsorted(np.uint64(high), "right")
+            )
+            yield [keys[span].copy(), counts[span].astype(np.int64), order[span] + start]
+
+    counts = places = np.empty(0, np.int64)
+    passes = math.ceil(starts[-1] / KEYS_AT_ONCE)
+    for number in range(passes):
+        bounds = 2**64 * number // passes, 2**64 * (number + 1) // passes - 1
+        found, firsts = _summed(list(tallies(*bounds)))
+        frequent = found >= table.min_count
+        counts = np.concatenate([counts, found[frequent]])
+        places = np.concatenate([places, firsts[frequent]])
+        if table.max_rows and len(counts) >= table.max_rows:
+            best = np.lexsort((places, -counts))[: table.max_rows - 1]
+            counts, places = counts[best], places[best]
+    places.sort()
+    words = [
+        SavedPiece(part.path)[f"words_{feature}"].take(own - start).cast(pa.large_string())
+        for (part, feature), start, own in zip(
+            sources, starts, np.split(places, places.searchsorted(starts[1:-1])), strict=False
+        )
+    ]
+    # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
+    return pa.concat_arrays(words).take(permute(np.arange(len(places)), len(places), 0))
+
+
+def _summed(tallies: list[Tally]) -> Tally:
+    keys, counts, places = map(np.concatenate, zip(*tallies, strict=True))
+    if not len(keys):
+        return [counts, places]
+    order = np.argsort(keys)
+    keys = keys[order]
+    runs = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    return [np.add.reduceat(counts[order], runs), np.minimum.reduceat(places[order], runs)]
+
+
+def distinct(parts: Sequence[Part], features: Sequence[int]) -> int:
+    """How many ids these features have: exactly if few, else within about 2%."""
+    least = np.empty(0, np.uint64)
+    for part in parts:
+        piece = SavedPiece(part.path)
+        for feature in features:
+            keys = piece[f"keys_{feature}"][:SKETCH_KEYS]
+            full = len(least) == SKETCH_KEYS
+            keys = np.sort(np.concatenate([least, keys[keys < least[-1]] if full else keys]))
+            least = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+    if len(least) < SKETCH_KEYS:
+        return len(least)
+    return round((SKETCH_KEYS - 1) * 2**64 / int(least[-1]))
+
+
+def bucket_edges(parts: Sequence[Part], feature: int, count: int) -> list[float]:
+    """Quantiles, from evenly spaced training rows. Ties leave fewer than were asked for."""
+    stride = math.ceil(sum(part.train_rows for part in parts) / _VALUES_FOR_QUANTILES)
+    sample = np.concatenate(
+        [
+            SavedPiece(p.path)[f"ids_{feature}"][-p.start % stride : p.train_rows : stride].copy()
+            for p in parts
+        ]
+    )
+    if not len(known := sample[~np.isnan(sample)]):
+        return []
+    edges = np.unique(np.quantile(known, np.arange(1, count) / count, method="lower"))
+    above = np.concatenate([ordered := np.sort(known), [np.inf]])[
+        ordered.searchsorted(edges, "right")
+    ]
+    return [float(edge) for edge in above[np.isfinite(above)]]
+
+
+def scaling(parts: Sequence[Part], columns: int) -> dict[str, Any]:
+    """Each numeric column's mean and deviation, and which columns are missing in any row."""
+    count, mean, squares = np.zeros((3, columns))
+    for part in parts:
+        own = SavedPiece(part.path)["numeric"].reshape(part.rows, columns)[: part.train_rows]
+        own = np.ascontiguousarray(own.T, np.float64)
+        more = (~np.isnan(own)).sum(1)
+        own_mean = np.nansum(own, 1) / np.maximum(more, 1)
+        share = more / np.maximum(count + more, 1)
+        squares += (
+            np.nansum((own - own_mean[:, None]) ** 2, 1) + (own_mean - mean) ** 2 * count * share
+        )
+        mean += (own_mean - mean) * share
+        count += more
+    deviation = np.sqrt(squares / np.maximum(count, 1))
+    return {
+        "mean": mean.tolist(),
+        "deviation": np.where(deviation > 1e-9 * abs(mean), deviation, 1).tolist(),
+        "flagged": np.flatnonzero(count < sum(part.train_rows for part in parts)).tolist(),
+    }

@@ -1,0 +1,169 @@
+"""CSV and its kin: fields between separators, perhaps quoted."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.csv
+
+from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of
+from shardwright.trainer.data.formats.source import MAX_COLUMNS, Batch, Block, plain
+
+SEPARATORS = (",", "\t", ";", "::", "|", " ")
+
+_LINES_SEEN = 40
+_STAND_IN = "\x1f"  # for a separator of several bytes, which Arrow cannot take
+
+
+class Row(NamedTuple):
+    """A line at the start of a file, split in one of the possible ways."""
+
+    number: int  # from 0
+    separator: str
+    fields: list[str]
+
+
+def first_rows(path: Path, head: str, separator: str | None) -> list[Row]:
+    rows: list[Row] = []
+    for number, line in enumerate(head.split("\n", _LINES_SEEN)[:_LINES_SEEN]):
+        for each in [separator] if separator else SEPARATORS:
+            if each != " " and line.count(each) >= 2 * MAX_COLUMNS and not rows:
+                raise too_wide(path)
+            text = line.replace(each, _STAND_IN).replace("\r", " ")
+            try:
+                fields = next(csv.reader([text], delimiter=_STAND_IN))
+            except csv.Error:  # a field of more than 128 KiB
+                fields = text.split(_STAND_IN)
+            if any(map(str.strip, fields)):
+                rows.append(Row(number, each, [f.replace(_STAND_IN, each) for f in fields]))
+    return rows
+
+
+def too_wide(path: Path) -> ShardwrightError:
+    return ShardwrightError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
+
+
+@dataclass
+class Delimited:
+    path: Path
+    header: list[str]
+    separator: str = ","
+    skip: int = 0  # lines above the first row
+
+    @classmethod
+    def with_header(cls, path: Path, rows: list[Row], wanted: Sequence[str]) -> "Delimited":
+        """The header is the line with most of the `wanted` names, as wide as the rest."""
+        names = set(map(plain, wanted))
+        widths = Counter((row.separator, len(row.fields)) for row in rows)
+
+        def likeness(row: Row) -> tuple[int, bool, int]:
+            split = len(row.fields) > 1 and row.separator != " "
+            found = len(names.intersection(map(plain, row.fields)))
+            return found, split, widths[row.separator, len(row.fields)]
+
+        number, separator, fields = max(rows, key=likeness)
+        return cls(path, fields, separator, number + 1)
+
+    @classmethod
+    def with_names(cls, path: Path, rows: list[Row], names: Sequence[str]) -> "Delimited":
+        """For a file without a header. One that repeats the names is passed over."""
+        fitting = [
+            row
+            for row in rows
+            if len(row.fields) >= len(names) and not any(row.fields[len(names) :])
+        ]
+        if not fitting:
+            width = max(len(row.fields) for row in rows if row.number == rows[0].number)
+            raise ShardwrightError(
+                f"data.columns has {len(names)} names, but the first row of {path} has {width}"
+            )
+        separator = Counter(row.separator for row in fitting).most_common(1)[0][0]
+        number, _, fields = next(row for row in fitting if row.separator == separator)
+        titled = [plain(field) for field in fields[: len(names)]] == list(map(plain, names))
+        header = [*names, *[""] * (len(fields) - len(names))]
+        return cls(path, header, separator, number + 1 if titled else 0)
+
+    def blocks(self, positions: list[int]) -> Iterator[Block]:
+        for lines in blocks_of(self.path, self._end_of_rows, self.skip):
+            yield Block(lines.share, partial(self._parse, lines, positions))
+
+    def _row_pattern(self) -> bytes:
+        """A quote counts only at the start of a field, as in Arrow."""
+        between = re.escape(self.separator.encode())
+        bare = (
+            b"[^%s\n]*+" % between
+            if len(self.separator.encode()) == 1
+            else b"(?:(?!%s)[^\n])*+" % between
+        )
+        field = b'(?:"(?:[^"]++|"")*+"|(?!"))' + bare
+        return b"%s(?:%s%s)*+\n" % (field, between, field)
+
+    def _end_of_rows(self, text: bytes) -> int:
+        if b'"' not in text:
+            return len(text)
+        rows = re.match(b"(?:%s)*+" % self._row_pattern(), text)
+        assert rows is not None
+        return rows.end()
+
+    def _line_of(self, lines: Lines, record: int) -> str:
+        rows = re.finditer(self._row_pattern(), lines.text)
+        start = next((row.start() for row in islice(rows, record, None)), len(lines.text))
+        number = lines.first + lines.text.count(b"\n", 0, start)
+        return f"line {number}"
+
+    def _parse(self, lines: Lines, positions: list[int]) -> Batch:
+        text, separator = as_utf8(lines.text), self.separator
+        if len(separator.encode()) > 1:
+            text, separator = text.replace(separator.encode(), _STAND_IN.encode()), _STAND_IN
+        dropped: list[int] = []
+        malformed: list[Any] = []
+
+        def on_malformed(row: Any) -> str:
+            dropped.append(row.number - 1)
+            if row.text.strip(separator + ' \t"'):
+                malformed.append(malformed[0] if malformed else row)
+            return "skip"
+
+        names = list(map(str, positions))
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(text),
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=len(text) + 1,
+                column_names=list(map(str, range(len(self.header)))),
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=b'"' in text,
+                ignore_empty_lines=False,  # so that rows can be traced to lines
+                invalid_row_handler=on_malformed,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),  # ids keep their leading zeros
+                include_columns=names,
+            ),
+        )
+
+        def place(row: int) -> str:
+            for record in dropped:
+                row += record <= row
+            return self._line_of(lines, row)
+
+        fault = ""
+        for row in malformed[:1]:
+            fault = (
+                f"{self._line_of(lines, row.number - 1)}: {row.actual_columns} fields where "
+                f"{len(self.header)} are expected, in "
+                f"{row.text[:80].replace(separator, self.separator)!r}"
+            )
+        columns = [column.combine_chunks() for column in table.columns]
+        return Batch(columns, place, len(malformed), fault, self.separator == ";")

@@ -1,0 +1,55 @@
+"""Chooses a file's reader by its content."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardwright.conf.schema import ClickFiles, TableData
+from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.data.formats import criteo
+from shardwright.trainer.data.formats.delimited import Delimited, first_rows, too_wide
+from shardwright.trainer.data.formats.json_lines import JsonLines
+from shardwright.trainer.data.formats.lines import head_of
+from shardwright.trainer.data.formats.parquet import Parquet
+from shardwright.trainer.data.formats.source import MAX_COLUMNS, Source, reading
+
+_REFUSED = {
+    b"PK\x03\x04": "a zip or Excel file: unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel file: save it as CSV",
+    b"\x93NUMPY": "a NumPy file: data=criteo reads NAME_dense.npy with its companions",
+}
+
+
+def open_source(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
+    """`wanted` are names that the header should have, by which it is told from a title."""
+    with reading(path):
+        source = _open(path, config, wanted)
+    if len(source.header) > MAX_COLUMNS:
+        raise too_wide(path)
+    return source
+
+
+def _open(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
+    if config.name == "criteo" and path.name.endswith("_dense.npy"):
+        return criteo.Arrays(path)
+    with path.open("rb") as file:
+        magic = file.read(6)
+    if magic.startswith(b"PAR1"):
+        return Parquet(path)
+    for start, kind in _REFUSED.items():
+        if magic.startswith(start):
+            raise ShardwrightError(f"{path} is {kind}")
+    head = head_of(path)
+    if head.lstrip().startswith(("{", "[{", "[\n")):
+        if not (lines := JsonLines(path, head)).header:
+            raise ShardwrightError(f"{path} is not JSON Lines, which has one object on each line")
+        return lines
+    own = config if isinstance(config, TableData) else None
+    if not (rows := first_rows(path, head, own.separator if own else None)):
+        if head.replace(",", "").replace(";", "").strip():
+            raise ShardwrightError(f"{path} starts with too many blank lines")
+        return Delimited(path, [])
+    if config.name == "criteo":
+        return criteo.raw_text(path, rows)
+    if own and own.columns:
+        return Delimited.with_names(path, rows, own.columns)
+    return Delimited.with_header(path, rows, wanted)

@@ -1,0 +1,186 @@
+"""From a batch of raw rows to a piece: its arrays, as far as they need no other batch.
+
+label, weight   [rows]
+numeric         [rows * columns] float32, transformed, and NaN where missing
+lengths_K       of feature K's lists, if it is multi-valued
+ids_K           its rows or keys; for a vocabulary, places in words_K; for buckets, the numbers
+keys_K          its distinct keys, scrambled and sorted; without a vocabulary, only the first few
+words_K         for a vocabulary: the distinct ids, in the order of their first appearance
+order_K         for each of keys_K, its place in words_K
+counts_K        and how often it occurs
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.job import MAX_ROWS
+from shardwright.sharding.bits import scrambled
+from shardwright.trainer.data import values
+from shardwright.trainer.data.formats.source import Batch
+from shardwright.trainer.data.keys import keys_of
+from shardwright.trainer.data.recipe import IdColumn, Recipe
+
+SKETCH_KEYS = 4096  # the least scrambled keys, from which the number of distinct ones follows
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass
+class Piece:
+    rows: int
+    skipped: int = 0
+    arrays: dict[str, Any] = field(default_factory=dict)
+    missing: dict[str, int] = field(default_factory=dict)  # rows, by column
+    negatives: list[int] = field(default_factory=list)  # which of 0 and -1 are among the labels
+
+
+class _BadColumnError(Exception):
+    """Its arguments are the column's name and the `BadValueError`."""
+
+
+def parse(path: Path, batch: Batch, recipe: Recipe, *, skip: bool, counts: bool = False) -> Piece:
+    """With `skip`, bad rows are left out and counted. With `counts`, numbers should be whole."""
+    advice = ". To leave such rows out, set data.skip_malformed=true."
+    if batch.malformed and not skip:
+        raise ShardwrightError(f"{path}, {batch.first_malformed}{advice}")
+    columns = dict(zip(recipe.columns, batch.columns, strict=True))
+    lists = {feature.column for feature in recipe.features if feature.separator}
+    for name, column in columns.items():
+        if values.is_list(column) and name not in lists:
+            raise ShardwrightError(f"{path}: '{name}' holds lists: name it in data.multi_valued")
+    kept, skipped = filled_rows(batch.columns), batch.malformed
+    while True:
+        own = {n: c if len(kept) == len(c) else c.take(kept) for n, c in columns.items()}
+        try:
+            return _convert(own, recipe, Piece(len(kept), skipped), batch.decimal_comma, counts)
+        except _BadColumnError as failure:
+            name, error = failure.args
+        if not skip:
+            value = own[name][error.rows[0]].as_py()
+            shown = "empty" if value in (None, "") else repr(str(value)[:60])
+            place = batch.place(int(kept[error.rows[0]]))
+            raise ShardwrightError(f"{path}, {place}: '{name}' is {shown}, {error}{advice}")
+        kept, skipped = np.delete(kept, error.rows), skipped + len(error.rows)
+
+
+def filled_rows(columns: list[pa.Array]) -> NDArray[np.int64]:
+    """Spreadsheets save rows that are nothing but separators."""
+    blank = np.arange(len(columns[0]))
+    for column in columns:
+        own = column.take(blank)
+        empty = own.is_null() if values.is_list(own) else pc.equal(values.as_text(own), "")
+        if not len(blank := blank[np.flatnonzero(empty)]):
+            break
+    return np.delete(np.arange(len(columns[0])), blank)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except values.BadValueError as error:
+        raise _BadColumnError(name, error) from None
+
+
+def _convert(
+    columns: dict[str, pa.Array], recipe: Recipe, piece: Piece, comma: bool, counts: bool
+) -> Piece:
+    def numbers(name: str) -> NDArray[np.float64]:
+        found = values.as_numbers(columns[name], decimal_comma=comma)
+        piece.missing[name] = int(np.isnan(found).sum())
+        if counts and pa.types.is_string(columns[name].type):
+            values.refuse(found % 1 > 0, "not a count (write it without thousands separators)")
+        return found
+
+    arrays = piece.arrays
+    arrays["label"] = np.zeros(piece.rows, np.uint8)
+    if recipe.label:
+        with _blaming(recipe.label):
+            if recipe.threshold is None:
+                labels = values.as_labels(columns[recipe.label])
+                piece.negatives = [label for label in (0, -1) if label in labels]
+                arrays["label"][labels == 1] = 1
+            else:
+                values.refuse(np.isnan(ratings := numbers(recipe.label)), "not a number")
+                arrays["label"][ratings >= recipe.threshold] = 1
+    if recipe.weight:
+        with _blaming(recipe.weight):
+            weights = numbers(recipe.weight)
+            values.refuse(~((weights >= 0) & (weights <= _LARGEST)), "not a number of 0 or more")
+            arrays["weight"] = weights.astype(np.float32)
+    numeric = np.empty((len(recipe.numeric), piece.rows), np.float32)
+    for own, (name, transform) in zip(numeric, recipe.numeric.items(), strict=True):
+        with _blaming(name):
+            found = numbers(name)
+            if transform != "none":
+                found = np.copysign(
+                    (np.log1p if transform == "log" else np.sqrt)(abs(found)), found
+                )
+            values.refuse(abs(found) > _LARGEST, "too large")
+            own[:] = found
+    arrays["numeric"] = numeric.T.ravel()
+    for index, feature in enumerate(recipe.features):
+        with _blaming(feature.column):
+            own_arrays = (
+                {"ids": numbers(feature.column)}
+                if feature.table.ids == "buckets"
+                else _ids(columns[feature.column], feature, piece)
+            )
+        arrays |= {f"{name}_{index}": array for name, array in own_arrays.items()}
+    return piece
+
+
+def _ids(column: pa.Array, feature: IdColumn, piece: Piece) -> dict[str, Any]:
+    if feature.last_characters:
+        column = pc.utf8_slice_codeunits(values.canonical(column), -feature.last_characters)
+    ids, table = values.as_ids(column, feature.separator), feature.table
+    keys, plain = keys_of(ids.words)
+    spread, counts = scrambled(keys), np.bincount(ids.codes, minlength=len(keys))
+    if ids.lengths is None:
+        arrays, empty = {}, counts[np.flatnonzero(pc.equal(ids.words, ""))]
+    else:
+        arrays, empty = {"lengths": ids.lengths}, ids.lengths == 0
+    piece.missing[feature.column] = int(empty.sum())
+    if table.ids == "vocabulary":
+        order = np.argsort(spread).astype(np.int32)
+        found = {"words": ids.words, "order": order, "counts": counts[order].astype(np.int32)}
+        return arrays | found | {"ids": ids.codes, "keys": spread[order]}
+    if table.ids == "hash":
+        assert table.max_rows is not None
+        keys = (spread % np.uint64(table.max_rows)).astype(np.min_scalar_type(table.max_rows))
+    elif table.ids == "identity":
+        rows = table.max_rows or MAX_ROWS
+        problem = f"not a row from 0 to {rows - 1:,} (for any ids, use a vocabulary or a hash)"
+        ids.refuse(~plain | (keys < 0) | (keys >= rows), problem)
+    return arrays | {"ids": keys[ids.codes], "keys": np.sort(spread)[:SKETCH_KEYS]}
+
+
+def save(piece: Piece, path: Path) -> None:
+    """Each array becomes a list in the one row of an Arrow file, so it can be read alone."""
+    lists = {
+        name: pa.LargeListArray.from_arrays([0, len(array)], array)
+        for name, array in piece.arrays.items()
+    }
+    batch = pa.record_batch(lists)
+    with pa.ipc.new_file(str(path), batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+class SavedPiece:
+    """Maps a piece's file for as long as this or one of its arrays is alive."""
+
+    def __init__(self, path: Path) -> None:
+        self._batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+
+    def __getitem__(self, name: str) -> Any:
+        array = self._batch.column(name).values
+        return array if name.startswith("words") else array.to_numpy()

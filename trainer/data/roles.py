@@ -1,0 +1,148 @@
+"""Judges columns from the first rows of a file: their roles, and which should not be features."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardwright.conf.schema import ClickFiles, TableData
+from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.data import values
+from shardwright.trainer.data.formats import criteo
+from shardwright.trainer.data.formats.source import Source, find_columns, plain, reading
+from shardwright.trainer.data.parsing import Piece, filled_rows
+from shardwright.trainer.data.recipe import Recipe, Roles, label_of
+
+_ENOUGH_ROWS = 50  # to say that a column is unique, or gives the label away
+_FEW_VALUES = 10  # whole numbers that take no more values are categories
+_UNIQUE_SHARE, _LEAKING_AUC = 0.99, 0.99
+
+_INDEX = r"|unnamed:_\d+|__index_level_\d+__|_index_level_\d+_"
+_ID_NAME = r"(.*[\W_])?(u?u?id|key|code|zip|sku|user|item|movie|product|customer|category)s?"
+_ID_NAME += r"|.*(user|item|movie)id"
+_TIME_NAME = r"(.*[\W_])?(timestamp|datetime|date|ts)|time|.*ed_at"
+_DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ t]\d.*)?$"
+# Also with units and separators, so that such a column is refused and not taken for ids.
+_QUANTITY = (
+    r"^[$€£]? ?[+\x{2212}(-]?[$€£]?(\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+|\d*)([.,]\d*)?"
+    r"(e[+-]?\d+)?\)? ?[%€]?$"
+)
+
+
+def infer_roles(path: Path, source: Source, config: ClickFiles) -> tuple[Roles, dict[str, str]]:
+    """The roles, and why each of the other columns is left out."""
+    if config.name == "criteo":
+        lists = source.multi_valued if isinstance(source, criteo.Arrays) else []
+        return Roles(criteo.COUNTS, () if lists else criteo.IDS, tuple(lists)), {}
+    if not isinstance(config, TableData):
+        titles = (
+            title.strip() for title in source.header if not re.fullmatch(_INDEX, plain(title))
+        )
+        return Roles((), tuple(t for t in titles if plain(t) not in ("id", label_of(config)))), {}
+    keys = {config.label: "data.label"} | dict.fromkeys(config.ignore, "data.ignore")
+    keys |= {config.weight: "data.weight"} if config.weight else {}
+    taken = find_columns(path, source.header, keys)
+    with reading(path), closing(source.blocks(list(range(len(source.header))))) as blocks:  # type: ignore[type-var]
+        if (block := next(blocks, None)) is None:
+            raise ShardwrightError(f"data.path: {path} holds no rows")
+        columns = block.parse().columns
+    rows = filled_rows([columns[taken[0]]])
+    found: dict[str, list[str]] = {role: [] for role in vars(Roles())}
+    left_out = {}
+    for position, title in enumerate(source.header):
+        if position not in taken and not re.fullmatch(_INDEX, plain(title)):
+            role = _role(title.strip(), columns[position].take(rows), config)
+            if role in found:
+                found[role].append(title.strip())
+            else:
+                left_out[title.strip()] = role
+    if not found["categorical"] + found["multi_valued"]:
+        raise ShardwrightError(
+            f"no column of {path} looks like ids: name some in data.categorical, and the numbers "
+            "in data.numeric"
+        )
+    return Roles(*map(tuple, found.values())), left_out
+
+
+def _role(name: str, column: pa.Array, config: TableData) -> str:
+    """A role, or a reason to give it none."""
+    if values.is_list(column):
+        return "multi_valued"
+    if pa.types.is_nested(column.type):
+        return "nested"
+    wish = config.per_column.get(name)
+    if wish and (wish.buckets or wish.transform):
+        return "numeric"
+    text = pc.utf8_lower(values.canonical(column))
+    text = text.filter(pc.invert(pc.is_in(text, values.MISSING)))
+    distinct = len(text.unique())
+
+    def share(pattern: str) -> float:
+        return float(pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0)
+
+    if (wish and wish.value_separator) or share(re.escape(config.value_separator)) > 0.01:
+        return "multi_valued"
+    if wish:
+        return "categorical"
+    if distinct == 0 or (distinct == 1 and len(text) == len(column) >= _ENOUGH_ROWS):
+        return "constant"
+    spaced = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+    if share(_DATE) > 0.9 or (re.fullmatch(_TIME_NAME, spaced) and share(r"^\d{8}") > 0.9):
+        return "a time"
+    quantity = share(_QUANTITY) > 0.9 and not re.fullmatch(_ID_NAME, spaced)
+    if quantity and share(r"[^\d-]"):
+        return "numeric"
+    if len(text) >= _ENOUGH_ROWS and distinct >= _UNIQUE_SHARE * len(text):
+        steps = np.diff(values.as_numbers(text)) if share(r"^\d+$") == 1 else np.zeros(1)
+        if not quantity or share(r"^\d{10}") or (steps > 0).all():
+            return "unique to each row"
+    coded = share(r"^(0\d|\d{10})") or (distinct <= _FEW_VALUES < len(text) // _FEW_VALUES)
+    return "numeric" if quantity and not coded else "categorical"
+
+
+def warnings_about(piece: Piece, recipe: Recipe) -> list[str]:
+    """Of features that cannot help with new rows, judged from one piece."""
+    labels, found = piece.arrays["label"], []
+    if piece.rows < _ENOUGH_ROWS:
+        return []
+    numeric = piece.arrays["numeric"].reshape(piece.rows, -1).T
+    scores = {
+        n: (labels, np.nan_to_num(own, nan=-np.inf))
+        for n, own in zip(recipe.numeric, numeric, strict=True)
+    }
+    for index, feature in enumerate(recipe.features):
+        if not feature.separator:
+            distinct, codes = np.unique(piece.arrays[f"ids_{index}"], return_inverse=True)
+            if feature.table.ids != "buckets" and len(distinct) >= _UNIQUE_SHARE * piece.rows:
+                found.append(
+                    f"'{feature.column}' is unique to each of the first {piece.rows:,} rows, so "
+                    "it may say nothing of new ones"
+                )
+            scores[feature.column] = _rates_of_the_other_half(labels, codes)
+    for name, (own_labels, own_scores) in scores.items():
+        if abs(_auc(own_labels, own_scores) - 0.5) >= _LEAKING_AUC - 0.5:
+            found.append(f"'{name}' gives the label away: by itself, it predicts nearly every row")
+    return found
+
+
+def _rates_of_the_other_half(labels: NDArray[Any], codes: NDArray[Any]) -> tuple[Any, Any]:
+    """The labels of half the rows, and their ids' share of positives in the other half."""
+    known = np.random.default_rng(0).random(len(labels)) < 0.5
+    positives = np.bincount(codes[known], labels[known], codes.max() + 1)
+    rates = (positives + labels.mean()) / (np.bincount(codes[known], minlength=len(positives)) + 1)
+    return labels[~known], rates[codes[~known]]
+
+
+def _auc(labels: NDArray[Any], scores: NDArray[Any]) -> float:
+    positives, negatives = scores[labels == 1], np.sort(scores[labels == 0])
+    if min(len(positives), len(negatives)) < 5:
+        return 0.5
+    twice_won = (
+        negatives.searchsorted(positives).sum() + negatives.searchsorted(positives, "right").sum()
+    )
+    return float(twice_won / (2 * len(positives) * len(negatives)))

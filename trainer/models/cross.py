@@ -1,0 +1,21 @@
+"""DCNv2's cross network, in its low-rank form (Wang et al., 2021)."""
+
+import torch
+from torch import Tensor, nn
+
+
+class CrossInteraction(nn.Module):
+    """From all of a sample's vectors side by side, x0, each layer makes x0 * (U V x + b) + x."""
+
+    def __init__(self, width: int, layers: int, rank: int) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(nn.Linear(width, rank, bias=False) for _ in range(layers))
+        self.up = nn.ModuleList(nn.Linear(rank, width) for _ in range(layers))
+        for name, parameter in self.named_parameters():
+            (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_normal_)(parameter)
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        first = values = torch.cat([dense, pooled.to(dense.dtype)], 1)
+        for down, up in zip(self.down, self.up, strict=True):
+            values = torch.addcmul(values, first, up(down(values)))
+        return values
