@@ -126,7 +126,7 @@ def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
             break
         time.sleep(0.01)
     assert not list(tmp_path.glob("killed/*/digest"))
-    (witness := tmp_path / "witness").hardlink_to(done[0].with_suffix(".arrow"))
+    (witness := tmp_path / "witness").hardlink_to(done[0].with_suffix(""))
     written = witness.stat().st_mtime_ns
     assert "135,000 rows to train on" in shardwright(*command[1:]).stdout
     assert witness.stat().st_mtime_ns == written  # the piece was not parsed again

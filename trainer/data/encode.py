@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from shardwright.conf.schema import AnyClickFiles, ClickFiles
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data import parsing, roles, summary
+from shardwright.trainer.data.arrays import save_arrays
 from shardwright.trainer.data.clicks import held_out
 from shardwright.trainer.data.fitting import Part
 from shardwright.trainer.data.formats.detect import open_source
@@ -123,7 +124,7 @@ def _parts(workshop: Workshop, pieces: dict[str, Any], train_rows: int) -> Itera
     for task, facts in pieces.items():
         if rows := facts["rows"]:
             own = min(rows, max(0, train_rows - start))
-            yield Part(task, workshop.scratch / f"{task}.arrow", start, rows, own, bag_start)
+            yield Part(task, workshop.scratch / task, start, rows, own, bag_start)
             start, bag_start = start + rows, bag_start + facts["bag_ids"]
 
 
@@ -184,7 +185,7 @@ class _Reader:
                 skip=config.skip_malformed,
                 counts=config.name == "criteo",
             )
-        parsing.save(piece, self._workshop.scratch / f"{task}.arrow")
+        save_arrays(piece.arrays, self._workshop.scratch / task)
         judged = task == "piece_0_0" and config.name == "table"
         return vars(replace(piece, arrays={})) | {
             "file": number,

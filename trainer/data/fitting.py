@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardwright.trainer.data.arrays import SavedArrays
 from shardwright.trainer.data.hashing import permute
-from shardwright.trainer.data.parsing import SKETCH_KEYS, SavedPiece
+from shardwright.trainer.data.parsing import SKETCH_KEYS
 from shardwright.trainer.data.recipe import IdTable
 
 KEYS_AT_ONCE = 2**22  # more are counted in several passes, each over a range of keys
@@ -33,7 +34,7 @@ class Part:
     bag_start: int  # ids of multi-valued features before it
 
 
-def train_ids(part: Part, piece: SavedPiece, feature: int, multi_valued: bool) -> int:
+def train_ids(part: Part, piece: SavedArrays, feature: int, multi_valued: bool) -> int:
     """How many of a feature's ids belong to training rows."""
     if multi_valued:
         return int(piece[f"lengths_{feature}"][: part.train_rows].sum())
@@ -43,12 +44,12 @@ def train_ids(part: Part, piece: SavedPiece, feature: int, multi_valued: bool) -
 def vocabulary(parts: Sequence[Part], features: dict[int, bool], table: IdTable) -> pa.Array:
     """The id of each row from 1 on. `features` says of each reader whether it is multi-valued."""
     sources = [(part, feature) for part in parts if part.train_rows for feature in features]
-    sizes = [len(SavedPiece(part.path)[f"keys_{feature}"]) for part, feature in sources]
+    sizes = [len(SavedArrays(part.path)[f"keys_{feature}"]) for part, feature in sources]
     starts = np.cumsum([0, *sizes])
 
     def tallies(low: int, high: int) -> Iterator[Tally]:
         for (part, feature), start in zip(sources, starts, strict=False):
-            piece = SavedPiece(part.path)
+            piece = SavedArrays(part.path)
             keys, order, counts = (
                 piece[f"{name}_{feature}"] for name in ("keys", "order", "counts")
             )
@@ -73,7 +74,7 @@ def vocabulary(parts: Sequence[Part], features: dict[int, bool], table: IdTable)
             counts, places = counts[best], places[best]
     places.sort()
     words = [
-        SavedPiece(part.path)[f"words_{feature}"].take(own - start).cast(pa.large_string())
+        SavedArrays(part.path)[f"words_{feature}"].take(own - start).cast(pa.large_string())
         for (part, feature), start, own in zip(
             sources, starts, np.split(places, places.searchsorted(starts[1:-1])), strict=False
         )
@@ -96,7 +97,7 @@ def distinct(parts: Sequence[Part], features: Sequence[int]) -> int:
     """How many ids these features have: exactly if few, else within about 2%."""
     least = np.empty(0, np.uint64)
     for part in parts:
-        piece = SavedPiece(part.path)
+        piece = SavedArrays(part.path)
         for feature in features:
             keys = piece[f"keys_{feature}"][:SKETCH_KEYS]
             full = len(least) == SKETCH_KEYS
@@ -112,7 +113,7 @@ def bucket_edges(parts: Sequence[Part], feature: int, count: int) -> list[float]
     stride = math.ceil(sum(part.train_rows for part in parts) / _VALUES_FOR_QUANTILES)
     sample = np.concatenate(
         [
-            SavedPiece(p.path)[f"ids_{feature}"][-p.start % stride : p.train_rows : stride].copy()
+            SavedArrays(p.path)[f"ids_{feature}"][-p.start % stride : p.train_rows : stride].copy()
             for p in parts
         ]
     )
@@ -129,7 +130,7 @@ def scaling(parts: Sequence[Part], columns: int) -> dict[str, Any]:
     """Each numeric column's mean and deviation, and which columns are missing in any row."""
     count, mean, squares = np.zeros((3, columns))
     for part in parts:
-        own = SavedPiece(part.path)["numeric"].reshape(part.rows, columns)[: part.train_rows]
+        own = SavedArrays(part.path)["numeric"].reshape(part.rows, columns)[: part.train_rows]
         own = np.ascontiguousarray(own.T, np.float64)
         more = (~np.isnan(own)).sum(1)
         own_mean = np.nansum(own, 1) / np.maximum(more, 1)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from shardwright.sharding.bits import GOLDEN, scramble_
 from shardwright.trainer.data.hashing import Integers
 
+_LARGEST = pa.array([f"0{2**63}", f"{2**64 - 1}"])  # if negative, and if not
+
 
 def keys_of(words: pa.Array) -> tuple[Integers, NDArray[np.bool_]]:
     """Each word's key, and whether that is the word itself.
@@ -21,9 +23,7 @@ def keys_of(words: pa.Array) -> tuple[Integers, NDArray[np.bool_]]:
     digits = pc.ascii_ltrim(numbers, "-")
     fit = pc.and_(
         pc.match_substring_regex(numbers, r"^(0|-?[1-9]\d{0,19})$"),
-        pc.less_equal(
-            pc.ascii_lpad(digits, 20, "0"), pc.if_else(negative, f"0{2**63}", f"{2**64 - 1}")
-        ),
+        pc.less_equal(pc.ascii_lpad(digits, 20, "0"), pc.if_else(negative, *_LARGEST)),
     )
     own = candidates[np.flatnonzero(fit)]
     sizes = digits.filter(fit).cast(pa.uint64()).to_numpy().view(np.int64)

@@ -77,7 +77,9 @@ def filled_rows(columns: list[pa.Array]) -> NDArray[np.int64]:
     blank = np.arange(len(columns[0]))
     for column in columns:
         own = column.take(blank)
-        empty = own.is_null() if values.is_list(own) else pc.equal(values.as_text(own), "")
+        empty = (
+            own.is_null() if values.is_list(own) else pc.equal(values.as_text(own), values.EMPTY)
+        )
         if not len(blank := blank[np.flatnonzero(empty)]):
             break
     return np.delete(np.arange(len(columns[0])), blank)
@@ -146,7 +148,7 @@ def _ids(column: pa.Array, feature: IdColumn, piece: Piece) -> dict[str, Any]:
     keys, plain = keys_of(ids.words)
     spread, counts = scrambled(keys), np.bincount(ids.codes, minlength=len(keys))
     if ids.lengths is None:
-        arrays, empty = {}, counts[np.flatnonzero(pc.equal(ids.words, ""))]
+        arrays, empty = {}, counts[np.flatnonzero(pc.equal(ids.words, values.EMPTY))]
     else:
         arrays, empty = {"lengths": ids.lengths}, ids.lengths == 0
     piece.missing[feature.column] = int(empty.sum())
@@ -162,25 +164,3 @@ def _ids(column: pa.Array, feature: IdColumn, piece: Piece) -> dict[str, Any]:
         problem = f"not a row from 0 to {rows - 1:,} (for any ids, use a vocabulary or a hash)"
         ids.refuse(~plain | (keys < 0) | (keys >= rows), problem)
     return arrays | {"ids": keys[ids.codes], "keys": np.sort(spread)[:SKETCH_KEYS]}
-
-
-def save(piece: Piece, path: Path) -> None:
-    """Each array becomes a list in the one row of an Arrow file, so it can be read alone."""
-    lists = {
-        name: pa.LargeListArray.from_arrays([0, len(array)], array)
-        for name, array in piece.arrays.items()
-    }
-    batch = pa.record_batch(lists)
-    with pa.ipc.new_file(str(path), batch.schema) as writer:
-        writer.write_batch(batch)
-
-
-class SavedPiece:
-    """Maps a piece's file for as long as this or one of its arrays is alive."""
-
-    def __init__(self, path: Path) -> None:
-        self._batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
-
-    def __getitem__(self, name: str) -> Any:
-        array = self._batch.column(name).values
-        return array if name.startswith("words") else array.to_numpy()

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 MAX_IDS_A_SAMPLE = 100_000  # in one column
 
+# With a type, since Arrow tries an import whenever it has to guess one.
+EMPTY, _NULL = pa.scalar("", pa.string()), pa.scalar(None, pa.string())
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 
@@ -53,7 +55,7 @@ def is_list(column: pa.Array) -> bool:
 
 def as_text(column: pa.Array) -> pa.Array:
     """Without surrounding space, and empty where missing."""
-    return pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
+    return pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(EMPTY))
 
 
 def as_labels(column: pa.Array) -> NDArray[np.int8]:
@@ -72,7 +74,7 @@ def as_numbers(column: pa.Array, *, decimal_comma: bool = False) -> NDArray[np.f
     if not decimal_comma:
         with contextlib.suppress(pa.ArrowException):  # most columns need none of the care below
             text = pa.types.is_string(column.type)
-            present = pc.if_else(pc.equal(column, ""), None, column) if text else column
+            present = pc.if_else(pc.equal(column, EMPTY), _NULL, column) if text else column
             numbers = present.cast(pa.float64(), safe=False)
     if numbers is None:
         plain = pc.replace_substring(pc.ascii_lower(as_text(column)), "\N{MINUS SIGN}", "-")
@@ -106,7 +108,7 @@ def as_ids(column: pa.Array, separator: str | None = None) -> Ids:
         ids.refuse(pc.match_substring_regex(ids.words, _ROUNDED), "an id that has lost digits")
     if lengths is None:
         return ids
-    filled = np.asarray(pc.not_equal(ids.words, ""))
+    filled = np.asarray(pc.not_equal(ids.words, EMPTY))
     present, renumbered = filled[ids.codes], np.cumsum(filled, dtype=np.int32) - 1
     kept = np.concatenate([[0], np.cumsum(present)])[np.concatenate([[0], np.cumsum(lengths)])]
     return Ids(ids.words.filter(filled), renumbered[ids.codes[present]], np.diff(kept).astype("i4"))

@@ -16,11 +16,11 @@ from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.job import Dynamic
 from shardwright.sharding.bits import scrambled
 from shardwright.trainer.data import fitting, values
+from shardwright.trainer.data.arrays import SavedArrays, save_arrays
 from shardwright.trainer.data.clicks import ClickShape, IdFeature
 from shardwright.trainer.data.fitting import Part
 from shardwright.trainer.data.keys import keys_of
 from shardwright.trainer.data.order import BLOCK_ROWS
-from shardwright.trainer.data.parsing import SavedPiece
 from shardwright.trainer.data.prepared import FORMAT_VERSION, HELD_BLOCKS, Encoding, read_encoding
 from shardwright.trainer.data.recipe import IdTable, Recipe, Roles
 from shardwright.trainer.data.workshop import Workshop
@@ -78,7 +78,7 @@ class Writer:
         if table.ids == "vocabulary":
             rows = self._vocabulary(table, readers) + 1
         elif table.ids == "identity" and rows is None:
-            pieces = (SavedPiece(part.path) for part in parts)
+            pieces = (SavedArrays(part.path) for part in parts)
             rows = 1 + max(int(p[f"ids_{f}"].max(initial=0)) for p in pieces for f in readers)
         return {"rows": rows or int(distinct * _ROOM_TO_GROW) + 64, "distinct": distinct}
 
@@ -101,8 +101,8 @@ class Writer:
             own = keys_of(values.canonical(words[start : start + 2**18]))[0]
             keys[start : start + len(own)] = scrambled(own)
         order = np.argsort(keys)
-        np.save(workshop.scratch / f"keys_{number}.npy", keys[order])
-        np.save(workshop.scratch / f"rows_{number}.npy", (order + 1) % len(keys))
+        index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
+        save_arrays(index, workshop.scratch / f"index_{number}")
         return len(words)
 
     def _rows(self) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class Writer:
         weight = positive = 0.0
         ids = np.zeros(len(recipe.features))
         for part in parts:
-            piece, own = SavedPiece(part.path), slice(part.train_rows)
+            piece, own = SavedArrays(part.path), slice(part.train_rows)
             weights = piece["weight"][own] if recipe.weight else np.ones(part.train_rows)
             weight += weights.sum(dtype=np.float64)
             positive += weights[piece["label"][own] == 1].sum(dtype=np.float64)
@@ -164,7 +164,7 @@ class Writer:
         (self._workshop.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
 
     def _write(self, part: Part, encoding: Encoding) -> None:
-        piece, records = SavedPiece(part.path), np.zeros(part.rows, encoding.record)
+        piece, records = SavedArrays(part.path), np.zeros(part.rows, encoding.record)
         records["label"] = piece["label"]
         records["numeric"] = piece["numeric"].reshape(part.rows, len(encoding.mean))
         if self._recipe.weight:
@@ -188,17 +188,15 @@ class Writer:
                 file.seek(start * array.itemsize)
                 file.write(array.view(np.uint8).data)
 
-    def _ids(self, piece: SavedPiece, index: int, encoding: Encoding) -> NDArray[Any]:
+    def _ids(self, piece: SavedArrays, index: int, encoding: Encoding) -> NDArray[Any]:
         table, ids = self._recipe.features[index].table, piece[f"ids_{index}"]
         if table.ids == "buckets":  # row 0 is for a missing number
             edges = np.array(encoding.edges[table.name], np.float64)
             return np.where(np.isnan(ids), 0, edges.searchsorted(ids, "right") + 1)
         if table.ids != "vocabulary":
             return np.asarray(ids)
-        known, rows = (
-            np.load(self._workshop.scratch / f"{name}_{self._numbers[table]}.npy", mmap_mode="r")
-            for name in ("keys", "rows")
-        )
+        lookup = SavedArrays(self._workshop.scratch / f"index_{self._numbers[table]}")
+        known, rows = lookup["keys"], lookup["rows"]
         keys = piece[f"keys_{index}"]
         places, row_of_word = known.searchsorted(keys), np.empty(len(keys), encoding.id_type)
         row_of_word[piece[f"order_{index}"]] = np.where(known[places] == keys, rows[places], 0)
