@@ -1,5 +1,6 @@
 """Chooses a file's reader by its content."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def _open(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
         if magic.startswith(start):
             raise ShardwrightError(f"{path} is {kind}")
     head = head_of(path)
-    if head.lstrip().startswith(("{", "[{", "[\n")):
+    if re.match(r'\s*(\{|\[\s*\{|.*\n\{")', head):
         if not (lines := JsonLines(path, head)).header:
             raise ShardwrightError(f"{path} is not JSON Lines, which has one object on each line")
         return lines

@@ -38,7 +38,7 @@ def as_utf8(text: bytes) -> bytes:
 def head_of(path: Path) -> str:
     """Whole lines from the start of the file, or all of it."""
     text = next(blocks_of(path, least=1), Lines(b"", 1, 1)).text
-    if b"\0" in text[:1000]:
+    if b"\0" in text[:1000].partition(b"\n")[0]:
         raise ShardwrightError(f"{path} is neither text nor Parquet")
     return as_utf8(text).decode()
 
