@@ -53,7 +53,11 @@ def main() -> None:
     lines = gzip.decompress(arguments.ratings.read_bytes()).splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "seen").write_bytes(b"".join(lines[: 1 + (len(lines) - 1) * 9 // 10]))
-        split = [f"data.path={folder}/seen", f"data.eval_fraction={1 / 9}", f"data.cache_dir={folder}"]
+        split = [
+            f"data.path={folder}/seen",
+            f"data.eval_fraction={1 / 9}",
+            f"data.cache_dir={folder}",
+        ]
         for trial in range(arguments.trials):
             if not trial:
                 harness.print_row("validation AUC", "settings", header=True)

@@ -64,9 +64,19 @@ def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictC
     """The config as Hydra composes it, unchecked."""
     try:
         with initialize_config_module("shardwright.conf", version_base="1.3"):
-            return compose("config", list(overrides), return_hydra_config=with_hydra)
+            return compose("config", list(map(_quoted, overrides)), return_hydra_config=with_hydra)
     except HydraException as error:
         raise _explain(error) from None
+
+
+def _quoted(override: str) -> str:
+    """Hydra takes an accent, a bracket or a semicolon only in quotes, which shells swallow."""
+    key, _, value = override.partition("=")
+    if re.search(r"['\"{}]|^\[.*\[", value) or not re.search(r"[^ -~]|[();#&!~]|.\[", value):
+        return override
+    if value.startswith("[") and value.endswith("]"):
+        return key + "=['" + re.sub(r"\s*,\s*", "','", value[1:-1].strip()) + "']"
+    return f"{key}='{value}'"
 
 
 def to_fields(config: Config) -> dict[str, Any]:

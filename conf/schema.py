@@ -32,6 +32,7 @@ class SyntheticData:
     numeric_features: Annotated[int, Field(ge=0, le=10_000)]
     table_rows: Annotated[tuple[Rows, ...], Field(min_length=1)]
     max_table_rows: Count | None
+    ids: Literal["identity", "dynamic"]
     ids_per_sample: Annotated[
         tuple[Annotated[int, Field(ge=1, le=MAX_POOLING)], ...], BeforeValidator(as_list)
     ]
@@ -244,6 +245,8 @@ class ClusterConfig:
     memory_per_rank: (
         Annotated[tuple[Size, ...], BeforeValidator(as_list), Field(min_length=1)] | None
     )
+    disk_per_rank: Size | None
+    disk_dir: str | None
     hardware: str | None
     device: str
     backend: str | None

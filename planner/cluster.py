@@ -1,5 +1,6 @@
 """The ranks that a job runs on."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ class Cluster:
     memory: tuple[int, ...]  # bytes, by rank
     ranks_per_host: int
     hardware: Hardware
+    disk: int = 0  # bytes that each rank may use for tables
 
     @property
     def world_size(self) -> int:
@@ -25,7 +27,8 @@ class Cluster:
         per_host = self.ranks_per_host
         if per_host >= self.world_size:  # one host so far, which may have room for more
             per_host = self.hardware.ranks_per_host or world_size
-        return Cluster((min(self.memory),) * world_size, min(per_host, world_size), self.hardware)
+        memory = (min(self.memory),) * world_size
+        return Cluster(memory, min(per_host, world_size), self.hardware, self.disk)
 
 
 def host_memory(root: Path = Path("/")) -> int:
@@ -45,6 +48,10 @@ def host_memory(root: Path = Path("/")) -> int:
             if limit.exists() and (text := limit.read_text().strip()).isdigit():
                 limits.append(int(text))
     return min(limits)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shardwright"
 
 
 def mailbox_bytes(world_size: int) -> int:

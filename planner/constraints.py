@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from pydantic import BeforeValidator, ConfigDict, with_config
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 from shardwright.planner.errors import ShardwrightError, listing, suggest
 from shardwright.planner.job import MAX_TABLES, TableSpec, allowed_kinds
@@ -23,6 +23,7 @@ class Constraint:
     sharding: Annotated[tuple[str, ...], BeforeValidator(as_list)] | None = None  # kinds allowed
     ranks: Annotated[tuple[int, ...], BeforeValidator(as_list)] | None = None
     group: str | None = None
+    cache_rows: Annotated[int, Field(ge=1, lt=2**40)] | None = None  # puts the table on disk
 
     def applied(self, table: TableSpec) -> TableSpec:
         if self.sharding is not None:
@@ -33,7 +34,9 @@ class Constraint:
             table = replace(table, kinds=tuple(kinds))
         if self.ranks is not None:
             table = replace(table, ranks=tuple(sorted(set(self.ranks))))
-        return replace(table, group=self.group or table.group)
+        return replace(
+            table, group=self.group or table.group, cache_rows=self.cache_rows or table.cache_rows
+        )
 
 
 def constrained(
@@ -77,6 +80,8 @@ def units(
 def _contradiction(table: TableSpec, world_size: int) -> str | None:
     if not table.kinds or table.ranks == ():
         return "is allowed no sharding or no rank"
+    if table.indirect and (obstacle := table.obstacle_to_indirection()):
+        return f"cannot be {'dynamic' if table.dynamic else 'on disk'}: {obstacle}"
     for rank in table.ranks or ():
         if not 0 <= rank < world_size:
             return f"is pinned to rank {rank}, but the ranks are 0 to {world_size - 1}"

@@ -1,12 +1,15 @@
 """Seconds that a step takes on a rank. Nothing is taken to overlap."""
 
 from shardwright.planner.cluster import Cluster
+from shardwright.planner.hit_rates import hit_rate
 from shardwright.planner.job import Job
 from shardwright.planner.traffic import Traffic
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
 _CALLS_TO_COALESCE, _CALLS_A_LANE, _CALLS_TO_STRIPE = 30, 4, 16
+_CALLS_TO_LOCATE = 60
+_DISK_ROW_SECONDS = 5e-6  # to read a row and write it back, where the page cache has it
 _CALLS_A_PASS = 600  # what a forward and backward pass costs however small the model is
 
 
@@ -33,6 +36,11 @@ class CostModel:
         seconds = shard.ids * (speed.id_seconds + 2 * vector) + 2 * shard.vectors * vector
         seconds += 6 * shard.projected * shard.rows * shard.width / speed.flops
         calls = _CALLS_A_LANE * shard.table.features * passes
+        if shard.table.indirect:
+            seconds += shard.ids * (
+                speed.row_seconds + (1 - hit_rate(shard.table)) * _DISK_ROW_SECONDS
+            )
+            calls += _CALLS_TO_LOCATE * passes
         if shard.fused:
             seconds += shard.touched * (speed.row_seconds + 2 * vector)
         elif update is not None:

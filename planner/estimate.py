@@ -3,10 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardwright.planner import memory
 from shardwright.planner.cluster import Cluster
 from shardwright.planner.cost import CostModel
+from shardwright.planner.hit_rates import hit_rate
 from shardwright.planner.job import Job, TableSpec
 from shardwright.planner.plan import Plan, RankPlan, TablePlan
 from shardwright.planner.traffic import traffic
@@ -16,8 +18,8 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
     """The plan that holds `tables`, which are in the order of the job's."""
     size = cluster.world_size
     common, common_seconds = Counter(memory.common_memory(job, cluster)), costs.base_seconds()
-    held, seconds = [[0] * 5 for _ in range(size)], [0.0] * size
-    scratch = [0] * size
+    held, seconds = [[0] * (len(memory.ShardMemory._fields) - 1) for _ in range(size)], [0.0] * size
+    scratch, disk = [0] * size, [0] * size
     served = [0.0] * size  # bytes of results that a rank returns for each sample
 
     @functools.cache
@@ -52,6 +54,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                     total + more for total, more in zip(held[rank], items[:-1], strict=True)
                 ]
                 scratch[rank] = max(scratch[rank], items.scratch)
+                disk[rank] += memory.disk_bytes(spec, shape[0])
                 seconds[rank] += own_seconds
                 served[rank] += returned
     ranks, all_served = [], sum(served)
@@ -70,6 +73,11 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 cluster.memory[rank],
                 common_seconds + seconds[rank],
                 round(sent),
+                disk[rank],
             )
         )
-    return Plan(size, tuple(tables), tuple(ranks))
+    rated = (
+        replace(table, hit_rate=None if spec.cache_rows is None else hit_rate(spec))
+        for spec, table in zip(job.tables, tables, strict=True)
+    )
+    return Plan(size, tuple(rated), tuple(ranks))

@@ -9,6 +9,7 @@ from shardwright.planner.errors import ShardwrightError, suggest
 Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
 Eviction = Literal["lru", "lfu"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+WHOLE_ROWS: tuple[Kind, ...] = ("table_wise", "row_wise")
 
 MAX_ROWS = 2**40
 MAX_DIM = 2**20
@@ -58,6 +59,18 @@ class Dynamic:
     admit_after: int = 1  # sightings
     eviction: Eviction | None = None
 
+    def __post_init__(self) -> None:
+        if self.eviction not in (None, *get_args(Eviction)):
+            raise ShardwrightError(f"eviction must be 'lru', 'lfu' or None, not {self.eviction!r}")
+        if not 1 <= self.admit_after < 2**31:
+            raise ShardwrightError(f"admit_after must be 1 or more, not {self.admit_after}")
+
+    def rows_for(self, height: int, table_rows: int) -> int:
+        """That a stripe holds. Without eviction it has room for more than its share of the keys."""
+        if self.eviction:
+            return height
+        return min(table_rows, height + 7 * math.isqrt(height) + 24)
+
 
 @dataclass(frozen=True)
 class TableSpec:
@@ -76,6 +89,27 @@ class TableSpec:
     kinds: tuple[Kind, ...] = KINDS
     ranks: tuple[int, ...] | None = None  # those that may hold it
     group: str | None = None  # the tables of a group lie whole on one rank
+    dynamic: Dynamic | None = None  # `rows` is then its capacity
+    cache_rows: int | None = None  # it lies on disk, with this many rows in memory
+
+    @property
+    def indirect(self) -> bool:
+        """Whether a row's place in memory has to be looked up."""
+        return self.dynamic is not None or self.cache_rows is not None
+
+    @property
+    def open_kinds(self) -> tuple[Kind, ...]:
+        return tuple(kind for kind in self.kinds if kind in WHOLE_ROWS or not self.indirect)
+
+    def obstacle_to_indirection(self) -> str | None:
+        """Why it can be neither dynamic nor on disk."""
+        if not set(self.kinds) & set(WHOLE_ROWS):
+            return f"it must then be table_wise or row_wise, not {' or '.join(self.kinds)}"
+        if self.update and self.update.all_rows:
+            return "its optimizer moves all rows in every step. Set lazy=true for it"
+        if self.projected or not self.pooled:
+            return "only tables of bags can be"
+        return None
 
     def distinct(self, ids: float) -> float:
         """How many rows this many ids are expected to touch."""

@@ -1,5 +1,6 @@
 """The ways to lay a table out, priced for the search, and its choices turned back into shards."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
@@ -31,7 +32,10 @@ class Layouts:
         self._job, self._cluster, self._costs = job, cluster, costs
         self._column_unit = _TORCHREC_WIDTH if job.uniform_shards else 1
         self._split_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
-        self._units = constraints.units(job.tables, cluster.world_size)
+        self._units = [
+            ([replace(t, kinds=t.open_kinds) if t.indirect else t for t in tables], ranks)
+            for tables, ranks in constraints.units(job.tables, cluster.world_size)
+        ]
         known: dict[tuple[object, ...], tuple[list[Layout], Item]] = {}  # many tables are alike
         self._priced = []
         for tables, ranks in self._units:
@@ -75,8 +79,11 @@ class Layouts:
         seconds, size, common_seconds, common_size = (
             (most[field] - least[field]) / (table.rows - 2) for field in range(1, 5)
         )
-        spare = _ROUNDING_BYTES
-        piece = least._replace(size=least.size + spare, common_size=least.common_size + spare)
+        spare = own_spare = _ROUNDING_BYTES
+        if table.indirect:  # caches come in whole rows, and the room for keys grows as a root
+            rows = 2 + (7 * math.isqrt(table.rows) + 24 if table.dynamic else 0)
+            own_spare += rows * (sum(memory.row_bytes(table, table.dim)) + 4 * memory.SLOT_BYTES)
+        piece = least._replace(size=least.size + own_spare, common_size=least.common_size + spare)
         return Divisible(
             table.rows, piece, seconds, size, table.rows * common_seconds, table.rows * common_size
         )
@@ -159,7 +166,7 @@ class Layouts:
             columns = [(a * unit, b * unit) for a, b in even_ranges(table.dim // unit, strips)]
         pieces = zip(ranks, product(rows, columns), strict=True)
         shards = tuple(ShardPlan(rank, *piece) for rank, piece in pieces)
-        return TablePlan(table.name, table.rows, table.dim, kind, shards)
+        return TablePlan(table.name, table.rows, table.dim, kind, shards, table.cache_rows)
 
 
 def _counts(most: int) -> list[int]:

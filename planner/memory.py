@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from shardwright.planner.cluster import Cluster, mailbox_bytes
 from shardwright.planner.job import Job, TableSpec
+from shardwright.planner.plan import cached_rows
 from shardwright.planner.traffic import Traffic
 
 ITEMS = (
     "weights",
     "optimizer_state",
+    "cache",
+    "key_index",
     "gradients",
     "exchange_buffers",
     "checkpoint_copy",
@@ -23,6 +26,9 @@ ITEMS = (
     "runtime",
 )
 
+SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached row
+
+_EVICTION_BYTES = 8  # a slot, while victims are chosen
 _MAPPED_FROM = 2**25
 
 
@@ -32,7 +38,9 @@ class ShardMemory(NamedTuple):
     gradients: int
     exchange_buffers: int
     checkpoint_copy: int
-    scratch: int  # for merging gradients, which a rank does for one shard at a time
+    cache: int
+    key_index: int
+    scratch: int  # for merging gradients or for evicting, which a rank does for one shard at a time
 
 
 def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
@@ -61,8 +69,34 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     gradient = 0 if shard.fused else int(shard.touched * (vector + 8))
     # Parts of the sum wait to be merged: those of each pass, or of each copy.
     merges = not table.projected and (passes > 1 or shard.replicated)
-    held = shard.rows * weights, shard.rows * state, gradient * (1 + merges), int(buffers)
-    return ShardMemory(*held, sum(held[:2]) * job.saves_a_copy, gradient * merges)
+    rows, slots, cached = stored_rows(table, shard.rows), 0, 0
+    if table.dynamic:
+        slots = (rows - 1) * (2 if table.dynamic.admit_after > 1 else 1)
+    evicting = rows if table.dynamic and table.dynamic.eviction else 0
+    if table.cache_rows is not None:
+        rows, cached = 0, min(rows, cached_rows(table.cache_rows, table.rows, shard.rows))
+        buffers += 3 * (shard.touched / passes + cached / 64) * (weights + state)  # on their way
+    buffers += 48 * ids * table.indirect
+    return ShardMemory(
+        rows * weights,
+        rows * state,
+        gradient * (1 + merges),
+        int(buffers),
+        rows * (weights + state) * job.saves_a_copy,
+        cached * (weights + state),
+        (slots + cached) * SLOT_BYTES,
+        gradient * merges + (evicting + cached) * _EVICTION_BYTES,
+    )
+
+
+def stored_rows(table: TableSpec, height: int) -> int:
+    """Of a shard. That of a dynamic table has a spare row, for keys that have none."""
+    return table.dynamic.rows_for(height, table.rows) + 1 if table.dynamic else height
+
+
+def disk_bytes(table: TableSpec, height: int) -> int:
+    on_disk = table.cache_rows is not None
+    return stored_rows(table, height) * sum(row_bytes(table, table.dim)) * on_disk
 
 
 def source_memory(job: Job, world_size: int, shard: Traffic) -> int:

@@ -5,7 +5,7 @@ from importlib import resources
 
 from shardwright.planner.memory import ITEMS
 from shardwright.planner.plan import Plan, ShardPlan, TablePlan
-from shardwright.planner.report import headlines, layout_name, milliseconds, rank_list
+from shardwright.planner.report import cache_note, headlines, layout_name, milliseconds, rank_list
 from shardwright.planner.sizes import format_size
 
 _LABELLED_SHARE = 1 / 16  # a narrower shard has no room for its rank's number
@@ -71,6 +71,7 @@ def memory_section(plan: Plan, measured: list[int] | None = None) -> str:
 
 
 def shard_section(plan: Plan) -> str:
+    cached = any(table.cache_rows for table in plan.tables)
     rows = [
         [
             escape(table.name),
@@ -79,12 +80,23 @@ def shard_section(plan: Plan) -> str:
             layout_name(table),
             f"<div class=map>{_shards(table)}</div>",
             rank_list(shard.rank for shard in table.shards),
+            *[cache_note(table)] * cached,
         ]
         for table in plan.tables
     ]
     note = "A table's rows run across, and its columns down. Each colour and number is a rank."
     return f"<h2>Shard map</h2><p>{note}</p>" + grid(
-        ["table", "rows", "dim", "sharding", "shards", "ranks"], rows, wide=4
+        [
+            "table",
+            "rows",
+            "dim",
+            "sharding",
+            "shards",
+            "ranks",
+            *["on disk, with a cache of"] * cached,
+        ],
+        rows,
+        wide=4,
     )
 
 

@@ -10,7 +10,7 @@ from shardwright.planner.documents import validated
 from shardwright.planner.errors import ShardwrightError, suggest
 from shardwright.planner.job import MAX_RANKS, Kind
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no tables on disk, and reads as it is
 
 Range = tuple[int, int]
 
@@ -41,6 +41,8 @@ class TablePlan:
     dim: int
     sharding: Kind
     shards: tuple[ShardPlan, ...]
+    cache_rows: int | None = None  # it lies on disk, and its shards share this many rows in memory
+    hit_rate: float | None = None  # expected of that cache, once it is warm
 
     def stripes(self) -> list[list[ShardPlan]]:
         """The shards, cut at every row boundary and grouped by row range, left to right.
@@ -66,6 +68,8 @@ class TablePlan:
             raise ShardwrightError(f"the plan for table '{self.name}' {problem}")
 
     def _misplaced(self, world_size: int) -> str | None:
+        if self.cache_rows is not None and self.cache_rows < 1:
+            return f"has a cache of {self.cache_rows} rows"
         for shard in self.shards:
             if not 0 <= shard.rank < world_size:
                 return f"names rank {shard.rank}, but the ranks are 0 to {world_size - 1}"
@@ -108,6 +112,7 @@ class RankPlan:
     memory_bytes: int  # what it may use
     step_seconds: float
     exchange_bytes: int  # of vectors and their gradients, sent to other ranks in a step
+    disk_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -172,9 +177,9 @@ class Plan:
         except (ValueError, RecursionError) as error:
             raise ShardwrightError(f"the plan is not valid JSON: {error}") from None
         version = fields.get("format_version") if isinstance(fields, dict) else None
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise ShardwrightError(
-                f"the plan has format_version {version}, and this release reads {FORMAT_VERSION}"
+                f"the plan has format_version {version}, and we read up to {FORMAT_VERSION}"
             )
         if isinstance(ranks := fields.get("ranks"), list):
             fields.setdefault("world_size", len(ranks))
@@ -184,6 +189,11 @@ class Plan:
         for table in plan.tables:
             table.check(plan.world_size)
         return plan
+
+
+def cached_rows(cache_rows: int, table_rows: int, height: int) -> int:
+    """A shard's share of its table's cache."""
+    return -(-min(cache_rows, 2 * table_rows) * height // table_rows)
 
 
 def block_ranges(size: int, parts: int) -> list[Range]:

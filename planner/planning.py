@@ -1,6 +1,6 @@
 """Makes a plan for a job, or adopts a given one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from shardwright.planner import constraints
@@ -11,15 +11,62 @@ from shardwright.planner.estimate import estimate
 from shardwright.planner.job import Job
 from shardwright.planner.layouts import Layouts
 from shardwright.planner.plan import Plan
-from shardwright.planner.remedies import no_fit
+from shardwright.planner.remedies import fits, no_fit
 from shardwright.planner.search.solve import solve
 from shardwright.planner.sizes import format_size
+from shardwright.planner.spilling import spilled
 
 
 def find_plan(
     job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel] = CostModel
 ) -> Plan | None:
-    """The fastest plan found that fits, if any."""
+    """The fastest plan found that fits, if any. Tables go to disk only if that is needed."""
+    if not cluster.disk:
+        _refuse_disk(job)
+        return _search(job, cluster, model)
+    for candidate in _with_disk(job, cluster):
+        plan = _search(candidate, cluster, model)
+        if plan and max(rank.disk_bytes for rank in plan.ranks) <= cluster.disk:
+            return plan
+    return None
+
+
+def _with_disk(job: Job, cluster: Cluster) -> Iterator[Job]:
+    """As it is, then with tables spilled. The search ignores disks, so both also come striped."""
+    yield from dict.fromkeys((job, _in_stripes(job)))
+    if cached := spilled(job, cluster, fits):
+        yield cached
+        striped = replace(
+            job,
+            tables=tuple(
+                replace(table, kinds=other.kinds)
+                for table, other in zip(job.tables, _in_stripes(cached).tables, strict=True)
+            ),
+        )
+        if cached := spilled(striped, cluster, fits):
+            yield cached
+
+
+def _in_stripes(job: Job) -> Job:
+    """With the tables that are on disk spread evenly over the ranks."""
+    tables = tuple(
+        replace(t, kinds=("row_wise",))
+        if t.cache_rows and "row_wise" in t.kinds and not t.group
+        else t
+        for t in job.tables
+    )
+    return replace(job, tables=tables)
+
+
+def _refuse_disk(job: Job) -> None:
+    for table in job.tables:
+        if table.cache_rows is not None:
+            raise ShardwrightError(
+                f"table '{table.name}' is to lie on disk: allow that with cluster.disk_per_rank"
+            )
+
+
+def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel]) -> Plan | None:
     costs = model(job, cluster)
     layouts = Layouts(job, cluster, costs)
     solution = solve(layouts.problem())
@@ -34,7 +81,9 @@ def make_plan(job: Job, cluster: Cluster, lighter: Callable[[], Mapping[str, Job
     """As `find_plan`, but an error says why nothing fits, and which `lighter` job would."""
     plan = find_plan(job, cluster)
     if plan is None:
-        raise no_fit(job, cluster, lighter())
+        unlimited = find_plan(job, replace(cluster, disk=2**80))
+        disk = max(rank.disk_bytes for rank in unlimited.ranks) if unlimited else 0
+        raise no_fit(job, cluster, lighter(), disk)
     return plan
 
 
@@ -42,7 +91,13 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     """`given`, estimated anew, once it is seen to cover the job's tables and to fit."""
     tables = given.for_tables({t.name: (t.rows, t.dim) for t in job.tables}, cluster.world_size)
     constraints.check_honoured(job.tables, tables)
+    specs = (replace(s, cache_rows=t.cache_rows) for s, t in zip(job.tables, tables, strict=True))
+    job = replace(job, tables=tuple(specs))
     plan = estimate(job, cluster, CostModel(job, cluster), tables)
+    if (disk := max(rank.disk_bytes for rank in plan.ranks)) > cluster.disk:
+        raise ShardwrightError(
+            f"the plan puts {format_size(disk)} on a rank's disk: raise cluster.disk_per_rank"
+        )
     worst = max(plan.ranks, key=lambda rank: rank.peak_bytes - rank.memory_bytes)
     if worst.peak_bytes > worst.memory_bytes:
         values = {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from shardwright.planner import memory
 from shardwright.planner.cluster import Cluster
@@ -18,18 +19,22 @@ def fits(job: Job, cluster: Cluster) -> bool:
     return solve(problem, any_will_do=True) is not None
 
 
-def smallest_world_size(at: Callable[[int], tuple[Job, Cluster]]) -> int | None:
+def smallest_world_size(
+    at: Callable[[int], tuple[Job, Cluster]], enough: Callable[[Job, Cluster], bool] = fits
+) -> int | None:
     """A world size that fits where one rank fewer does not. `at` describes each size."""
     job, cluster = at(1)
     pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
-    least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / max(cluster.memory)))
-    return _first(lambda size: fits(*at(size)), least, MAX_RANKS)
+    room = max(cluster.memory) + cluster.disk
+    least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / room))
+    return _first(lambda size: enough(*at(size)), least, MAX_RANKS)
 
 
 def smallest_memory(job: Job, cluster: Cluster) -> int:
     """Bytes a rank that fit, in whole MiB, where a thousandth less does not."""
     layouts, ranks = Layouts(job, cluster, CostModel(job, cluster)), cluster.world_size
-    least = sum(_table_bytes(job).values()) // ranks + sum(
+    in_memory = replace(job, tables=tuple(t for t in job.tables if t.cache_rows is None))
+    least = sum(_table_bytes(in_memory).values()) // ranks + sum(
         memory.common_memory(job, cluster).values()
     )
     step = MIB * max(1, least // MIB // 1000)
@@ -55,7 +60,13 @@ def _first(holds: Callable[[int], bool], least: int, most: int) -> int | None:
     return above
 
 
-def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job]) -> ShardwrightError:
+def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job], disk: int) -> ShardwrightError:
+    """With `disk` bytes of disk for each rank it would fit, unless that is 0."""
+    on_disk = [f"cluster.disk_per_rank={-(-disk // MIB)}MiB"] * bool(disk)
+    if on_disk and cluster.disk:
+        return ShardwrightError(
+            f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: {on_disk[0]}"
+        )
     size, have, needed = cluster.world_size, min(cluster.memory), smallest_memory(job, cluster)
     tables, common = _table_bytes(job), memory.common_memory(job, cluster)
     largest = sorted(tables, key=lambda name: -tables[name])
@@ -66,6 +77,7 @@ def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job]) -> Shardwrigh
     if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks))):
         remedies.append(f"cluster.world_size={more} cluster.memory_per_rank={_exactly(have)}")
     remedies += [change for change, other in lighter.items() if fits(other, cluster)]
+    remedies += on_disk
     span, shortfall = format_size(have), f"a rank is {format_size(max(needed - have, 1))} short"
     if max(cluster.memory) > have:
         span += f" to {format_size(max(cluster.memory))}"

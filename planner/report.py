@@ -19,6 +19,7 @@ _OWN_ITEMS = {
     "gradients": "gradients",
     "exchange_buffers": "exchange",
 }
+_RARE_ITEMS = {"cache": "cache", "key_index": "index", "checkpoint_copy": "copy"}
 
 
 def describe(plan: Plan, source: str) -> Group:
@@ -29,7 +30,7 @@ def describe(plan: Plan, source: str) -> Group:
         parts.append(
             f"These are the fullest of {len(plan.ranks):,} ranks; the least peak is {least}."
         )
-    common = (i for i in ITEMS if i not in (*_OWN_ITEMS, "checkpoint_copy"))
+    common = (i for i in ITEMS if i not in _OWN_ITEMS | _RARE_ITEMS)
     included = ", ".join(
         f"{i.replace('_', ' ')} {format_size(plan.ranks[0].items[i])}" for i in common
     )
@@ -52,8 +53,25 @@ def headlines(plan: Plan) -> list[str]:
         f"Tables: {kinds}." + (f" Ranks that hold none: {idle:,}." if idle else ""),
         f"It fits {plan.world_size:,} rank{'s' * (plan.world_size > 1)}: the fullest needs "
         f"{format_size(fullest.peak_bytes)} of {format_size(fullest.memory_bytes)}.",
+        *_disk_headline(plan),
         time,
     ]
+
+
+def _disk_headline(plan: Plan) -> list[str]:
+    if not (count := sum(table.cache_rows is not None for table in plan.tables)):
+        return []
+    most = format_size(max(rank.disk_bytes for rank in plan.ranks))
+    return [
+        f"On disk: {count:,} table{'s' * (count > 1)}, up to {most} a rank. Hit rates are those "
+        "of a warm cache."
+    ]
+
+
+def cache_note(table: TablePlan) -> str:
+    if table.cache_rows is None:
+        return ""
+    return f"{table.cache_rows:,} rows" + (f", {table.hit_rate:.1%} hits" if table.hit_rate else "")
 
 
 def compare(plans: Mapping[int, tuple[int, Plan | None]]) -> Table:
@@ -77,14 +95,17 @@ def _grid(*titles: str, text: tuple[str, ...] = ()) -> Table:
 
 
 def _tables(plan: Plan) -> Group:
-    grid = _grid("table", "rows", "dim", "sharding", "ranks", text=("table", "sharding", "ranks"))
+    cached = any(table.cache_rows for table in plan.tables)
+    titles = "table", "rows", "dim", "sharding", "ranks", *["on disk, with a cache of"] * cached
+    grid = _grid(*titles, text=("table", "sharding", "ranks"))
     shown = plan.tables
     if len(shown) > _MOST_TABLES:
         shown = tuple(sorted(shown, key=lambda table: -table.rows * table.dim)[:_MOST_TABLES])
     for table in shown:
         ranks = rank_list(shard.rank for shard in table.shards)
         name = "".join(c if c.isprintable() else "?" for c in table.name)
-        grid.add_row(Text(name), f"{table.rows:,}", str(table.dim), layout_name(table), ranks)
+        cells = f"{table.rows:,}", str(table.dim), layout_name(table), ranks
+        grid.add_row(Text(name), *cells, *[cache_note(table)] * cached)
     rest = len(plan.tables) - len(shown)
     return Group(
         grid, *[f"and {rest:,} smaller tables: output=json or output=html has all."] * bool(rest)
@@ -92,9 +113,9 @@ def _tables(plan: Plan) -> Group:
 
 
 def _ranks(plan: Plan) -> Table:
-    items = _OWN_ITEMS | (
-        {"checkpoint_copy": "copy"} if any(r.items["checkpoint_copy"] for r in plan.ranks) else {}
-    )
+    items = _OWN_ITEMS | {
+        item: title for item, title in _RARE_ITEMS.items() if any(r.items[item] for r in plan.ranks)
+    }
     grid = _grid("rank", *items.values(), "peak", "of memory")
     fullest = sorted(plan.ranks, key=_fullness, reverse=True)[:_MOST_RANKS]
     for rank in sorted(fullest, key=lambda rank: rank.rank):

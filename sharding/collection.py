@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import TableSpec
+from shardwright.planner.job import Dynamic, Eviction, TableSpec
 from shardwright.sharding.initial import Distribution, draw_rows, draw_seed
 from shardwright.sharding.jagged import Jagged, read_features
 from shardwright.sharding.routing import Feature
@@ -39,6 +39,35 @@ class TableConfig:
             raise ShardwrightError(
                 f"table '{self.name}': pooling must be 'sum' or 'mean', not {self.pooling!r}"
             )
+
+
+@dataclass(frozen=True)
+class DynamicTableConfig(TableConfig):
+    """A table that gives each 64-bit key a row of its own when training first meets it.
+
+    >>> DynamicTableConfig("user", 10**6, 16, admit_after=2, eviction="lru")
+
+    `rows` is its capacity. A key counts as zeros until it has a row, which it gets once it has been
+    seen `admit_after - 1` times in earlier steps. A full table evicts by `lru` or `lfu`, or raises.
+    Under `eval()` or `no_grad()` nothing is inserted. It works once `shard` has been called, also
+    in a single process.
+    """
+
+    _: KW_ONLY
+    admit_after: int = 1
+    eviction: Eviction | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        dynamic_of(self)  # checks the settings
+
+
+def dynamic_of(table: TableConfig) -> Dynamic | None:
+    return (
+        Dynamic(table.admit_after, table.eviction)
+        if isinstance(table, DynamicTableConfig)
+        else None
+    )
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -75,7 +104,8 @@ class EmbeddingBagCollection(nn.Module):
         self.seed = draw_seed()
         self.tables = nn.Module()
         for table in tables:
-            weight = torch.empty(table.rows, table.dim, device=device, dtype=dtype)
+            home = "meta" if dynamic_of(table) else device
+            weight = torch.empty(table.rows, table.dim, device=home, dtype=dtype)
             for top, block in () if weight.is_meta else self._initial_rows(table):
                 weight[top : top + len(block)] = block
             bag = nn.EmbeddingBag.from_pretrained(weight, freeze=False, mode=table.pooling)
@@ -104,7 +134,12 @@ class EmbeddingBagCollection(nn.Module):
                 )
         return features
 
+    def prefetch(self, batch: Jagged) -> None:
+        """Start to read the rows of the next batch, for tables that lie on disk. Collective."""
+
     def forward(self, batch: Jagged) -> Tensor:
+        for table in filter(dynamic_of, self.configs):
+            raise ShardwrightError(f"table '{table.name}' is dynamic: call shard() on the model")
         pooled = [
             self.bag(table.name)(ids, lengths.cumsum(0) - lengths, weights)
             for (ids, lengths, weights), table in zip(

@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from shardwright.planner.errors import ShardwrightError, listing, suggest
+from shardwright.planner.job import Dynamic
 from shardwright.sharding.modules import (
     Sharded,
     ShardedEmbedding,
@@ -38,6 +39,7 @@ class FoundTable:
     features: int = 0
     ids_per_sample: float = 0
     tied: bool = False  # it is also the weight of a linear layer
+    dynamic: Dynamic | None = None
 
 
 def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
@@ -58,7 +60,7 @@ def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
         if form is None:
             continue
         modules.append(FoundModule(path, module, form, module in collected))
-        for leaf, name, features, ids_per_sample in () if module in collected else uses:
+        for leaf, name, features, ids_per_sample, dynamic in () if module in collected else uses:
             collected.add(leaf)
             assert isinstance(leaf.weight, nn.Parameter)
             new = FoundTable(
@@ -66,6 +68,7 @@ def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
             )
             table = tables.setdefault(id(leaf.weight), new)
             table.paths.append(paths[leaf])
+            table.dynamic = table.dynamic or dynamic
             table.features += features
             table.ids_per_sample += features if ids_per_sample is None else ids_per_sample
     counts = Counter(table.name for table in tables.values())

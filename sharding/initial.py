@@ -5,9 +5,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwright.planner.plan import Range
+from shardwright.sharding.bits import GOLDEN, scramble_, scrambled
 
 _BLOCK_VALUES = 2**16  # each block of rows has a random stream of its own
 
@@ -38,3 +40,16 @@ def draw_rows(
         block += distribution.shift
         start = max(top, rows[0])
         yield start, torch.from_numpy(block[start - top :])
+
+
+def draw_for_keys(
+    distribution: Distribution, seed: int, keys: NDArray[np.int64], dim: int
+) -> Tensor:
+    """A row in fp32 for each key, from a uniform distribution. 64 random bits make two values."""
+    assert distribution.shape == "uniform"
+    starts = scramble_(scrambled(keys) + np.uint64(seed))
+    bits = scramble_(starts[:, None] + np.arange(1, (dim + 3) // 2, dtype=np.uint64) * GOLDEN)
+    values = (bits.view(np.uint32)[:, :dim] >> np.uint32(8)).view(np.int32).astype(np.float32)
+    values *= distribution.scale / 2**24
+    values += distribution.shift
+    return torch.from_numpy(values)

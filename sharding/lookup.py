@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.routing import Delivery, Feature, Route, Selection
+from shardwright.sharding.stores import locating
+from shardwright.sharding.stores.directory import table_full
 from shardwright.sharding.table import Table
 
 
@@ -45,6 +47,11 @@ class Call:
     learning: set[Table]
     weights_learn: bool  # on any rank
     anchor: Tensor
+    clocks: dict[Table, int]
+
+    def expect_gradients(self) -> None:
+        for table in self.learning:
+            table.expect_gradient(looked_up_at=self.clocks.get(table))
 
 
 class Lookup:
@@ -59,6 +66,7 @@ class Lookup:
         self._exchange_dtype = options.exchange_dtype or self.dtype
         device = self.ranks.device
         on_fbgemm = all(fbgemm.chosen(options.kernel, device, t.dtype) for t in self.tables)
+        self._indirect = list(dict.fromkeys(table for table in self.tables if table.indirect))
         self.routes = []
         for replicated, ranks in ((False, self.ranks), (True, Ranks(device, alone=True))):
             own = {i: t for i, t in enumerate(self.tables) if t.replicated == replicated}
@@ -68,8 +76,42 @@ class Lookup:
     def wire_dtype(self, route: Route) -> torch.dtype:
         return self._exchange_dtype if route.ranks is self.ranks else self.dtype
 
-    def begin(self, read_input: Callable[[], Sequence[Feature]]) -> Call:
+    def begin(self, read_input: Callable[[], Sequence[Feature]], *, training: bool = True) -> Call:
         """Deliver the ids that `read_input` gives. If it or they are bad, all ranks raise."""
+        call = self._deliver(read_input)
+        if self._indirect:
+            self._locate(call, training)
+        return call
+
+    def prefetch(self, read_input: Callable[[], Sequence[Feature]]) -> None:
+        """Have the owners start to read from disk what a later call will need. Collective."""
+        if any(table.cache_rows for table in self._indirect):
+            with torch.no_grad():
+                locating.prefetch(self._deliver(read_input).deliveries[0][1].bags)
+
+    def _locate(self, call: Call, training: bool) -> None:
+        """The ranks then compare notes, so that a full table or a failing disk stops them all."""
+        (route, delivery), failure = call.deliveries[0], None
+        try:
+            bags = locating.locate(delivery.bags, call.learning, training=training)
+            call.deliveries[0] = route, replace(delivery, bags=bags)
+        except ShardwrightError as error:
+            failure = error
+        bounded = [t for t in self._indirect if t.dynamic and t.dynamic.eviction is None]
+        keys = [
+            sum(s.directory.rows.size for s in t.shards.values() if s.directory) for t in bounded
+        ]
+        notes = self.ranks.exchange_numbers([[failure is not None, *keys]] * self.ranks.size)
+        failures, *keys = map(sum, zip(*notes, strict=True))
+        if failures:
+            with self.ranks.failing_together():
+                if failure:
+                    raise failure
+        for table, count in zip(bounded, keys, strict=True):
+            if count > table.rows:
+                raise table_full(table.name)
+
+    def _deliver(self, read_input: Callable[[], Sequence[Feature]]) -> Call:
         failure = None
         features: Sequence[Feature] = ()
         sent: list[list[list[Selection]]] = []
@@ -99,10 +141,16 @@ class Lookup:
             deliveries.append((route, route.deliver(selections, weights, bags, ids)))
         weights_learn = any(header.weights_learn for header in headers)
         tie = anchor(parameter for parameter in self.parameters if parameter.table in learning)
-        return Call(features, deliveries, learning, weights_learn, tie)
+        return Call(
+            features, deliveries, learning, weights_learn, tie, {t: t.clock for t in self._indirect}
+        )
 
     def _check_ids(self, features: Sequence[Feature]) -> None:
-        filled = [(f.ids, t) for f, t in zip(features, self.tables, strict=True) if f.ids.numel()]
+        filled = [
+            (f.ids, t)
+            for f, t in zip(features, self.tables, strict=True)
+            if f.ids.numel() and not t.dynamic
+        ]
         if not filled:
             return
         extremes = torch.stack([end for ids, _ in filled for end in torch.aminmax(ids)])

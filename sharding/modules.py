@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.job import Dynamic
 from shardwright.sharding import private
-from shardwright.sharding.collection import EmbeddingBagCollection
+from shardwright.sharding.collection import EmbeddingBagCollection, dynamic_of
 from shardwright.sharding.jagged import Jagged, as_ids
 from shardwright.sharding.lookup import Options
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.pooled import PooledLookup
 from shardwright.sharding.routing import Feature
+from shardwright.sharding.stores.keyed_state import assign_keyed
 from shardwright.sharding.table import Table
 from shardwright.sharding.unpooled import UnpooledLookup
 
@@ -31,6 +33,7 @@ class Use(NamedTuple):
     name: str | None  # the name that a collection gives it
     features: int = 1
     ids_per_sample: float | None = None
+    dynamic: Dynamic | None = None
 
 
 class Sharded:
@@ -94,6 +97,9 @@ class _ShardedLeaf(Sharded, nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         if metadata.get("assign_to_params_buffers"):
             raise ShardwrightError("load_state_dict(assign=True) would replace a sharded table")
+        if (table := parameter_of(self).table).dynamic and f"{prefix}keys" in state:
+            assign_keyed(table, state.pop(f"{prefix}keys"), state[f"{prefix}weight"])
+            state[f"{prefix}weight"] = self.weight
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
@@ -117,7 +123,9 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        pooled = self._lookup(lambda: [self._read(input, offsets, per_sample_weights)])
+        pooled = self._lookup(
+            lambda: [self._read(input, offsets, per_sample_weights)], training=self.training
+        )
         return pooled.to(self._lookup.tables[0].dtype)
 
     def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Feature:
@@ -154,7 +162,13 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
     def uses(module: EmbeddingBagCollection) -> Iterator[Use]:
         for table in module.configs:
             features = len(table.features) or 1
-            yield Use(module.bag(table.name), table.name, features, table.ids_per_sample)
+            yield Use(
+                module.bag(table.name),
+                table.name,
+                features,
+                table.ids_per_sample,
+                dynamic_of(table),
+            )
 
     def connect(self, path: str, options: Options) -> None:
         parameters = [parameter_of(self.bag(table.name)) for table in self.feature_configs]
@@ -168,4 +182,8 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
                 table.draw(*self.initial(config, seed))
 
     def forward(self, batch: Jagged) -> Tensor:
-        return self._lookup(lambda: self.read(batch)).to(self._lookup.tables[0].dtype)
+        pooled = self._lookup(lambda: self.read(batch), training=self.training)
+        return pooled.to(self._lookup.tables[0].dtype)
+
+    def prefetch(self, batch: Jagged) -> None:
+        self._lookup.prefetch(lambda: self.read(batch))

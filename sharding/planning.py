@@ -39,6 +39,7 @@ def plan(
     optimizer: Optimizers,
     world_size: int,
     memory_per_rank: int | str | None = None,
+    disk_per_rank: int | str | None = None,
     batch_size: int | None = None,
     sharding: Shardings = "auto",
     constraints: Mapping[str, Mapping[str, Any]] | None = None,
@@ -50,7 +51,8 @@ def plan(
     >>> model = sw.shard(model, optimizer=adagrad, plan=layout)
 
     `batch_size` is global. Without `memory_per_rank`, the ranks share this host's memory.
-    `constraints` may give a table's allowed `sharding` kinds, its `ranks`, and a `group`, as in
+    With `disk_per_rank`, tables that do not fit go to disk. `constraints` may give a table's
+    allowed `sharding` kinds, its `ranks`, a `group`, and `cache_rows`, which puts it on disk, as in
     `{"user": {"ranks": [1]}}`. The plan does not count the dense model's activations.
     """
     if not 1 <= world_size <= MAX_RANKS:
@@ -58,6 +60,7 @@ def plan(
     if batch_size is not None and batch_size < 1:
         raise ShardwrightError(f"batch_size must be 1 or more, not {batch_size}")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
+    disk = parse_size(disk_per_rank) if disk_per_rank else 0
     _, tables = discover(model)
     job = describe_job(model, tables, optimizer, sharding, world_size, batch_size)
     wishes = {
@@ -65,7 +68,7 @@ def plan(
         for name, wish in (constraints or {}).items()
     }
     job = replace(job, tables=constrained(job.tables, wishes))
-    return make_plan(job, Cluster((memory,) * world_size, world_size, load_hardware(None)))
+    return make_plan(job, Cluster((memory,) * world_size, world_size, load_hardware(None), disk))
 
 
 def table_optimizers(optimizer: Optimizers, tables: list[FoundTable]) -> dict[str, TableOptimizer]:
@@ -99,6 +102,7 @@ def describe_job(
             update=optimizers[table.name].for_planner() if table.name in optimizers else None,
             weight_bytes=table.weight.dtype.itemsize,
             kinds=allowed_kinds(kinds[table.name]),
+            dynamic=table.dynamic,
         )
         for table in tables
     )

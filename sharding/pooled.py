@@ -49,8 +49,10 @@ class PooledLookup(Lookup):
             for route in self.routes
         }
 
-    def __call__(self, read_input: Callable[[], Sequence[Feature]]) -> Tensor:
-        call = self.begin(read_input)
+    def __call__(
+        self, read_input: Callable[[], Sequence[Feature]], *, training: bool = True
+    ) -> Tensor:
+        call = self.begin(read_input, training=training)
         weights = [feature.weights for feature in call.features] if call.weights_learn else []
         if weights:  # a rank whose own weights need no gradient must still help with the others'
             weights.append(torch.empty(0, device="cpu", requires_grad=True))
@@ -86,8 +88,7 @@ class PooledLookup(Lookup):
     def record(self, call: Call, gradient: Tensor) -> list[BagsGradient]:
         """Start sending the output's gradient to the owners, which keep it until the step."""
         count, scale, records = len(gradient), 1 / self.ranks.size, []
-        for table in call.learning:
-            table.expect_gradient()
+        call.expect_gradients()
         for route, delivery in call.deliveries:
             at_owner, at_source = self._sizes(route, delivery, count)
             message = gradient.new_empty(sum(at_source), dtype=self.wire_dtype(route))

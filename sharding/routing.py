@@ -12,6 +12,7 @@ from shardwright.planner.plan import ShardPlan
 from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.kernels.bags import Bags, Lanes
 from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.stores.directory import places_of
 from shardwright.sharding.table import Table
 
 
@@ -32,7 +33,7 @@ class Lane(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The ids of a feature that fall in one stripe, counted from its top."""
+    """The ids of a feature that fall in one stripe, counted from its top unless they are keys."""
 
     ids: Tensor
     lengths: Tensor
@@ -78,7 +79,7 @@ class Route:
     def select(self, features: Sequence[Feature]) -> list[list[Selection]]:
         """What each lane of each owner is to get."""
         stripes = {
-            index: _by_stripe(features[index], self._tops[table])
+            index: _by_stripe(features[index], self._tops[table], table)
             for index, table in self.tables.items()
         }
         return [[stripes[lane.feature][lane.stripe] for lane in lanes] for lanes in self.lanes]
@@ -151,17 +152,20 @@ class Route:
         ]
 
 
-def _by_stripe(feature: Feature, tops: Tensor) -> list[Selection]:
+def _by_stripe(feature: Feature, tops: Tensor, table: Table) -> list[Selection]:
     ids, lengths, _ = feature
     if len(tops) == 1:
         return [Selection(ids, lengths, None)]
-    stripe = torch.bucketize(ids, tops, right=True).sub_(1)
+    places = ids
+    if table.dynamic:
+        places = torch.from_numpy(places_of(ids.cpu().numpy(), table.rows)).to(ids.device)
+    stripe = torch.bucketize(places, tops, right=True).sub_(1)
     bag = torch.repeat_interleave(lengths, output_size=len(ids))
     cells = torch.bincount(bag.add_(stripe, alpha=len(lengths)), minlength=len(tops) * len(lengths))
     cells = cells.view(len(tops), len(lengths))
     order = torch.argsort(stripe.to(torch.int32), stable=True)
     sizes = cells.sum(1).tolist()
-    local = (ids - tops.index_select(0, stripe)).index_select(0, order)
+    local = (ids if table.dynamic else ids - tops.index_select(0, stripe)).index_select(0, order)
     parts = zip(local.split_with_sizes(sizes), cells, order.split_with_sizes(sizes), strict=True)
     return [Selection(*part) for part in parts]
 

@@ -1,16 +1,22 @@
 """`shard`: turns a model's embedding modules into sharded ones."""
 
 import hashlib
+import os
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from shardwright.planner.cluster import cache_home
 from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.planner.job import TableSpec
 from shardwright.planner.plan import Plan, TablePlan
 from shardwright.planner.planning import make_plan
 from shardwright.sharding import meta, private
+from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.dense import share_dense
 from shardwright.sharding.discovery import FoundModule, FoundTable, discover
 from shardwright.sharding.kernels import fbgemm
@@ -26,7 +32,6 @@ from shardwright.sharding.planning import (
 )
 from shardwright.sharding.ranks import Ranks, default_device
 from shardwright.sharding.table import Table, allocate_shards
-from shardwright.sharding.tensor import row_blocks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -39,6 +44,7 @@ def shard(
     sharding: Shardings = "auto",
     kernel: str = "auto",
     exchange_dtype: torch.dtype | None = None,
+    disk_dir: str | os.PathLike[str] | None = None,
 ) -> _Model:
     """Shard every embedding table of `model`, in place, over the default process group.
 
@@ -54,6 +60,7 @@ def shard(
             or as a dict by table name.
         kernel: `auto`, `fbgemm` or `portable`.
         exchange_dtype: `torch.bfloat16` halves the bytes sent, and rounds what is sent.
+        disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
     """
     present = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
     ranks = Ranks(next(present, None) or default_device())
@@ -72,13 +79,16 @@ def shard(
     _check_same(ranks, "model or table optimizer", repr(job))
     placements = _placements(plan or make_plan(job, detect_cluster(ranks)), found, ranks.size)
     _check_same(ranks, "plan", repr(placements))
+    for spec, placement in zip(job.tables, placements, strict=True):
+        _check_indirection(spec, placement)
 
     optimizers = table_optimizers(optimizer, found)
     tables = [
-        Table(placement, table.weight.dtype, optimizers.get(table.name), ranks)
+        Table(placement, table.weight.dtype, optimizers.get(table.name), ranks, table.dynamic)
         for table, placement in zip(found, placements, strict=True)
     ]
-    allocate_shards(tables, ranks)
+    with ranks.failing_together():
+        allocate_shards(tables, ranks, Path(disk_dir or cache_home()).expanduser())
     on_meta = ranks.gather_json([table.weight.is_meta for table in found])[0]
     undrawn = {table for table, empty in zip(tables, on_meta, strict=True) if empty}
     for source, table in zip(found, tables, strict=True):
@@ -102,6 +112,14 @@ def _check_same(ranks: Ranks, what: str, description: str) -> None:
 def _placements(plan: Plan, found: list[FoundTable], world_size: int) -> list[TablePlan]:
     shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in found}
     return plan.for_tables(shapes, world_size)
+
+
+def _check_indirection(spec: TableSpec, placement: TablePlan) -> None:
+    narrow = any(shard.height and shard.width < spec.dim for shard in placement.shards)
+    kind = "column_wise" if narrow else placement.sharding
+    spec = replace(spec, kinds=(kind,), cache_rows=placement.cache_rows)
+    if spec.indirect and (obstacle := spec.obstacle_to_indirection()):
+        raise ShardwrightError(f"table '{spec.name}' cannot be dynamic or on disk: {obstacle}")
 
 
 def _copy_from_first_rank(weight: Tensor, table: Table) -> None:

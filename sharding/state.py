@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.sharding import private
 from shardwright.sharding.parameter import TableParameter
+from shardwright.sharding.stores.keyed_state import gather_keyed
 from shardwright.sharding.tensor import ShardedTensor
 
 
@@ -36,13 +37,16 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     >>> unsharded_model.load_state_dict(sw.full_state_dict(model))
 
     Every rank must have room for all tables. A DistributedDataParallel around `model` adds no
-    prefix to the keys.
+    prefix to the names. A dynamic table gives `keys`, in ascending order, beside its `weight`.
     """
     _, model = next(walk(model))
     state: dict[str, Any] = model.state_dict()
     gathered: dict[object, Tensor] = {}
-    for key, value in state.items():
-        if isinstance(value, ShardedTensor):
+    for key, value in list(state.items()):
+        if isinstance(value, ShardedTensor) and value.table.dynamic:
+            keyed = gather_keyed(value.table, value.field, value.shape[1], value.dtype)
+            state[key.removesuffix("weight") + "keys"], state[key] = keyed
+        elif isinstance(value, ShardedTensor):
             if value.table not in gathered:
                 gathered[value.table] = value.whole()
             state[key] = gathered[value.table]

@@ -1,6 +1,6 @@
 """A tensor with a table's global shape, of which this rank holds some rectangles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -9,18 +9,12 @@ from torch import Tensor
 from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
 from shardwright.sharding import private
+from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.initial import Distribution, draw_seed
-from shardwright.sharding.table import Table
+from shardwright.sharding.stores.keyed_state import gather_keyed
+from shardwright.sharding.table import Matrix, Table
 
 aten = torch.ops.aten
-
-_MESSAGE_VALUES = 2**21
-
-
-def row_blocks(rows: int, width: int, values: int = _MESSAGE_VALUES) -> Iterator[slice]:
-    """Slices of about `values` values, to bound the memory of work on a whole table."""
-    height = max(1, values // width)
-    return (slice(top, min(top + height, rows)) for top in range(0, rows, height))
 
 
 def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
@@ -40,17 +34,17 @@ class ShardedTensor(Tensor):
 
     table: Table
     field: str  # "weight", or the name of a state
-    pieces: dict[ShardPlan, Tensor]
+    pieces: dict[ShardPlan, Matrix]
     live: bool  # the pieces are the table's own memory, not a clone
 
     def __new__(
-        cls, table: Table, field: str = "weight", pieces: dict[ShardPlan, Tensor] | None = None
+        cls, table: Table, field: str = "weight", pieces: dict[ShardPlan, Matrix] | None = None
     ) -> Self:
         dtype, by_row = table.state_layout().get(field, (table.dtype, False))
         shape = (table.rows, 1 if by_row else table.dim)
         self = private.wrapper_tensor(cls, shape, dtype, table.ranks.device)
         self.table, self.field, self.live = table, field, pieces is None
-        own = {place: shard.slots[field].matrix for place, shard in table.shards.items()}
+        own = {place: shard.matrix(field) for place, shard in table.shards.items()}
         self.pieces = own if pieces is None else pieces
         return self
 
@@ -73,11 +67,13 @@ class ShardedTensor(Tensor):
     def whole(self) -> Tensor:
         """The whole tensor, on the CPU of every rank. Collective."""
         ranks = self.table.ranks
+        if self.table.dynamic:
+            return gather_keyed(self.table, self.field, self.shape[1], self.dtype)[1]
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for place in (place for stripe in self.table.stripes for place in stripe):
             target = whole[slice(*place.rows), self.columns_of(place)]
             if self.table.replicated:
-                target.copy_(self.pieces[place])
+                target.copy_(self.pieces[place][:])
                 continue
             for rows in row_blocks(*target.shape):
                 if place.rank == ranks.rank:
@@ -100,8 +96,12 @@ class ShardedTensor(Tensor):
         if self is args[0]:
             if func in (aten.detach.default, aten.alias.default):
                 return ShardedTensor(self.table, self.field, None if self.live else self.pieces)
+            if self.table.dynamic and not (func is aten.copy_.default and self._is(args[1])):
+                self._refuse(f"{func}, on a dynamic table,")
             if func is aten.clone.default:
-                copies = {place: piece.clone() for place, piece in self.pieces.items()}
+                copies: dict[ShardPlan, Matrix] = {
+                    place: piece[:].clone() for place, piece in self.pieces.items()
+                }
                 return ShardedTensor(self.table, self.field, copies)
             if func is aten.copy_.default:
                 return self._copy(args[1])
@@ -113,20 +113,27 @@ class ShardedTensor(Tensor):
                 return self._draw(func is aten.normal_.default, args[1:], kwargs or {})
         self._refuse(str(func))
 
+    def _is(self, other: object) -> bool:
+        same = isinstance(other, ShardedTensor) and other.live and self.live
+        return same and all(getattr(other, key) == getattr(self, key) for key in ("table", "field"))
+
     def _copy(self, source: Tensor) -> Self:
         if isinstance(source, ShardedTensor):
-            if source.table.stripes != self.table.stripes:
+            if (
+                source.table.stripes != self.table.stripes
+                or source.table.dynamic != self.table.dynamic
+            ):
                 self._refuse("copying from a table under another plan")
             parts = source.pieces
         else:
             whole = source.expand(self.shape)
             parts = {p: whole[slice(*p.rows), self.columns_of(p)] for p in self.pieces}
-        for place, part in parts.items():
+        for place, part in () if self._is(source) else parts.items():
             if not self.live:
-                self.pieces[place].copy_(part)
+                self.pieces[place][:] = part[:]
                 continue
-            for rows in row_blocks(*part.shape) if part is not self.pieces[place] else ():
-                self.table.shards[place].write(self.field, rows, part[rows].to(self.device))
+            for rows in row_blocks(part.shape[0], part.shape[1]):
+                self.table.shards[place].assign(self.field, rows, part[rows])
         self.table.squared_norm = None
         return self
 

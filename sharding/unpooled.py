@@ -49,8 +49,7 @@ class UnpooledLookup(Lookup):
         return outputs
 
     def record(self, call: Call, gradients: Sequence[Tensor]) -> None:
-        for table in call.learning:
-            table.expect_gradient()
+        call.expect_gradients()
         scaled = [gradient.to(self.dtype) / self.ranks.size for gradient in gradients]
         for route, delivery in call.deliveries:
             arrived = self._send_back(route, delivery, scaled)

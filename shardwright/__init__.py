@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from shardwright.sharding.optim.split_master import SplitMaster
     from shardwright.sharding.checkpoint.loading import load_checkpoint
     from shardwright.sharding.checkpoint.saving import save_checkpoint
-    from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
+    from shardwright.sharding.collection import DynamicTableConfig, EmbeddingBagCollection, TableConfig
     from shardwright.sharding.dense import dense_parameters
     from shardwright.sharding.jagged import JaggedBatch
     from shardwright.sharding.optim.combined import CombinedOptimizer
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CombinedOptimizer",
+    "DynamicTableConfig",
     "EmbeddingBagCollection",
     "JaggedBatch",
     "Lamb",
@@ -48,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "CombinedOptimizer": "sharding.optim.combined",
+    "DynamicTableConfig": "sharding.collection",
     "EmbeddingBagCollection": "sharding.collection",
     "JaggedBatch": "sharding.jagged",
     "Lamb": "sharding.optim.lamb",

@@ -26,7 +26,7 @@ from shardwright.trainer.optimizers import rate_factor
         ("optim.dense.lr=nan", "optim.dense.lr=nan is not valid"),
         ("planner.sharding=rows", "row_wise"),
         ("cluster.memory_per_rank=lots", "'lots' is not a size"),
-        ("seed=(", "cannot read the overrides"),
+        ("seed=[", "cannot read the overrides"),
         ("seed", "cannot read the overrides"),
     ],
 )
@@ -61,3 +61,9 @@ def test_schedules():
     assert factors(2, "constant", 1) == [0.5, 1, 1, 1, 1, 1]
     assert factors(2, "polynomial", 1) == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert factors(4, "polynomial", 2) == [0.25, 0.5, 0.75, 1, 1, 0.25]
+
+
+def test_names_and_paths_need_no_quotes():
+    keys = ["data.path=März (1).csv", "data.label=y", "data.numeric=[größe, b]", "data.separator=;"]
+    data = load_config(["data=table", *keys]).data
+    assert (data.path, data.numeric, data.separator) == ("März (1).csv", ("größe", "b"), ";")

@@ -53,7 +53,7 @@ def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> t
     scheduler = optimizers.scheduler(optimizer, config.optim.schedule, total_steps(config, order))
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
     parts = task, model, synced, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
-    return Trainer(config.train, *parts), plan
+    return Trainer(train, *parts, any(table.cache_rows for table in plan.tables)), plan
 
 
 def _task(setup: Setup, ranks: Ranks) -> Task[Any]:
@@ -70,7 +70,14 @@ def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[O
     rules = table_optimizers(config, [table.name for table in plan.tables])
     if config.runtime == "native":
         wire = DTYPES[config.train.exchange_precision]
-        shard(model, optimizer=rules, plan=plan, kernel=config.kernel, exchange_dtype=wire)
+        shard(
+            model,
+            optimizer=rules,
+            plan=plan,
+            kernel=config.kernel,
+            exchange_dtype=wire,
+            disk_dir=config.cluster.disk_dir,
+        )
         return [get_fused_optimizers(model)]
     load_torchrec()
     from shardwright.sharding.bridge.runtime import TorchRecBags

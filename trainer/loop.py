@@ -38,24 +38,28 @@ class Trainer:
     order: Order
     eval_rows: int
     ranks: Ranks
+    prefetches: bool = False  # some tables lie on disk
+    _ahead: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
     phases: Phases = field(default_factory=Phases)
 
     def step(self, step: int) -> tuple[float, int]:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
         ranks = self.ranks
         with self.phases("data"):
-            batches, samples = self.batches(step)
+            batches, samples = self._ahead.pop(step) if step in self._ahead else self.batches(step)
             counts = self.task.counts(batches, samples)
         # Dropout differs by rank, and a step draws the same whatever came before it.
         devices.seed(ranks, self.order.seed, step, ranks.rank)
         shares = []
-        for batch in batches:
+        for index, batch in enumerate(batches, 1):
             with self._reducing(batch is batches[-1]):
                 with (
                     self.phases("forward"),
                     computing_in(DTYPES[self.config.precision], ranks.device),
                 ):
                     sums = self.task.loss_sums(self.synced, batch)
+                if self.prefetches:
+                    self._prefetch(step, batches[index:])
                 share = torch.stack([each / n for each, n in zip(sums, counts, strict=True)]).sum()
                 # Gradients are averaged over ranks, and the loss is the sum of the ranks' shares.
                 with self.phases("backward"):
@@ -72,6 +76,12 @@ class Trainer:
         epoch, rows = self.order.batch(step - 1)
         own, passes = part(rows, self.ranks.rank, self.ranks.size), self.config.accumulation_steps
         return [self.task.batch(part(own, n, passes), epoch) for n in range(passes)], len(rows)
+
+    def _prefetch(self, step: int, passes_left: list[Any]) -> None:
+        with self.phases("data"):
+            if not passes_left:
+                self._ahead = {step + 1: self.batches(step + 1)}
+            self.task.prefetch(self.model, (passes_left or self._ahead[step + 1][0])[0])
 
     def _reducing(self, now: bool) -> AbstractContextManager[object]:
         if now or not isinstance(self.synced, DistributedDataParallel):

@@ -11,8 +11,8 @@ from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.hardware import load_hardware
 from shardwright.planner.job import Job
 from shardwright.planner.plan import Plan
-from shardwright.planner.planning import adopt_plan, make_plan
-from shardwright.planner.remedies import smallest_world_size
+from shardwright.planner.planning import adopt_plan, find_plan, make_plan
+from shardwright.planner.remedies import fits, smallest_world_size
 from shardwright.trainer.setup import Setup, describe_job
 
 
@@ -31,7 +31,9 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
         raise ShardwrightError(
             f"cluster.memory_per_rank lists {len(memory)} sizes, for {world_size} ranks"
         )
-    return Cluster(memory * (world_size // len(memory)), per_host, hardware)
+    return Cluster(
+        memory * (world_size // len(memory)), per_host, hardware, wanted.disk_per_rank or 0
+    )
 
 
 def world_size_of(config: Config, get_setup: Callable[[], Setup]) -> int:
@@ -45,7 +47,8 @@ def world_size_of(config: Config, get_setup: Callable[[], Setup]) -> int:
         return len(config.cluster.memory_per_rank or [0])
     setup = get_setup()
     found = smallest_world_size(
-        lambda size: (describe_job(config, setup, size), describe_cluster(config, size))
+        lambda size: (describe_job(config, setup, size), describe_cluster(config, size)),
+        (lambda *both: find_plan(*both) is not None) if config.cluster.disk_per_rank else fits,
     )
     if found is None:
         try:

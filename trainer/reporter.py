@@ -14,6 +14,7 @@ from shardwright.planner.sizes import format_size
 from shardwright.trainer.progress import Display, describe_scores
 from shardwright.trainer.run_folder import RunFolder
 from shardwright.trainer.task import Scores
+from shardwright.trainer.usage import describe_usage
 
 _RANKS_SHOWN = 4
 
@@ -119,4 +120,6 @@ class Reporter(Silent):
                 f"Peak memory of rank {rank.rank}: {format_size(measured)}, estimated "
                 f"{format_size(rank.peak_bytes)} ({rank.peak_bytes / measured - 1:+.1%})"
             )
+        for line in describe_usage(summary.get("tables", {})):
+            self.say(line)
         self.say(f"Results are in {self._folder.path}")

@@ -21,6 +21,7 @@ from shardwright.trainer.reporter import Reporter, Silent
 from shardwright.trainer.run_folder import RunFolder
 from shardwright.trainer.setup import Setup
 from shardwright.trainer.task import Scores
+from shardwright.trainer.usage import Usage
 from shardwright.trainer.warm_start import warm_start
 
 
@@ -56,6 +57,7 @@ class Run:
         if resumed is None:
             warm_start(config.checkpoint, self._trainer.model, ranks)
         self._at = resumed or Position()
+        self._usage = Usage(self._trainer.model, ranks)
         facts = self._plan, setup.train_rows, self._steps, resumed.step if resumed else None
         self._reporter = Reporter(config, folder, *facts) if folder else Silent()
 
@@ -98,6 +100,8 @@ class Run:
     def _step(self, began: float) -> Scores | None:
         at, trainer, train = self._at, self._trainer, self._config.train
         started = time.perf_counter()
+        if at.step == self._steps * 9 // 10:
+            self._usage.start_last_tenth()
         loss, samples = trainer.step(at.step + 1)
         took = time.perf_counter() - started
         at.step, at.samples, at.train_seconds = (
@@ -159,6 +163,8 @@ class Run:
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
             "best_step": at.best_step,
         }
+        if usage := self._usage.summary(self._plan):
+            summary["tables"] = usage
         if target is not None:
             metric = self._trainer.task.target_metric
             summary["target"] = {

@@ -28,6 +28,9 @@ class Task(Protocol[Batch]):
 
     def batch(self, rows: Integers, epoch: int) -> Batch: ...
 
+    def prefetch(self, model: nn.Module, batch: Batch) -> None:
+        """Start to read the batch's rows of the tables that lie on disk. Collective."""
+
     def counts(self, batches: Sequence[Batch], samples: int) -> Sequence[float]:
         """What each term is divided by, given this rank's part of `samples` samples. Collective."""
 

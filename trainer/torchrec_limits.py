@@ -28,6 +28,8 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
             bool(config.checkpoint.warm_start or config.checkpoint.tables),
             "checkpoints are of native tables",
         ),
+        "data.ids=dynamic": (any(table.dynamic for table in job.tables), lacking),
+        "cluster.disk_per_rank": (bool(config.cluster.disk_per_rank), lacking),
         "kernel=portable": (config.kernel == "portable", "it runs on FBGEMM alone"),
     }
     for setting, (present, reason) in refused.items():

@@ -56,6 +56,8 @@ def _load_table(table: Table, path: Path) -> None:
 
 
 def _copy(table: Table, shape: tuple[int, ...], read: Callable[[slice], torch.Tensor]) -> None:
+    if table.dynamic:
+        raise ValueError("the table is dynamic, and the file has no keys")
     if shape != (table.rows, table.dim):
         raise ValueError(f"it has shape {list(shape)}, and the table {[table.rows, table.dim]}")
     read_own_rows(table, read)

@@ -4,4 +4,5 @@ eval_fraction: 0.1
 numeric_features: 13
 table_rows: [200000, 50000, 20000, 5000, 1000, 300, 40, 6]
 max_table_rows: null  # caps every table
+ids: identity  # or dynamic: the ids are the keys of dynamic tables
 ids_per_sample: 1  # one number, or one for each table

@@ -14,6 +14,7 @@ from shardwright.sharding.checkpoint.nesting import put_together, take_apart
 from shardwright.sharding.checkpoint.pieces import to_read
 from shardwright.sharding.checkpoint.saving import state_of, unwrapped
 from shardwright.sharding.checkpoint.storage import dtype_of, read_pieces
+from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
 from shardwright.sharding.ranks import Ranks, default_device
 from shardwright.sharding.tensor import ShardedTensor
 
@@ -48,7 +49,12 @@ def load(folder: Path, state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]
         wanted = [key for key in stored if any(f"{key}/".startswith(f"{top}/") for top in state)]
         wanted += [random] * (manifest["world_size"] == ranks.size)
         tensors = {key: _target(folder, key, stored[key], present.get(key)) for key in wanted}
-        read_pieces({key: to_read(tensor) for key, tensor in tensors.items()}, folder, stored)
+        streamed = {key: tensor for key, tensor in tensors.items() if is_streamed(tensor)}
+        read_pieces(
+            {k: to_read(t) for k, t in tensors.items() if k not in streamed}, folder, stored
+        )
+        for key in sorted(streamed, key=lambda key: streamed[key].field != "weight"):
+            load_streamed(folder, stored, key, streamed[key])
         for tensor in tensors.values():
             if isinstance(tensor, ShardedTensor):
                 tensor.table.squared_norm = None
@@ -76,7 +82,10 @@ def _target(folder: Path, key: str, stored: dict[str, Any], present: Tensor | No
     shape, dtype = stored["shape"], dtype_of(stored)
     if present is None:
         return torch.empty(shape, dtype=dtype)
-    if (list(present.shape), present.dtype) != (shape, dtype):
+    dynamic = isinstance(present, ShardedTensor) and present.table.dynamic is not None
+    if dynamic != ("keys" in stored):
+        raise ShardwrightError(f"{folder} does not fit: '{key}' is dynamic only there or only here")
+    if (list(present.shape)[dynamic:], present.dtype) != (shape[dynamic:], dtype):
         raise ShardwrightError(
             f"{folder} does not fit: '{key}' is {shape} {dtype} there, and "
             f"{list(present.shape)} {present.dtype} here"

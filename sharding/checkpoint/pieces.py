@@ -1,6 +1,9 @@
 """The parts of a tensor that this rank writes or reads, in the form that the checkpointer takes."""
 
-from typing import Any, Self
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,9 +15,21 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from shardwright.sharding import private
-from shardwright.sharding.tensor import ShardedTensor, row_blocks
+from shardwright.sharding.blocks import row_blocks
+from shardwright.sharding.table import Matrix
+from shardwright.sharding.tensor import ShardedTensor
 
-Part = tuple[tuple[int, ...], Tensor]  # where it starts in the whole, and its values
+BLOCK_VALUES = 2**20
+
+
+class Later(NamedTuple):
+    """Values that are fetched when their turn comes to be written."""
+
+    shape: torch.Size
+    fetch: Callable[[], Tensor]
+
+
+Part = tuple[tuple[int, ...], Tensor | Later]  # where it starts in the whole, and its values
 
 
 class Pieces(Tensor):
@@ -47,34 +62,40 @@ class Pieces(Tensor):
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None  # not by offset: shards of a stripe share a row's state
-        return self.parts[index.index][1]
+        part = self.parts[index.index][1]
+        return part.fetch() if isinstance(part, Later) else part
 
 
 def to_read(tensor: Tensor) -> Pieces:
     if not isinstance(tensor, ShardedTensor):
         return Pieces(tensor, [((0,) * tensor.dim(), tensor.detach())])
     parts = tensor.pieces.items()
-    return Pieces(tensor, [((at.rows[0], tensor.columns_of(at).start), part) for at, part in parts])
+    return Pieces(
+        tensor, [((at.rows[0], tensor.columns_of(at).start), part[:]) for at, part in parts]
+    )
 
 
 def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> Pieces:
     """What several ranks hold, one writes. Blocks of rows bound the memory of a later read."""
+    own: list[tuple[tuple[int, ...], Matrix]] = []
     if isinstance(tensor, ShardedTensor):
         by_row = tensor.shape[1] != tensor.table.dim
-        own = [
-            part
-            for place, part in zip(tensor.pieces, to_read(tensor).parts, strict=True)
-            if tensor.table.counted_here and not (by_row and place.columns[0])
-        ]
-    else:
-        own = to_read(tensor).parts if first_rank else []
+        for place, piece in tensor.pieces.items():
+            if tensor.table.counted_here and not (by_row and place.columns[0]):
+                own.append(((place.rows[0], tensor.columns_of(place).start), piece))
+    elif first_rank:
+        own.append(((0,) * tensor.dim(), tensor.detach()))
     blocks: list[Part] = []
     for start, part in own:
-        if not part.dim() or not part.numel():
-            blocks.append((start, part))
+        if isinstance(part, Tensor) and not (part.dim() and part.numel()):
+            blocks.append((start, part.clone()))
             continue
-        for rows in row_blocks(len(part), part[0].numel(), 2**20):
-            blocks.append(((start[0] + rows.start, *start[1:]), part[rows]))
-    return Pieces(
-        tensor, [(at, part.to("cpu", copy=True) if copy else part) for at, part in blocks]
-    )
+        for rows in row_blocks(part.shape[0], math.prod(part.shape[1:]), BLOCK_VALUES):
+            shape = torch.Size([rows.stop - rows.start, *part.shape[1:]])
+            block = (
+                part[rows].to("cpu", copy=True)
+                if copy
+                else Later(shape, partial(part.__getitem__, rows))
+            )
+            blocks.append(((start[0] + rows.start, *start[1:]), block))
+    return Pieces(tensor, blocks)

@@ -16,6 +16,7 @@ from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
 from shardwright.sharding.checkpoint.nesting import take_apart
 from shardwright.sharding.checkpoint.pieces import to_write
 from shardwright.sharding.checkpoint.storage import Chunk, write_pieces
+from shardwright.sharding.checkpoint.streamed import dynamic_pieces, is_streamed
 from shardwright.sharding.ranks import Ranks, default_device
 from shardwright.sharding.state import walk
 
@@ -65,15 +66,17 @@ class Saving:
                     )
                 shutil.rmtree(self._partial, ignore_errors=True)
                 self._partial.mkdir(parents=True)
-        pieces = {
-            key: to_write(t, first_rank=ranks.rank == 0, copy=background)
-            for key, t in tensors.items()
-        }
+        # A copy of a table on disk would not fit, and a dynamic one has no fixed rows to copy.
+        background &= not any(is_streamed(tensor) for tensor in tensors.values())
+        pieces, notes = dynamic_pieces(tensors, ranks)
+        for key in [key for key in tensors if key not in pieces]:
+            pieces[key] = to_write(tensors[key], first_rank=ranks.rank == 0, copy=background)
         tensors[random := f"/random/{ranks.rank}"] = torch.get_rng_state()
         pieces[random] = to_write(tensors[random], first_rank=True, copy=False)
         self._kinds = {
             key: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")}
-            for key, t in tensors.items()
+            | notes.get(key, {})
+            for key, t in pieces.items()
         }
         writer = ThreadPoolExecutor(1)
         self._written: Future[dict[str, list[Chunk]]] = writer.submit(
@@ -89,9 +92,11 @@ class Saving:
         """Wait for all ranks' files, and make the checkpoint visible. Collective."""
         try:
             with self._ranks.failing_together():
+                chunks = self._written.result()
                 own = {
-                    key: self._kinds[key] | {"chunks": c}
-                    for key, c in self._written.result().items()
+                    key: kind | {"chunks": chunks.get(key, [])}
+                    for key, kind in self._kinds.items()
+                    if key in chunks or self._ranks.rank == 0
                 }
             everyones = self._ranks.gather_json(own)
             with self._ranks.failing_together(), self._writing():

@@ -6,9 +6,9 @@ Every rank runs the checkpointer by itself, since between ranks it would send pi
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -45,6 +45,17 @@ def read_pieces(tensors: dict[str, Pieces], folder: Path, stored: dict[str, Any]
     reader = _Reader(folder, {key: stored[key] for key in tensors})
     with _plain_errors("read", folder):
         dcp.load(dict(tensors), storage_reader=reader, planner=planner, no_dist=True)
+
+
+def read_chunks(
+    folder: Path, key: str, stored: dict[str, Any], rows: tuple[int, int] | None = None
+) -> Iterator[tuple[list[int], Tensor]]:
+    """Where each chunk of a matrix starts, and its values: of all, or those with any of `rows`."""
+    for chunk in sorted(stored["chunks"], key=lambda chunk: chunk["start"]):
+        top = chunk["start"][0]
+        if rows is None or (top < rows[1] and rows[0] < top + chunk["shape"][0]):
+            values = torch.empty(chunk["shape"], dtype=dtype_of(stored))
+            yield chunk["start"], _fill(values, folder, key, chunk)
 
 
 def dtype_of(stored: dict[str, Any]) -> torch.dtype:
@@ -150,32 +161,27 @@ class _Reader(_Alone, dcp.StorageReader):
         )
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        with ExitStack() as stack:
-            files: dict[str, BinaryIO] = {}
-            for item in plan.items:
-                entry = self._stored[item.storage_index.fqn]
-                chunk, target = (
-                    entry["chunks"][item.storage_index.index],
-                    planner.resolve_tensor(item),
-                )
-                path = self._folder / Path(chunk["file"]).name
-                if path.name not in files:
-                    if not path.is_file():
-                        raise DamageError(path, "is missing")
-                    files[path.name] = stack.enter_context(path.open("rb"))
-                direct = (
-                    list(target.shape) == chunk["shape"]
-                    and target.is_contiguous()
-                    and target.is_cpu
-                )
-                values = target if direct else torch.empty(chunk["shape"], dtype=dtype_of(entry))
-                raw, file = _raw(values), files[path.name]
-                file.seek(chunk["at"])
-                if file.readinto(raw) != len(raw):  # type: ignore[attr-defined]
-                    raise DamageError(path, "is cut short")
-                if xxhash.xxh3_64_hexdigest(raw) != chunk["digest"]:
-                    raise DamageError(path, f"has changed in '{item.storage_index.fqn}'")
-                if not direct:
-                    spans = zip(item.storage_offsets, item.lengths, strict=True)
-                    target.copy_(values[tuple(slice(at, at + length) for at, length in spans)])
+        for item in plan.items:
+            key, target = item.storage_index.fqn, planner.resolve_tensor(item)
+            chunk = self._stored[key]["chunks"][item.storage_index.index]
+            if list(target.shape) == chunk["shape"] and target.is_contiguous() and target.is_cpu:
+                _fill(target, self._folder, key, chunk)
+            else:
+                values = torch.empty(chunk["shape"], dtype=dtype_of(self._stored[key]))
+                spans = zip(item.storage_offsets, item.lengths, strict=True)
+                own = tuple(slice(at, at + length) for at, length in spans)
+                target.copy_(_fill(values, self._folder, key, chunk)[own])
         return _done(None)
+
+
+def _fill(values: Tensor, folder: Path, key: str, chunk: Chunk) -> Tensor:
+    path, raw = folder / Path(chunk["file"]).name, _raw(values)
+    if not path.is_file():
+        raise DamageError(path, "is missing")
+    with path.open("rb") as file:
+        file.seek(chunk["at"])
+        if file.readinto(raw) != len(raw):
+            raise DamageError(path, "is cut short")
+    if xxhash.xxh3_64_hexdigest(raw) != chunk["digest"]:
+        raise DamageError(path, f"has changed in '{key}'")
+    return values

@@ -57,7 +57,7 @@ def chosen(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def fits(shards: list[Shard]) -> bool:
-    return bool(shards) and all(shard.place.height <= _MAX_ROWS for shard in shards)
+    return bool(shards) and all(len(shard.weight) <= _MAX_ROWS for shard in shards)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ _layouts: WeakKeyDictionary[Lanes, _Layout] = WeakKeyDictionary()
 
 def _layout(lanes: Lanes) -> _Layout:
     if lanes not in _layouts:
-        tops = [0, *accumulate(shard.place.height for shard in lanes.of_shard)]
+        tops = [0, *accumulate(len(shard.weight) for shard in lanes.of_shard)]
         top_of = dict(zip(lanes.of_shard, tops, strict=False))
         array = functools.partial(torch.tensor, device="cpu")
         _layouts[lanes] = _Layout(

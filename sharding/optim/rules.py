@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.table import Index, Shard, Table
-from shardwright.sharding.tensor import row_blocks
 
 _BLOCK_VALUES = 2**18  # temporaries of this size stay in cache
 
@@ -196,15 +196,16 @@ def _over_ranks(parts: dict[Table, float]) -> dict[Table, float]:
 
 def _weight_norms(tables: Sequence[Table]) -> dict[Table, float]:
     """Squared. Steps keep them up to date, so a table is scanned only after it has been set."""
-    scans = {
-        table: sum(
-            float(_squared_norm(shard.read("weight", rows)))
-            for shard in table.shards.values()
-            for rows in row_blocks(shard.place.height, shard.place.width, _BLOCK_VALUES)
-        )
-        for table in tables
-        if table.squared_norm is None
-    }
+    scans, changes = {}, {}
+    for table in tables:
+        if table.squared_norm is None:
+            scans[table] = sum(shard.squared_norm() for shard in table.shards.values())
+        elif table.dynamic:
+            changes[table] = sum(shard.norm_change for shard in table.shards.values())
+        for shard in table.shards.values():
+            shard.norm_change = 0
+    for table, change in _over_ranks(changes).items():
+        table.squared_norm = max(0, (table.squared_norm or 0) + change)
     for table, scanned in _over_ranks(scans).items():
         # The saved figure continues a run bit for bit, if these are still the saved weights.
         saved = table.saved_squared_norm

@@ -28,7 +28,12 @@ def step_tables(tables: Sequence[Table]) -> None:
                     f"table '{table.name}' has been given a momentum, but no state for it. Pass "
                     "momentum= to its TableOptimizer, or cycle_momentum=False to the scheduler."
                 )
+            if table.indirect and table.optimizer.moves_all_rows(table.group):
+                raise ShardwrightError(
+                    f"table '{table.name}' is dynamic or on disk, so its optimizer needs lazy=True"
+                )
             table.steps += 1
+            table.clock += 1
             by_rule.setdefault(table.optimizer.name, []).append(table)
     reduce_replicated(tables)
     for name, members in by_rule.items():

@@ -16,6 +16,7 @@ from typing import IO
 from rich.console import Console
 from rich.progress import Progress
 
+from shardwright.planner.cluster import cache_home
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data.workshop import REFUSED, Workshop, cannot_write
 from shardwright.trainer.process import own_cores
@@ -31,8 +32,7 @@ def prepared(
 
     The module calls `workshop.serve`. If its work can be `shared`, each of our cores takes a part.
     """
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "shardwright"
-    cache = Path(cache_dir or home).expanduser()
+    cache = Path(cache_dir or cache_home()).expanduser()
     order = {"module": module, "request": request, "paths": [str(f.resolve()) for f in files]}
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     folder = cache / f"{_key(order)}-{_key(stamps)}"
@@ -57,12 +57,16 @@ def _key(value: object) -> str:
 
 def _work(workshop: Workshop, module: str, order: object, count: int) -> None:
     command = [sys.executable, "-m", module, str(workshop.folder)]
+    # Arrow's own allocator hands each block's memory back, and then faults it in anew.
+    environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
         workers: dict[subprocess.Popen[bytes], IO[bytes]] = {}
         for _ in range(count):
             said = stack.enter_context(tempfile.TemporaryFile())
             worker = stack.enter_context(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said)
+                subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=said, stderr=said, env=environment
+                )
             )
             stack.callback(worker.kill)
             workers[worker] = said

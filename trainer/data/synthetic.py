@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shardwright.conf.schema import SyntheticData
 from shardwright.planner.errors import ShardwrightError
+from shardwright.planner.job import Dynamic
 from shardwright.sharding.bits import Bits
 from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature, held_out
 from shardwright.trainer.data.hashing import Integers, mix, uniform
@@ -30,8 +31,10 @@ class SyntheticClicks:
             raise ShardwrightError(
                 f"data.ids_per_sample has {len(bags)} entries, for {len(sizes)} in data.table_rows"
             )
+        dynamic = Dynamic() if config.ids == "dynamic" else None
         features = tuple(
-            IdFeature(f"cat_{i}", *f) for i, f in enumerate(zip(sizes, bags, strict=True))
+            IdFeature(f"cat_{i}", *f, dynamic=dynamic)
+            for i, f in enumerate(zip(sizes, bags, strict=True))
         )
         eval_rows = held_out(config.rows, config.eval_fraction)
         self.shape = ClickShape(

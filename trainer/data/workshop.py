@@ -19,6 +19,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.process import keep_freed_memory
 
 REFUSED = 3  # the exit status of a worker that met bad input
 
@@ -112,6 +113,7 @@ def run(build: Callable[[Any, list[Path], Workshop], None], order: Any, folder: 
 def serve(build: Callable[[Any, list[Path], Workshop], None]) -> None:
     """The main function of a worker that `cache.prepared` starts."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
     order = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:

@@ -62,6 +62,9 @@ class BertTask:
             tensors[0], tensors[1], None if attended.all() else tensors[2], *tensors[3:]
         )
 
+    def prefetch(self, model: nn.Module, batch: Any) -> None:
+        """Its tables are never on disk."""
+
     def counts(self, batches: Sequence[BertBatch], samples: int) -> Sequence[float]:
         own = torch.tensor(
             [sum(len(batch.targets) for batch in batches)], device=self._ranks.device

@@ -60,7 +60,13 @@ def click_setup(config: Config, reuse: Reuse | None = None) -> ClickSetup:
     shape = data.shape
     tables = tuple(
         TableSpec(
-            name, own[0].rows, model.dim, sum(f.ids_per_sample for f in own), len(own), skew=skew
+            name,
+            own[0].rows,
+            model.dim,
+            sum(f.ids_per_sample for f in own),
+            len(own),
+            skew=skew,
+            dynamic=own[0].dynamic,
         )
         for (name, own), skew in zip(shape.tables.items(), measure_skew(data), strict=True)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardwright.conf.schema import ClickModel, Dcnv2Model
-from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
+from shardwright.sharding.collection import DynamicTableConfig, EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.data.clicks import ClickShape
@@ -36,17 +36,13 @@ _loss = partial(F.binary_cross_entropy_with_logits, reduction="sum")
 def build_model(
     config: ClickModel, shape: ClickShape, tables_device: str, *, compiled: bool
 ) -> Dlrm:
-    tables = [
-        TableConfig(
-            name,
-            own[0].rows,
-            config.dim,
-            features=[feature.name for feature in own],
-            pooling=config.pooling,
-            init_std=config.init_std,
-        )
-        for name, own in shape.tables.items()
-    ]
+    tables = []
+    for name, own in shape.tables.items():
+        kind = DynamicTableConfig if own[0].dynamic else TableConfig
+        settings: dict[str, Any] = {"pooling": config.pooling, "init_std": config.init_std}
+        settings |= vars(own[0].dynamic) if own[0].dynamic else {}
+        features = [feature.name for feature in own]
+        tables.append(kind(name, own[0].rows, config.dim, features=features, **settings))
     embeddings = EmbeddingBagCollection(tables, device=tables_device)
     bottom, top = mlp_widths(config, shape)
     interaction = (
@@ -82,6 +78,9 @@ class ClickTask:
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self._ranks.device)
+
+    def prefetch(self, model: nn.Module, batch: ClickBatch) -> None:
+        cast(Dlrm, model).embeddings.prefetch(batch.ids)
 
     def counts(self, batches: Sequence[ClickBatch], samples: int) -> Sequence[float]:
         return [samples]

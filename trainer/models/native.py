@@ -1,22 +1,15 @@
 """The compiled kernels of kernels.c. An install without a compiler has none, and uses torch's."""
 
 import ctypes
-import functools
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from shardwright.sharding import compiled
 
-@functools.cache
+
 def library() -> ctypes.CDLL | None:
-    """The kernels, if they were built and this CPU can run them."""
-    spec = find_spec("shardwright.trainer.models._kernels")
-    try:
-        kernels = ctypes.CDLL(spec.origin) if spec and spec.origin else None
-    except OSError:  # built for another system
-        return None
-    return kernels if kernels and kernels.usable() else None
+    return compiled.load("shardwright.trainer.models._kernels")
 
 
 def serves(values: Tensor) -> bool:

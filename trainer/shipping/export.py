@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from shardwright.trainer.models.bert_setup import architecture_of
 from shardwright.trainer.models.click_task import build_model
 from shardwright.trainer.saved_runs import run_facts
 from shardwright.trainer.shipping.destination import destination, source_checkpoint
+from shardwright.trainer.shipping.table_file import write_table
 
 FORMAT_VERSION = 2
 
@@ -53,7 +55,8 @@ def export(given: Config) -> Path:
             weights = {name: read(name) for name in names if ".decoder." not in name}  # it is tied
             _export_bert(config, checkpoint / "assets", weights, folder)
         else:
-            _export_clicks(config, checkpoint / "assets", read, folder)
+            copy = partial(write_table, checkpoint, manifest["tensors"])
+            _export_clicks(config, checkpoint / "assets", read, copy, folder)
         for file in folder.glob("*.safetensors"):  # which are made readable by their owner alone
             file.chmod(folder.stat().st_mode & 0o666)
     return final
@@ -75,7 +78,7 @@ class _Scorer(nn.Module):
         return scores
 
 
-def _export_clicks(config: Config, assets: Path, read: Any, folder: Path) -> None:
+def _export_clicks(config: Config, assets: Path, read: Any, copy_table: Any, folder: Path) -> None:
     model, data = config.model, config.data
     assert isinstance(model, ClickModel) and not isinstance(data, TextData)
     description: dict[str, Any] = {"format_version": FORMAT_VERSION, "pooling": model.pooling}
@@ -86,8 +89,7 @@ def _export_clicks(config: Config, assets: Path, read: Any, folder: Path) -> Non
     tables: dict[str, dict[str, Any]] = {}
     for index, name in enumerate(shape.tables):
         tables[name] = {"name": name, "weights": f"table_{index}.safetensors"}
-        weight = read(f"embeddings.tables.{name}.weight")
-        save_file({"weight": weight}, folder / tables[name]["weights"])
+        copy_table(f"model/embeddings.tables.{name}.weight", folder / tables[name]["weights"])
     if not isinstance(data, SyntheticData):
         description |= _describe_columns(data, assets, tables, folder)
         script = resources.files("shardwright.trainer.shipping").joinpath("standalone.py")

@@ -68,6 +68,9 @@ def _restored(given: Config, ranks: Ranks, *, labelled: bool) -> Trainer:
     plain = {"name": "sgd", "weight_decay": 0.0, "eps": None, "betas": None, "momentum": None}
     optim = replace(config.optim, tables=replace(config.optim.tables, **plain), per_table={})  # type: ignore[arg-type]
     kept = {key: getattr(given, key) for key in ("cluster", "planner", "kernel", "checkpoint")}
+    if kept["cluster"].disk_per_rank is None:  # tables that needed a disk will need it again
+        disk = {key: getattr(config.cluster, key) for key in ("disk_per_rank", "disk_dir")}
+        kept["cluster"] = replace(kept["cluster"], **disk)
     config = replace(config, data=data, optim=optim, **kept)
     setup = open_setup(config, reuse)
     if not setup.eval_rows:

@@ -47,6 +47,13 @@ def first_rows(path: Path, head: str, separator: str | None) -> list[Row]:
     return rows
 
 
+def _chunk_bytes(text: bytes) -> int:
+    """Arrow is quicker on chunks that stay in the CPU's cache, but each must hold a row's end."""
+    step = 2**17
+    short = all(text.find(b"\n", at, at + step) >= 0 for at in range(0, len(text), step))
+    return 2 * step if short and b'"' not in text else len(text) + 1
+
+
 def too_wide(path: Path) -> ShardwrightError:
     return ShardwrightError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
 
@@ -137,7 +144,7 @@ class Delimited:
             pa.py_buffer(text),
             pyarrow.csv.ReadOptions(
                 use_threads=False,
-                block_size=len(text) + 1,
+                block_size=_chunk_bytes(text),
                 column_names=list(map(str, range(len(self.header)))),
             ),
             pyarrow.csv.ParseOptions(
