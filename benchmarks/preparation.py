@@ -1,11 +1,13 @@
 """Preparation of generated Criteo text beside TorchRec's, and training from what it wrote."""
 
 import argparse
+import contextlib
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -36,9 +38,10 @@ def torchrec_seconds(path: Path) -> float:
     from torchrec.datasets.criteo import BinaryCriteoUtils
 
     files = [f"{path}_{part}.npy" for part in ("dense", "sparse", "labels")]
-    started = time.perf_counter()
-    BinaryCriteoUtils.tsv_to_npys(str(path), *files)
-    BinaryCriteoUtils.sparse_to_contiguous(files[1:2], str(path.parent), frequency_threshold=3)
+    started = time.perf_counter()  # unlike ours, without its imports
+    with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
+        BinaryCriteoUtils.tsv_to_npys(str(path), *files)
+        BinaryCriteoUtils.sparse_to_contiguous(files[1:2], str(path.parent), frequency_threshold=3)
     return time.perf_counter() - started
 
 

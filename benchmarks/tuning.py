@@ -1,6 +1,7 @@
-"""Chooses the settings of +experiment=movietweetings on a validation split, then tests them once.
+"""Chooses the settings of +experiment=movietweetings on validation splits, or tests the preset.
 
-The last 10% of the rows are the test rows, and the 10% before them the validation rows.
+The last tenth of the rows is for the test. Each of the two tenths before it validates a model that
+was trained on all earlier rows.
 """
 
 import argparse
@@ -12,21 +13,23 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness
 from shardwright.conf.compose import load_config
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.build import build_trainer, total_steps
 
 SPACE = {
     "model": ["dlrm", "dcnv2"],
-    "model.dim": [8, 16, 32],
-    "model.init_std": [0.003, 0.01],
+    "model.dim": [8, 16],
+    "model.top": ["[]", "[128,64]"],
     "data.min_count": [1, 2],
-    "train.epochs": [1, 2, 3],
-    "optim.tables.lr": [0.01, 0.02, 0.04, 0.08],
+    "train.epochs": [3, 5],
+    "train.shuffle": ["true", "false"],
+    "optim.tables.lr": [0.03, 0.1],
+    "optim.tables.weight_decay": [3e-5, 1e-4, 3e-4],
     "optim.dense.lr": [0.0005, 0.002],
-    "optim.schedule.decay": ["constant", "polynomial"],
+    "optim.dense.weight_decay": [0, 1e-4],
 }
+COMMON = ["train.batch_size=512", "optim.schedule.decay=polynomial"]
 COLUMNS = [
     "data=table",
     "data.label=label",
@@ -47,22 +50,21 @@ def auc(overrides: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", type=Path, help="ratings.csv.gz, in time order")
-    parser.add_argument("--trials", type=int, default=40, help="0 only tests the preset")
+    parser.add_argument("--trials", type=int, default=30, help="0 only tests the preset")
     arguments, draws = parser.parse_args(), random.Random(0)
     torch.set_num_threads(1)
     lines = gzip.decompress(arguments.ratings.read_bytes()).splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "seen").write_bytes(b"".join(lines[: 1 + (len(lines) - 1) * 9 // 10]))
-        split = [
-            f"data.path={folder}/seen",
-            f"data.eval_fraction={1 / 9}",
-            f"data.cache_dir={folder}",
-        ]
-        for trial in range(arguments.trials):
-            if not trial:
-                harness.print_row("validation AUC", "settings", header=True)
+        splits = []
+        for tenths in (8, 9):
+            path = Path(folder, str(tenths))
+            path.write_bytes(b"".join(lines[: 1 + (len(lines) - 1) * tenths // 10]))
+            where = [f"data.path={path}", f"data.cache_dir={folder}"]
+            splits.append([*COLUMNS, *COMMON, *where, f"data.eval_fraction={1 / tenths}"])
+        for _ in range(arguments.trials):
             settings = [f"{key}={draws.choice(values)}" for key, values in SPACE.items()]
-            harness.print_row(f"{auc([*COLUMNS, *split, *settings]):.4f}", " ".join(settings))
+            found = statistics.mean(auc([*split, *settings]) for split in splits)
+            print(f"{found:.4f}", *settings, flush=True)
     if not arguments.trials:
         preset = ["+experiment=movietweetings", f"data.path={arguments.ratings}"]
         found = [auc([*preset, f"seed={seed}"]) for seed in range(5)]

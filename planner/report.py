@@ -113,14 +113,15 @@ def _tables(plan: Plan) -> Group:
 
 
 def _ranks(plan: Plan) -> Table:
-    items = _OWN_ITEMS | {
-        item: title for item, title in _RARE_ITEMS.items() if any(r.items[item] for r in plan.ranks)
-    }
-    grid = _grid("rank", *items.values(), "peak", "of memory")
+    columns = {title: [item] for item, title in _OWN_ITEMS.items()}
+    if rare := [item for item in _RARE_ITEMS if any(rank.items[item] for rank in plan.ranks)]:
+        tables, buffers = [*_OWN_ITEMS][:2], [*_OWN_ITEMS][2:]  # joined, to fit 80 columns
+        columns = {"tables": tables, **{_RARE_ITEMS[i]: [i] for i in rare}, "buffers": buffers}
+    grid = _grid("rank", *columns, "peak", "of memory")
     fullest = sorted(plan.ranks, key=_fullness, reverse=True)[:_MOST_RANKS]
     for rank in sorted(fullest, key=lambda rank: rank.rank):
-        sizes = (*(rank.items[item] for item in items), rank.peak_bytes)
-        grid.add_row(str(rank.rank), *map(format_size, sizes), _bar(rank))
+        sizes = (sum(rank.items[item] for item in items) for items in columns.values())
+        grid.add_row(str(rank.rank), *map(format_size, (*sizes, rank.peak_bytes)), _bar(rank))
     return grid
 
 

@@ -131,13 +131,14 @@ def scaling(parts: Sequence[Part], columns: int) -> dict[str, Any]:
     count, mean, squares = np.zeros((3, columns))
     for part in parts:
         own = SavedArrays(part.path)["numeric"].reshape(part.rows, columns)[: part.train_rows]
-        own = np.ascontiguousarray(own.T, np.float64)
-        more = (~np.isnan(own)).sum(1)
-        own_mean = np.nansum(own, 1) / np.maximum(more, 1)
+        own = own.T.astype(np.float64, order="C")
+        missing = np.isnan(own)
+        more, own[missing] = own.shape[1] - np.count_nonzero(missing, 1), 0
+        own_mean = own.sum(1) / np.maximum(more, 1)
+        own -= own_mean[:, None]
+        own[missing] = 0
         share = more / np.maximum(count + more, 1)
-        squares += (
-            np.nansum((own - own_mean[:, None]) ** 2, 1) + (own_mean - mean) ** 2 * count * share
-        )
+        squares += np.einsum("ij,ij->i", own, own) + (own_mean - mean) ** 2 * count * share
         mean += (own_mean - mean) * share
         count += more
     deviation = np.sqrt(squares / np.maximum(count, 1))

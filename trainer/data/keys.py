@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shardwright.sharding.bits import GOLDEN, scramble_
 from shardwright.trainer.data.hashing import Integers
+from shardwright.trainer.data.values import holds
 
 _LARGEST = pa.array([f"0{2**63}", f"{2**64 - 1}"])  # if negative, and if not
 
@@ -17,7 +18,9 @@ def keys_of(words: pa.Array) -> tuple[Integers, NDArray[np.bool_]]:
     A whole number of 64 bits, written plainly, is its own key. Other text is hashed.
     """
     keys, plain = _hashes(words), np.zeros(len(words), bool)
-    candidates = np.flatnonzero(pc.ascii_is_decimal(pc.ascii_ltrim(words, "-")))
+    signless = pc.ascii_ltrim(words, "-") if holds(words, b"-") else words
+    if not len(candidates := np.flatnonzero(pc.ascii_is_decimal(signless))):
+        return keys, plain
     numbers = words.take(candidates)
     negative = pc.starts_with(numbers, "-")
     digits = pc.ascii_ltrim(numbers, "-")
@@ -41,11 +44,14 @@ def _hashes(words: pa.Array) -> Integers:
     lengths = np.diff(edges)
     padded = np.concatenate([np.frombuffer(text or b"", np.uint8), np.zeros(8, np.uint8)])
     at_each_byte: NDArray[np.uint64] = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    masks = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
+    if lengths.max() <= 8:  # the same as below, and much quicker
+        sums = scramble_((at_each_byte[edges[:-1]] & masks.take(lengths)) + GOLDEN)
+        return scramble_(sums + lengths.view(np.uint64)).view(np.int64)
     counts = np.maximum(1, (lengths + 7) // 8)
     firsts = np.cumsum(counts) - counts
     places = np.arange(counts.sum()) - np.repeat(firsts, counts)
     groups = at_each_byte[np.repeat(edges[:-1], counts) + 8 * places]
-    masks = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
     groups &= masks[np.minimum(8, np.repeat(lengths, counts) - 8 * places)]
     groups += (places + 1).astype(np.uint64) * GOLDEN
     sums = np.add.reduceat(scramble_(groups), firsts) + lengths.astype(np.uint64)

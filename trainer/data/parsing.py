@@ -100,7 +100,9 @@ def _convert(
         found = values.as_numbers(columns[name], decimal_comma=comma)
         piece.missing[name] = int(np.isnan(found).sum())
         if counts and pa.types.is_string(columns[name].type):
-            values.refuse(found % 1 > 0, "not a count (write it without thousands separators)")
+            values.refuse(
+                np.floor(found) < found, "not a count (write it without thousands separators)"
+            )
         return found
 
     arrays = piece.arrays

@@ -104,7 +104,7 @@ def as_ids(column: pa.Array, separator: str | None = None) -> Ids:
         column = column.dictionary_decode()
     coded = column.dictionary_encode(null_encoding="encode")
     ids = Ids(canonical(coded.dictionary), coded.indices.to_numpy(), lengths)
-    if _holds(ids.words, b"+"):
+    if holds(ids.words, b"+"):
         ids.refuse(pc.match_substring_regex(ids.words, _ROUNDED), "an id that has lost digits")
     if lengths is None:
         return ids
@@ -122,11 +122,11 @@ def canonical(words: pa.Array) -> pa.Array:
         integers = pc.if_else(whole, words, None).cast(pa.int64()).cast(pa.string())
         return as_text(pc.coalesce(integers, words.cast(pa.string())))
     words = as_text(words)
-    if _holds(words, b".0"):
+    if holds(words, b"."):
         words = pc.replace_substring_regex(words, r"^(-?\d+)\.0$", r"\1")
     return words
 
 
-def _holds(words: pa.Array, part: bytes) -> bool:
-    """Far faster than a search of each word. It may also find `part` across two."""
+def holds(words: pa.Array, part: bytes) -> bool:
+    """Far faster than a search of each word."""
     return part in bytes(words.buffers()[2] or b"")

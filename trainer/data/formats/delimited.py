@@ -49,7 +49,7 @@ def first_rows(path: Path, head: str, separator: str | None) -> list[Row]:
 
 def _chunk_bytes(text: bytes) -> int:
     """Arrow is quicker on chunks that stay in the CPU's cache, but each must hold a row's end."""
-    step = 2**17
+    step = 2**19
     short = all(text.find(b"\n", at, at + step) >= 0 for at in range(0, len(text), step))
     return 2 * step if short and b'"' not in text else len(text) + 1
 

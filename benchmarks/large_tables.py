@@ -1,0 +1,103 @@
+"""Tables four times the memory allowed beside the same in memory, and dynamic beside fixed."""
+
+import argparse
+import contextlib
+import os
+import statistics
+import tempfile
+import threading
+from collections.abc import Iterator
+
+import psutil
+
+from benchmarks import harness
+from shardwright.planner.sizes import MIB
+
+RANKS = 2
+
+
+@contextlib.contextmanager
+def without_page_cache(folder: str) -> Iterator[None]:
+    """Ten times a second, drops the clean pages of the files that our ranks have open there."""
+    done = threading.Event()
+
+    def drop() -> None:
+        while not done.wait(0.1):
+            for rank in psutil.Process().children(recursive=True):
+                with contextlib.suppress(OSError):
+                    for link in os.scandir(f"/proc/{rank.pid}/fd"):
+                        if os.readlink(link).startswith(folder):
+                            with open(link, "rb") as file:
+                                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    thread = threading.Thread(target=drop)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def last_third(run: harness.Run) -> float:
+    """The mean step, since rows are evicted in few of the steps."""
+    return statistics.mean(run.step_seconds[len(run.step_seconds) * 2 // 3 :])
+
+
+def on_disk(steps: int, folder: str) -> None:
+    keys = ["+experiment=bench_kaggle", "model.dim=64", f"train.max_steps={steps}"]
+    memory = harness.run(harness.TRAINER, RANKS, keys)
+    tables = sum(
+        r["items"]["weights"] + r["items"]["optimizer_state"] for r in memory.plan["ranks"]
+    )
+    budget = tables // 4 // RANKS
+    keys += [
+        f"cluster.memory_per_rank={budget}",
+        "cluster.disk_per_rank=8GiB",
+        f"cluster.disk_dir={folder}",
+    ]
+    runs = {"in memory": memory, "on disk": harness.run(harness.TRAINER, RANKS, keys)}
+    with without_page_cache(folder):
+        runs["on disk, page cache dropped"] = harness.run(harness.TRAINER, RANKS, keys)
+    print(f"Tables of {tables / MIB:,.0f} MiB, and {budget / MIB:,.0f} MiB allowed for a rank\n")
+    harness.print_row("tables", "step, ms", "rate", "peak, MiB", "hits", "expected", header=True)
+    for name, run in runs.items():
+        cached = run.summary.get("tables", {}).values()
+        rates = [
+            f"{statistics.mean(table[key] for table in cached):.1%}" if cached else ""
+            for key in ("hit_rate_last_tenth", "expected_hit_rate")
+        ]
+        step, rate = last_third(run), last_third(memory) / last_third(run)
+        harness.print_row(name, f"{step * 1e3:.1f}", f"{rate:.0%}", harness.peak_mib([run]), *rates)
+
+
+def dynamic() -> None:
+    print()
+    harness.print_row("preset", "fixed, ms", "dynamic, ms", "rate", header=True)
+    for preset, steps in (("bench_kaggle", 100), ("bench_terabyte", 30)):
+        keys = [f"+experiment={preset}", f"train.max_steps={steps}"]
+        contenders = {
+            ids: (harness.TRAINER, [*keys, f"data.ids={ids}"]) for ids in ("identity", "dynamic")
+        }
+        fixed, keyed = harness.alternate(contenders, RANKS, rounds=2).values()
+        rate = harness.median_step(fixed) / harness.median_step(keyed)
+        harness.print_row(
+            f"`{preset}`", *map(harness.step_with_spread, (fixed, keyed)), f"{rate:.0%}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=900, help="enough to fill the caches")
+    parser.add_argument("--only", choices=["disk", "dynamic"])
+    arguments = parser.parse_args()
+    harness.print_host()
+    if arguments.only != "dynamic":
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            on_disk(arguments.steps, os.path.abspath(folder))
+    if arguments.only != "disk":
+        dynamic()
+
+
+if __name__ == "__main__":
+    main()
