@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.commands import BIN, call, metrics, movietweetings, shardwright, summary, torchrun
+from tests.test_resume import run
 
 
 def test_movietweetings_under_torchrun(shared, tmp_path):
@@ -29,11 +30,26 @@ def test_movietweetings_under_torchrun(shared, tmp_path):
     assert all("torch/distributed/run.py" in line for line in done.stderr.splitlines())
 
 
-def test_raw_criteo(shared, tmp_path):
-    path = shared / "data/criteo-terabyte/day_0.gz"
-    shardwright("train", "data=criteo", f"data.path={path}", f"run_dir={tmp_path}")
-    assert summary(tmp_path)["eval"]["rows"] == 100
-    assert len(json.loads((tmp_path / "plan.json").read_text())["tables"]) == 26
+ONE_LINERS = {
+    "criteo-terabyte/day_0.gz": ("data=criteo", 26, 100),
+    "movielens/ratings.csv": ("data=table data.label=rating data.label_threshold=4", 2, 10_000),
+    "movietweetings/ratings.csv.gz": ("data=table data.label=label", 3, 10_000),
+    "movietweetings/ratings.dat": (
+        "data=table data.columns=[user,movie,rating,time] data.label=rating data.label_threshold=8",
+        2,
+        10_000,
+    ),
+    "open-bandit/random_men.csv": ("data=table data.label=click", 6, 1000),
+}
+
+
+@pytest.mark.parametrize("file", ONE_LINERS)
+def test_real_files_train_with_one_line(file, shared, pool, tmp_path):
+    keys, tables, held = ONE_LINERS[file]
+    where = [f"data.path={shared}/data/{file}", f"run_dir={tmp_path}", "train.max_steps=20"]
+    pool.run(1, run, [*keys.split(), *where])
+    assert summary(tmp_path)["eval"]["rows"] == held
+    assert len(json.loads((tmp_path / "plan.json").read_text())["tables"]) == tables
 
 
 def test_a_terminal_gets_one_bar(tmp_path):
@@ -109,4 +125,5 @@ def test_train_starts_torchrun_and_hides_its_traceback(tmp_path):
     (tmp_path / "a.csv").write_text("label,id\n1,a\n2,b\n")
     overrides = ["data=table", "data.path=a.csv", "data.label=label", "data.categorical=[id]"]
     done = shardwright("train", "cluster.world_size=2", *overrides, cwd=tmp_path, ok=False)
-    assert done.stderr == "error: a.csv, data row 2: 'label' is '2', not 0 or 1\n"
+    assert done.stderr.count("\n") == 1
+    assert done.stderr.startswith("error: a.csv, line 3: 'label' is '2', not 0 or 1")

@@ -24,6 +24,8 @@ _FIXED = (
 )
 # Files may move: their content is compared.
 _FREE = ("data.path", "data.eval_path", "data.cache_dir", "data.skip_malformed", "model.dropout")
+# Of a dynamic table, these may change. Of any other, the rows or the digest then differ.
+_OF_CAPACITY = ("max_table_rows", "eviction")
 
 
 def check_same_run(checkpoint: Path, config: Config, setup: Setup, run: Path) -> None:
@@ -32,10 +34,14 @@ def check_same_run(checkpoint: Path, config: Config, setup: Setup, run: Path) ->
         flat_fields(to_fields(from_fields(facts["config"]))),
         flat_fields(to_fields(config)),
     )
+    dynamic = any(table.dynamic for table in setup.tables)
     changes = [
         f"{key} was {saved.get(key)} and is now {value}"
         for key, value in now.items()
-        if key.startswith(_FIXED) and key not in _FREE and saved.get(key) != value
+        if key.startswith(_FIXED)
+        and not (dynamic and key.endswith(_OF_CAPACITY))
+        and key not in _FREE
+        and saved.get(key) != value
     ]
     if not changes and facts["data"] != setup.digest and not _as_in_format_1(checkpoint, setup):
         changes = [f"the data in data.path ({now.get('data.path')}) or data.eval_path has changed"]

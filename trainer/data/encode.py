@@ -67,6 +67,7 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
         (workshop.output / "summary.txt").write_text(text, encoding="utf-8")
 
     workshop.once("summary", describe)
+    workshop.undigested = "meta.json", "summary.txt"
 
 
 def _survey(

@@ -30,6 +30,7 @@ class Workshop:
     def __init__(self, folder: Path) -> None:
         self.folder, self.scratch = folder, folder.with_suffix(".partial")
         self.output = self.scratch / "output"
+        self.undigested: tuple[str, ...] = ()  # files that describe the data, and may change alone
 
     def done(self, task: str) -> bool:
         return (self.scratch / f"{task}.json").exists()
@@ -80,7 +81,7 @@ class Workshop:
         digest = xxhash.xxh3_128()
         for file in sorted(set(self.output.iterdir()) - {self.output / "digest"}):
             with file.open("rb") as content:
-                while block := content.read(2**22):
+                while file.name not in self.undigested and (block := content.read(2**22)):
                     digest.update(block)
                 os.fsync(content.fileno())
         (self.output / "digest").write_text(digest.hexdigest())

@@ -136,7 +136,9 @@ class Writer:
         recipe, scaling = self._recipe, sums["scaling"]
         rows_of = {name: facts["rows"] for name, facts in tables.items()}
         if self._earlier:
-            rows_of = {f.table_name: f.rows for f in self._earlier.shape.features}
+            resized = {t.name for t in recipe.tables if t.ids == "dynamic" and t.max_rows}
+            earlier = self._earlier.shape.features
+            rows_of |= {f.table_name: f.rows for f in earlier if f.table_name not in resized}
         features = tuple(
             IdFeature(
                 f.name,
