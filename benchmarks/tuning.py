@@ -17,19 +17,22 @@ from shardwright.conf.compose import load_config
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.build import build_trainer, total_steps
 
+# Earlier searches on the same splits ruled out hidden layers, DCNv2 and training without decay.
 SPACE = {
-    "model": ["dlrm", "dcnv2"],
-    "model.dim": [8, 16],
-    "model.top": ["[]", "[128,64]"],
+    "model.dim": [4, 8, 16],
     "data.min_count": [1, 2],
-    "train.epochs": [3, 5],
-    "train.shuffle": ["true", "false"],
-    "optim.tables.lr": [0.03, 0.1],
-    "optim.tables.weight_decay": [3e-5, 1e-4, 3e-4],
-    "optim.dense.lr": [0.0005, 0.002],
-    "optim.dense.weight_decay": [0, 1e-4],
+    "optim.tables.weight_decay": [1e-4, 2e-4, 4e-4],
+    "optim.dense.weight_decay": [1e-4, 3e-4, 1e-3],
+    "train.epochs": [8, 12],
 }
-COMMON = ["train.batch_size=512", "optim.schedule.decay=polynomial"]
+COMMON = [
+    "model.top=[]",
+    "model.bottom=[]",
+    "train.batch_size=1024",
+    "optim.tables.lr=0.1",
+    "optim.dense.lr=0.01",
+    "optim.schedule.decay=polynomial",
+]
 COLUMNS = [
     "data=table",
     "data.label=label",
@@ -50,7 +53,7 @@ def auc(overrides: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", type=Path, help="ratings.csv.gz, in time order")
-    parser.add_argument("--trials", type=int, default=30, help="0 only tests the preset")
+    parser.add_argument("--trials", type=int, default=20, help="0 only tests the preset")
     arguments, draws = parser.parse_args(), random.Random(0)
     torch.set_num_threads(1)
     lines = gzip.decompress(arguments.ratings.read_bytes()).splitlines(keepends=True)

@@ -1,5 +1,5 @@
 # @package _global_
-# For MovieTweetings' ratings, given as data.path. Chosen on a validation split: benchmarks/tuning.py.
+# For MovieTweetings' ratings, given as data.path. Chosen on validation splits: benchmarks/tuning.py.
 defaults:
   - override /data: table
 
@@ -9,7 +9,9 @@ data:
   multi_valued: [genres]
   numeric: [year]
   min_count: 2
-train:
-  epochs: 2
+model: {dim: 4, bottom: [], top: []}
+train: {batch_size: 1024, epochs: 8}
 optim:
-  tables: {lr: 0.01}
+  dense: {lr: 0.01, weight_decay: 1.0e-3}
+  tables: {lr: 0.1, weight_decay: 1.0e-4}
+  schedule: {decay: polynomial}

@@ -95,7 +95,8 @@ def _role(name: str, column: pa.Array, config: TableData) -> str:
     if share(_DATE) > 0.9 or (re.fullmatch(_TIME_NAME, spaced) and share(r"^\d{8}") > 0.9):
         return "a time"
     quantity = share(_QUANTITY) > 0.9 and not re.fullmatch(_ID_NAME, spaced)
-    if quantity and share(r"[^\d-]"):
+    pointed = pa.types.is_floating(column.type) or values.holds(values.as_text(column), b".")
+    if quantity and (pointed or share(r"[^\d-]")):
         return "numeric"
     if len(text) >= _ENOUGH_ROWS and distinct >= _UNIQUE_SHARE * len(text):
         steps = np.diff(values.as_numbers(text)) if share(r"^\d+$") == 1 else np.zeros(1)
