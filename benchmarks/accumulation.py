@@ -1,6 +1,7 @@
 """The cost a sample of 8 accumulation steps, against the same micro-batch without accumulation."""
 
 from benchmarks import harness
+from benchmarks.harness import Contender
 
 PASSES = 8
 MICRO_BATCHES = {"bench_kaggle": 2048, "bench_small_batch": 128, "bench_multihot": 2048}
@@ -17,8 +18,11 @@ def main() -> None:
             f"train.batch_size={PASSES * micro_batch}",
             f"train.accumulation_steps={PASSES}",
         ]
-        contenders = {"one": (harness.TRAINER, plain), "many": (harness.TRAINER, accumulating)}
-        one, many = harness.alternate(contenders, ranks=2, rounds=2).values()
+        contenders = {
+            "one": Contender(harness.TRAINER, plain, 2),
+            "many": Contender(harness.TRAINER, accumulating, 2),
+        }
+        one, many = harness.alternate(contenders, rounds=2).values()
         ratio = harness.median_step(many) / PASSES / harness.median_step(one)
         spreads = map(harness.step_with_spread, (one, many))
         harness.print_row(f"`{preset}`", *spreads, f"{ratio:.2f}x")

@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks import harness
+from benchmarks.harness import Contender
 from shardwright.conf.compose import load_config
 
 
@@ -21,12 +22,12 @@ def main() -> None:
     config = load_config(overrides)
     tokens = config.train.batch_size * config.data.sequence_length
     contenders = {
-        "Shardwright": (harness.TRAINER, overrides),
-        "transformers and DDP": ("benchmarks.bert_peer", overrides),
+        "Shardwright": Contender(harness.TRAINER, overrides, 2),
+        "transformers and DDP": Contender("benchmarks.bert_peer", overrides, 2),
     }
     harness.print_host()
     harness.print_row("", "step, ms", "tokens/s", "peak, MiB", header=True)
-    for name, runs in harness.alternate(contenders, ranks=2, rounds=2).items():
+    for name, runs in harness.alternate(contenders, rounds=2).items():
         rate = f"{tokens / harness.median_step(runs):,.0f}"
         harness.print_row(name, harness.step_with_spread(runs), rate, harness.peak_mib(runs))
 

@@ -8,52 +8,64 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
+from shardwright.trainer.run_folder import read_metrics
+
 TRAINER = "shardwright.launch.train"
 WARM_UP_STEPS = 5
 
 
 @dataclass(frozen=True)
+class Contender:
+    module: str  # takes the trainer's overrides, and writes metrics.jsonl and summary.json
+    overrides: list[str]
+    ranks: int
+    threads: int = 1
+
+
+@dataclass(frozen=True)
 class Run:
-    step_seconds: list[float]
+    step_seconds: list[float]  # the mean between each two logged steps
+    start_seconds: float  # from the launch to the end of the first step
     summary: dict
     plan: dict | None
 
 
-def run(module: str, ranks: int, overrides: list[str]) -> Run:
-    """`module` takes the trainer's overrides, and writes metrics.jsonl and summary.json."""
+def run(contender: Contender) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        settings = [f"run_dir={folder}", "train.log_every=1", *overrides]
-        command = [*launch, f"--nproc-per-node={ranks}", "-m", module, *settings]
+        launch += [f"--nproc-per-node={contender.ranks}", "-m", contender.module]
+        settings = [f"run_dir={folder}", f"cluster.threads_per_rank={contender.threads}"]
+        command = [*launch, *settings, "train.log_every=1", *contender.overrides]
+        started = time.time()
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-        lines = [
-            json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()
-        ]
-        times = [line["time"] for line in lines[WARM_UP_STEPS:] if "eval" not in line]
-        plan = Path(folder, "plan.json")
-        return Run(
-            [later - earlier for earlier, later in pairwise(times)],
-            json.loads(Path(folder, "summary.json").read_text()),
-            json.loads(plan.read_text()) if plan.exists() else None,
-        )
+        return read_run(Path(folder), started)
 
 
-def alternate(
-    contenders: dict[str, tuple[str, list[str]]], ranks: int, rounds: int
-) -> dict[str, list[Run]]:
+def read_run(folder: Path, started: float) -> Run:
+    lines, plan = read_metrics(folder), folder / "plan.json"
+    timed = [line for line in lines if line["step"] >= WARM_UP_STEPS and "eval" not in line]
+    steps = [(b["time"] - a["time"]) / (b["step"] - a["step"]) for a, b in pairwise(timed)]
+    summary = json.loads((folder / "summary.json").read_text())
+    first = lines[0]["time"] - (lines[0]["step"] - 1) * statistics.median(steps or [0])
+    start = first - started - summary.get("batch_building_seconds", 0)
+    return Run(steps, start, summary, json.loads(plan.read_text()) if plan.exists() else None)
+
+
+def alternate(contenders: dict[str, Contender], rounds: int) -> dict[str, list[Run]]:
     """Each contender in turn, `rounds` times, so that a slow spell of the host hits all alike."""
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, (module, overrides) in contenders.items():
-            runs[name].append(run(module, ranks, overrides))
+        for name, contender in contenders.items():
+            runs[name].append(run(contender))
     return runs
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks import harness
+from benchmarks.harness import Contender
 from shardwright.planner.sizes import MIB
 
 RANKS = 2
@@ -46,7 +47,7 @@ def last_third(run: harness.Run) -> float:
 
 def on_disk(steps: int, folder: str) -> None:
     keys = ["+experiment=bench_kaggle", "model.dim=64", f"train.max_steps={steps}"]
-    memory = harness.run(harness.TRAINER, RANKS, keys)
+    memory = harness.run(Contender(harness.TRAINER, keys, RANKS))
     tables = sum(
         r["items"]["weights"] + r["items"]["optimizer_state"] for r in memory.plan["ranks"]
     )
@@ -56,9 +57,9 @@ def on_disk(steps: int, folder: str) -> None:
         "cluster.disk_per_rank=8GiB",
         f"cluster.disk_dir={folder}",
     ]
-    runs = {"in memory": memory, "on disk": harness.run(harness.TRAINER, RANKS, keys)}
+    runs = {"in memory": memory, "on disk": harness.run(Contender(harness.TRAINER, keys, RANKS))}
     with without_page_cache(folder):
-        runs["on disk, page cache dropped"] = harness.run(harness.TRAINER, RANKS, keys)
+        runs["on disk, page cache dropped"] = harness.run(Contender(harness.TRAINER, keys, RANKS))
     print(f"Tables of {tables / MIB:,.0f} MiB, and {budget / MIB:,.0f} MiB allowed for a rank\n")
     harness.print_row("tables", "step, ms", "rate", "peak, MiB", "hits", "expected", header=True)
     for name, run in runs.items():
@@ -77,9 +78,10 @@ def dynamic() -> None:
     for preset, steps in (("bench_kaggle", 100), ("bench_terabyte", 30)):
         keys = [f"+experiment={preset}", f"train.max_steps={steps}"]
         contenders = {
-            ids: (harness.TRAINER, [*keys, f"data.ids={ids}"]) for ids in ("identity", "dynamic")
+            ids: Contender(harness.TRAINER, [*keys, f"data.ids={ids}"], 2)
+            for ids in ("identity", "dynamic")
         }
-        fixed, keyed = harness.alternate(contenders, RANKS, rounds=2).values()
+        fixed, keyed = harness.alternate(contenders, rounds=2).values()
         rate = harness.median_step(fixed) / harness.median_step(keyed)
         harness.print_row(
             f"`{preset}`", *map(harness.step_with_spread, (fixed, keyed)), f"{rate:.0%}"

@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks import harness
+from benchmarks.harness import Contender
 
 KAGGLE = "+experiment=bench_kaggle data.max_table_rows=2000000"
 TERABYTE = "+experiment=bench_terabyte data.max_table_rows=100000"
@@ -61,7 +62,11 @@ def main() -> None:
         words = overrides.replace("CORPUS", arguments.corpus).split()
         # The heap settles over tens of steps, unless its blocks are large enough to be mapped.
         steps = f"train.max_steps={6 if 'batch_size' in overrides else 30}"
-        summary = harness.run(harness.TRAINER, ranks, [*words, "checkpoint.keep=0", steps]).summary
+        summary = harness.run(
+            Contender(
+                harness.TRAINER, [*words, "checkpoint.keep=0", steps], ranks, max(1, 2 // ranks)
+            )
+        ).summary
         peaks = zip(summary["estimated_peak_bytes"], summary["peak_rss_bytes"], strict=True)
         errors = " ".join(f"{estimate / measured - 1:+.1%}" for estimate, measured in peaks)
         harness.print_row(

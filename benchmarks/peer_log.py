@@ -12,20 +12,25 @@ from shardwright.trainer.process import peak_rss_bytes
 
 
 class PeerLog:
-    def __init__(self) -> None:
+    def __init__(self, every: int = 1, batch_building_seconds: float = 0) -> None:
         self._lines: list[str] = []
+        self._every, self._steps, self._building = every, 0, batch_building_seconds
 
     def step(self, loss: torch.Tensor) -> None:
-        record = {"step": len(self._lines) + 1, "loss": loss.item(), "time": time.time()}
-        self._lines.append(json.dumps(record))
+        self._steps += 1
+        if self._steps % self._every == 0:
+            record = {"step": self._steps, "loss": loss.item(), "time": time.time()}
+            self._lines.append(json.dumps(record) + "\n")
 
     def finish(self, run_dir: str) -> None:
         peaks = [torch.zeros(1, dtype=torch.int64) for _ in range(dist.get_world_size())]
         dist.all_gather(peaks, torch.tensor([peak_rss_bytes()]))
         if dist.get_rank() == 0:
-            Path(run_dir, "metrics.jsonl").write_text("\n".join(self._lines))
+            Path(run_dir, "metrics.jsonl").write_text("".join(self._lines))
             Path(run_dir, "summary.json").write_text(
-                json.dumps({"peak_rss_bytes": [*map(int, peaks)]})
+                json.dumps(
+                    {"peak_rss_bytes": [*map(int, peaks)], "batch_building_seconds": self._building}
+                )
             )
         dist.barrier()
         os._exit(0)  # gloo can deadlock as it is torn down

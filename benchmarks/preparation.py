@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks import harness
 from benchmarks.criteo_text import write_criteo
+from benchmarks.harness import Contender
 
 HASHING = ["data.ids=hash", "data.max_table_rows=1000000"]
 
@@ -49,10 +50,13 @@ def compare_training(path: Path) -> None:
     """By the mean step, since blocks are read in few of the steps."""
     keys = ["+experiment=bench_kaggle", "data=criteo", f"data.path={path}", "train.max_steps=200"]
     keys += [f"data.cache_dir={path.parent}/cache", "data.eval_fraction=0"]
-    contenders = {"files": (harness.TRAINER, keys), "memory": ("benchmarks.from_memory", keys)}
+    contenders = {
+        "files": Contender(harness.TRAINER, keys, 2),
+        "memory": Contender("benchmarks.from_memory", keys, 2),
+    }
     files, memory = (
         statistics.median(statistics.mean(run.step_seconds) for run in runs)
-        for runs in harness.alternate(contenders, ranks=2, rounds=3).values()
+        for runs in harness.alternate(contenders, rounds=3).values()
     )
     print(
         f"\nA step takes {files * 1e3:.1f} ms from prepared files, and {memory * 1e3:.1f} ms on "

@@ -1,6 +1,7 @@
 """Stock TorchRec on the model and data that the trainer's overrides describe. Run by torchrun."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from shardwright.trainer.data.synthetic import SyntheticClicks
 
 def main() -> None:
     config = load_config(sys.argv[1:])
+    torch.set_num_threads(config.cluster.threads_per_rank or 1)
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
     data = SyntheticClicks(config.data, config.seed)
@@ -40,7 +42,7 @@ def main() -> None:
     optimizer = torch.optim.Adagrad(dense, lr=config.optim.dense.lr)
 
     order = Order(data.shape.train_rows, config.train.batch_size, config.seed, shuffle=True)
-    batches = []
+    batches, started = [], time.perf_counter()
     for step in range(config.train.max_steps):
         labels, numeric, ids, lengths = map(
             torch.from_numpy, data.take(part(order.batch(step)[1], rank, size))[:4]
@@ -49,7 +51,7 @@ def main() -> None:
             (labels, numeric, torchrec.KeyedJaggedTensor(names, ids, lengths=lengths.view(-1)))
         )
 
-    log = PeerLog()
+    log = PeerLog(config.train.log_every, time.perf_counter() - started)
     for labels, numeric, ids in batches:
         with torch.autocast("cpu", torch.bfloat16, enabled=config.train.precision == "bf16"):
             logits = model(numeric, ids).squeeze(1).float()

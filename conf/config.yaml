@@ -7,7 +7,7 @@ seed: 0
 run_dir: null  # default: runs/DATE-TIME; the same command with the same run_dir resumes
 input: null  # for `evaluate` and `predict`: new rows; default: those that the run held out
 to: null  # for `predict`, `export` and `report`: where to write; default: in run_dir
-kernel: auto  # auto, fbgemm or portable
+kernel: auto  # auto: the fastest that is built; fbgemm: FBGEMM's for tables; portable: plain torch
 runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
 output: text  # what `plan` and `evaluate` print: text, json or html
 
@@ -61,6 +61,7 @@ watch:
   tensorboard: true  # events in run_dir/tensorboard
   port: null  # serve /health, /status and /metrics from rank 0; 0 picks a free port
   host: 127.0.0.1
+  trace_steps: 0  # write a torch.profiler trace of this many steps to run_dir/trace_RANK.json
 
 planner:
   sharding: auto  # auto, table_wise, row_wise, column_wise, grid or replicated

@@ -225,6 +225,7 @@ class Watch:
     tensorboard: bool
     port: Annotated[int, Field(ge=0, le=65535)] | None
     host: str
+    trace_steps: Annotated[int, Field(ge=0, le=1000)]
 
 
 @dataclass(frozen=True)

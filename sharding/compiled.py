@@ -2,7 +2,13 @@
 
 import ctypes
 import functools
+from array import array
 from importlib.util import find_spec
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+Argument: TypeAlias = "Tensor | array[Any] | int | None"
 
 
 @functools.cache
@@ -14,3 +20,22 @@ def load(module: str) -> ctypes.CDLL | None:
     except OSError:  # built for another system
         return None
     return library if library and library.usable() else None
+
+
+def call(module: str, name: str, *arguments: Argument) -> None:
+    """Every argument is a 64-bit word. Tensors and arrays go by their address."""
+    if _function(module, name, len(arguments))(*map(word, arguments)):
+        raise MemoryError(f"no memory for the scratch space of the kernel '{name}'")
+
+
+def word(argument: Argument) -> int:
+    if argument is None or isinstance(argument, int):
+        return argument or 0
+    return argument.buffer_info()[0] if isinstance(argument, array) else argument.data_ptr()
+
+
+@functools.cache
+def _function(module: str, name: str, arguments: int) -> Any:
+    function = getattr(load(module), name)
+    function.argtypes = [ctypes.c_int64] * arguments
+    return function

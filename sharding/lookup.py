@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding import private
 from shardwright.sharding.anchor import anchor
-from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.routing import Delivery, Feature, Route, Selection
@@ -65,13 +67,18 @@ class Lookup:
         self._key = zlib.crc32(path.encode())
         self._exchange_dtype = options.exchange_dtype or self.dtype
         device = self.ranks.device
-        on_fbgemm = all(fbgemm.chosen(options.kernel, device, t.dtype) for t in self.tables)
+        kernels = {fused_kernel(options.kernel, device, table.dtype) for table in self.tables}
+        self.kernel = kernels.pop() if len(kernels) == 1 else None
+        self._limits = np.array(
+            [2**64 - 1 if t.dynamic else t.rows - 1 for t in self.tables], np.uint64
+        )
+        self._anchors: dict[frozenset[Table], Tensor] = {}
         self._indirect = list(dict.fromkeys(table for table in self.tables if table.indirect))
         self.routes = []
         for replicated, ranks in ((False, self.ranks), (True, Ranks(device, alone=True))):
             own = {i: t for i, t in enumerate(self.tables) if t.replicated == replicated}
             if own:
-                self.routes.append(Route(own, ranks, on_fbgemm=on_fbgemm))
+                self.routes.append(Route(own, ranks, self.kernel))
 
     def wire_dtype(self, route: Route) -> torch.dtype:
         return self._exchange_dtype if route.ranks is self.ranks else self.dtype
@@ -119,7 +126,8 @@ class Lookup:
         try:
             features = read_input()
             self._check_ids(features)
-            learning = {parameter.table for parameter in self.parameters if parameter.learns()}
+            with private.plain_torch_functions():
+                learning = {parameter.table for parameter in self.parameters if parameter.learns()}
             sent = [route.select(features) for route in self.routes]
         except ShardwrightError as error:
             failure = str(error)
@@ -140,26 +148,25 @@ class Lookup:
                 bags, ids = [len(features[0].lengths)], [sum(len(s.ids) for s in selections[0])]
             deliveries.append((route, route.deliver(selections, weights, bags, ids)))
         weights_learn = any(header.weights_learn for header in headers)
-        tie = anchor(parameter for parameter in self.parameters if parameter.table in learning)
+        if (tie := self._anchors.get(key := frozenset(learning))) is None:
+            with torch.inference_mode(False):  # it is kept for later calls
+                tie = self._anchors[key] = anchor(p for p in self.parameters if p.table in learning)
         return Call(
             features, deliveries, learning, weights_learn, tie, {t: t.clock for t in self._indirect}
         )
 
     def _check_ids(self, features: Sequence[Feature]) -> None:
-        filled = [
-            (f.ids, t)
-            for f, t in zip(features, self.tables, strict=True)
-            if f.ids.numel() and not t.dynamic
-        ]
-        if not filled:
-            return
-        extremes = torch.stack([end for ids, _ in filled for end in torch.aminmax(ids)])
-        for (least, most), (_, table) in zip(extremes.view(-1, 2).tolist(), filled, strict=True):
-            if least < 0 or most >= table.rows:
-                raise ShardwrightError(
-                    f"id {least if least < 0 else most} is out of range for table "
-                    f"'{table.name}', which has rows 0 to {table.rows - 1}"
-                )
+        ends = np.cumsum([0, *(feature.ids.shape[0] for feature in features)])
+        filled = np.flatnonzero(ends[1:] > ends[:-1])
+        ids = torch.cat([feature.ids for feature in features]).cpu().numpy()
+        # Unsigned, a negative id is too large as well.
+        largest = np.maximum.reduceat(ids.view(np.uint64), ends[filled])
+        for index in np.flatnonzero(largest > self._limits[filled]):
+            table = self.tables[filled[index]]
+            raise ShardwrightError(
+                f"id {largest.view(np.int64)[index]} is out of range for table '{table.name}', "
+                f"which has rows 0 to {table.rows - 1}"
+            )
 
     def _agree(
         self, features: Sequence[Feature], sent: list[list[list[Selection]]], failure: str | None

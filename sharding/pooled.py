@@ -6,28 +6,19 @@ Gradients are divided by the number of ranks, as DistributedDataParallel does fo
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwright.sharding.anchor import wanted
-from shardwright.sharding.kernels import fbgemm, portable
+from shardwright.sharding.assembly import Assembly
+from shardwright.sharding.kernels import native, portable
 from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
 from shardwright.sharding.lookup import Call, Lookup, Options
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.routing import Delivery, Feature, Route
-
-
-class _Segment(NamedTuple):
-    """Columns of an owner's results, and where they go in the output."""
-
-    later_stripe: bool  # the first stripe is copied and later ones are added
-    owner: int
-    start: int
-    target: int
-    width: int
 
 
 class PooledLookup(Lookup):
@@ -43,9 +34,8 @@ class PooledLookup(Lookup):
         super().__init__(path, parameters, options)
         self._means = means
         self.edges = [0, *accumulate(table.dim for table in self.tables)]
-        self._segments = {route: _segments(route, self.edges) for route in self.routes}
-        self._widths = {
-            route: [sum(lane.place.width for lane in lanes) for lanes in route.lanes]
+        self._assemblies = {
+            route: Assembly(route, self.edges, compiled=self.kernel is native)
             for route in self.routes
         }
 
@@ -73,16 +63,13 @@ class PooledLookup(Lookup):
         count = len(call.features[0].lengths)
         output = torch.empty(count, self.edges[-1], dtype=self.dtype, device=self.ranks.device)
         for route, delivery in call.deliveries:
-            bags = delivery.bags
-            pooled = fbgemm.pool(bags) if route.local.on_fbgemm else portable.pool(bags, self.dtype)
+            bags, kernel = delivery.bags, route.local.kernel
+            pooled = kernel.pool(bags) if kernel else portable.pool(bags, self.dtype)
             at_owner, at_source = self._sizes(route, delivery, count)
             message = pooled.view(-1).to(self.wire_dtype(route))
-            parts = self._by_owner(route, route.ranks.exchange(message, at_owner, at_source), count)
-            for later_stripe, owner, start, target, width in self._segments[route]:
-                columns = output.narrow(1, target, width)
-                (columns.add_ if later_stripe else columns.copy_)(
-                    parts[owner].narrow(1, start, width)
-                )
+            self._assemblies[route].unpack(
+                route.ranks.exchange(message, at_owner, at_source), output
+            )
         return output
 
     def record(self, call: Call, gradient: Tensor) -> list[BagsGradient]:
@@ -91,11 +78,7 @@ class PooledLookup(Lookup):
         call.expect_gradients()
         for route, delivery in call.deliveries:
             at_owner, at_source = self._sizes(route, delivery, count)
-            message = gradient.new_empty(sum(at_source), dtype=self.wire_dtype(route))
-            parts = self._by_owner(route, message, count)
-            for _, owner, start, target, width in self._segments[route]:
-                columns = parts[owner].narrow(1, start, width)
-                torch.mul(gradient.narrow(1, target, width), scale, out=columns)
+            message = self._assemblies[route].pack(gradient, scale, self.wire_dtype(route))
             arrival = route.ranks.start_exchange(message, at_source, at_owner)
             records.append(BagsGradient(delivery.bags, arrival, self.dtype))
             learning = [shard for shard in route.local.of_shard if shard.table in call.learning]
@@ -123,12 +106,7 @@ class PooledLookup(Lookup):
     def _sizes(self, route: Route, delivery: Delivery, count: int) -> tuple[list[int], list[int]]:
         """Values that pass between this rank and each other: as an owner, and as a source."""
         at_owner = [bags * route.local.edges[-1] for bags in delivery.bag_counts]
-        return at_owner, [count * width for width in self._widths[route]]
-
-    def _by_owner(self, route: Route, message: Tensor, count: int) -> list[Tensor]:
-        widths = self._widths[route]
-        parts = message.split_with_sizes([count * width for width in widths])
-        return [part.view(count, width) for part, width in zip(parts, widths, strict=True)]
+        return at_owner, [count * width for width in self._assemblies[route].widths]
 
 
 class _Pool(torch.autograd.Function):
@@ -144,18 +122,3 @@ class _Pool(torch.autograd.Function):
         records = ctx.lookup.record(call, gradient)
         weights = [*ctx.lookup.weights_gradients(call, records), None] if call.weights_learn else []
         return None, None, None, *weights
-
-
-def _segments(route: Route, edges: list[int]) -> list[_Segment]:
-    segments: list[_Segment] = []
-    for owner, lanes in enumerate(route.lanes):
-        start = 0
-        for feature, stripe, place in lanes:
-            new = _Segment(stripe > 0, owner, start, edges[feature] + place.columns[0], place.width)
-            start += place.width
-            last = segments[-1] if segments else None
-            if last and last[:2] == new[:2] and last.target + last.width == new.target:
-                segments[-1] = last._replace(width=last.width + new.width)
-            else:
-                segments.append(new)
-    return sorted(segments, key=lambda segment: segment.later_stripe)

@@ -24,6 +24,11 @@ def plain_torch_functions() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def no_torch_functions() -> AbstractContextManager[None]:
+    """Nor, within this, that of a mode."""
+    return torch._C.DisableTorchFunction()
+
+
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     """Have a DistributedDataParallel around `module` leave these parameters alone."""
     hidden = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names}

@@ -1,8 +1,11 @@
 """The collectives. Nothing else in this package talks to torch.distributed."""
 
 import json
+import struct
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding import private, shared_memory
+from shardwright.sharding.shared_memory import spans
 
 _SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
 
@@ -61,7 +65,12 @@ class Ranks:
             return Arrival(message)
         buffer = message.new_empty(sum(receive))
         if self.mailboxes:
-            self.mailboxes.start(message.split_with_sizes(send), buffer.split_with_sizes(receive))
+            message = message.contiguous()
+            assert message.numel() == sum(send) and send[self.rank] == receive[self.rank]
+            outgoing = spans(message.data_ptr(), send, message.itemsize)
+            self.mailboxes.start(
+                outgoing, spans(buffer.data_ptr(), receive, buffer.itemsize), message, buffer
+            )
             return Arrival(buffer, self.mailboxes.finish)
         work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
         return Arrival(buffer, work.wait)
@@ -74,6 +83,12 @@ class Ranks:
         if self.size == 1:
             return [list(rows[0])]
         sizes = [len(rows[0])] * self.size
+        if self.mailboxes:
+            arrays = [array("q", chain.from_iterable(rows)) for _ in range(2)]
+            outgoing, incoming = (spans(each.buffer_info()[0], sizes, 8) for each in arrays)
+            self.mailboxes.start(outgoing, incoming, arrays)
+            self.mailboxes.finish()
+            return [arrays[1][r * n : (r + 1) * n].tolist() for r, n in enumerate(sizes)]
         message = torch.tensor(rows, dtype=torch.int64, device=self.device)
         return self.exchange(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
 
@@ -96,19 +111,29 @@ class Ranks:
             if self.size > 1:
                 dist.all_reduce(tensor)
             return tensor
+        assert tensor.is_contiguous()
         flat, small = tensor.view(-1), tensor.numel() < _SMALL_VALUES
+        if self.size == 2:
+            self.mailboxes.add_the_other(flat)
+            return tensor
         parts = [flat] * self.size if small else flat.tensor_split(self.size)
         own = parts[self.rank]
         terms = own.new_empty(self.size, own.numel()).unbind()
-        self.mailboxes.start(parts, terms)
-        self.mailboxes.finish()
+        _swap(self.mailboxes, parts, terms)
         torch.add(terms[0], terms[1], out=own)
         for term in terms[2:]:
             own += term
         if not small:
-            self.mailboxes.start([own] * self.size, parts)
-            self.mailboxes.finish()
+            _swap(self.mailboxes, [own] * self.size, parts)
         return tensor
+
+    def sum_number(self, number: float) -> float:
+        """The sum over ranks, with the same bits on all."""
+        if self.mailboxes is None:
+            return float(self.sum_(torch.tensor([number], device=self.device)))
+        (bits,) = struct.unpack("q", struct.pack("d", number))
+        everyones = self.exchange_numbers([[bits]] * self.size)
+        return float(sum(struct.unpack("d", struct.pack("q", *own))[0] for own in everyones))
 
     def max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -132,6 +157,14 @@ class Ranks:
         for reported in self.gather_json(message):
             if reported is not None:
                 raise ShardwrightError(reported)
+
+
+def _swap(
+    mailboxes: shared_memory.Mailboxes, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+) -> None:
+    sent, received = ([(t.data_ptr(), t.nbytes) for t in own] for own in (outgoing, incoming))
+    mailboxes.start(sent, received, outgoing, incoming)
+    mailboxes.finish()
 
 
 def default_device() -> torch.device:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwright.planner.plan import ShardPlan
-from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.kernels.bags import Bags, Lanes
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.stores.directory import places_of
@@ -56,7 +56,7 @@ class Route:
     Replicated tables have a route of their own, over this rank alone.
     """
 
-    def __init__(self, tables: dict[int, Table], ranks: Ranks, *, on_fbgemm: bool) -> None:
+    def __init__(self, tables: dict[int, Table], ranks: Ranks, kernel: ModuleType | None) -> None:
         self.ranks, self.tables = ranks, tables
         readers: dict[Table, list[int]] = {}
         for feature, table in tables.items():
@@ -68,18 +68,21 @@ class Route:
                     owner = 0 if table.replicated else place.rank
                     self.lanes[owner] += [Lane(feature, stripe, place) for feature in features]
         shards = [tables[lane.feature].shards[lane.place] for lane in self.lanes[ranks.rank]]
-        self.local = Lanes(shards, on_fbgemm=on_fbgemm and fbgemm.fits(shards))
+        self.local = Lanes(shards, kernel)
         self._tops = {
             table: torch.tensor(
                 [stripe[0].rows[0] for stripe in table.stripes], device=ranks.device
             )
             for table in readers
+            if len(table.stripes) > 1
         }
 
     def select(self, features: Sequence[Feature]) -> list[list[Selection]]:
         """What each lane of each owner is to get."""
         stripes = {
             index: _by_stripe(features[index], self._tops[table], table)
+            if table in self._tops
+            else [Selection(features[index].ids, features[index].lengths, None)]
             for index, table in self.tables.items()
         }
         return [[stripes[lane.feature][lane.stripe] for lane in lanes] for lanes in self.lanes]
@@ -100,7 +103,7 @@ class Route:
             message[: lanes * bags].view(lanes, bags)
             for message, bags in zip(messages, bag_counts, strict=True)
         ]
-        id_counts = torch.stack([own.sum(1) for own in lengths]).tolist()
+        id_counts = [own.sum(1).tolist() for own in lengths]
         ids = [message[own.numel() :] for message, own in zip(messages, lengths, strict=True)]
         arrived = None
         if weights is not None:
@@ -123,7 +126,7 @@ class Route:
         """Send each rank its flat pieces, joined. Returns each rank's message to this one."""
         flat = [piece for own in pieces for piece in own]
         message = torch.cat(flat) if flat else torch.empty(0, device=self.ranks.device)
-        send = [sum(piece.numel() for piece in own) for own in pieces]
+        send = [sum(map(Tensor.numel, own)) for own in pieces]
         return self.ranks.exchange(message.to(dtype), send, receive).split_with_sizes(receive)
 
     def answer(
@@ -154,8 +157,6 @@ class Route:
 
 def _by_stripe(feature: Feature, tops: Tensor, table: Table) -> list[Selection]:
     ids, lengths, _ = feature
-    if len(tops) == 1:
-        return [Selection(ids, lengths, None)]
     places = ids
     if table.dynamic:
         places = torch.from_numpy(places_of(ids.cpu().numpy(), table.rows)).to(ids.device)

@@ -19,7 +19,7 @@ from shardwright.sharding import meta, private
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.dense import share_dense
 from shardwright.sharding.discovery import FoundModule, FoundTable, discover
-from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.lookup import Options
 from shardwright.sharding.modules import Sharded
 from shardwright.sharding.parameter import TableParameter
@@ -74,7 +74,7 @@ def shard(
         modules, found = discover(model)
         job = describe_job(model, found, optimizer, sharding, ranks.size)
         for dtype in {table.weight.dtype for table in found}:
-            fbgemm.chosen(kernel, ranks.device, dtype)
+            fused_kernel(kernel, ranks.device, dtype)
         to_reset = meta.materialise(model, [table.weight for table in found], ranks.device)
     _check_same(ranks, "model or table optimizer", repr(job))
     placements = _placements(plan or make_plan(job, detect_cluster(ranks)), found, ranks.size)

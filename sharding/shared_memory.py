@@ -4,6 +4,7 @@ Each pair of ranks shares an anonymous memory file and a Unix socket. Data goes 
 One byte on the socket says that it is there, and the socket's end says that the peer has died.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -12,6 +13,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from shardwright.planner.cluster import mailbox_bytes
 from shardwright.planner.errors import ShardwrightError
 
 _AWAKE_SECONDS = 0.02
+
+Span = tuple[int, int]  # an address, and a number of bytes
 
 
 class _Peer:
@@ -33,16 +37,18 @@ class _Peer:
         os.close(file)
         self._signals = select.poll()
         self._signals.register(link, select.POLLIN)
-        self.outbox, self.inbox = slots[side].unbind(), slots[1 - side].unbind()
+        self._slots, self.inbox = slots, slots[1 - side].unbind()
+        self._outbox = [slot.data_ptr() for slot in slots[side]]
 
-    def post(self, data: Tensor) -> None:
-        self.outbox[self.turn % 2][: data.numel()].copy_(data)
+    def post(self, address: int, size: int) -> None:
+        ctypes.memmove(self._outbox[self.turn % 2], address, size)
         try:
             self.link.send(b".", socket.MSG_NOSIGNAL)
         except ConnectionError:
             raise self._gone() from None
 
-    def collect(self, target: Tensor) -> None:
+    def collect(self) -> Tensor:
+        """The slot that the peer has filled, which is ours until the next `post`."""
         # A core that has gone to sleep is slow to wake, so short waits are spent awake.
         awake_until = time.perf_counter() + _AWAKE_SECONDS
         while not self._signals.poll(0) and time.perf_counter() < awake_until:
@@ -57,8 +63,8 @@ class _Peer:
                 f"rank {self.rank} has stalled: no answer in {self.link.gettimeout():g} seconds "
                 "(the process group's timeout, which is cluster.timeout_seconds in the trainer)"
             ) from None
-        target.copy_(self.inbox[self.turn % 2][: target.numel()])
         self.turn += 1
+        return self.inbox[(self.turn - 1) % 2]
 
     def _gone(self) -> ShardwrightError:
         return ShardwrightError(f"rank {self.rank} has exited while the others still need it")
@@ -70,30 +76,51 @@ class Mailboxes:
         self._slot = peers[0].inbox[0].numel()
         self._unfinished: Iterator[None] = iter(())
 
-    def start(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
-        """Begin to send `outgoing[r]` to rank r and to fill `incoming[r]` from it. All are flat."""
+    def start(self, outgoing: Sequence[Span], incoming: Sequence[Span], *alive: object) -> None:
+        """Begin to send `outgoing[r]` to rank r and to fill `incoming[r]` from it.
+
+        Spans, since a tensor's view costs more than copying a small message. They lie in `alive`.
+        """
         self.finish()
-        self._unfinished = self._turns(*([as_bytes(t) for t in ts] for ts in (outgoing, incoming)))
+        self._unfinished = self._turns(outgoing, incoming, alive)
         next(self._unfinished)
 
     def finish(self) -> None:
         for _ in self._unfinished:
             pass
 
-    def _turns(self, outgoing: list[Tensor], incoming: list[Tensor]) -> Iterator[None]:
-        incoming[self._rank].copy_(outgoing[self._rank])
+    def _turns(
+        self, outgoing: Sequence[Span], incoming: Sequence[Span], alive: object
+    ) -> Iterator[None]:
         peers, start = self._peers, 0
         while peers:
-            stop = start + self._slot
             for peer in peers:
-                peer.post(outgoing[peer.rank][start:stop])
+                peer.post(*self._part(outgoing[peer.rank], start))
+            if not start and incoming[self._rank] != outgoing[self._rank]:
+                ctypes.memmove(incoming[self._rank][0], *outgoing[self._rank])
             yield
             for peer in peers:
-                peer.collect(incoming[peer.rank][start:stop])
-            peers = [
-                p for p in peers if max(outgoing[p.rank].numel(), incoming[p.rank].numel()) > stop
-            ]
-            start = stop
+                address, size = self._part(incoming[peer.rank], start)
+                ctypes.memmove(address, peer.collect().data_ptr(), size)
+            start += self._slot
+            peers = [p for p in peers if max(outgoing[p.rank][1], incoming[p.rank][1]) > start]
+
+    def _part(self, span: Span, start: int) -> Span:
+        return span[0] + start, max(0, min(self._slot, span[1] - start))
+
+    def add_the_other(self, flat: Tensor) -> None:
+        """The sum over two ranks, which needs no fixed order, and so no copy of the other's."""
+        self.finish()
+        (peer,), step = self._peers, self._slot // flat.itemsize
+        for part in flat.split(step) if flat.numel() > step else [flat]:
+            peer.post(part.data_ptr(), part.nbytes)
+            part.add_(peer.collect()[: part.nbytes].view(part.dtype))
+
+
+def spans(address: int, sizes: Sequence[int], itemsize: int) -> list[Span]:
+    """Of consecutive parts, of `sizes` values each."""
+    starts = accumulate(sizes, initial=0)
+    return [(address + itemsize * at, itemsize * n) for at, n in zip(starts, sizes, strict=False)]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

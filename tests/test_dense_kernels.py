@@ -1,5 +1,6 @@
 """The compiled kernels equal plain torch ops."""
 
+import copy
 import platform
 import shutil
 
@@ -8,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwright.trainer.models import native
+from shardwright.sharding import private
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.mlp import Mlp
 
@@ -30,24 +31,50 @@ def threads(request):
 
 
 @settings(max_examples=60)
-@given(sizes, sizes, sizes, st.booleans(), st.booleans(), st.sampled_from([-9.0, 0.0, 9.0]))
-def test_product(rows, depth, columns, flip_a, flip_b, threshold):
+@given(sizes, st.lists(sizes, min_size=2, max_size=4), st.sampled_from([-9.0, 0.0, 1.0]))
+def test_layers_against_fp64(samples, widths, bias):
+    """From no zeros to nothing else. A value within rounding of 0 may fall on either side."""
     torch.manual_seed(0)
-    a = torch.randn(depth, rows).t() if flip_a else torch.randn(rows, depth)
-    b = torch.randn(columns, depth).t() if flip_b else torch.randn(depth, columns)
-    a[a < threshold] = 0
-    bias, gate = torch.randn(columns), torch.randn(rows, columns).relu()
-    exact = (a.double() @ b.double()).float()
-    close = {"atol": 1e-6 * depth, "rtol": 1e-5}
-    torch.testing.assert_close(native.product(a, b), exact, **close)
-    torch.testing.assert_close(native.product(a, b, bias=bias), (exact + bias).relu(), **close)
-    torch.testing.assert_close(native.product(a, b, gate=gate), exact * (gate > 0), **close)
+    ours = Mlp(widths)
+    torch.nn.init.constant_(ours[0].bias, bias)
+    exact, inputs = copy.deepcopy(ours).double(), torch.randn(samples, widths[0])
+    gradient, values = torch.randn(samples, widths[-1]), inputs.double()
+    for layer in exact:
+        gradient[(values := layer(values)).abs().min(1).values < 1e-5] = 0
+        values = values.relu()
+    results = []
+    for module, leaf in ((ours, inputs.clone()), (exact, inputs.double())):
+        (output := module(leaf.requires_grad_())).backward(gradient.to(leaf.dtype))
+        results.append(
+            [x.double() for x in (output, leaf.grad, *(p.grad for p in module.parameters()))]
+        )
+    torch.testing.assert_close(*results, atol=1e-6 * max(samples, *widths), rtol=1e-5)
 
 
 def test_nan_survives_the_relu():
-    a = torch.tensor([[float("nan"), 0.0], [1.0, 0.0]])
-    result = native.product(a, torch.ones(2, 9), bias=torch.zeros(9))
-    assert result[0].isnan().all() and (result[1] == 1).all()
+    result = Mlp([2, 9, 3])(torch.tensor([[float("nan"), 0.0], [1.0, 0.0]]))
+    assert result[0].isnan().all() and result[1].isfinite().all()
+
+
+def test_rounded_layers_are_those_of_autocast(monkeypatch):
+    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: False)
+    results = []
+    for compiled in (True, False):
+        torch.manual_seed(0)
+        module, leaf = (
+            Mlp([13, 40, 24, 5], compiled=compiled),
+            torch.randn(30, 13, requires_grad=True),
+        )
+        with torch.autocast("cpu", torch.bfloat16):
+            output = module(leaf).float()
+        output.backward(torch.randn(30, 5))
+        results.append(
+            torch.cat(
+                [x.flatten() for x in (output, leaf.grad, *(p.grad for p in module.parameters()))]
+            )
+        )
+    assert (results[0] == results[1]).float().mean() > 0.98  # sums in another order may round apart
+    torch.testing.assert_close(*results, atol=1e-3, rtol=2**-6)
 
 
 def assert_same_gradients(build, *inputs):

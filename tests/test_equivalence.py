@@ -32,7 +32,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_matches_plain_pytorch(pool, size, sharding, optimizer):
     scenario = Scenario(TABLES, *OPTIMIZERS[optimizer], sharding=sharding)
-    for kernel in ("fbgemm", "portable"):
+    for kernel in ("auto", "fbgemm", "portable"):
         assert check(pool, size, replace(scenario, kernel=kernel, shared_memory=False)) > 0.01
 
 
@@ -84,7 +84,7 @@ def scenarios(draw, size):
         tables,
         *OPTIMIZERS[draw(st.sampled_from(list(OPTIMIZERS)))],
         plan=sw.Plan(size, plans),
-        kernel=draw(st.sampled_from(["fbgemm", "portable"])),
+        kernel=draw(st.sampled_from(["auto", "fbgemm", "portable"])),
         samples=draw(st.integers(1, 16)),
         longest_bag=draw(st.sampled_from([3, 1, 6, 0])),
         seed=draw(st.integers(0, 1000)),

@@ -59,7 +59,9 @@ def test_multi_tensor_ops():
 def test_one_fbgemm_call_serves_all_tables_at_any_width(optimizer):
     dims = (1, 3, 10, 1280)
     model = sw.EmbeddingBagCollection([sw.TableConfig(f"t{dim}", 5, dim) for dim in dims])
-    sw.shard(model, optimizer=sw.TableOptimizer(optimizer, lr=1), sharding="table_wise")
+    sw.shard(
+        model, optimizer=sw.TableOptimizer(optimizer, lr=1), sharding="table_wise", kernel="fbgemm"
+    )
     batch = sw.JaggedBatch(model.feature_names, torch.arange(4), torch.ones(4, dtype=torch.int64))
     before = model(batch).detach()
     with torch.profiler.profile() as profile:

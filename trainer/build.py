@@ -3,9 +3,7 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardwright.conf.schema import Config, Train
@@ -21,6 +19,7 @@ from shardwright.sharding.planning import detect_cluster
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.shard import shard
 from shardwright.trainer import devices, optimizers
+from shardwright.trainer.averaging import Averaging
 from shardwright.trainer.data.order import Order
 from shardwright.trainer.loop import Trainer
 from shardwright.trainer.models.bert_setup import BertSetup
@@ -44,15 +43,15 @@ def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> t
     _convert(model, config.train, ranks.device)
     tables = _shard(model, config, plan, ranks)
     task.initialise(model)
-    synced = _synchronised(model, ranks)
+    averaging = Averaging(model, ranks)
     taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
     groups = task.parameter_groups([p for p in dense_parameters(model) if id(p) not in taken])
     optimizer = CombinedOptimizer([*tables, optimizers.dense_optimizer(config.optim.dense, groups)])
     train = config.train
     order = Order(setup.train_rows, train.batch_size, config.seed, train.shuffle, setup.by_blocks)
-    scheduler = optimizers.scheduler(optimizer, config.optim.schedule, total_steps(config, order))
+    scheduler = optimizers.Scheduler(optimizer, config.optim.schedule, total_steps(config, order))
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
-    parts = task, model, synced, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
+    parts = task, model, averaging, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
     return Trainer(train, *parts, any(table.cache_rows for table in plan.tables)), plan
 
 
@@ -91,24 +90,6 @@ def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[O
 
 def total_steps(config: Config, order: Order) -> int:
     return config.train.max_steps or config.train.epochs * order.steps_per_epoch
-
-
-def _synchronised(model: nn.Module, ranks: Ranks) -> nn.Module:
-    """The model under DistributedDataParallel, whose sums go through shared memory if ours do."""
-    if ranks.size == 1:
-        return model
-    synced = DistributedDataParallel(
-        model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
-    )
-    if ranks.mailboxes:
-        synced.register_comm_hook(ranks, _average)
-    return synced
-
-
-def _average(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    done.set_result(ranks.sum_(bucket.buffer().div_(ranks.size)))
-    return done
 
 
 def _convert(model: nn.Module, config: Train, device: torch.device) -> None:

@@ -83,11 +83,9 @@ class Checkpoints:
         position = Position(**facts["position"])
         if facts["config"]["train"]["target"] != self._config.train.target:
             position.reached_seconds = None
-        trainer.scheduler.last_epoch = position.step
-        for group, own, factor in zip(
-            trainer.optimizer.param_groups, settings, trainer.scheduler.lr_lambdas, strict=True
-        ):
-            group.update(own, lr=own["initial_lr"] * factor(position.step))
+        for group, own in zip(trainer.optimizer.param_groups, settings, strict=True):
+            group.update(own)
+        trainer.scheduler.go_to(position.step)
         return position
 
     def save(self, position: Position) -> None:
@@ -100,9 +98,7 @@ class Checkpoints:
             "config": to_fields(self._config),
             "data": self._setup.digest,
         }
-        state = {
-            name: getattr(trainer, name) for name in ("model", "optimizer", "scheduler", "scaler")
-        }
+        state = {name: getattr(trainer, name) for name in ("model", "optimizer", "scaler")}
         path = step_folder(self._run, position.step)
         saving = Saving(
             path,

@@ -6,14 +6,13 @@ import secrets
 import time
 from datetime import timedelta
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from shardwright.conf.schema import ClusterConfig
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
-from shardwright.trainer.data.hashing import mix
+from shardwright.trainer.data.hashing import mix_one
 from shardwright.trainer.process import own_cores
 
 
@@ -67,7 +66,7 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
 
 def seed(ranks: Ranks, *keys: int) -> None:
     """Seed torch's generators, on the CPU and on the device, from these numbers."""
-    value = int(mix(np.zeros(1, np.int64), *keys)[0])
+    value = mix_one(*keys)
     if ranks.device.type == "cpu":
         torch.default_generator.manual_seed(value)  # torch.manual_seed takes a hundred times longer
     else:

@@ -1,27 +1,30 @@
 """One optimizer step, and one evaluation, for any task."""
 
+import functools
 import math
-import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LambdaLR
 
 from shardwright.conf.schema import Train
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.optim.clip import clip_grad_norm_
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import devices
+from shardwright.trainer.averaging import Averaging
 from shardwright.trainer.data.order import Order, part
+from shardwright.trainer.optimizers import Scheduler
 from shardwright.trainer.phases import Phases
 from shardwright.trainer.precision import DTYPES, computing_in
 from shardwright.trainer.task import Scores, Task
+
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass
@@ -31,62 +34,68 @@ class Trainer:
     config: Train
     task: Task[Any]
     model: nn.Module
-    synced: nn.Module  # the model under DistributedDataParallel
+    averaging: Averaging
     optimizer: torch.optim.Optimizer
-    scheduler: LambdaLR
+    scheduler: Scheduler
     scaler: torch.amp.GradScaler
     order: Order
     eval_rows: int
     ranks: Ranks
     prefetches: bool = False  # some tables lie on disk
-    _ahead: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
+    _built: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
     phases: Phases = field(default_factory=Phases)
 
     def step(self, step: int) -> tuple[float, int]:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
-        ranks = self.ranks
+        ranks, own_loss = self.ranks, 0.0
         with self.phases("data"):
-            batches, samples = self._ahead.pop(step) if step in self._ahead else self.batches(step)
+            batches, samples = self.batches(step)
             counts = self.task.counts(batches, samples)
         # Dropout differs by rank, and a step draws the same whatever came before it.
         devices.seed(ranks, self.order.seed, step, ranks.rank)
-        shares = []
         for index, batch in enumerate(batches, 1):
-            with self._reducing(batch is batches[-1]):
+            with self.averaging.during(last=index == len(batches)):
                 with (
                     self.phases("forward"),
                     computing_in(DTYPES[self.config.precision], ranks.device),
                 ):
-                    sums = self.task.loss_sums(self.synced, batch)
+                    sums = self.task.loss_sums(self.averaging.model, batch)
                 if self.prefetches:
-                    self._prefetch(step, batches[index:])
-                share = torch.stack([each / n for each, n in zip(sums, counts, strict=True)]).sum()
+                    with self.phases("data"):
+                        following = batches[index:] or self.batches(step + 1)[0]
+                        self.task.prefetch(self.model, following[0])
                 # Gradients are averaged over ranks, and the loss is the sum of the ranks' shares.
+                terms = (each * (ranks.size / n) for each, n in zip(sums, counts, strict=True))
+                share = functools.reduce(torch.add, terms)
                 with self.phases("backward"):
-                    self.scaler.scale(share * ranks.size).backward()
-            shares.append(share.detach())
-        loss = float(ranks.sum_(torch.stack(shares).sum()))
+                    self.scaler.scale(share).backward()
+            own_loss += share.item()
+        with self.phases("reduction"):
+            self.averaging.finish()
+            loss = ranks.sum_number(own_loss) / ranks.size
         check_finite(loss, f"at step {step}")
         with self.phases("optimizer"):
             self._update()
         return loss, samples
 
     def batches(self, step: int) -> tuple[list[Any], int]:
-        """This rank's batch for each pass of the step, and the samples of all ranks."""
-        epoch, rows = self.order.batch(step - 1)
-        own, passes = part(rows, self.ranks.rank, self.ranks.size), self.config.accumulation_steps
-        return [self.task.batch(part(own, n, passes), epoch) for n in range(passes)], len(rows)
+        """This rank's batch for each pass of the step, and the samples of all ranks.
 
-    def _prefetch(self, step: int, passes_left: list[Any]) -> None:
-        with self.phases("data"):
-            if not passes_left:
-                self._ahead = {step + 1: self.batches(step + 1)}
-            self.task.prefetch(self.model, (passes_left or self._ahead[step + 1][0])[0])
-
-    def _reducing(self, now: bool) -> AbstractContextManager[object]:
-        if now or not isinstance(self.synced, DistributedDataParallel):
-            return nullcontext()
-        return self.synced.no_sync()
+        Small batches are built for several steps at once, since most of their cost is fixed.
+        """
+        if step not in self._built:
+            ranks, passes, self._built = self.ranks, self.config.accumulation_steps, {}
+            steps = range(step, step + max(1, _ROWS_AT_ONCE * ranks.size // self.order.batch_size))
+            drawn = [self.order.batch(each - 1) for each in steps]
+            parts = [
+                (part(part(rows, ranks.rank, ranks.size), index, passes), epoch)
+                for epoch, rows in drawn
+                for index in range(passes)
+            ]
+            built = iter(self.task.batches(parts))
+            for each, (_, rows) in zip(steps, drawn, strict=True):
+                self._built[each] = list(islice(built, passes)), len(rows)
+        return self._built[step]
 
     def _update(self) -> None:
         self.scaler.unscale_(self.optimizer)
@@ -95,9 +104,7 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        with warnings.catch_warnings():  # it objects when an overflow has skipped the first step
-            warnings.filterwarnings("ignore", "Detected call of")
-            self.scheduler.step()
+        self.scheduler.step()
 
     @contextmanager
     def scoring(self) -> Iterator[Iterator[Any]]:

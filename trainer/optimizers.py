@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
 
 from shardwright.conf.schema import DenseOptimizer, Schedule
 from shardwright.planner.errors import ShardwrightError
@@ -37,8 +36,24 @@ def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> tor
     return optimizer
 
 
-def scheduler(optimizer: torch.optim.Optimizer, schedule: Schedule, steps: int) -> LambdaLR:
-    return LambdaLR(optimizer, partial(rate_factor, schedule, steps))
+class Scheduler:
+    """Scales every group's rate. Unlike torch's, it costs nothing while the factor stands still."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, schedule: Schedule, steps: int) -> None:
+        self._optimizer, self._factor_after = optimizer, partial(rate_factor, schedule, steps)
+        for group in optimizer.param_groups:
+            group["initial_lr"] = group["lr"]
+        self.go_to(0)
+
+    def go_to(self, done: int) -> None:
+        self._done, self._factor = done, self._factor_after(done)
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * self._factor
+
+    def step(self) -> None:
+        self._done += 1
+        if self._factor_after(self._done) != self._factor:
+            self.go_to(self._done)
 
 
 def rate_factor(schedule: Schedule, steps: int, done: int) -> float:

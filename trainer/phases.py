@@ -1,18 +1,39 @@
-"""Where a rank's time goes."""
+"""Where a rank's time goes: in sum, and on request as a `torch.profiler` trace."""
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
-PHASES = ("data", "forward", "backward", "optimizer", "evaluation", "checkpoint")
+import torch
+
+from shardwright.planner.errors import ShardwrightError
+
+PHASES = ("data", "forward", "backward", "reduction", "optimizer", "evaluation", "checkpoint")
 
 
 class Phases:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
+        self._profile: torch.profiler.profile | None = None
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
+        with torch.profiler.record_function(phase) if self._profile else nullcontext():
+            yield
         self.seconds[phase] += time.perf_counter() - started
+
+    def start_trace(self) -> None:
+        self._profile = torch.profiler.profile()
+        self._profile.start()
+
+    def end_trace(self, path: Path) -> None:
+        """Write the trace, if one was started."""
+        profile, self._profile = self._profile, None
+        if profile:
+            profile.stop()
+            try:
+                profile.export_chrome_trace(str(path))
+            except OSError as error:
+                raise ShardwrightError(f"run_dir: cannot write {path}: {error.strerror}") from None

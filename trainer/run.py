@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError
@@ -23,6 +22,8 @@ from shardwright.trainer.setup import Setup
 from shardwright.trainer.task import Scores
 from shardwright.trainer.usage import Usage
 from shardwright.trainer.warm_start import warm_start
+
+_UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 
 
 class Run:
@@ -57,6 +58,7 @@ class Run:
         if resumed is None:
             warm_start(config.checkpoint, self._trainer.model, ranks)
         self._at = resumed or Position()
+        self._trace = path / f"trace_{ranks.rank}.json"
         self._usage = Usage(self._trainer.model, ranks)
         facts = self._plan, setup.train_rows, self._steps, resumed.step if resumed else None
         self._reporter = Reporter(config, folder, *facts) if folder else Silent()
@@ -72,7 +74,9 @@ class Run:
             if settings.initial and not at.step:
                 self._checkpoints.save(at)
             began, stopped_by = time.perf_counter() - at.seconds, 0
+            first = at.step
             while not (self._done or stopped_by):
+                self._trace_if_due(at.step - first)
                 scores = self._step(began)
                 stopped_by, writing = self._news()
                 due = self._done or stopped_by or at.step % settings.every_steps == 0
@@ -82,6 +86,7 @@ class Run:
                     elif not writing:
                         self._checkpoints.finish()
             self._checkpoints.finish()
+            self._trainer.phases.end_trace(self._trace)
             if not self._done:
                 saved = (
                     "Saved: the same command goes on from here"
@@ -128,6 +133,13 @@ class Run:
             self._reporter.log(at.step, loss, scores, self._rank_statuses())
         return scores
 
+    def _trace_if_due(self, done: int) -> None:
+        if steps := self._config.watch.trace_steps:
+            if done == min(_UNTRACED_STEPS, self._steps - 1):
+                self._trainer.phases.start_trace()
+            elif done == _UNTRACED_STEPS + steps:
+                self._trainer.phases.end_trace(self._trace)
+
     def _note_signal(self, number: int, frame: object) -> None:
         self._signal = number
 
@@ -138,9 +150,8 @@ class Run:
             self._signal == signal.SIGINT,
             self._checkpoints.busy,
         ]
-        ended, interrupted, writing = self._ranks.sum_(
-            torch.tensor(own, device=self._ranks.device).long()
-        ).tolist()
+        everyones = self._ranks.exchange_numbers([own] * self._ranks.size)
+        ended, interrupted, writing = map(any, zip(*everyones, strict=True))
         return signal.SIGTERM if ended else signal.SIGINT if interrupted else 0, bool(writing)
 
     def _rank_statuses(self) -> list[Any]:

@@ -28,6 +28,9 @@ class Task(Protocol[Batch]):
 
     def batch(self, rows: Integers, epoch: int) -> Batch: ...
 
+    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Batch]:
+        """The batch of each of several rows and epochs."""
+
     def prefetch(self, model: nn.Module, batch: Batch) -> None:
         """Start to read the batch's rows of the tables that lie on disk. Collective."""
 

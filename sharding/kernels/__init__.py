@@ -1,1 +1,1 @@
-"""Lookup and update kernels: FBGEMM where it applies, plain torch ops elsewhere."""
+"""Lookup and update kernels: fused ones where they apply, plain torch ops elsewhere."""

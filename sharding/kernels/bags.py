@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,10 @@ from shardwright.sharding.gradient import RowGradient, coalesce
 from shardwright.sharding.ranks import Arrival
 from shardwright.sharding.table import Shard
 
+FUSED_RULES = ("sgd", "adagrad", "rowwise_adagrad")
+
+_MOST_FUSED_ROWS = 2**31 - 1  # FBGEMM's update sorts ids as 32-bit integers
+
 
 class Lanes:
     """The lookups that a rank serves for a module: one lane for each feature and local shard.
@@ -19,9 +24,10 @@ class Lanes:
     Lanes of one shard stand together. Their results lie side by side, lane i from `edges[i]`.
     """
 
-    def __init__(self, shards: list[Shard], *, on_fbgemm: bool) -> None:
+    def __init__(self, shards: list[Shard], kernel: ModuleType | None) -> None:
         self.shards = shards
-        self.on_fbgemm = on_fbgemm
+        fits = shards and all(len(shard.weight) <= _MOST_FUSED_ROWS for shard in shards)
+        self.kernel = kernel if fits else None  # see choice.py
         self.edges = [0, *accumulate(shard.place.width for shard in shards)]
         self.of_shard: dict[Shard, range] = {}
         for shard, run in groupby(range(len(shards)), key=shards.__getitem__):

@@ -13,15 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError, suggest
 from shardwright.sharding.kernels.bags import Bags, BagsGradient, Lanes
 from shardwright.sharding.table import Shard
 
-KERNELS = ("auto", "fbgemm", "portable")
-OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
-
 _SUM_POOLING, _FP32_OUTPUT, _ON_HOST = 0, 0, 3
-_MAX_ROWS = 2**31 - 1  # the update sorts ids as 32-bit integers
 
 
 @functools.cache
@@ -37,27 +32,6 @@ def load_failure() -> str | None:
         logging.disable(level)
         logging.root.handlers[:] = handlers
     return None
-
-
-def chosen(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the `kernel` setting means FBGEMM for tables of this dtype on this device."""
-    if kernel not in KERNELS:
-        raise ShardwrightError(f"unknown kernel '{kernel}'. {suggest(kernel, KERNELS)}")
-    if kernel == "portable":
-        return False
-    if device.type != "cpu" or dtype != torch.float32:
-        obstacle = f"it serves fp32 tables on the CPU, not {dtype} on {device.type}"
-    elif load_failure():
-        obstacle = f"FBGEMM does not load ({load_failure()}); `shardwright doctor` gives the fix"
-    else:
-        return True
-    if kernel == "fbgemm":
-        raise ShardwrightError(f"kernel=fbgemm cannot be used: {obstacle}. Or set kernel=auto.")
-    return False
-
-
-def fits(shards: list[Shard]) -> bool:
-    return bool(shards) and all(len(shard.weight) <= _MAX_ROWS for shard in shards)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
-"""One optimizer step of some tables: by FBGEMM where it can, by the portable rules elsewhere."""
+"""One optimizer step of some tables: by a fused kernel where it can, else by the rules."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.planner.errors import ShardwrightError
-from shardwright.sharding.kernels import fbgemm
-from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
+from shardwright.sharding.kernels.bags import FUSED_RULES, BagsGradient, ShardBags
 from shardwright.sharding.optim.rules import RULES, rate
 from shardwright.sharding.reduction import reduce_replicated
 from shardwright.sharding.table import Shard, Table
@@ -48,17 +47,18 @@ def step_tables(tables: Sequence[Table]) -> None:
                 rest.append(shard)
         for (gradient, optimizer, lr, eps), lanes in fused.items():
             for run in _joined(lanes):
-                fbgemm.update(gradient, run, optimizer, lr, eps)
+                assert gradient.bags.lanes.kernel is not None
+                gradient.bags.lanes.kernel.update(gradient, run, optimizer, lr, eps)
         RULES[name](members, rest)
 
 
 def _fusable(shard: Shard, optimizer: str) -> ShardBags | None:
-    """The shard's whole gradient, if FBGEMM can apply it as backward left it."""
+    """The shard's whole gradient, if a fused kernel can apply it as backward left it."""
     bags, group = shard.gradient.only_deferred, shard.table.group
     if (
         isinstance(bags, ShardBags)
-        and bags.gradient.bags.lanes.on_fbgemm
-        and optimizer in fbgemm.OPTIMIZERS
+        and bags.gradient.bags.lanes.kernel is not None
+        and optimizer in FUSED_RULES
         and not group["weight_decay"]
         and "momentum_buffer" not in shard.slots
         and (optimizer != "rowwise_adagrad" or shard.place.width == shard.table.dim)

@@ -1,6 +1,8 @@
 """What click models read, whatever its source."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +51,20 @@ class ClickRows(NamedTuple):
     ids: Integers  # feature after feature
     lengths: Integers  # [features, rows]
     weights: NDArray[np.float32] | None = None  # [rows], with a mean of 1 over the training rows
+
+    def split(self, sizes: Iterable[int]) -> Iterator["ClickRows"]:
+        """In consecutive parts of these many rows."""
+        edges, (features, rows) = [0, *accumulate(sizes)], self.lengths.shape
+        offsets = np.concatenate([[0], self.lengths.cumsum()])
+        cuts = offsets[np.add.outer(edges, np.arange(features) * rows)].tolist()
+        for span, (starts, stops) in zip(
+            starmap(slice, pairwise(edges)), pairwise(cuts), strict=True
+        ):
+            ids = np.concatenate([self.ids[a:b] for a, b in zip(starts, stops, strict=True)])
+            weights = None if self.weights is None else self.weights[span]
+            yield ClickRows(
+                self.labels[span], self.numeric[span], ids, self.lengths[:, span].copy(), weights
+            )
 
 
 class ClickData(Protocol):

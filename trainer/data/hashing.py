@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.sharding.bits import GOLDEN, Bits, scramble_
+from shardwright.sharding.bits import GOLDEN, ROUNDS, Bits, scramble_
 
 Integers = NDArray[np.int64]
 
@@ -14,8 +14,20 @@ def mix(values: NDArray[np.integer], *keys: int) -> Bits:
     """64 well-mixed bits for each value, different for each key."""
     bits = values.astype(np.uint64)
     bits *= GOLDEN
-    bits += np.uint64(int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()))
+    bits += np.uint64(_salt(keys))
     return scramble_(bits)
+
+
+def mix_one(*keys: int) -> int:
+    """What `mix` makes of 0, without the cost of arrays."""
+    bits = _salt(keys)
+    for shift, factor in ROUNDS:
+        bits = (bits ^ bits >> shift) * factor % 2**64
+    return bits ^ bits >> 31
+
+
+def _salt(keys: tuple[int, ...]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest())
 
 
 def uniform(values: NDArray[np.integer], *keys: int) -> NDArray[np.float64]:

@@ -62,6 +62,9 @@ class BertTask:
             tensors[0], tensors[1], None if attended.all() else tensors[2], *tensors[3:]
         )
 
+    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Any]:
+        return [self.batch(*part) for part in parts]
+
     def prefetch(self, model: nn.Module, batch: Any) -> None:
         """Its tables are never on disk."""
 

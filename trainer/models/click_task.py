@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from shardwright.conf.schema import ClickModel, Dcnv2Model
 from shardwright.sharding.collection import DynamicTableConfig, EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.ranks import Ranks
-from shardwright.trainer.data.clicks import ClickShape
+from shardwright.trainer.data.clicks import ClickRows, ClickShape
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.metrics import Auc
 from shardwright.trainer.models.click_setup import ClickSetup, mlp_widths
@@ -30,6 +31,7 @@ class ClickBatch(NamedTuple):
     weights: Tensor | None
 
 
+_ROWS_WORTH_A_READ = 1024
 _loss = partial(F.binary_cross_entropy_with_logits, reduction="sum")
 
 
@@ -71,8 +73,17 @@ class ClickTask:
         return [{"params": parameters}]
 
     def batch(self, rows: Integers, epoch: int) -> ClickBatch:
-        labels, numeric, ids, lengths, weights = self._data.take(rows)
-        jagged = JaggedBatch(self._names, self._tensor(ids), self._tensor(lengths).view(-1))
+        return self._batch(self._data.take(rows))
+
+    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[ClickBatch]:
+        rows = [own for own, _ in parts]
+        if len(rows) == 1 or len(rows[0]) >= _ROWS_WORTH_A_READ:
+            return [self.batch(*part) for part in parts]
+        return list(map(self._batch, self._data.take(np.concatenate(rows)).split(map(len, rows))))
+
+    def _batch(self, rows: ClickRows) -> ClickBatch:
+        labels, numeric, ids, lengths, weights = rows
+        jagged = JaggedBatch(self._names, self._tensor(ids), self._tensor(lengths.reshape(-1)))
         weighed = None if weights is None else self._tensor(weights)
         return ClickBatch(self._tensor(labels), self._tensor(numeric), jagged, weighed)
 

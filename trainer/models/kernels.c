@@ -26,10 +26,20 @@ int usable(void) {
 // A matrix in any layout: element (i, j) is at data[i * row + j * column].
 typedef struct {
   const float *data;
-  int64_t row, column;
+  int64_t row, column, rounded;  // whether its values count as rounded to bf16
 } View;
 
 static float *floats(int64_t count) { return aligned_alloc(64, UP(count * 4 + 1, 64)); }
+
+// To the nearest bf16, ties to even, as torch rounds.
+static void round_all(float *values, int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    uint32_t bits;
+    memcpy(&bits, values + i, 4);
+    bits = values[i] == values[i] ? (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000 : bits;
+    memcpy(values + i, &bits, 4);
+  }
+}
 
 static inline void transpose8(const float *from, int64_t from_row, float *to, int64_t to_row) {
   UNROLLED for (int half = 0; half < 2; half++) {
@@ -69,6 +79,7 @@ static void pack(View from, int64_t top, int64_t left, int64_t rows, int64_t col
       to[i * width + j] = data[i * from.row + j * from.column];
     memset(to + i * width + columns, 0, (width - columns) * 4);
   }
+  if (from.rounded) round_all(to, rows * width);
 }
 
 // ---- A matrix product that skips the zeros of its left factor ----
@@ -122,9 +133,8 @@ static inline void finish_row(const float *restrict sums, float *restrict c, int
 }
 
 // c[m, n] = a[m, k] b[k, n]. With `bias`, c = relu(c + bias). With gate[m, n], c = 0 where gate <= 0.
-int product(const float *a, int64_t a_row, int64_t a_column, const float *b, int64_t b_row,
-            int64_t b_column, float *c, int64_t m, int64_t k, int64_t n, const float *bias,
-            const float *gate, int64_t threads) {
+static int product(View a, View b, float *c, int64_t m, int64_t k, int64_t n, const float *bias,
+                   const float *gate, int64_t threads) {
   int64_t wide = UP(n, TILE), band = MIN(BAND, UP((m + threads - 1) / threads, 8));
   int64_t own = band * (STRETCH + wide + 2 * STRETCH / TILE);  // packed A, sums and masks
   float *panels = floats(k * wide + threads * own);
@@ -133,7 +143,7 @@ int product(const float *a, int64_t a_row, int64_t a_column, const float *b, int
   {
 #pragma omp for
     for (int64_t left = 0; left < n; left += TILE)
-      pack((View){b, b_row, b_column}, 0, left, k, MIN(TILE, n - left), panels + left * k, TILE);
+      pack(b, 0, left, k, MIN(TILE, n - left), panels + left * k, TILE);
     float *tiles = panels + k * wide + omp_get_thread_num() * own, *sums = tiles + band * STRETCH;
     uint64_t *masks = (uint64_t *)(sums + band * wide);
 #pragma omp for
@@ -143,7 +153,7 @@ int product(const float *a, int64_t a_row, int64_t a_column, const float *b, int
         int64_t depth = MIN(STRETCH, k - start);
         for (int64_t d = 0; d < depth; d += TILE) {
           float *tile = tiles + d * band;
-          pack((View){a, a_row, a_column}, top, start + d, rows, MIN(TILE, depth - d), tile, TILE);
+          pack(a, top, start + d, rows, MIN(TILE, depth - d), tile, TILE);
           for (int64_t i = 0; i < rows; i++) masks[d / TILE * band + i] = nonzeros(tile + i * TILE);
         }
         for (int64_t left = 0; left < n; left += TILE)
@@ -157,10 +167,121 @@ int product(const float *a, int64_t a_row, int64_t a_column, const float *b, int
           finish_row(sums + left * band + i * TILE, c + at, MIN(TILE, n - left),
                      bias ? bias + left : NULL, gate ? gate + at : NULL);
         }
+      if (a.rounded) round_all(c + top * n, rows * n);
     }
   }
   free(panels);
   return 0;
+}
+
+// ---- The same with a bias, for a left factor without zeros ----
+
+#define STRIP 16  // columns of B whose whole depth stays in the L1 cache
+#define DEEP 384
+
+static inline void add_strip(const float *a, int64_t a_row, const float *b, int64_t depth,
+                             float *sums, int64_t sums_row, int fresh) {
+  __m256 sum[12];
+  _Pragma("GCC unroll 12") for (int v = 0; v < 12; v++)
+    sum[v] = fresh ? _mm256_setzero_ps() : _mm256_load_ps(sums + v / 2 * sums_row + v % 2 * 8);
+  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
+    __m256 low = _mm256_load_ps(b + k * STRIP), high = _mm256_load_ps(b + k * STRIP + 8);
+    UNROLLED for (int i = 0; i < 6; i++) {
+      __m256 factor = _mm256_broadcast_ss(a + i * a_row + k);
+      sum[2 * i] = _mm256_fmadd_ps(factor, low, sum[2 * i]);
+      sum[2 * i + 1] = _mm256_fmadd_ps(factor, high, sum[2 * i + 1]);
+    }
+  }
+  _Pragma("GCC unroll 12") for (int v = 0; v < 12; v++)
+    _mm256_store_ps(sums + v / 2 * sums_row + v % 2 * 8, sum[v]);
+}
+
+static int full_product(View a, View b, float *c, int64_t m, int64_t k, int64_t n,
+                        const float *bias, int64_t threads) {
+  int64_t wide = UP(n, STRIP), band = MIN(96, UP((m + threads - 1) / threads, 6));
+  int64_t a_row = DEEP + 16, sums_row = wide + 16, own = band * (a_row + sums_row);
+  float *panels = floats(k * wide + threads * own);
+  if (!panels) return 1;
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (int64_t left = 0; left < n; left += STRIP)
+      pack(b, 0, left, k, MIN(STRIP, n - left), panels + left * k, STRIP);
+    float *packed = panels + k * wide + omp_get_thread_num() * own, *sums = packed + band * a_row;
+#pragma omp for
+    for (int64_t top = 0; top < m; top += band) {
+      int64_t rows = MIN(band, m - top);
+      memset(packed + rows * a_row, 0, (UP(rows, 6) - rows) * a_row * 4);
+      for (int64_t start = 0; start < k; start += DEEP) {
+        int64_t depth = MIN(DEEP, k - start);
+        for (int64_t i = 0; i < rows; i++)
+          pack(a, top + i, start, 1, depth, packed + i * a_row, depth);
+        for (int64_t left = 0; left < n; left += STRIP)
+          for (int64_t i = 0; i < rows; i += 6)
+            add_strip(packed + i * a_row, a_row, panels + left * k + start * STRIP, depth,
+                      sums + i * sums_row + left, sums_row, !start);
+      }
+      for (int64_t i = 0; i < rows; i++)
+        finish_row(sums + i * sums_row, c + (top + i) * n, n, bias, NULL);
+      if (a.rounded) round_all(c + top * n, rows * n);
+    }
+  }
+  free(panels);
+  return 0;
+}
+
+// ---- Linear layers, each followed by a ReLU ----
+//
+// Layer l takes values[l], [samples, widths[l]], to values[l + 1]. `parameters` and `gradients`
+// have each layer's weight and bias in turn. With `rounded`, all operands and results are bf16.
+
+int mlp_forward(int64_t layers, const int64_t *widths, float *const *parameters,
+                float *const *values, int64_t samples, int64_t rounded, int64_t threads) {
+  int failed = 0;
+  for (int64_t l = 0; l < layers && !failed; l++) {
+    int64_t k = widths[l], n = widths[l + 1];
+    View inputs = {values[l], k, 1, rounded}, weight = {parameters[2 * l], 1, k, rounded};
+    float *bias = floats(n);
+    if (!bias) return 1;
+    pack((View){parameters[2 * l + 1], n, 1, rounded}, 0, 0, 1, n, bias, n);
+    failed = l ? product(inputs, weight, values[l + 1], samples, k, n, bias, NULL, threads)
+               : full_product(inputs, weight, values[1], samples, k, n, bias, threads);
+    free(bias);
+  }
+  return failed;
+}
+
+// In each product, the left factor is the gradient, which the ReLU has filled with zeros.
+int mlp_backward(int64_t layers, const int64_t *widths, float *const *parameters,
+                 float *const *values, int64_t samples, int64_t rounded, const float *of_output,
+                 float *const *gradients, float *of_input, int64_t threads) {
+  float *gradient = floats(samples * widths[layers]);
+  int failed = !gradient;
+  if (gradient) finish_row(of_output, gradient, samples * widths[layers], NULL, values[layers]);
+  if (gradient && rounded) round_all(gradient, samples * widths[layers]);
+  for (int64_t l = layers - 1; l >= 0 && !failed; l--) {
+    int64_t k = widths[l], n = widths[l + 1];
+    float *restrict of_bias = memset(gradients[2 * l + 1], 0, n * 4);
+    for (int64_t top = 0; top < samples; top += BAND)
+      for (int64_t left = 0; left < n; left += TILE) {  // in parts, since a long sum loses digits
+        float part[TILE] = {0};
+        for (int64_t i = top; i < MIN(samples, top + BAND); i++)
+          for (int64_t j = 0; j < MIN(TILE, n - left); j++) part[j] += gradient[i * n + left + j];
+        for (int64_t j = 0; j < MIN(TILE, n - left); j++) of_bias[left + j] += part[j];
+      }
+    if (rounded) round_all(of_bias, n);
+    failed = product((View){gradient, 1, n, rounded}, (View){values[l], k, 1, rounded},
+                     gradients[2 * l], n, samples, k, NULL, NULL, threads);
+    float *earlier = l ? floats(samples * k) : of_input;
+    failed |= l && !earlier;
+    if (earlier && !failed)
+      failed = product((View){gradient, n, 1, rounded}, (View){parameters[2 * l], k, 1, rounded},
+                       earlier, samples, n, k, NULL, l ? values[l] : NULL, threads);
+    free(gradient);
+    gradient = l ? earlier : NULL;
+  }
+  free(gradient);
+  return failed;
 }
 
 // ---- The dot interaction ----

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from shardwright.sharding import private
 from shardwright.trainer.models import native
 
 
@@ -19,8 +20,13 @@ class Mlp(nn.ModuleList):
         self._compiled = compiled and len(widths) > 1
 
     def forward(self, values: Tensor) -> Tensor:
-        if self._compiled and native.serves(values) and not torch.is_autocast_enabled("cpu"):
-            output: Tensor = _Layers.apply(values, *(p for m in self for p in (m.weight, m.bias)))
+        narrow = torch.is_autocast_enabled("cpu")
+        emulated = narrow and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        emulated = emulated and not private.cpu_multiplies(torch.bfloat16)
+        if self._compiled and native.serves(values) and emulated == narrow:
+            parameters = (p for layer in self for p in (layer.weight, layer.bias))
+            with private.no_torch_functions():
+                output: Tensor = _Layers.apply(emulated, values.contiguous(), *parameters)
             return output
         for layer in self:
             values = layer(values).relu_()
@@ -28,26 +34,19 @@ class Mlp(nn.ModuleList):
 
 
 class _Layers(torch.autograd.Function):
-    """In each product, the left factor is the one that a ReLU has filled with zeros."""
-
     @staticmethod
-    def forward(ctx: Any, values: Tensor, *parameters: Tensor) -> Tensor:
-        # The input has no zeros to skip, and on a full matrix torch is the faster.
-        activations = [values, torch.mm(values, parameters[0].t()).add_(parameters[1]).relu_()]
-        for weight, bias in zip(parameters[2::2], parameters[3::2], strict=True):
-            activations.append(native.product(activations[-1], weight.t(), bias=bias))
-        ctx.save_for_backward(*parameters[::2], *activations)
-        return activations[-1]
+    def forward(ctx: Any, rounded: bool, values: Tensor, *parameters: Tensor) -> Tensor:
+        output, hidden = native.mlp(values, parameters, rounded)
+        ctx.rounded = rounded
+        ctx.save_for_backward(values, output, hidden, *parameters)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        weights, activations = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        gradient = torch.ops.aten.threshold_backward(gradient, activations[-1], 0)
-        result: list[Tensor] = []
-        for layer in reversed(range(len(weights))):
-            result[:0] = native.product(gradient.t(), activations[layer]), gradient.sum(0)
-            if layer:
-                gradient = native.product(gradient, weights[layer], gate=activations[layer])
-        return native.product(gradient, weights[0]) if ctx.needs_input_grad[0] else None, *result
+        values, output, hidden, *parameters = ctx.saved_tensors
+        of_values = torch.empty_like(values) if ctx.needs_input_grad[1] else None
+        rest = native.mlp_backward(
+            values, parameters, (output, hidden), ctx.rounded, gradient, of_values
+        )
+        return None, of_values, *rest

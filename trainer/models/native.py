@@ -1,33 +1,66 @@
 """The compiled kernels of kernels.c. An install without a compiler has none, and uses torch's."""
 
-import ctypes
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from shardwright.sharding import compiled
 
-
-def library() -> ctypes.CDLL | None:
-    return compiled.load("shardwright.trainer.models._kernels")
+MODULE = "shardwright.trainer.models._kernels"
 
 
 def serves(values: Tensor) -> bool:
-    plain = values.dtype == torch.float32 and values.device.type == "cpu"
-    return plain and values.numel() > 0 and library() is not None
+    plain = values.dtype == torch.float32 and values.is_cpu
+    return plain and values.numel() > 0 and compiled.load(MODULE) is not None
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
-    """`a @ b`, the faster the more zeros `a` has.
+def mlp(inputs: Tensor, parameters: Sequence[Tensor], rounded: bool) -> tuple[Tensor, Tensor]:
+    """The output, and the hidden layers' values. `parameters` are each weight and bias in turn.
 
-    With `bias` it is `relu(a @ b + bias)`. With `gate`, it is 0 wherever the gate is not above 0.
+    With `rounded`, every operand and result is rounded to bf16, as hardware for it would do.
     """
-    (rows, depth), columns = a.shape, b.shape[1]
-    assert depth == len(b) and (gate is None or gate.shape == (rows, columns))
-    result = a.new_empty(rows, columns)
-    bias, gate = (None if extra is None else extra.contiguous() for extra in (bias, gate))
-    _call("product", a, *a.stride(), b, *b.stride(), result, rows, depth, columns, bias, gate)
-    return result
+    samples, widths = inputs.shape[0], [bias.shape[0] for bias in parameters[1::2]]
+    output, hidden = (
+        inputs.new_empty(samples, widths[-1]),
+        inputs.new_empty(samples * sum(widths[:-1])),
+    )
+    _call("mlp_forward", *_layers(inputs, parameters, hidden, output), rounded)
+    return output, hidden
+
+
+def mlp_backward(
+    inputs: Tensor,
+    parameters: Sequence[Tensor],
+    results: tuple[Tensor, Tensor],
+    rounded: bool,
+    gradient: Tensor,
+    of_inputs: Tensor | None,
+) -> list[Tensor]:
+    """The gradient of each parameter. It fills `of_inputs`."""
+    gradients = [torch.empty_like(parameter) for parameter in parameters]
+    layers, addresses = _layers(inputs, parameters, *results[::-1]), _addresses(gradients)
+    _call("mlp_backward", *layers, rounded, gradient.contiguous(), addresses, of_inputs)
+    return gradients
+
+
+def _layers(
+    inputs: Tensor, parameters: Sequence[Tensor], hidden: Tensor, output: Tensor
+) -> tuple[compiled.Argument, ...]:
+    samples, widths = inputs.shape[0], [inputs.shape[1]]
+    for weight in parameters[::2]:
+        assert weight.shape[1] == widths[-1] and weight.is_contiguous()
+        assert weight.dtype == torch.float32
+        widths.append(weight.shape[0])
+    starts = accumulate((4 * samples * width for width in widths[1:-1]), initial=hidden.data_ptr())
+    values = array("q", [inputs.data_ptr(), *list(starts)[:-1], output.data_ptr()])
+    return len(widths) - 1, array("q", widths), _addresses(parameters), values, samples
+
+
+def _addresses(tensors: Sequence[Tensor]) -> "array[int]":
+    return array("q", map(Tensor.data_ptr, tensors))
 
 
 def interact(dense: Tensor, pooled: Tensor) -> Tensor:
@@ -51,8 +84,5 @@ def _sizes(dense: Tensor, pooled: Tensor) -> tuple[int, int, int]:
     return samples, 1 + pooled.shape[1] // dim, dim
 
 
-def _call(name: str, *arguments: Tensor | int | None) -> None:
-    assert all(a.dtype == torch.float32 for a in arguments if isinstance(a, Tensor))
-    words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
-    if getattr(library(), name)(*map(ctypes.c_int64, [*words, torch.get_num_threads()])):
-        raise MemoryError(f"no memory for the scratch space of the {name} kernel")
+def _call(name: str, *arguments: compiled.Argument) -> None:
+    compiled.call(MODULE, name, *arguments, torch.get_num_threads())
