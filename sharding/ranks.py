@@ -113,9 +113,6 @@ class Ranks:
             return tensor
         assert tensor.is_contiguous()
         flat, small = tensor.view(-1), tensor.numel() < _SMALL_VALUES
-        if self.size == 2:
-            self.mailboxes.add_the_other(flat)
-            return tensor
         parts = [flat] * self.size if small else flat.tensor_split(self.size)
         own = parts[self.rank]
         terms = own.new_empty(self.size, own.numel()).unbind()

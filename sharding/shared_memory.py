@@ -40,15 +40,17 @@ class _Peer:
         self._slots, self.inbox = slots, slots[1 - side].unbind()
         self._outbox = [slot.data_ptr() for slot in slots[side]]
 
-    def post(self, address: int, size: int) -> None:
-        ctypes.memmove(self._outbox[self.turn % 2], address, size)
+    def write(self, address: int, size: int, at: int = 0) -> None:
+        ctypes.memmove(self._outbox[self.turn % 2] + at, address, size)
+
+    def signal(self) -> None:
         try:
             self.link.send(b".", socket.MSG_NOSIGNAL)
         except ConnectionError:
             raise self._gone() from None
 
     def collect(self) -> Tensor:
-        """The slot that the peer has filled, which is ours until the next `post`."""
+        """The slot that the peer has filled, which is ours until the next `signal`."""
         # A core that has gone to sleep is slow to wake, so short waits are spent awake.
         awake_until = time.perf_counter() + _AWAKE_SECONDS
         while not self._signals.poll(0) and time.perf_counter() < awake_until:
@@ -75,6 +77,7 @@ class Mailboxes:
         self._rank, self._peers = rank, peers
         self._slot = peers[0].inbox[0].numel()
         self._unfinished: Iterator[None] = iter(())
+        self._views: dict[object, Tensor] = {}
 
     def start(self, outgoing: Sequence[Span], incoming: Sequence[Span], *alive: object) -> None:
         """Begin to send `outgoing[r]` to rank r and to fill `incoming[r]` from it.
@@ -95,7 +98,8 @@ class Mailboxes:
         peers, start = self._peers, 0
         while peers:
             for peer in peers:
-                peer.post(*self._part(outgoing[peer.rank], start))
+                peer.write(*self._part(outgoing[peer.rank], start))
+                peer.signal()
             if not start and incoming[self._rank] != outgoing[self._rank]:
                 ctypes.memmove(incoming[self._rank][0], *outgoing[self._rank])
             yield
@@ -108,13 +112,35 @@ class Mailboxes:
     def _part(self, span: Span, start: int) -> Span:
         return span[0] + start, max(0, min(self._slot, span[1] - start))
 
-    def add_the_other(self, flat: Tensor) -> None:
-        """The sum over two ranks, which needs no fixed order, and so no copy of the other's."""
+    def average_with_the_other(self, tensors: Sequence[Tensor]) -> None:
+        """Of two ranks, in place. That takes one copy, and no flat buffer on either side."""
         self.finish()
-        (peer,), step = self._peers, self._slot // flat.itemsize
-        for part in flat.split(step) if flat.numel() > step else [flat]:
-            peer.post(part.data_ptr(), part.nbytes)
-            part.add_(peer.collect()[: part.nbytes].view(part.dtype))
+        (peer,) = self._peers
+        for parts in self._slotfuls(tensors):
+            for at, part in parts:
+                peer.write(part.data_ptr(), part.nbytes, at)
+            peer.signal()
+            slot = peer.collect()
+            for at, part in parts:
+                if (key := (peer.turn % 2, at, part.shape, part.dtype)) not in self._views:
+                    self._views[key] = slot[at : at + part.nbytes].view(part.dtype).view(part.shape)
+                # In the same order on both, so that they round alike.
+                first, second = (part, self._views[key])[:: -1 if self._rank else 1]
+                torch.lerp(first, second, 0.5, out=part)
+
+    def _slotfuls(self, tensors: Sequence[Tensor]) -> Iterator[list[tuple[int, Tensor]]]:
+        """The contiguous tensors, cut where need be, each with its place in a slot."""
+        parts: list[tuple[int, Tensor]] = []
+        at = 0
+        for tensor in tensors:
+            large = tensor.nbytes > self._slot
+            for part in tensor.view(-1).split(self._slot // tensor.itemsize) if large else [tensor]:
+                if at + part.nbytes > self._slot:
+                    yield parts
+                    parts, at = [], 0
+                parts.append((at, part))
+                at += -(-part.nbytes // 64) * 64
+        yield parts
 
 
 def spans(address: int, sizes: Sequence[int], itemsize: int) -> list[Span]:

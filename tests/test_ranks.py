@@ -21,6 +21,13 @@ def communicate(rank, size):
         total = ranks.sum_(torch.arange(length) * (rank + 1))
         assert torch.equal(total, torch.arange(length) * (size * (size + 1) // 2))
     assert torch.equal(arrival.wait(), torch.cat(expected))
+    if size == 2 and ranks.mailboxes:
+        shapes = [(3,), (700, 1000), (1,), (200_000,), (100_000,)]
+        draws = [[torch.rand(s, generator=torch.manual_seed(r)) for s in shapes] for r in range(2)]
+        means = [(a + b) / 2 for a, b in zip(*draws, strict=True)]
+        ranks.mailboxes.average_with_the_other(draws[rank])
+        torch.testing.assert_close(draws[rank], means, atol=1e-7, rtol=0)
+        assert torch.equal(*ranks.gather(draws[rank][1]))
     assert ranks.gather_json("x" * rank) == ["x" * other for other in range(size)]
     return ranks.mailboxes is not None
 

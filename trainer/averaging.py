@@ -1,9 +1,10 @@
 """Averages the dense gradients over the ranks."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.sharding.dense import dense_parameters
@@ -14,17 +15,16 @@ class Averaging:
     """Call `model`, run each backward pass within `during`, and `finish` after the last.
 
     Over a network, DistributedDataParallel overlaps the sums with backward. Through shared memory
-    there is nothing to wait for, and one flat sum is quicker.
+    there is nothing to wait for, and summing them all at the end is quicker.
     """
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self.model, self._ranks, self._views = model, ranks, {}
+        self.model, self._ranks = model, ranks
+        self._parameters = [each for each in dense_parameters(model) if each.requires_grad]
         if ranks.mailboxes:
-            parameters = [p for p in dense_parameters(model) if p.requires_grad]
-            sizes = [parameter.numel() for parameter in parameters]
-            self._flat = parameters[0].new_zeros(sum(sizes))
-            parts = zip(parameters, self._flat.split_with_sizes(sizes), strict=True)
-            self._views = {parameter: part.view_as(parameter) for parameter, part in parts}
+            sizes = [parameter.numel() * (ranks.size > 2) for parameter in self._parameters]
+            self._flat = self._parameters[0].new_zeros(sum(sizes))
+            self._parts = self._flat.split_with_sizes(sizes)
         elif ranks.size > 1:
             self.model = DistributedDataParallel(
                 model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
@@ -36,8 +36,13 @@ class Averaging:
         return nullcontext()
 
     def finish(self) -> None:
-        for parameter, view in self._views.items():
-            assert parameter.grad is not None
-            parameter.grad = torch.mul(parameter.grad, 1 / self._ranks.size, out=view)
-        if self._views:
-            self._ranks.sum_(self._flat)
+        ranks = self._ranks
+        if ranks.mailboxes is None:
+            return
+        gradients = [cast(Tensor, parameter.grad) for parameter in self._parameters]
+        if ranks.size == 2:
+            ranks.mailboxes.average_with_the_other(gradients)
+            return
+        for parameter, gradient, part in zip(self._parameters, gradients, self._parts, strict=True):
+            parameter.grad = torch.mul(gradient, 1 / ranks.size, out=part.view_as(gradient))
+        ranks.sum_(self._flat)

@@ -15,6 +15,7 @@ from torch import nn
 from shardwright.conf.schema import Train
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.optim.clip import clip_grad_norm_
+from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import devices
 from shardwright.trainer.averaging import Averaging
@@ -35,7 +36,7 @@ class Trainer:
     task: Task[Any]
     model: nn.Module
     averaging: Averaging
-    optimizer: torch.optim.Optimizer
+    optimizer: CombinedOptimizer
     scheduler: Scheduler
     scaler: torch.amp.GradScaler
     order: Order
@@ -101,8 +102,12 @@ class Trainer:
         self.scaler.unscale_(self.optimizer)
         if self.config.clip_norm is not None:
             clip_grad_norm_(self.model, self.config.clip_norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if self.scaler.is_enabled():
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:  # each layer of wrapping costs a small model a percent
+            for optimizer in self.optimizer.optimizers:
+                optimizer.step()
         self.optimizer.zero_grad()
         self.scheduler.step()
 
