@@ -1,5 +1,6 @@
 """The frame of a command that runs on ranks: under torchrun, starting torchrun, or alone."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -22,6 +23,7 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
     """
     launched, store = under_torchrun(), None
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # else a lost rank prints a C++ stack
+    gc.disable()  # imports take a fifth longer with it, and leave little garbage
     try:
         if launched:
             from shardwright.trainer.devices import open_store
@@ -40,7 +42,10 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
             return start_ranks(f"shardwright.launch.{command}", count, argv)
         from shardwright.trainer import devices
 
-        status = pkgutil.resolve_name(work)(config, devices.join(config.cluster, store))
+        function = pkgutil.resolve_name(work)
+        gc.freeze()
+        gc.enable()
+        status = function(config, devices.join(config.cluster, store))
         devices.leave()
     except (Exception, KeyboardInterrupt) as error:
         failure.report(error, store)
@@ -50,6 +55,7 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
 
 def _end(status: int, launched: bool) -> int:
     """A rank exits at once. Tearing gloo down can deadlock, the more so with collectives open."""
+    gc.enable()
     if launched:
         sys.stdout.flush()
         os._exit(status)

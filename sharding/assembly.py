@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding import compiled
-from shardwright.sharding.kernels import native
 from shardwright.sharding.routing import Route
 
 
@@ -57,7 +56,9 @@ class Assembly:
         if self._compiled and plain:
             sizes = matrix.shape[0], matrix.stride(0)
             segments = self._words, len(self._segments)
-            compiled.call(native.MODULE, "move_columns", *segments, message, matrix, *sizes, scale)
+            compiled.call(
+                compiled.TABLES, "move_columns", *segments, message, matrix, *sizes, scale
+            )
         return self._compiled and plain
 
     def _by_owner(self, message: Tensor, count: int) -> list[Tensor]:

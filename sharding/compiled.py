@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+TABLES = "shardwright.sharding.kernels._tables"
+
 Argument: TypeAlias = "Tensor | array[Any] | int | None"
 
 

@@ -1,5 +1,6 @@
 """Initial values that depend on a seed and a position alone, so any rank can draw any part."""
 
+from array import array
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwright.planner.plan import Range
+from shardwright.sharding import compiled
 from shardwright.sharding.bits import GOLDEN, scramble_, scrambled
 
 _BLOCK_VALUES = 2**16  # each block of rows has a random stream of its own
@@ -33,13 +35,25 @@ def draw_rows(
     """The given rows of a table, as (first row, whole rows in fp32), a block at a time."""
     height = max(1, _BLOCK_VALUES // dim)
     for top in range(rows[0] // height * height, rows[1], height):
-        stream = np.random.Generator(np.random.SFC64([seed, top // height]))
-        draw = stream.standard_normal if distribution.shape == "normal" else stream.random
-        block = draw((min(height, rows[1] - top), dim), dtype=np.float32)
-        block *= distribution.scale
-        block += distribution.shift
+        count = min(height, rows[1] - top)
+        block = _draw(distribution, np.random.SFC64([seed, top // height]), count * dim)
         start = max(top, rows[0])
-        yield start, torch.from_numpy(block[start - top :])
+        yield start, block.view(count, dim)[start - top :]
+
+
+def _draw(distribution: Distribution, bits: np.random.SFC64, count: int) -> Tensor:
+    if distribution.shape == "uniform" and compiled.load(compiled.TABLES):  # the same, but quicker
+        values = torch.empty(count + 1, dtype=torch.float32, device="cpu")
+        state = array("Q", bits.state["state"]["state"].tobytes())
+        moves = array("d", (distribution.scale, distribution.shift))
+        compiled.call(compiled.TABLES, "draw_uniform", state, values, count, moves)
+        return values[:count]
+    stream = np.random.Generator(bits)
+    draw = stream.standard_normal if distribution.shape == "normal" else stream.random
+    block = draw(count, dtype=np.float32)
+    block *= distribution.scale
+    block += distribution.shift
+    return torch.from_numpy(block)
 
 
 def draw_for_keys(

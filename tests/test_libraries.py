@@ -7,7 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.launch import doctor
-from shardwright.sharding import private
+from shardwright.sharding import compiled, private
+from shardwright.sharding.initial import Distribution, draw_rows
 from tests import pool as workers
 
 
@@ -96,3 +97,14 @@ def test_doctor_tries_the_real_kernels(tmp_path, monkeypatch):
     (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('libcuda.so.1 is missing')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert "libcuda.so.1 is missing" in doctor.diagnose(doctor.examine())
+
+
+@pytest.mark.parametrize("dim", [1, 7, 128])
+def test_first_values_are_the_same_without_compiled_code(dim, monkeypatch):
+    def draw():
+        blocks = draw_rows(Distribution("uniform", -0.3, 0.7), 2**63 + 5, (3, 20_001), dim)
+        return torch.cat([block for _, block in blocks])
+
+    quick = draw()
+    monkeypatch.setattr(compiled, "load", lambda module: None)
+    assert torch.equal(quick, draw())

@@ -19,7 +19,7 @@ def fused_kernel(kernel: str, device: torch.device, dtype: torch.dtype) -> Modul
         return None
     if device.type != "cpu" or dtype != torch.float32:
         obstacle = f"it serves fp32 tables on the CPU, not {dtype} on {device.type}"
-    elif kernel == "auto" and compiled.load(native.MODULE):
+    elif kernel == "auto" and compiled.load(compiled.TABLES):
         return native
     elif failure := fbgemm.load_failure():
         obstacle = f"FBGEMM does not load ({failure}); `shardwright doctor` gives the fix"

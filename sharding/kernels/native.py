@@ -9,8 +9,6 @@ from torch import Tensor
 from shardwright.sharding import compiled
 from shardwright.sharding.kernels.bags import FUSED_RULES, Bags, BagsGradient, Lanes
 
-MODULE = "shardwright.sharding.kernels._tables"
-
 _layouts: WeakKeyDictionary[Lanes, "array[int]"] = WeakKeyDictionary()
 
 
@@ -32,7 +30,7 @@ def pool(bags: Bags) -> Tensor:
     lanes, width = bags.lanes, bags.lanes.edges[-1]
     pooled = torch.empty(bags.count, width, dtype=torch.float32, device="cpu")
     arguments = _layout(lanes), len(lanes.shards), *_inputs(bags), pooled, width
-    compiled.call(MODULE, "pool", *arguments, torch.get_num_threads())
+    compiled.call(compiled.TABLES, "pool", *arguments, torch.get_num_threads())
     return pooled
 
 
@@ -42,4 +40,4 @@ def update(gradient: BagsGradient, lanes: range, optimizer: str, lr: float, eps:
     where = _layout(bags.lanes), lanes.start, lanes.stop, *_inputs(bags)
     rule = FUSED_RULES.index(optimizer), array("d", (lr, eps))
     values = gradient.values, bags.lanes.edges[-1]
-    compiled.call(MODULE, "update", *where, *values, *rule, torch.get_num_threads())
+    compiled.call(compiled.TABLES, "update", *where, *values, *rule, torch.get_num_threads())

@@ -178,6 +178,23 @@ int update(const Lane *lanes, int64_t first, int64_t last, const int64_t *starts
   return failed;
 }
 
+// What NumPy's SFC64 gives as uniform floats from this state, times a scale, plus a shift.
+__attribute__((optimize("fp-contract=off"))) int draw_uniform(
+    const uint64_t *state, uint32_t *restrict bits, int64_t count, const double *scale_and_shift) {
+  uint64_t a = state[0], b = state[1], c = state[2], counter = state[3];
+  for (int64_t i = 0; i < count; i += 2) {  // there is room for one more
+    uint64_t drawn = a + b + counter++;
+    a = b ^ b >> 11, b = c + (c << 3), c = (c << 24 | c >> 40) + drawn;
+    memcpy(bits + i, &drawn, 8);
+  }
+  float scale = scale_and_shift[0], shift = scale_and_shift[1];
+  for (int64_t i = 0; i < count; i++) {
+    float value = (int32_t)(bits[i] >> 8) * 0x1p-24f * scale + shift;
+    memcpy(bits + i, &value, 4);
+  }
+  return 0;
+}
+
 // Columns of an owner's part of a message, [rows, its width], and their place in a matrix.
 typedef struct {
   int64_t add, before, stride, start, target, width;  // `before`: the widths of earlier owners
