@@ -1,12 +1,12 @@
 """Chooses the settings of +experiment=movietweetings on validation splits, or tests the preset.
 
-The last tenth of the rows is for the test. Each of the two tenths before it validates a model that
+The last tenth of the rows is for the test. Each of the six tenths before it validates a model that
 was trained on all earlier rows.
 """
 
 import argparse
 import gzip
-import random
+import itertools
 import statistics
 import tempfile
 from pathlib import Path
@@ -17,20 +17,21 @@ from shardwright.conf.compose import load_config
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.build import build_trainer, total_steps
 
-# Earlier searches on the same splits ruled out hidden layers, DCNv2 and training without decay.
+# Earlier searches on these splits ruled out hidden layers, DCNv2, wide tables and no decay.
 SPACE = {
-    "model.dim": [4, 8, 16],
-    "data.min_count": [1, 2],
-    "optim.tables.weight_decay": [1e-4, 2e-4, 4e-4],
-    "optim.dense.weight_decay": [1e-4, 3e-4, 1e-3],
-    "train.epochs": [8, 12],
+    "model.dim": [1, 2],
+    "model.pooling": ["sum", "mean"],
+    "+data.per_column.user_id.min_count": [1, 2],
+    "optim.tables.weight_decay": [3e-4, 6e-4],
 }
 COMMON = [
     "model.top=[]",
     "model.bottom=[]",
     "train.batch_size=1024",
+    "train.epochs=8",
     "optim.tables.lr=0.1",
     "optim.dense.lr=0.01",
+    "optim.dense.weight_decay=1e-3",
     "optim.schedule.decay=polynomial",
 ]
 COLUMNS = [
@@ -53,22 +54,22 @@ def auc(overrides: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", type=Path, help="ratings.csv.gz, in time order")
-    parser.add_argument("--trials", type=int, default=20, help="0 only tests the preset")
-    arguments, draws = parser.parse_args(), random.Random(0)
+    parser.add_argument("--test", action="store_true", help="test the preset, and search nothing")
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     lines = gzip.decompress(arguments.ratings.read_bytes()).splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
         splits = []
-        for tenths in (8, 9):
+        for tenths in range(4, 10):
             path = Path(folder, str(tenths))
             path.write_bytes(b"".join(lines[: 1 + (len(lines) - 1) * tenths // 10]))
             where = [f"data.path={path}", f"data.cache_dir={folder}"]
             splits.append([*COLUMNS, *COMMON, *where, f"data.eval_fraction={1 / tenths}"])
-        for _ in range(arguments.trials):
-            settings = [f"{key}={draws.choice(values)}" for key, values in SPACE.items()]
+        for values in () if arguments.test else itertools.product(*SPACE.values()):
+            settings = [f"{key}={value}" for key, value in zip(SPACE, values, strict=True)]
             found = statistics.mean(auc([*split, *settings]) for split in splits)
             print(f"{found:.4f}", *settings, flush=True)
-    if not arguments.trials:
+    if arguments.test:
         preset = ["+experiment=movietweetings", f"data.path={arguments.ratings}"]
         found = [auc([*preset, f"seed={seed}"]) for seed in range(5)]
         print(f"Test AUC {statistics.mean(found):.4f}, from {min(found):.4f} to {max(found):.4f}")

@@ -33,7 +33,7 @@ class Hardware:
     network_bandwidth: Positive  # from a host to others, shared by its ranks
     host_latency: Positive  # of a collective
     network_latency: Positive
-    runtime_bytes: Count  # Python, torch and FBGEMM, with a tiny model
+    runtime_bytes: Count  # Python and the libraries, with a tiny model
     memory_bytes: Count | None = None  # of a device
     ranks_per_host: Count | None = None
 

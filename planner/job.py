@@ -153,7 +153,7 @@ class Job:
     dense: DenseModel = field(default_factory=DenseModel)
     data_bytes: int = 0
     library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
-    fbgemm: bool = True  # whether its kernels serve the tables that they can
+    fused_kernels: bool = True  # whether they serve the tables that they can
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
     saves_a_copy: bool = False  # checkpoints are written in the background

@@ -16,7 +16,7 @@ class Traffic(NamedTuple):
     vectors: float  # that it returns, each `width` wide
     projected: float  # vectors that a tied output layer multiplies with it
     touched: float  # distinct rows with a gradient
-    fused: bool  # FBGEMM applies the gradient as it arrives, with no sum by row first
+    fused: bool  # a kernel applies the gradient as it arrives, with no sum by row first
 
 
 def traffic(
@@ -34,7 +34,7 @@ def traffic(
         and update.plain
         and not update.momentum
         and (update.name != "rowwise_adagrad" or width == table.dim)
-        and job.fbgemm
+        and job.fused_kernels
         and job.accumulation_steps == 1
         and not job.reads_gradients
         and table.pooled

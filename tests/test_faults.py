@@ -16,6 +16,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import soak
+from benchmarks.hosts import two_hosts
 from shardwright.conf.compose import load_config
 from shardwright.trainer.run_folder import read_metrics
 from shardwright.trainer.saved_runs import saved_steps
@@ -125,37 +126,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
 
 @pytest.fixture
 def hosts():
-    """Two network namespaces, joined by a veth pair, as (name, address)."""
-    names = [f"sw{os.getpid()}{side}" for side in "ab"]
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
-    ):
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-    try:
-        call("ip", "netns", "add", names[1])
-        call(
-            "ip",
-            "link",
-            "add",
-            "link0",
-            "netns",
-            names[0],
-            "type",
-            "veth",
-            "peer",
-            "link0",
-            "netns",
-            names[1],
-        )
-        for number, name in enumerate(names, 1):
-            call("ip", "-n", name, "addr", "add", f"10.77.0.{number}/24", "dev", "link0")
-            for device in ("link0", "lo"):
-                call("ip", "-n", name, "link", "set", device, "up")
-        yield [(name, f"10.77.0.{number}") for number, name in enumerate(names, 1)]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--uts", "true"]).returncode:
+        pytest.skip("needs iproute2, and the right to make namespaces")
+    with two_hosts() as both:
+        yield both
 
 
 def test_the_job_finishes_on_one_host_when_the_other_is_lost(hosts, tmp_path):

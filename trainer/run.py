@@ -3,7 +3,6 @@
 import gc
 import signal
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import psutil
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
+from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.checkpoints import Checkpoints, Position
 from shardwright.trainer.models.catalogue import open_setup
@@ -34,8 +34,7 @@ class Run:
             raise ShardwrightError(
                 "planner.batch_per_rank is for the dry run: set train.batch_size"
             )
-        if config.runtime == "torchrec":  # checkpoints are of native tables
-            config = replace(config, checkpoint=replace(config.checkpoint, keep=0))
+        config = torchrec_limits.without_checkpoints(config)
         self._config, self._ranks, self._signal = config, ranks, 0
         setup = open_setup(config)
         if config.train.target is not None and not setup.eval_rows:

@@ -10,11 +10,9 @@ from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.errors import ShardwrightError, suggest
 from shardwright.planner.job import DenseModel, Job, TableSpec, allowed_kinds
 from shardwright.planner.optimizer import TableOptimizer
-from shardwright.planner.sizes import MIB
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.data.files import assets_of
 
-_FBGEMM_BYTES = 10 * MIB  # a part of the hardware's runtime_bytes
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
 _BYTES = {"fp32": 4, "bf16": 2}
 
@@ -80,7 +78,7 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
         for table in setup.tables
     )
     on_cpu = config.cluster.device == "cpu"
-    fbgemm = on_cpu and config.kernel != "portable" and train.table_precision == "fp32"
+    fused = on_cpu and config.kernel != "portable" and train.table_precision == "fp32"
     states = _DENSE_STATES[config.optim.dense.name] + bool(config.optim.dense.momentum)
     gradient = _BYTES[train.dense_precision]
     per_rank = config.planner.batch_per_rank
@@ -97,8 +95,8 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
             bucket_bytes=gradient,
         ),
         data_bytes=setup.data_bytes if on_cpu else 0,
-        library_bytes=setup.library_bytes - _FBGEMM_BYTES * (not fbgemm) if on_cpu else 0,
-        fbgemm=fbgemm,
+        library_bytes=setup.library_bytes if on_cpu else 0,
+        fused_kernels=fused,
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",

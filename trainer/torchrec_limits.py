@@ -39,6 +39,13 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
     return replace(job, tables=specs, uniform_shards=True)
 
 
+def without_checkpoints(config: Config) -> Config:
+    """Under this runtime, since checkpoints are of native tables."""
+    if config.runtime != "torchrec":
+        return config
+    return replace(config, checkpoint=replace(config.checkpoint, keep=0))
+
+
 def _restrict_table(table: TableSpec, world_size: int) -> TableSpec:
     if table.dim % 4:
         raise _refusal(f"model.dim={table.dim}", "its kernels need a multiple of 4")
