@@ -13,9 +13,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright.conf.compose import load_config
-from shardwright.sharding.ranks import Ranks
-from shardwright.trainer.build import build_trainer, total_steps
+from benchmarks.large_batch import auc
 
 # Earlier searches on these splits ruled out hidden layers, DCNv2, wide tables and no decay.
 SPACE = {
@@ -34,21 +32,6 @@ COMMON = [
     "optim.dense.weight_decay=1e-3",
     "optim.schedule.decay=polynomial",
 ]
-COLUMNS = [
-    "data=table",
-    "data.label=label",
-    "data.categorical=[user_id,movie_id]",
-    "data.multi_valued=[genres]",
-    "data.numeric=[year]",
-]
-
-
-def auc(overrides: list[str]) -> float:
-    config = load_config(overrides)
-    trainer, _ = build_trainer(config, Ranks(torch.device("cpu")))
-    for step in range(total_steps(config, trainer.order)):
-        trainer.step(step + 1)
-    return trainer.evaluate()["auc"]
 
 
 def main() -> None:
@@ -59,20 +42,24 @@ def main() -> None:
     torch.set_num_threads(1)
     lines = gzip.decompress(arguments.ratings.read_bytes()).splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
-        splits = []
+        splits = {}
         for tenths in range(4, 10):
             path = Path(folder, str(tenths))
             path.write_bytes(b"".join(lines[: 1 + (len(lines) - 1) * tenths // 10]))
-            where = [f"data.path={path}", f"data.cache_dir={folder}"]
-            splits.append([*COLUMNS, *COMMON, *where, f"data.eval_fraction={1 / tenths}"])
+            splits[path] = [*COMMON, f"data.cache_dir={folder}", f"data.eval_fraction={1 / tenths}"]
         for values in () if arguments.test else itertools.product(*SPACE.values()):
             settings = [f"{key}={value}" for key, value in zip(SPACE, values, strict=True)]
-            found = statistics.mean(auc([*split, *settings]) for split in splits)
+            found = statistics.mean(auc(path, keys + settings) for path, keys in splits.items())
             print(f"{found:.4f}", *settings, flush=True)
     if arguments.test:
-        preset = ["+experiment=movietweetings", f"data.path={arguments.ratings}"]
-        found = [auc([*preset, f"seed={seed}"]) for seed in range(5)]
-        print(f"Test AUC {statistics.mean(found):.4f}, from {min(found):.4f} to {max(found):.4f}")
+        cases = {
+            "the preset": ["+experiment=movietweetings"],
+            "defaults, vocabulary": [],
+            "defaults, dynamic tables": ["data.ids=dynamic"],
+        }
+        for name, keys in cases.items():
+            found = [auc(arguments.ratings, [*keys, f"seed={n}"]) for n in range(5)]
+            print(f"{name}: {statistics.mean(found):.4f}, {min(found):.4f} to {max(found):.4f}")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,9 @@ def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictC
 def _quoted(override: str) -> str:
     """Hydra takes an accent, a bracket or a semicolon only in quotes, which shells swallow."""
     key, _, value = override.partition("=")
-    if re.search(r"['\"{}]|^\[.*\[", value) or not re.search(r"[^ -~]|[();#&!~]|.\[", value):
+    if re.search(r"['\"{}]|^\[.*\[", value) or not re.search(
+        r"[^ -~]|[();#&!~=]|.\[|^,$|^\[.*\][^\]]", value
+    ):
         return override
     if value.startswith("[") and value.endswith("]"):
         return key + "=['" + re.sub(r"\s*,\s*", "','", value[1:-1].strip()) + "']"

@@ -85,7 +85,12 @@ class Layouts:
             own_spare += rows * (sum(memory.row_bytes(table, table.dim)) + 4 * memory.SLOT_BYTES)
         piece = least._replace(size=least.size + own_spare, common_size=least.common_size + spare)
         return Divisible(
-            table.rows, piece, seconds, size, table.rows * common_seconds, table.rows * common_size
+            table.rows,
+            piece,
+            seconds,
+            max(size, 1),
+            table.rows * common_seconds,
+            table.rows * common_size,
         )
 
     def _layouts(self, table: TableSpec, ranks: int) -> Iterator[Layout]:

@@ -28,7 +28,7 @@ ITEMS = (
 
 SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached row
 
-_EVICTION_BYTES = 8  # a slot, while victims are chosen
+_EVICTION_BYTES = 8  # a slot, while victims are chosen, or a checkpoint lists the keys
 _MAPPED_FROM = 2**25
 
 
@@ -72,7 +72,7 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     rows, slots, cached = stored_rows(table, shard.rows), 0, 0
     if table.dynamic:
         slots = (rows - 1) * (2 if table.dynamic.admit_after > 1 else 1)
-    evicting = rows if table.dynamic and table.dynamic.eviction else 0
+    evicting = rows if table.dynamic else 0
     if table.cache_rows is not None:
         rows, cached = 0, min(rows, cached_rows(table.cache_rows, table.rows, shard.rows))
         buffers += 3 * (shard.touched / passes + cached / 64) * (weights + state)  # on their way

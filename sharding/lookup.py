@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding import private
 from shardwright.sharding.anchor import anchor
+from shardwright.sharding.kernels import portable
 from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.ranks import Ranks
@@ -101,22 +103,28 @@ class Lookup:
         (route, delivery), failure = call.deliveries[0], None
         try:
             bags = locating.locate(delivery.bags, call.learning, training=training)
+            if call.weights_learn:  # backward reads the rows, which may have left a cache by then
+                bags = replace(bags, rows=portable.rows_of(bags))
             call.deliveries[0] = route, replace(delivery, bags=bags)
         except ShardwrightError as error:
             failure = error
-        bounded = [t for t in self._indirect if t.dynamic and t.dynamic.eviction is None]
-        keys = [
-            sum(s.directory.rows.size for s in t.shards.values() if s.directory) for t in bounded
-        ]
-        notes = self.ranks.exchange_numbers([[failure is not None, *keys]] * self.ranks.size)
-        failures, *keys = map(sum, zip(*notes, strict=True))
-        if failures:
+        own = [[table.keys_here(), table.newest_evicted_here()] for table in self._indirect]
+        notes = self.ranks.exchange_numbers([[failure is not None, *chain(*own)]] * self.ranks.size)
+        failures, *columns = zip(*notes, strict=True)
+        for table, evicted in zip(self._indirect, columns[1::2], strict=True):
+            table.newest_evicted = max(evicted)
+        if any(failures):
             with self.ranks.failing_together():
                 if failure:
                     raise failure
-        for table, count in zip(bounded, keys, strict=True):
-            if count > table.rows:
-                raise table_full(table.name)
+        over = [
+            t for t, keys in zip(self._indirect, columns[::2], strict=True) if sum(keys) > t.rows
+        ]
+        for shard in (shard for table in over for shard in table.shards.values()):
+            assert shard.directory is not None
+            shard.directory.undo()
+        if over:
+            raise table_full(over[0].name)
 
     def _deliver(self, read_input: Callable[[], Sequence[Feature]]) -> Call:
         failure = None

@@ -87,6 +87,9 @@ class Mailboxes:
         self.finish()
         self._unfinished = self._turns(outgoing, incoming, alive)
         next(self._unfinished)
+        # A later turn needs both ranks, and one of them may go on to wait in another collective.
+        if any(max(outgoing[p.rank][1], incoming[p.rank][1]) > self._slot for p in self._peers):
+            self.finish()
 
     def finish(self) -> None:
         for _ in self._unfinished:

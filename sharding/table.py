@@ -90,7 +90,7 @@ class Shard:
             self.slots[name].matrix.index_fill_(0, rows, self.table.first_state(name))
         self.weight.index_copy_(0, rows, weights.to(self.weight))
 
-    def restore_keys(self, entries: Integers) -> None:
+    def restore_keys(self, entries: Iterable[Integers]) -> None:
         """See `Directory.restore`. The keys' rows get the optimizer state of new ones."""
         assert self.directory is not None
         self.directory.restore(entries, self.table.clock)
@@ -156,6 +156,7 @@ class Table:
         self.steps = 0
         self.clock = 0  # moves on with each step, and with each gradient that is thrown away
         self.gradient_since: int | None = None  # the clock of its earliest lookup
+        self.newest_evicted = -1  # the latest time at which a row that has left was looked up
         self.has_gradient = False
         self.dense_gradient = False  # every row has one, from a tied output layer
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
@@ -197,6 +198,13 @@ class Table:
             )
         return min(rows, held)
 
+    def keys_here(self) -> int:
+        return sum(shard.directory.rows.size for shard in self.shards.values() if shard.directory)
+
+    def newest_evicted_here(self) -> int:
+        stores = (s for shard in self.shards.values() for s in (shard.cache, shard.directory))
+        return max((store.newest_evicted for store in stores if store), default=-1)
+
     @property
     def pinned_from(self) -> int:
         """Rows that were looked up at this time or later have a gradient, or are to get one."""
@@ -206,8 +214,7 @@ class Table:
         """Called on every rank before a backward pass adds to the shards' gradients."""
         if self.indirect and looked_up_at is not None:
             self.gradient_since = min(self.pinned_from, looked_up_at)
-            stores = (s for shard in self.shards.values() for s in (shard.cache, shard.directory))
-            if any(store and store.newest_evicted >= looked_up_at for store in stores):
+            if self.newest_evicted >= looked_up_at:
                 raise ShardwrightError(
                     f"rows of table '{self.name}' were evicted between a lookup and its backward "
                     "pass. Call backward() before the optimizer's next step."

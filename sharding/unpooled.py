@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwright.sharding.gradient import coalesce
+from shardwright.sharding.kernels.portable import rows_of
 from shardwright.sharding.lookup import Call, Lookup, Options
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.routing import Delivery, Feature, Route
@@ -34,10 +35,7 @@ class UnpooledLookup(Lookup):
             for feature, table in zip(call.features, self.tables, strict=True)
         )
         for route, delivery in call.deliveries:
-            rows = [
-                shard.weight.index_select(0, ids)
-                for shard, ids in zip(route.local.shards, _lane_ids(delivery), strict=True)
-            ]
+            rows = rows_of(delivery.bags)
             for lane, part, values in route.answer(
                 delivery, rows, self.wire_dtype(route), wide=True
             ):

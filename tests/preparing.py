@@ -22,7 +22,7 @@ def _defaults(name):
     )
 
 
-def prepare(folder, content, name="table", **keys):
+def prepare(folder, content, name="table", reuse=None, **keys):
     """`content` is that of one file, or a path."""
     home = Path(tempfile.mkdtemp(dir=folder))
     if not isinstance(path := content, Path):
@@ -32,7 +32,7 @@ def prepare(folder, content, name="table", **keys):
     config = TypeAdapter(AnyClickFiles).validate_python(
         _defaults(name) | keys | {"path": str(path)}
     )
-    request, files = order_for(config, None)
+    request, files = order_for(config, reuse)
     workshop.run(encode, [json.loads(json.dumps(request)), files], home / "prepared")
     return PreparedClicks(home / "prepared")
 

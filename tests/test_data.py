@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
 from shardwright.trainer.data import fitting, prepared
+from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.formats import lines
 from shardwright.trainer.data.keys import keys_of
 from shardwright.trainer.data.prepared import open_files
@@ -126,6 +127,13 @@ def test_ordinary_files_read_like_the_clean_one(variant, tmp_path):
         (JSON_LINES.replace('"-2"}', '"-2"'), "line 3: JSON parse error"),
         (JSON_LINES.replace("30", '"x"'), "line 4: 'price' is 'x'"),
         (CLEAN.partition("\n")[2], "data.columns="),
+        (CLEAN.replace("0,7,", '0,"7,').replace("new", 'new"'), "line 3: .* only line 6 closes"),
+        (
+            CLEAN.replace("price", "price,note").replace("\n", ",\n").replace("note,", "note")
+            + ",,,,x",
+            "line 7: 'label' is empty",
+        ),
+        (JSON_LINES.replace('"price": 30', '"Price": 30'), "in several ways"),
         (b"PK\x03\x04", "zip or Excel"),
     ],
     ids=lambda value: str(value)[-30:],
@@ -246,7 +254,7 @@ def test_roles_are_inferred_and_suspects_named(tmp_path):
     for n in range(400):
         y, user, visits = rng.integers([2, 90, 60])
         text += f"{n},o{n},{user},0{user % 40}1,c{n % 7},a|t{n % 5},{rng.random():.4f},{visits},"
-        text += f"2020-01-{1 + n % 9:02},same,{y * (3 + rng.random())},{y}\n"
+        text += f"2020-01-{1 + n % 9:02},,{y * (3 + rng.random())},{y}\n"
     data = prepare(tmp_path, text, label="y")
     assert vars(prepared.read_encoding(data.folder).roles) == {
         "numeric": ("price", "visits", "refund"),
@@ -263,6 +271,54 @@ def test_roles_are_inferred_and_suspects_named(tmp_path):
         "7",
         "0.0%",
     ]
+
+
+def test_a_point_is_not_guessed_at_beside_decimal_commas(tmp_path):
+    with pytest.raises(ShardwrightError, match=r"line 3: 'views' is '1.201'"):
+        prepare(
+            tmp_path,
+            "y;id;p;views\n1;a;0,5;950\n0;b;1;1.201\n",
+            label="y",
+            categorical="id",
+            numeric=["p", "views"],
+        )
+
+
+def test_a_wrong_label_is_not_skipped_away(tmp_path):
+    with pytest.raises(ShardwrightError, match=r"most rows .* data.label_threshold"):
+        prepare(tmp_path, "y,id\n1,a\n4,b\n5,c\n", label="y", skip_malformed=True)
+
+
+def test_inference_on_parquet_types_and_an_empty_first_shard(tmp_path):
+    columns = {
+        "y": [True, False] * 2,
+        "uuid": pa.array([bytes([200 + n]) * 16 for n in range(3)] + [None], pa.binary(16)),
+        "view": pa.array(list("abab"), pa.string_view()),
+        "price_per_item": np.array([0.5, 1, 2, 3.5], np.float16),
+        "vector": [[0.5, 1.0]] * 4,
+        "raw": [b"\xff"] * 4,
+    }
+    (tmp_path / "in").mkdir()
+    for rows in (0, 4):
+        pyarrow.parquet.write_table(pa.table(columns)[:rows], tmp_path / f"in/{rows}.parquet")
+    data = prepare(tmp_path, tmp_path / "in", label="y", eval_fraction=0)
+    roles = prepared.read_encoding(data.folder).roles
+    assert (roles.numeric, roles.categorical) == (("price_per_item",), ("uuid", "view"))
+    assert set(read_vocabulary(data.folder, 0).to_pylist()) == {"", "c8" * 16, "c9" * 16, "ca" * 16}
+
+
+def test_rows_to_score_and_a_warm_start_follow_the_earlier_run(tmp_path):
+    keys = {"label": "y", "columns": ["y", "user", "age"], "categorical": "user", "numeric": "age"}
+    earlier = prepare(tmp_path, "1,a,3\n0,b,9\n1,a,4\n", **keys)
+    scoring = Reuse(earlier.folder, scoring=True, labelled=False)
+    for content in ("1,b,9\n1,,\n", "id,user,age\n7,b,9\n8,,\n"):
+        assert all_rows(prepare(tmp_path, content, reuse=scoring, **keys)).ids.tolist() == [
+            all_rows(earlier).ids[1],
+            0,
+        ]
+    assert len(all_rows(prepare(tmp_path, "b,9\n", reuse=scoring, **keys)).ids) == 1
+    with pytest.raises(ShardwrightError, match="'age' is numeric, with transform none, and in"):
+        prepare(tmp_path, "1,a,3\n", reuse=Reuse(earlier.folder), transform="none", **keys)
 
 
 CELLS = st.sampled_from(["a", "b", "", "007", '"x,\ny"', '5" nail', "é", "a|b", "c|a|c"])

@@ -320,8 +320,38 @@ def test_a_row_is_not_updated_after_its_eviction():
         early.sum().backward()
 
 
+def after_a_refusal(rank, size, case):
+    model, optimizer = build(case, size)
+    before = advance(rank, size, case, model, optimizer, [0])
+    with pytest.raises(sw.ShardwrightError):
+        model(jagged([[[key], [], []] for key in range(35)]))
+    assert_same_state(sw.full_state_dict(model), before, atol=0)
+    assert not model.eval()(jagged([[[3], [], []]])).any()
+
+
+@pytest.mark.parametrize("case", [Case(rows=40), Case(sharding="table_wise", cache_rows=30)])
+def test_a_refused_lookup_leaves_the_table_as_it_was(case, pool):
+    pool.run(2, after_a_refusal, case)
+
+
+def test_optimizer_state_is_not_dropped_for_want_of_its_keys(tmp_path):
+    save_after_three(0, 1, Case(), tmp_path / "saved")
+    with pytest.raises(sw.ShardwrightError, match="load the model with its optimizer"):
+        sw.load_checkpoint(tmp_path / "saved", {"optimizer": build(Case(), 1)[1]})
+
+
+def test_weights_of_ids_get_their_gradient_from_a_frozen_table_on_disk():
+    table = torch.nn.EmbeddingBag.from_pretrained(rows := torch.randn(9, 3), mode="sum")
+    rule, where = sw.TableOptimizer("sgd", lr=1), {"constraints": {"weight": {"cache_rows": 4}}}
+    plan = sw.plan(table, optimizer=rule, world_size=1, disk_per_rank=999, **where)
+    sw.shard(table, optimizer=rule, plan=plan)
+    weights, ids = torch.ones(2, 1, 4, requires_grad=True), torch.arange(8).view(2, 1, 4)
+    sum(table(ids[n], per_sample_weights=weights[n]).sum() for n in range(2)).backward()
+    torch.testing.assert_close(weights.grad.view(-1), rows[:8].sum(1))
+
+
 def test_the_disk_works_without_compiled_code(monkeypatch):
-    case = Case(dynamic=False, cache_rows=30)
+    case = Case(dynamic=False, cache_rows=30, kernel="portable")
     expected = train(0, 1, replace(case, cache_rows=None))
     assert compiled.load("shardwright.sharding.stores._rows")
     monkeypatch.setattr(compiled, "load", lambda module: None)

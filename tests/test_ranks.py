@@ -36,3 +36,18 @@ def communicate(rank, size):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_collectives(pool, size, shared_memory):
     assert pool.run(size, communicate, shared_memory=shared_memory) == [shared_memory] * size
+
+
+def send_one_way_then_meet(rank, size):
+    """As a rank without a shard does in backward, before DDP's all-reduce."""
+    sizes = [600_000, 0], [0, 0]
+    send, receive = ([0, 0], [0, 600_000]) if rank == 0 else sizes
+    arrival = Ranks(torch.device("cpu")).start_exchange(torch.ones(sum(send)), send, receive)
+    if rank == 1:
+        arrival.wait()
+    torch.distributed.barrier()
+    return arrival.wait().sum().item()
+
+
+def test_a_long_message_does_not_wait_for_its_receiver_to_ask(pool):
+    assert pool.run(2, send_one_way_then_meet) == [600_000, 0]

@@ -43,7 +43,7 @@ def _counts(table: Table) -> list[int]:
     """This rank's keys, lookups and misses."""
     shards = table.shards.values()
     return [
-        sum(shard.directory.rows.size for shard in shards if shard.directory),
+        table.keys_here(),
         sum(shard.cache.lookups for shard in shards if shard.cache),
         sum(shard.cache.misses for shard in shards if shard.cache),
     ]

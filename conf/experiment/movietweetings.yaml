@@ -8,10 +8,10 @@ data:
   categorical: [user_id, movie_id]
   multi_valued: [genres]
   numeric: [year]
-  min_count: 2
-model: {dim: 4, bottom: [], top: []}
+  per_column: {user_id: {min_count: 2}}
+model: {dim: 2, bottom: [], top: [], pooling: mean}
 train: {batch_size: 1024, epochs: 8}
 optim:
   dense: {lr: 0.01, weight_decay: 1.0e-3}
-  tables: {lr: 0.1, weight_decay: 1.0e-4}
+  tables: {lr: 0.1, weight_decay: 3.0e-4}
   schedule: {decay: polynomial}

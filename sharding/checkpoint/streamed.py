@@ -4,7 +4,7 @@ A table on disk is stored like any other, a block at a time. A dynamic table is 
 that are in use, rank after rank. Its tensors name, under "keys", one more that has their keys.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.checkpoint.pieces import BLOCK_VALUES, Later, Part, Pieces
 from shardwright.sharding.checkpoint.storage import read_chunks
 from shardwright.sharding.initial import Distribution
 from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.stores.directory import places_of, table_full
-from shardwright.sharding.stores.slots import Integers
+from shardwright.sharding.stores.directory import entries_of, places_of, table_full
+from shardwright.sharding.stores.slots import Integers, Slots
 from shardwright.sharding.table import Matrix, Shard, Table
 from shardwright.sharding.tensor import ShardedTensor
 
@@ -42,28 +43,39 @@ def dynamic_pieces(
         home = f"/keys/{next(iter(own))}"
         directories = {s: s.directory for s in table.shards.values() if s.directory}
         for path, waiting in ((f"{home}/waiting", True), (home, False)):
-            entries = [d.entries(table.clock, waiting=waiting) for d in directories.values()]
-            listed = torch.from_numpy(np.concatenate([np.empty((0, 3), np.int64), *entries]))
-            sizes = ranks.gather_json(len(listed))
-            top, total = sum(sizes[: ranks.rank]), sum(sizes)
-            parts = list(_parts(listed, torch.arange(len(listed)), top))
-            pieces[path] = Pieces(torch.empty(total, 3, dtype=torch.int64, device="meta"), parts)
+            indexes = {s: d.index(table.clock, waiting=waiting) for s, d in directories.items()}
+            used = {shard: index.used().astype(np.int32) for shard, index in indexes.items()}
+            sizes = ranks.gather_json(sum(map(len, used.values())))
+            place = sum(sizes[: ranks.rank]), sum(sizes)
+            sources = [
+                (partial(_entries, indexes[s], table.clock), rows) for s, rows in used.items()
+            ]
+            pieces[path] = _pieces(sources, *place, 3, torch.int64)
         notes[home] = {"initial": [list(table.initial[0]), table.initial[1]]}
-        used = {shard: torch.from_numpy(d.rows.used()) for shard, d in directories.items()}
         for path, tensor in own.items():
-            parts, start = [], top
-            for shard, rows in used.items():
-                parts += _parts(shard.matrix(tensor.field), rows, start)
-                start += len(rows)
-            like = torch.empty(total, tensor.shape[1], dtype=tensor.dtype, device="meta")
-            pieces[path], notes[path] = Pieces(like, parts), {"keys": home}
+            sources = [(partial(_rows, s.matrix(tensor.field)), rows) for s, rows in used.items()]
+            pieces[path] = _pieces(sources, *place, tensor.shape[1], tensor.dtype)
+            notes[path] = {"keys": home}
     return pieces, notes
 
 
-def _parts(matrix: Matrix, rows: Tensor, top: int) -> Iterator[Part]:
-    for block in row_blocks(len(rows), matrix.shape[1], BLOCK_VALUES):
-        shape = torch.Size([block.stop - block.start, matrix.shape[1]])
-        yield (top + block.start, 0), Later(shape, partial(matrix.__getitem__, rows[block]))
+def _entries(index: Slots, clock: int, slots: Any) -> Tensor:
+    return torch.from_numpy(entries_of(index, clock, slots))
+
+
+def _rows(matrix: Matrix, rows: Any) -> Tensor:
+    return matrix[torch.from_numpy(rows).long()]
+
+
+def _pieces(sources: Sequence[Any], top: int, total: int, width: int, dtype: torch.dtype) -> Pieces:
+    """Rows from `top` on, of `total`. A source is a function of rows, and the rows to ask for."""
+    parts: list[Part] = []
+    for fetch, rows in sources:
+        for block in row_blocks(len(rows), max(width, 8), BLOCK_VALUES):
+            shape = torch.Size([block.stop - block.start, width])
+            parts.append(((top + block.start, 0), Later(shape, partial(fetch, rows[block]))))
+        top += len(rows)
+    return Pieces(torch.empty(total, width, dtype=dtype, device="meta"), parts)
 
 
 def load_streamed(folder: Path, stored: dict[str, Any], path: str, tensor: ShardedTensor) -> None:
@@ -94,27 +106,32 @@ def _load_dynamic(folder: Path, stored: dict[str, Any], path: str, tensor: Shard
         table.initial = Distribution(*distribution), seed
     for shard in table.shards.values():
         assert shard.directory is not None
-        positions, entries = _own_entries(folder, home, stored[home], shard)
         if tensor.field == "weight":
-            waiting = _own_entries(folder, home, stored[f"{home}/waiting"], shard)[1]
+            waiting, admitted = (
+                (block[_owned(block, shard)] for block in _entry_blocks(folder, stored, key))
+                for key in (f"{home}/waiting", home)
+            )
             shard.directory.restore(waiting, table.clock, waiting=True)
-            shard.restore_keys(entries)
-        rows = shard.directory.rows.find(entries[:, 0])
-        positions, rows = positions[rows >= 0], rows[rows >= 0]
-        for (top, _), values in read_chunks(folder, path, stored[path]):
-            own = slice(*positions.searchsorted([top, top + len(values)]))
-            part = values[positions[own] - top].to(table.ranks.device)
-            shard.matrix(tensor.field)[torch.from_numpy(rows[own])] = part
+            shard.restore_keys(admitted)
+        blocks, entries = _entry_blocks(folder, stored, home), np.empty((0, 3), np.int64)
+        for _, values in read_chunks(folder, path, stored[path]):
+            while len(entries) < len(values):
+                entries = np.concatenate([entries, next(blocks)])
+            own = _owned(entries[: len(values)], shard)
+            rows, entries = shard.directory.rows.find(entries[own, 0]), entries[len(values) :]
+            if (rows < 0).any() and shard.directory.rows.size < shard.directory.rows.capacity:
+                raise ShardwrightError(
+                    f"'{path}' is of keys that dynamic table '{table.name}' lacks: load the model "
+                    "with its optimizer, or before it"
+                )
+            part = values[own[rows >= 0]].to(table.ranks.device)
+            shard.matrix(tensor.field)[torch.from_numpy(rows[rows >= 0])] = part
 
 
-def _own_entries(
-    folder: Path, path: str, entry: dict[str, Any], shard: Shard
-) -> tuple[Integers, Integers]:
-    """Where the shard's keys stand among all that are stored, and their entries."""
-    positions, entries = [np.empty(0, np.int64)], [np.empty((0, 3), np.int64)]
-    for (top, _), values in read_chunks(folder, path, entry):
-        places = places_of(values.numpy()[:, 0], shard.table.rows)
-        own = np.flatnonzero((shard.place.rows[0] <= places) & (places < shard.place.rows[1]))
-        positions.append(top + own)
-        entries.append(values.numpy()[own])
-    return np.concatenate(positions), np.concatenate(entries)
+def _entry_blocks(folder: Path, stored: dict[str, Any], path: str) -> Iterator[Integers]:
+    return (values.numpy() for _, values in read_chunks(folder, path, stored[path]))
+
+
+def _owned(entries: Integers, shard: Shard) -> Integers:
+    places = places_of(entries[:, 0], shard.table.rows)
+    return np.flatnonzero((shard.place.rows[0] <= places) & (places < shard.place.rows[1]))

@@ -45,6 +45,7 @@ class Bags:
     ids: Tensor  # lane after lane
     weights: Tensor | None  # one for each id
     starts: list[int]  # of each lane's ids, and their end
+    rows: list[Tensor] | None = None  # each lane's, if they had to be kept for backward
 
     @cached_property
     def offsets(self) -> Tensor:

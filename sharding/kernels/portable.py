@@ -27,11 +27,19 @@ def pool(bags: Bags, dtype: torch.dtype) -> Tensor:
     return pooled
 
 
+def rows_of(bags: Bags) -> list[Tensor]:
+    """For each lane, the row of each of its ids."""
+    spans = (bags.span(range(lane, lane + 1)) for lane in range(len(bags.lanes.shards)))
+    return [
+        s.weight.index_select(0, bags.ids[at])
+        for s, at in zip(bags.lanes.shards, spans, strict=True)
+    ]
+
+
 def weights_gradient(gradient: BagsGradient) -> list[Tensor]:
     """For each lane, the gradient of its ids' weights: the id's row times its bag's gradient."""
     bags, result = gradient.bags, []
-    for lane, shard in enumerate(bags.lanes.shards):
+    for lane, rows in enumerate(bags.rows or rows_of(bags)):
         alone = range(lane, lane + 1)
-        rows = shard.weight.index_select(0, bags.ids[bags.span(alone)])
         result.append((gradient.vectors(alone)[bags.bag_of_ids(alone)] * rows).sum(1))
     return result

@@ -117,8 +117,8 @@ class Cache:
             raise ShardwrightError(
                 f"the cache of table '{self._name}' holds {index.capacity:,} rows on a rank, and "
                 f"one step needs {index.capacity + lack - len(victims):,} or more. Raise its "
-                "cache_rows in planner.constraints, or lower train.batch_size. Lookups that no "
-                "optimizer step follows belong under torch.no_grad()."
+                "cache_rows in planner.constraints, or lower train.batch_size. In your own loop, "
+                "call zero_grad() before the forward pass, and evaluate under torch.no_grad()."
             )
         changed = victims[index.counts[victims] == 1]
         if len(changed):

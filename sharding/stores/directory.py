@@ -1,5 +1,6 @@
 """Which key has which row, in one shard of a dynamic table."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,12 +33,13 @@ class Directory:
         self._waiting = Slots(capacity if rule.admit_after > 1 else 1)  # keys not yet admitted
         self._sighted: list[Integers] = []
         self._sighted_at = 0
+        self._last_new = np.empty(0, np.int64)
         self.newest_evicted = -(2**31)
 
     def admit(self, keys: Integers, clock: int, pinned_from: int) -> Found:
         """Note that these keys are seen in training, and give rows to those that are due one."""
         index, rows = self.rows, self.rows.find(keys)
-        new = evicted = rows[:0]
+        self._last_new = new = evicted = rows[:0]
         absent = np.flatnonzero(rows < 0)
         index.stamps[np.delete(rows, absent)] = clock
         if len(absent):
@@ -45,7 +47,7 @@ class Directory:
             due, sightings = self._due(unknown, keys[absent], clock)
             evicted = self._make_room(len(due), pinned_from)
             given = np.full(len(unknown), -1)
-            given[due] = new = index.add(unknown[due])
+            given[due] = self._last_new = new = index.add(unknown[due])
             index.stamps[new], index.counts[new] = clock, sightings
             rows[absent] = given[places]
         if self._rule.eviction == "lfu":
@@ -95,27 +97,37 @@ class Directory:
         index.remove(victims)
         return victims
 
-    def entries(self, clock: int, *, waiting: bool = False) -> Integers:
-        """[keys, 3]: the key, the steps since it was seen, and its sightings. In order of rows."""
-        if waiting:
-            self._settle()
-        index = self._waiting if waiting else self.rows
-        used = index.used()
-        return np.stack([index.keys[used], clock - index.stamps[used], index.counts[used]], 1)
+    def undo(self) -> None:
+        """Take back the rows that the last call gave out, since its lookup has failed."""
+        self.rows.remove(self._last_new)
+        self._last_new = self._last_new[:0]
 
-    def restore(self, entries: Integers, clock: int, *, waiting: bool = False) -> None:
-        """Replace the keys by `entries`. Of too many, those that eviction would keep are kept."""
-        index = self._waiting if waiting else self.rows
-        index.remove(index.used())
-        self._sighted = []
-        if len(entries) > index.capacity:
-            if not waiting and self._rule.eviction is None:
-                raise table_full(self._name)
-            by_count = not waiting and self._rule.eviction == "lfu"
-            order = np.lexsort((entries[:, 0], entries[:, 1], -entries[:, 2] * by_count))
-            entries = entries[order[: index.capacity]]
-        slots = index.add(entries[:, 0])
-        index.stamps[slots], index.counts[slots] = clock - entries[:, 1], entries[:, 2]
+    def index(self, clock: int, *, waiting: bool) -> Slots:
+        """Of the keys that have rows, or of those that wait. The present step does not count."""
+        if waiting and clock != self._sighted_at:
+            self._settle()
+        return self._waiting if waiting else self.rows
+
+    def restore(self, entries: Iterable[Integers], clock: int, *, waiting: bool = False) -> None:
+        """Replace the keys by blocks of `entries_of`. Of too many, eviction chooses."""
+        index, self._sighted = self._waiting if waiting else self.rows, []
+        index.clear()
+        for block in entries:
+            if index.size + len(block) > index.capacity:
+                if not waiting and self._rule.eviction is None:
+                    raise table_full(self._name)
+                block = np.concatenate([entries_of(index, clock, index.used()), block])
+                by_count = not waiting and self._rule.eviction == "lfu"
+                order = np.lexsort((block[:, 0], block[:, 1], -block[:, 2] * by_count))
+                block = block[order[: index.capacity]]
+                index.clear()
+            slots = index.add(block[:, 0])
+            index.stamps[slots], index.counts[slots] = clock - block[:, 1], block[:, 2]
+
+
+def entries_of(index: Slots, clock: int, slots: Integers) -> Integers:
+    """[slots, 3]: the key, the steps since it was seen, and its sightings."""
+    return np.stack([index.keys[slots], clock - index.stamps[slots], index.counts[slots]], 1)
 
 
 def _count(index: Slots, slots: Integers) -> None:

@@ -39,6 +39,7 @@ def assign_keyed(table: Table, keys: Tensor, weights: Tensor) -> None:
     for place, shard in table.shards.items():
         assert shard.directory is not None
         own = np.flatnonzero((place.rows[0] <= places) & (places < place.rows[1]))
-        shard.restore_keys(np.stack([listed[own], np.ones_like(own), np.zeros_like(own)], 1))
+        shard.directory.restore([], table.clock, waiting=True)
+        shard.restore_keys([np.stack([listed[own], np.ones_like(own), np.zeros_like(own)], 1)])
         rows = shard.directory.rows.find(listed[own])
         shard.assign("weight", torch.from_numpy(rows[rows >= 0]), weights[own[rows >= 0]])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.initial import draw_for_keys
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.stores.slots import Integers
@@ -53,7 +54,12 @@ def _places(
         rows[absent] = directory.rows.capacity  # the spare row
     places = rows
     if shard.cache:
-        places = shard.cache.slots_of(rows, table.clock, table.pinned_from, learning=learning)
+        try:
+            places = shard.cache.slots_of(rows, table.clock, table.pinned_from, learning=learning)
+        except ShardwrightError:
+            if directory and len(new):  # they would keep what their rows held before
+                directory.undo()
+            raise
     if directory and len(new):
         first = draw_for_keys(*table.initial, directory.rows.keys[new], table.dim).to(table.dtype)
         shard.reset(torch.from_numpy(shard.cache.find(new) if shard.cache else new), first)

@@ -23,6 +23,10 @@ class Slots:
         self._next = np.full(capacity, _FREE, np.int32)
         self._free = np.arange(capacity, dtype=np.int32)  # from `size` on
 
+    def clear(self) -> None:
+        self._heads[:], self._next[:], self.size = _END, _FREE, 0
+        self._free[:] = np.arange(self.capacity, dtype=np.int32)
+
     def used(self) -> Integers:
         return np.flatnonzero(self._next != _FREE)
 

@@ -3,9 +3,11 @@
 prepared.py describes the result. Each stage is tasks that workers share: see workshop.py.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -39,17 +41,22 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
     if assets:
         shape = read_encoding(assets).shape
         recipe = _within(recipe, {feature.table_name: feature.rows for feature in shape.features})
-    readable = {key: list(map(Path, paths)) for key, paths in found["files"].items()}
+    readable = {
+        key: [files[number] for number in numbers] for key, numbers in found["files"].items()
+    }
     reader = _Reader(config, recipe, workshop, [path for own in readable.values() for path in own])
     pieces = reader.read()
     sizes = dict.fromkeys(groups, 0)
     group_of_file = [key for key, paths in readable.items() for _ in paths]
     for facts in pieces.values():
         sizes[group_of_file[facts["file"]]] += facts["rows"]
+    skipped = sum(facts["skipped"] for facts in pieces.values())
+    if skipped > sum(sizes.values()):
+        first = next(facts["first_skipped"] for facts in pieces.values() if facts["skipped"])
+        raise ShardwrightError(f"most rows are malformed, too many to skip. The first is {first}")
     for key, size in sizes.items():
         if groups[key] and not size:
-            good = "good " * any(facts["skipped"] for facts in pieces.values())
-            raise ShardwrightError(f"{key}: {groups[key][0]} holds no {good}rows")
+            raise ShardwrightError(f"{key}: {groups[key][0]} holds no rows")
     if {label for facts in pieces.values() for label in facts["negatives"]} == {0, -1}:
         raise ShardwrightError(
             f"'{recipe.label}' holds both 0 and -1: say which labels are positive with "
@@ -73,40 +80,36 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
 def _survey(
     config: ClickFiles, groups: dict[str, list[Path]], assets: Path | None, labelled: bool
 ) -> dict[str, Any]:
-    """The roles, and the files to read. Every header is checked now, and not hours later."""
+    """The roles, and the numbers of the files to read. All headers are checked now, not hours later."""
     chosen, left_out = given_roles(config), dict[str, str]()
     inferred = chosen is None and assets is None and config.name == "table"
     if chosen is None and assets:
         chosen = read_encoding(assets).roles_under(config)
-    label, passed_over = label_of(config), []
-    files: dict[str, list[str]] = {key: [] for key in groups}
+    label, passed_over, number = label_of(config), [], -1
+    sources: dict[str, dict[int, tuple[Path, Source]]] = {key: {} for key in groups}
     for key, paths in groups.items():
         for path in paths:
-            if (
-                path.suffix in (".npy", ".npz")
-                and config.name == "criteo"
-                and "_dense" not in path.name
-            ):
+            number += 1
+            if config.name == "criteo" and re.search(r"_(labels|sparse\w*)\.np[yz]$", path.name):
                 continue  # read with its day's dense file
-            source = open_source(path, config, [label, *(chosen.columns if chosen else ())])
-            if not source.header:
-                continue
-            if labelled and config.name != "table" and label not in map(plain, source.header):
+            source = open_source(
+                path, config, [*[label] * labelled, *(chosen.columns if chosen else ())]
+            )
+            lacks_label = labelled and label not in map(plain, source.header)
+            if source.header and lacks_label and config.name != "table":
                 passed_over.append(str(path))
-                continue
-            if chosen is None:
-                chosen, left_out = roles.infer_roles(path, source, config)
-            find_columns(path, source.header, recipe_for(config, chosen, labelled=labelled).columns)
-            files[key].append(str(path))
-        if paths and not files[key]:
-            if passed_over:
-                raise ShardwrightError(
-                    f"{key}: {passed_over[-1]} has no labels. It is for `shardwright predict`."
-                )
-            raise ShardwrightError(f"{key}: {paths[0]} holds no rows")
-    assert chosen is not None
+            elif source.header:
+                sources[key][number] = path, source
+        if paths and not sources[key]:
+            problem = "has no labels, so it is for `predict`" if passed_over else "holds no rows"
+            raise ShardwrightError(f"{key}: {(passed_over or paths)[-1]} {problem}")
+    if chosen is None:
+        chosen, left_out = roles.infer_roles(list(next(iter(sources.values())).values()), config)
+    columns = recipe_for(config, chosen, labelled=labelled).columns
+    for path, source in (each for own in sources.values() for each in own.values()):
+        find_columns(path, source.header, columns)
     notes = {"inferred": inferred, "left_out": left_out, "unlabelled": passed_over}
-    return {"roles": asdict(chosen), "files": files, **notes}
+    return {"roles": asdict(chosen), "files": {k: list(own) for k, own in sources.items()}, **notes}
 
 
 def _within(recipe: Recipe, rows: dict[str, int]) -> Recipe:
@@ -136,7 +139,7 @@ class _Reader:
         self, config: ClickFiles, recipe: Recipe, workshop: Workshop, files: list[Path]
     ) -> None:
         self._config, self._recipe, self._workshop, self._files = config, recipe, workshop, files
-        self._sizes = [path.stat().st_size for path in files]
+        self._edges = [0, *accumulate(path.stat().st_size for path in files)]
 
     def read(self) -> dict[str, Any]:
         """The facts of every piece, by task, in the order of the rows."""
@@ -161,14 +164,12 @@ class _Reader:
         """Parse the blocks of a file that no other worker has taken. Returns all blocks' tasks."""
         path, tasks = self._files[number], []
         source = open_source(path, self._config, list(self._recipe.columns))
-        done = sum(
-            s for n, s in enumerate(self._sizes) if n != number and self._workshop.done(f"file_{n}")
-        )
         for index, block in enumerate(self._blocks(path, source)):
             tasks.append(f"piece_{number}_{index}")
             parse = partial(self._parse, number, block, tasks[-1])
             self._workshop.attempt(tasks[-1], parse, wait=wait)
-            share = (done + block.share * self._sizes[number]) / sum(self._sizes)
+            start, stop = self._edges[number : number + 2]
+            share = (start + block.share * (stop - start)) / self._edges[-1]
             self._workshop.report("reading", share)
         return tasks
 

@@ -1,8 +1,10 @@
 """What is learnt from the training rows of all pieces: vocabularies, buckets and scaling."""
 
 import math
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwright.trainer.data.arrays import SavedArrays
+from shardwright.trainer.data.arrays import SavedArrays, save_arrays
 from shardwright.trainer.data.hashing import permute
 from shardwright.trainer.data.parsing import SKETCH_KEYS
 from shardwright.trainer.data.recipe import IdTable
 
-KEYS_AT_ONCE = 2**22  # more are counted in several passes, each over a range of keys
+KEYS_AT_ONCE = 2**22  # more are summed in groups, and those merged on disk
 
 _VALUES_FOR_QUANTILES = 2**20
 
@@ -47,25 +49,21 @@ def vocabulary(parts: Sequence[Part], features: dict[int, bool], table: IdTable)
     sizes = [len(SavedArrays(part.path)[f"keys_{feature}"]) for part, feature in sources]
     starts = np.cumsum([0, *sizes])
 
-    def tallies(low: int, high: int) -> Iterator[Tally]:
-        for (part, feature), start in zip(sources, starts, strict=False):
-            piece = SavedArrays(part.path)
-            keys, order, counts = (
-                piece[f"{name}_{feature}"] for name in ("keys", "order", "counts")
-            )
-            if part.train_rows < part.rows:
-                own = piece[f"ids_{feature}"][: train_ids(part, piece, feature, features[feature])]
-                counts = np.bincount(own, minlength=len(keys))[order]
-            span = slice(
-                keys.searchsorted(np.uint64(low)), keys.searchsorted(np.uint64(high), "right")
-            )
-            yield [keys[span].copy(), counts[span].astype(np.int64), order[span] + start]
+    def tally(part: Part, feature: int, start: int) -> Tally:
+        piece = SavedArrays(part.path)
+        keys, order, counts = (piece[f"{name}_{feature}"] for name in ("keys", "order", "counts"))
+        if part.train_rows < part.rows:
+            own = piece[f"ids_{feature}"][: train_ids(part, piece, feature, features[feature])]
+            counts = np.bincount(own, minlength=len(keys))[order]
+        return [keys.copy(), counts.astype(np.int64), order + np.int64(start)]
 
+    numbered = zip(sources, starts.tolist(), strict=False)
+    groups = groupby(numbered, key=lambda each: each[1] // KEYS_AT_ONCE)
+    runs = (_summed([tally(*source, start) for source, start in own]) for _, own in groups)
     counts = places = np.empty(0, np.int64)
-    passes = math.ceil(starts[-1] / KEYS_AT_ONCE)
-    for number in range(passes):
-        bounds = 2**64 * number // passes, 2**64 * (number + 1) // passes - 1
-        found, firsts = _summed(list(tallies(*bounds)))
+    for _, found, firsts in (
+        runs if starts[-1] < KEYS_AT_ONCE else _merged(runs, parts[0].path.parent)
+    ):
         frequent = found >= table.min_count
         counts = np.concatenate([counts, found[frequent]])
         places = np.concatenate([places, firsts[frequent]])
@@ -83,14 +81,36 @@ def vocabulary(parts: Sequence[Part], features: dict[int, bool], table: IdTable)
     return pa.concat_arrays(words).take(permute(np.arange(len(places)), len(places), 0))
 
 
+def _merged(runs: Iterable[Tally], scratch: Path) -> Iterator[Tally]:
+    """The sum of sorted tallies, by way of files, in as many ranges of keys as tallies."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        paths = []
+        for number, run in enumerate(runs):
+            paths.append(Path(folder, str(number)))
+            save_arrays(dict(zip("012", run, strict=True)), paths[-1])
+        for number in range(len(paths)):
+            low, high = (
+                np.uint64(2**64 * n // len(paths) - n + number) for n in (number, number + 1)
+            )
+            tallies = []
+            for saved in map(SavedArrays, paths):
+                span = slice(saved["0"].searchsorted(low), saved["0"].searchsorted(high, "right"))
+                tallies.append([saved[name][span].copy() for name in "012"])
+            yield _summed(tallies)
+
+
 def _summed(tallies: list[Tally]) -> Tally:
     keys, counts, places = map(np.concatenate, zip(*tallies, strict=True))
     if not len(keys):
-        return [counts, places]
+        return [keys, counts, places]
     order = np.argsort(keys)
     keys = keys[order]
     runs = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-    return [np.add.reduceat(counts[order], runs), np.minimum.reduceat(places[order], runs)]
+    return [
+        keys[runs],
+        np.add.reduceat(counts[order], runs),
+        np.minimum.reduceat(places[order], runs),
+    ]
 
 
 def distinct(parts: Sequence[Part], features: Sequence[int]) -> int:

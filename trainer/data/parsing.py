@@ -30,6 +30,7 @@ from shardwright.trainer.data.keys import keys_of
 from shardwright.trainer.data.recipe import IdColumn, Recipe
 
 SKETCH_KEYS = 4096  # the least scrambled keys, from which the number of distinct ones follows
+SKIPPING_ADVICE = ". To leave such rows out, set data.skip_malformed=true."
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -38,6 +39,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Piece:
     rows: int
     skipped: int = 0
+    first_skipped: str = ""  # its place and its fault
     arrays: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, int] = field(default_factory=dict)  # rows, by column
     negatives: list[int] = field(default_factory=list)  # which of 0 and -1 are among the labels
@@ -49,7 +51,7 @@ class _BadColumnError(Exception):
 
 def parse(path: Path, batch: Batch, recipe: Recipe, *, skip: bool, counts: bool = False) -> Piece:
     """With `skip`, bad rows are left out and counted. With `counts`, numbers should be whole."""
-    advice = ". To leave such rows out, set data.skip_malformed=true."
+    advice = SKIPPING_ADVICE * bool(recipe.label)
     if batch.malformed and not skip:
         raise ShardwrightError(f"{path}, {batch.first_malformed}{advice}")
     columns = dict(zip(recipe.columns, batch.columns, strict=True))
@@ -57,32 +59,25 @@ def parse(path: Path, batch: Batch, recipe: Recipe, *, skip: bool, counts: bool 
     for name, column in columns.items():
         if values.is_list(column) and name not in lists:
             raise ShardwrightError(f"{path}: '{name}' holds lists: name it in data.multi_valued")
-    kept, skipped = filled_rows(batch.columns), batch.malformed
+    kept, skipped, first = np.arange(len(batch.columns[0])), batch.malformed, batch.first_malformed
     while True:
         own = {n: c if len(kept) == len(c) else c.take(kept) for n, c in columns.items()}
         try:
-            return _convert(own, recipe, Piece(len(kept), skipped), batch.decimal_comma, counts)
+            return _convert(
+                own,
+                recipe,
+                Piece(len(kept), skipped, first and f"{path}, {first}"),
+                batch.decimal_comma,
+                counts,
+            )
         except _BadColumnError as failure:
             name, error = failure.args
+        value = own[name][error.rows[0]].as_py()
+        shown = "empty" if value in (None, "") else repr(str(value)[:60])
+        first = first or f"{batch.place(int(kept[error.rows[0]]))}: '{name}' is {shown}, {error}"
         if not skip:
-            value = own[name][error.rows[0]].as_py()
-            shown = "empty" if value in (None, "") else repr(str(value)[:60])
-            place = batch.place(int(kept[error.rows[0]]))
-            raise ShardwrightError(f"{path}, {place}: '{name}' is {shown}, {error}{advice}")
+            raise ShardwrightError(f"{path}, {first}{advice}")
         kept, skipped = np.delete(kept, error.rows), skipped + len(error.rows)
-
-
-def filled_rows(columns: list[pa.Array]) -> NDArray[np.int64]:
-    """Spreadsheets save rows that are nothing but separators."""
-    blank = np.arange(len(columns[0]))
-    for column in columns:
-        own = column.take(blank)
-        empty = (
-            own.is_null() if values.is_list(own) else pc.equal(values.as_text(own), values.EMPTY)
-        )
-        if not len(blank := blank[np.flatnonzero(empty)]):
-            break
-    return np.delete(np.arange(len(columns[0])), blank)
 
 
 @contextmanager
@@ -96,9 +91,14 @@ def _blaming(name: str) -> Iterator[None]:
 def _convert(
     columns: dict[str, pa.Array], recipe: Recipe, piece: Piece, comma: bool, counts: bool
 ) -> Piece:
+    commas = comma and any(values.holds(columns[name], b",") for name in recipe.numeric)
+
     def numbers(name: str) -> NDArray[np.float64]:
         found = values.as_numbers(columns[name], decimal_comma=comma)
         piece.missing[name] = int(np.isnan(found).sum())
+        if commas:
+            grouped = pc.match_substring_regex(columns[name], r"^\s*-?\d{1,3}\.\d{3}\s*$")
+            values.refuse(grouped, "in a file with decimal commas (write it without the point)")
         if counts and pa.types.is_string(columns[name].type):
             values.refuse(
                 np.floor(found) < found, "not a count (write it without thousands separators)"

@@ -44,6 +44,7 @@ class Encoding:
     roles: Roles | None = None
     edges: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of buckets, by table
     mean_weight: float | None = None
+    meanings: dict[str, str] | None = None  # see `Recipe.meanings`
 
     def roles_under(self, config: ClickFiles) -> Roles:
         """Format 1 leaves the roles to the config."""

@@ -58,6 +58,16 @@ class Recipe:
     def tables(self) -> list[IdTable]:
         return list(dict.fromkeys(feature.table for feature in self.features))
 
+    @property
+    def meanings(self) -> dict[str, str]:
+        """Of each of the model's inputs, in order: what trained weights depend on."""
+        inputs = {name: f"numeric, with transform {how}" for name, how in self.numeric.items()}
+        for feature in self.features:
+            table = feature.table
+            rows = f" into {table.max_rows} rows" if table.ids == "hash" else ""
+            inputs[feature.column] = f"in table '{table.name}', with ids {table.ids}{rows}"
+        return inputs
+
 
 def given_roles(config: ClickFiles) -> Roles | None:
     if isinstance(config, TableData):

@@ -1,7 +1,6 @@
 """Judges columns from the first rows of a file: their roles, and which should not be features."""
 
 import re
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data import values
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.source import Source, find_columns, plain, reading
-from shardwright.trainer.data.parsing import Piece, filled_rows
+from shardwright.trainer.data.parsing import SKIPPING_ADVICE, Piece
 from shardwright.trainer.data.recipe import Recipe, Roles, label_of
 
 _ENOUGH_ROWS = 50  # to say that a column is unique, or gives the label away
@@ -25,6 +24,7 @@ _UNIQUE_SHARE, _LEAKING_AUC = 0.99, 0.99
 _INDEX = r"|unnamed:_\d+|__index_level_\d+__|_index_level_\d+_"
 _ID_NAME = r"(.*[\W_])?(u?u?id|key|code|zip|sku|user|item|movie|product|customer|category)s?"
 _ID_NAME += r"|.*(user|item|movie)id"
+_COUNT_NAME = r"^(n|num|total|count)_|_(per|of)_"
 _TIME_NAME = r"(.*[\W_])?(timestamp|datetime|date|ts)|time|.*ed_at"
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ t]\d.*)?$"
 # Also with units and separators, so that such a column is refused and not taken for ids.
@@ -34,33 +34,30 @@ _QUANTITY = (
 )
 
 
-def infer_roles(path: Path, source: Source, config: ClickFiles) -> tuple[Roles, dict[str, str]]:
+def infer_roles(
+    sources: list[tuple[Path, Source]], config: ClickFiles
+) -> tuple[Roles, dict[str, str]]:
     """The roles, and why each of the other columns is left out."""
     if config.name == "criteo":
-        lists = source.multi_valued if isinstance(source, criteo.Arrays) else []
+        lists = source.multi_valued if isinstance(source := sources[0][1], criteo.Arrays) else []
         return Roles(criteo.COUNTS, () if lists else criteo.IDS, tuple(lists)), {}
     if not isinstance(config, TableData):
-        titles = (
-            title.strip() for title in source.header if not re.fullmatch(_INDEX, plain(title))
-        )
+        titles = (t.strip() for t in sources[0][1].header if not re.fullmatch(_INDEX, plain(t)))
         return Roles((), tuple(t for t in titles if plain(t) not in ("id", label_of(config)))), {}
     keys = {config.label: "data.label"} | dict.fromkeys(config.ignore, "data.ignore")
     keys |= {config.weight: "data.weight"} if config.weight else {}
-    taken = find_columns(path, source.header, keys)
-    with reading(path), closing(source.blocks(list(range(len(source.header))))) as blocks:  # type: ignore[type-var]
-        if (block := next(blocks, None)) is None:
-            raise ShardwrightError(f"data.path: {path} holds no rows")
-        columns = block.parse().columns
-    rows = filled_rows([columns[taken[0]]])
+    path, columns = _first_rows(sources, keys, skip=config.skip_malformed)
     found: dict[str, list[str]] = {role: [] for role in vars(Roles())}
     left_out = {}
-    for position, title in enumerate(source.header):
-        if position not in taken and not re.fullmatch(_INDEX, plain(title)):
-            role = _role(title.strip(), columns[position].take(rows), config)
-            if role in found:
-                found[role].append(title.strip())
-            else:
-                left_out[title.strip()] = role
+    for name, column in columns.items():
+        try:
+            role = _role(name, column, config)
+        except pa.ArrowException:
+            role = f"of type {column.type}"
+        if role in found:
+            found[role].append(name)
+        else:
+            left_out[name] = role
     if not found["categorical"] + found["multi_valued"]:
         raise ShardwrightError(
             f"no column of {path} looks like ids: name some in data.categorical, and the numbers "
@@ -69,12 +66,32 @@ def infer_roles(path: Path, source: Source, config: ClickFiles) -> tuple[Roles, 
     return Roles(*map(tuple, found.values())), left_out
 
 
+def _first_rows(
+    sources: list[tuple[Path, Source]], taken: dict[str, str], *, skip: bool
+) -> tuple[Path, dict[str, pa.Array]]:
+    """Of the first file that has any, in the columns that have no role yet."""
+    for path, source in sources:
+        known = set(find_columns(path, source.header, taken))
+        titles = enumerate(source.header)
+        open_ = [at for at, t in titles if at not in known and not re.fullmatch(_INDEX, plain(t))]
+        with reading(path):
+            block = next(source.blocks([*open_, min(known)]), None)
+            batch = block.parse() if block else None
+        if batch and batch.malformed and not skip:
+            raise ShardwrightError(f"{path}, {batch.first_malformed}{SKIPPING_ADVICE}")
+        if batch and len(batch.columns[0]):
+            return path, {
+                source.header[at].strip(): c for at, c in zip(open_, batch.columns, strict=False)
+            }
+    raise ShardwrightError(f"data.path: {sources[0][0]} holds no rows")
+
+
 def _role(name: str, column: pa.Array, config: TableData) -> str:
     """A role, or a reason to give it none."""
-    if values.is_list(column):
-        return "multi_valued"
     if pa.types.is_nested(column.type):
-        return "nested"
+        inner = column.type.value_type if values.is_list(column) else column.type
+        usable = not (pa.types.is_nested(inner) or pa.types.is_floating(inner))
+        return "multi_valued" if usable else f"of type {column.type}"
     wish = config.per_column.get(name)
     if wish and (wish.buckets or wish.transform):
         return "numeric"
@@ -89,12 +106,13 @@ def _role(name: str, column: pa.Array, config: TableData) -> str:
         return "multi_valued"
     if wish:
         return "categorical"
-    if distinct == 0 or (distinct == 1 and len(text) == len(column) >= _ENOUGH_ROWS):
-        return "constant"
+    if not distinct:
+        return "empty in the first rows"
     spaced = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
     if share(_DATE) > 0.9 or (re.fullmatch(_TIME_NAME, spaced) and share(r"^\d{8}") > 0.9):
         return "a time"
-    quantity = share(_QUANTITY) > 0.9 and not re.fullmatch(_ID_NAME, spaced)
+    named_id = re.fullmatch(_ID_NAME, spaced) and not re.search(_COUNT_NAME, spaced)
+    quantity = share(_QUANTITY) > 0.9 and (not named_id or share(r"\d[.,]\d") > 0.1)
     pointed = pa.types.is_floating(column.type) or values.holds(values.as_text(column), b".")
     if quantity and (pointed or share(r"[^\d-]")):
         return "numeric"

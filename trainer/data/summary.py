@@ -56,7 +56,9 @@ def describe(
         f"{Path(file).name} has no labels, and is left out" for file in survey["unlabelled"]
     ]
     if skipped := sum(piece["skipped"] for piece in pieces):
-        warnings.append(f"{skipped:,} malformed row{'s were' if skipped > 1 else ' was'} left out")
+        first = next(piece["first_skipped"] for piece in pieces if piece["skipped"])
+        rows_were = "rows were" if skipped > 1 else "row was"
+        warnings.append(f"{skipped:,} malformed {rows_were} left out. The first is {first}")
     lines += [_WARNING + warning for warning in warnings]
     return "".join("".join(c if c.isprintable() else "?" for c in line) + "\n" for line in lines)
 

@@ -33,6 +33,18 @@ def read_vocabulary(folder: Path, table: int) -> pa.Array:
         return file.read_all()["id"].combine_chunks()
 
 
+def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
+    shape = [f.name for f in earlier.shape.features], len(earlier.mean)
+    reordered = earlier.meanings and list(earlier.meanings) != list(recipe.meanings)
+    if reordered or shape != ([f.name for f in recipe.features], len(recipe.numeric)):
+        raise ShardwrightError("the data keys name other columns than the earlier run's")
+    for name, meaning in recipe.meanings.items():
+        if earlier.meanings and earlier.meanings[name] != meaning:
+            raise ShardwrightError(
+                f"'{name}' is {meaning}, and in the earlier run {earlier.meanings[name]}"
+            )
+
+
 class Writer:
     """With `assets`, nothing is learnt: vocabularies, buckets and scaling are that run's."""
 
@@ -48,10 +60,7 @@ class Writer:
         self._assets, self._earlier = assets, read_encoding(assets) if assets else None
         self._numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
-            shape = self._earlier.shape
-            before = [(f.name, f.table_name) for f in shape.features], len(self._earlier.mean)
-            if before != ([(f.name, f.table.name) for f in recipe.features], len(recipe.numeric)):
-                raise ShardwrightError("the data keys name other columns than the earlier run's")
+            _check_same_meanings(self._earlier, recipe)
 
     def write(self) -> tuple[Encoding, dict[str, int]]:
         """Returns the encoding, and the number of distinct ids of each table."""
@@ -157,7 +166,14 @@ class Writer:
             features, numeric, train_rows, rows - train_rows, sums["positive_rate"], 0
         )
         edges = {name: facts["edges"] for name, facts in tables.items() if "edges" in facts}
-        encoding = Encoding(FORMAT_VERSION, shape, roles=self._roles, edges=edges, **scaling)
+        encoding = Encoding(
+            FORMAT_VERSION,
+            shape,
+            roles=self._roles,
+            edges=edges,
+            meanings=recipe.meanings,
+            **scaling,
+        )
         listed = sum(
             n for f, n in zip(recipe.features, sums["ids_per_sample"], strict=True) if f.separator
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from shardwright.conf.compose import from_fields
-from shardwright.conf.schema import Config, FileData
+from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.planner.errors import ShardwrightError
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.ranks import Ranks
@@ -64,6 +64,8 @@ def _restored(given: Config, ranks: Ranks, *, labelled: bool) -> Trainer:
         if not isinstance(data, FileData):
             raise ShardwrightError("input: this run was trained on synthetic data, not on files")
         data = replace(data, path=given.input, eval_path=None)
+        if isinstance(data, ClickFiles) and not labelled:  # scores must line up with the rows
+            data = replace(data, skip_malformed=False)
     # No optimizer state is needed, and the plan is made for the ranks that are here now.
     plain = {"name": "sgd", "weight_decay": 0.0, "eps": None, "betas": None, "momentum": None}
     optim = replace(config.optim, tables=replace(config.optim.tables, **plain), per_table={})  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ The input is a UTF-8 CSV file with a header. In your own program, call `Model(fo
 """
 
 import csv
+import functools
 import json
 import math
 import re
@@ -39,6 +40,11 @@ def key_of(word: str) -> int:
     groups = (int.from_bytes(text[at : at + 8], "little") for at in range(0, len(text) or 1, 8))
     parts = (scramble(group + place * 0x9E3779B97F4A7C15) for place, group in enumerate(groups, 1))
     return scramble(sum(parts) + len(text))
+
+
+@functools.cache
+def plain(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
 def number(cell: str) -> float:
@@ -78,10 +84,11 @@ class Model:
 
     def __call__(self, rows: Sequence[Row]) -> list[float]:
         """The probability of a 1 for each row, which maps column names to text."""
+        rows = [{plain(name): cell for name, cell in row.items()} for row in rows]
         ids, offsets, weights = [], [], []
         for feature in self._about["features"]:
             table = self._tables[feature["table"]]
-            bags = [self._words(row[feature["column"]], feature) for row in rows]
+            bags = [self._words(row[plain(feature["column"])], feature) for row in rows]
             ids.append(torch.tensor([table.row(w) for bag in bags for w in bag], dtype=torch.int64))
             offsets.append(torch.tensor([0, *accumulate(map(len, bags))][:-1]))
             weights.append(table.weight)
@@ -96,7 +103,7 @@ class Model:
 
     def _numeric(self, rows: Sequence[Row]) -> torch.Tensor:
         about = self._about["numeric"]
-        cells = [[number(row[name]) for name in about["columns"]] for row in rows]
+        cells = [[number(row[plain(name)]) for name in about["columns"]] for row in rows]
         raw = torch.tensor(cells, dtype=torch.float64)
         for column, transform in zip(raw.T, about["columns"].values(), strict=True):
             column.copy_(TRANSFORMS[transform](column.abs()).copysign(column))

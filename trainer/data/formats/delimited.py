@@ -3,18 +3,21 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from shardwright.planner.errors import ShardwrightError
-from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of
+from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of, newlines
 from shardwright.trainer.data.formats.source import MAX_COLUMNS, Batch, Block, plain
 
 SEPARATORS = (",", "\t", ";", "::", "|", " ")
@@ -139,8 +142,42 @@ class Delimited:
                 malformed.append(malformed[0] if malformed else row)
             return "skip"
 
+        table = self._read(text, separator, positions, on_malformed)
+        if len(table) + len(dropped) != newlines(text):
+            self._check_line_breaks(lines)
+        blank = _blank_rows(table)
+        if len(blank) and len(positions) < len(self.header):  # unless another column has a value
+            blank = _blank_rows(
+                self._read(text, separator, range(len(self.header)), lambda _: "skip")
+            )
+        kept = np.delete(np.arange(len(table)), blank)
+        table = table.take(kept) if len(blank) else table
+
+        def place(row: int) -> str:
+            row = int(kept[row])
+            for record in dropped:
+                row += record <= row
+            return self._line_of(lines, row)
+
+        fault = ""
+        for row in malformed[:1]:
+            fault = (
+                f"{self._line_of(lines, row.number - 1)}: {row.actual_columns} fields where "
+                f"{len(self.header)} are expected, in "
+                f"{row.text[:80].replace(separator, self.separator)!r}"
+            )
+        columns = [column.combine_chunks() for column in table.columns]
+        return Batch(columns, place, len(malformed), fault, self.separator == ";")
+
+    def _read(
+        self,
+        text: bytes,
+        separator: str,
+        positions: Iterable[int],
+        on_malformed: Callable[[Any], str],
+    ) -> pa.Table:
         names = list(map(str, positions))
-        table = pyarrow.csv.read_csv(
+        return pyarrow.csv.read_csv(
             pa.py_buffer(text),
             pyarrow.csv.ReadOptions(
                 use_threads=False,
@@ -160,17 +197,29 @@ class Delimited:
             ),
         )
 
-        def place(row: int) -> str:
-            for record in dropped:
-                row += record <= row
-            return self._line_of(lines, row)
+    def _check_line_breaks(self, lines: Lines) -> None:
+        """Two stray quotes make one field of all rows between them, each of which looks whole."""
+        separator, expected = self.separator.encode(), len(self.header) - 1
+        for row in re.finditer(self._row_pattern(), lines.text):
+            inner = row[0].split(b"\n")[:-1]
+            if (
+                len(inner) > 1
+                and expected
+                and all(line.count(separator) == expected for line in inner)
+            ):
+                first = lines.first + lines.text.count(b"\n", 0, row.start())
+                raise ShardwrightError(
+                    f"{self.path}, line {first}: a field opens with a quote that only line "
+                    f"{first + len(inner) - 1} closes. Remove it, or quote the field properly."
+                )
 
-        fault = ""
-        for row in malformed[:1]:
-            fault = (
-                f"{self._line_of(lines, row.number - 1)}: {row.actual_columns} fields where "
-                f"{len(self.header)} are expected, in "
-                f"{row.text[:80].replace(separator, self.separator)!r}"
-            )
-        columns = [column.combine_chunks() for column in table.columns]
-        return Batch(columns, place, len(malformed), fault, self.separator == ";")
+
+def _blank_rows(table: pa.Table) -> NDArray[np.int64]:
+    """Spreadsheets save rows that are nothing but separators."""
+    blank = np.arange(len(table))
+    for column in table.columns:
+        if not len(blank):
+            break
+        own = column if len(blank) == len(table) else column.take(blank)
+        blank = blank[pc.binary_length(pc.utf8_trim_whitespace(own)).to_numpy() == 0]
+    return blank

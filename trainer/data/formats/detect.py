@@ -11,7 +11,7 @@ from shardwright.trainer.data.formats.delimited import Delimited, first_rows, to
 from shardwright.trainer.data.formats.json_lines import JsonLines
 from shardwright.trainer.data.formats.lines import head_of
 from shardwright.trainer.data.formats.parquet import Parquet
-from shardwright.trainer.data.formats.source import MAX_COLUMNS, Source, reading
+from shardwright.trainer.data.formats.source import MAX_COLUMNS, Source, plain, reading
 
 _REFUSED = {
     b"PK\x03\x04": "a zip or Excel file: unpack it, or save it as CSV",
@@ -51,6 +51,13 @@ def _open(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
         return Delimited(path, [])
     if config.name == "criteo":
         return criteo.raw_text(path, rows)
-    if own and own.columns:
-        return Delimited.with_names(path, rows, own.columns)
-    return Delimited.with_header(path, rows, wanted)
+    titled = Delimited.with_header(path, rows, wanted)
+    if not (own and own.columns):
+        return titled
+    names: Sequence[str] = own.columns
+    if own.label not in wanted:  # rows to score may have a header, or lack the label
+        if set(map(plain, wanted)) <= set(map(plain, titled.header)):
+            return titled
+        if len(titled.header) < len(names):
+            names = [name for name in names if name not in (own.label, own.weight)]
+    return Delimited.with_names(path, rows, names)

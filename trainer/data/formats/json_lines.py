@@ -1,6 +1,7 @@
 """JSON Lines: an object on each line, whose keys are the columns."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of
-from shardwright.trainer.data.formats.source import Batch, Block
+from shardwright.trainer.data.formats.source import Batch, Block, plain
 
 _LINES_SEEN = 5000
 
@@ -27,13 +29,19 @@ class JsonLines:
         for line in head.split("\n", _LINES_SEEN)[:_LINES_SEEN]:
             for key, value in _fields(line).items():
                 if kinds.get(key) in (None, type(None)):
-                    kinds[key] = type(value)
+                    nested = isinstance(value, list) and any(
+                        isinstance(v, dict | list) for v in value
+                    )
+                    kinds[key] = dict if nested else type(value)
         self.header = [key for key, kind in kinds.items() if kind is not dict]
         self._types = [
             pa.list_(pa.string()) if kinds[key] is list else pa.string() for key in self.header
         ]
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
+        spellings = Counter(map(plain, self.header))
+        for key in (self.header[at] for at in positions if spellings[plain(self.header[at])] > 1):
+            raise ShardwrightError(f"{self._path} spells the key '{key}' in several ways")
         schema = pa.schema([(self.header[at], self._types[at]) for at in positions])
         for lines in blocks_of(self._path):
             yield Block(lines.share, partial(_parse, lines, schema))

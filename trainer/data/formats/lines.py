@@ -63,7 +63,7 @@ def blocks_of(
         if size >= (least or BLOCK_BYTES):
             block = b"".join(parts)
             yield Lines(block, line, share)
-            line, parts, size = line + _newlines(block), [], 0
+            line, parts, size = line + newlines(block), [], 0
     last = b"".join(parts)
     if rest := rest.strip(b"\x1a"):  # DOS's mark for the end of a file
         rest += b"\n"
@@ -74,7 +74,7 @@ def blocks_of(
         yield Lines(last + rest, line, 1)
 
 
-def _newlines(text: bytes) -> int:
+def newlines(text: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))  # thrice as fast as count()
 
 

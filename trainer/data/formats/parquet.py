@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
@@ -22,9 +23,22 @@ class Parquet:
         with pyarrow.parquet.ParquetFile(self._path, buffer_size=2**16, pre_buffer=False) as file:
             rows = min(2**16, _VALUES_A_BLOCK // len(names))
             for batch in file.iter_batches(rows, columns=names, use_threads=False):
-                parse = partial(numbered, [batch.column(name) for name in names], done)
+                parse = partial(numbered, [_plain(batch.column(name)) for name in names], done)
                 done += len(batch)
                 yield Block(done / file.metadata.num_rows, parse)
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """In a type that Arrow's functions take. Raw ids, such as UUIDs, become hexadecimal text."""
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    if pa.types.is_fixed_size_binary(column.type):
+        width = column.type.byte_width
+        raw = column.buffers()[1].to_pybytes()[column.offset * width :][: len(column) * width]
+        digits = np.frombuffer(raw.hex().encode(), f"S{2 * width}")
+        return pa.array(digits, mask=np.asarray(column.is_null())).cast(pa.string())
+    wider = {pa.string_view(): pa.string(), pa.float16(): pa.float32()}
+    return column.cast(wider.get(column.type, column.type))
 
 
 def numbered(columns: list[pa.Array], rows_before: int) -> Batch:
