@@ -38,7 +38,7 @@ class CostModel:
         calls = _CALLS_A_LANE * shard.table.features * passes
         if shard.table.indirect:
             seconds += shard.ids * (
-                speed.row_seconds + (1 - hit_rate(shard.table)) * _DISK_ROW_SECONDS
+                2 * speed.id_seconds + (1 - hit_rate(shard.table)) * _DISK_ROW_SECONDS
             )
             calls += _CALLS_TO_LOCATE * passes
         if shard.fused:

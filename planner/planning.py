@@ -16,6 +16,9 @@ from shardwright.planner.search.solve import solve
 from shardwright.planner.sizes import format_size
 from shardwright.planner.spilling import spilled
 
+_WORTH_OF_EVEN_MEMORY = 1.01  # the step may take this much longer for it
+_SMALL_ENOUGH_TO_REPEAT = 1024  # tables times ranks
+
 
 def find_plan(
     job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel] = CostModel
@@ -73,8 +76,23 @@ def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostMode
     if solution is None:
         return None
     plan = estimate(job, cluster, costs, layouts.tables(solution.choices))
+    if len(job.tables) * cluster.world_size <= _SMALL_ENOUGH_TO_REPEAT:
+        for memory in _evener_memory(plan):
+            if other := solve(layouts.problem(memory)):
+                evener = estimate(job, cluster, costs, layouts.tables(other.choices))
+                if evener.step_seconds <= plan.step_seconds * _WORTH_OF_EVEN_MEMORY:
+                    plan = evener
+                    break
     assert all(rank.peak_bytes <= rank.memory_bytes for rank in plan.ranks)
     return replace(plan, lower_bound_seconds=min(solution.lower_bound, plan.step_seconds))
+
+
+def _evener_memory(plan: Plan) -> list[tuple[int, ...]]:
+    """Limits between the ranks' mean fullness and the fullest's, if those are far apart."""
+    shares = [rank.peak_bytes / rank.memory_bytes for rank in plan.ranks]
+    mean, most = sum(shares) / len(shares), max(shares)
+    limits = [mean * 1.05, (mean + most) / 2] if most > 1.15 * mean else []
+    return [tuple(int(rank.memory_bytes * limit) for rank in plan.ranks) for limit in limits]
 
 
 def make_plan(job: Job, cluster: Cluster, lighter: Callable[[], Mapping[str, Job]] = dict) -> Plan:

@@ -7,7 +7,6 @@ from shardwright.conf.compose import flat_fields, from_fields, to_fields
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError, listing
 from shardwright.trainer.data.prepared import read_encoding
-from shardwright.trainer.data.writing import read_vocabulary
 from shardwright.trainer.saved_runs import run_facts
 from shardwright.trainer.setup import Setup
 
@@ -56,6 +55,8 @@ def _as_in_format_1(checkpoint: Path, setup: Setup) -> bool:
     """Whether the data is that of a run on format 1, whose digest is of files of another layout."""
     if not setup.by_blocks:
         return False
+    from shardwright.trainer.data.writing import read_vocabulary  # it loads Arrow
+
     folders = checkpoint / "assets", setup.assets[0].parent
     before, now = map(read_encoding, folders)
     return (

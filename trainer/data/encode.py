@@ -80,7 +80,7 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
 def _survey(
     config: ClickFiles, groups: dict[str, list[Path]], assets: Path | None, labelled: bool
 ) -> dict[str, Any]:
-    """The roles, and the numbers of the files to read. All headers are checked now, not hours later."""
+    """The roles, and the numbers of the files to read. Every header is checked now."""
     chosen, left_out = given_roles(config), dict[str, str]()
     inferred = chosen is None and assets is None and config.name == "table"
     if chosen is None and assets:
@@ -101,7 +101,7 @@ def _survey(
             elif source.header:
                 sources[key][number] = path, source
         if paths and not sources[key]:
-            problem = "has no labels, so it is for `predict`" if passed_over else "holds no rows"
+            problem = "has no labels" if passed_over else "holds no rows"
             raise ShardwrightError(f"{key}: {(passed_over or paths)[-1]} {problem}")
     if chosen is None:
         chosen, left_out = roles.infer_roles(list(next(iter(sources.values())).values()), config)

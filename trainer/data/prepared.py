@@ -20,8 +20,8 @@ from shardwright.planner.documents import validated
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data.cache import prepared
 from shardwright.trainer.data.clicks import ClickRows, ClickShape
+from shardwright.trainer.data.criteo_names import COUNTS, IDS, array_files
 from shardwright.trainer.data.files import Reuse, find_files, reuse_request
-from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.data.order import BLOCK_ROWS, WINDOW_BLOCKS
 from shardwright.trainer.data.recipe import Roles, given_roles
@@ -48,7 +48,7 @@ class Encoding:
 
     def roles_under(self, config: ClickFiles) -> Roles:
         """Format 1 leaves the roles to the config."""
-        return self.roles or given_roles(config) or Roles(criteo.COUNTS, criteo.IDS)
+        return self.roles or given_roles(config) or Roles(COUNTS, IDS)
 
     @property
     def id_type(self) -> str:
@@ -86,7 +86,7 @@ def order_for(config: ClickFiles, reuse: Reuse | None) -> tuple[dict[str, Any], 
     train = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
     held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
     if config.name == "criteo":
-        train, held = (criteo.array_files(files) or files for files in (train, held))
+        train, held = (array_files(files) or files for files in (train, held))
     if also_held := {file.resolve() for file in held}:
         train = [file for file in train if file.resolve() not in also_held] or train
     keys = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shardwright.conf.schema import ClickFiles, TableData
 from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data import values
+from shardwright.trainer.data.criteo_names import COUNTS, IDS
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.source import Source, find_columns, plain, reading
 from shardwright.trainer.data.parsing import SKIPPING_ADVICE, Piece
@@ -40,7 +41,7 @@ def infer_roles(
     """The roles, and why each of the other columns is left out."""
     if config.name == "criteo":
         lists = source.multi_valued if isinstance(source := sources[0][1], criteo.Arrays) else []
-        return Roles(criteo.COUNTS, () if lists else criteo.IDS, tuple(lists)), {}
+        return Roles(COUNTS, () if lists else IDS, tuple(lists)), {}
     if not isinstance(config, TableData):
         titles = (t.strip() for t in sources[0][1].header if not re.fullmatch(_INDEX, plain(t)))
         return Roles((), tuple(t for t in titles if plain(t) not in ("id", label_of(config)))), {}

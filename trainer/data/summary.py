@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shardwright.trainer.data.parsing import SKETCH_KEYS
 from shardwright.trainer.data.prepared import Encoding
 from shardwright.trainer.data.recipe import Recipe
 
@@ -32,7 +31,7 @@ def describe(
     for column, feature in zip(recipe.features, shape.features, strict=True):
         count, kind = distinct[column.table.name], column.table.ids
         role = "multi_valued" if column.separator else "categorical"
-        shown = f"{count:,}" if count < SKETCH_KEYS else f"~{int(float(f'{count:.3g}')):,}"
+        shown = f"{count:,}" if count < 1000 else f"~{int(float(f'{count:.3g}')):,}"
         home = f" of table '{feature.table}'" if feature.table else ""
         role, shown = ("numeric", "") if kind == "buckets" else (role, shown)
         becomes = f"{feature.rows:,} rows{home} ({kind})"

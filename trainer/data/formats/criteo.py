@@ -15,15 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwright.planner.errors import ShardwrightError
+from shardwright.trainer.data.criteo_names import COUNTS, IDS, companions
 from shardwright.trainer.data.formats.delimited import Delimited, Row
 from shardwright.trainer.data.formats.parquet import numbered
 from shardwright.trainer.data.formats.source import Batch, Block, plain
 
-COUNTS = tuple(f"int_{number}" for number in range(13))
-IDS = tuple(f"cat_{number}" for number in range(26))
-
-_ARRAYS = r"(.*)_(dense\.npy|labels\.npy|sparse\w*\.np[yz])"
-_ID_FILES = ("sparse_multi_hot.npz", "sparse_contig_freq.npy", "sparse.npy")  # by preference
 _ROWS_A_BLOCK = 2**15
 
 
@@ -61,29 +57,12 @@ def _are_labels(values: list[str], titles: list[str]) -> bool:
     return labels >= 0.8 * len(values)
 
 
-def array_files(files: list[Path]) -> list[Path]:
-    """If there are NumPy files, each day's `_dense.npy` and the files that are read with it."""
-    days = {f.with_name(m[1]): None for f in files if (m := re.fullmatch(_ARRAYS, f.name))}
-    return [file for day in days for file in _companions(day)]
-
-
-def _companions(day: Path) -> list[Path]:
-    dense, labels, *ids = (
-        day.with_name(f"{day.name}_{end}") for end in ("dense.npy", "labels.npy", *_ID_FILES)
-    )
-    found = [dense, next(filter(Path.exists, ids), ids[-1])]
-    for file in found:
-        if not file.exists():
-            raise ShardwrightError(f"{file} is missing: a day has dense, sparse and labels files")
-    return found + [labels] * labels.exists()
-
-
 class Arrays:
     """One day, given its `_dense.npy`."""
 
     def __init__(self, path: Path) -> None:
         day = path.with_name(path.name.removesuffix("_dense.npy"))
-        self._dense, ids, *labels = map(_Matrix, _companions(day))
+        self._dense, ids, *labels = map(_Matrix, companions(day))
         self._ids = [ids]
         if ids.path.suffix == ".npz":
             self._ids = [_Matrix(ids.path, f"{number}.npy") for number in range(len(IDS))]
