@@ -22,7 +22,7 @@ def main() -> None:
             "one": Contender(harness.TRAINER, plain, 2),
             "many": Contender(harness.TRAINER, accumulating, 2),
         }
-        one, many = harness.alternate(contenders, rounds=2).values()
+        one, many = harness.alternate(contenders, rounds=1).values()
         ratio = harness.median_step(many) / PASSES / harness.median_step(one)
         spreads = map(harness.step_with_spread, (one, many))
         harness.print_row(f"`{preset}`", *spreads, f"{ratio:.2f}x")

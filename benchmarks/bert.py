@@ -27,7 +27,7 @@ def main() -> None:
     }
     harness.print_host()
     harness.print_row("", "step, ms", "tokens/s", "peak, MiB", header=True)
-    for name, runs in harness.alternate(contenders, rounds=2).items():
+    for name, runs in harness.alternate(contenders, rounds=1).items():
         rate = f"{tokens / harness.median_step(runs):,.0f}"
         harness.print_row(name, harness.step_with_spread(runs), rate, harness.peak_mib(runs))
 

@@ -34,7 +34,7 @@ def main() -> None:
         inputs = tokens, torch.arange(tokens.shape[1]) < lengths[:, None], segments
         batches.append((inputs, {"labels": labels, "next_sentence_label": unrelated}))
 
-    log = PeerLog()
+    log = PeerLog(config.run_dir)
     for inputs, answers in batches:
         with torch.autocast("cpu", torch.bfloat16, enabled=config.train.precision == "bf16"):
             loss = model(*inputs, **answers).loss
@@ -43,7 +43,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         log.step(loss)
-    log.finish(config.run_dir)
+    log.finish()
 
 
 if __name__ == "__main__":

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import math
 import platform
 import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -37,36 +40,87 @@ class Run:
     plan: dict | None
 
 
-def run(contender: Contender) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
+class _Job:
+    """A contender under torchrun, which can be paused."""
+
+    def __init__(self, contender: Contender, folder: Path) -> None:
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         launch += [f"--nproc-per-node={contender.ranks}", "-m", contender.module]
         settings = [f"run_dir={folder}", f"cluster.threads_per_rank={contender.threads}"]
-        command = [*launch, *settings, "train.log_every=1", *contender.overrides]
-        started = time.time()
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-        return read_run(Path(folder), started)
+        self._command = [*launch, *settings, "train.log_every=1", *contender.overrides]
+        self._folder, self._errors = folder, folder.with_suffix(".errors")
+        self._resumed: list[float] = []
+        self._started = time.time()
+        with self._errors.open("w") as errors:
+            self.process = psutil.Popen(self._command, stdout=subprocess.DEVNULL, stderr=errors)
+
+    def advance(self, lines: float) -> None:
+        """Let it run until it has logged this many more lines, or has ended."""
+        log = self._folder / "metrics.jsonl"
+
+        def logged() -> int:
+            return log.read_bytes().count(b"\n") if log.exists() else 0
+
+        goal = logged() + lines
+        self._resumed.append(time.time())
+        self.signal(signal.SIGCONT)
+        while self.process.poll() is None and logged() < goal:
+            time.sleep(0.1)
+        self.signal(signal.SIGSTOP)
+        if self.process.poll():
+            sys.exit(f"{' '.join(self._command)} failed:\n{self._errors.read_text()}")
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (self.process, *self.process.children(recursive=True)):
+                process.send_signal(number)
+
+    def result(self) -> Run:
+        return read_run(self._folder, self._started, self._resumed)
 
 
-def read_run(folder: Path, started: float) -> Run:
+def read_run(folder: Path, started: float, resumed: Sequence[float] = ()) -> Run:
+    """Steps that were paused are left out."""
     lines, plan = read_metrics(folder), folder / "plan.json"
     timed = [line for line in lines if line["step"] >= WARM_UP_STEPS and "eval" not in line]
-    steps = [(b["time"] - a["time"]) / (b["step"] - a["step"]) for a, b in pairwise(timed)]
+    steps = [
+        (b["time"] - a["time"]) / (b["step"] - a["step"])
+        for a, b in pairwise(timed)
+        if not any(a["time"] < moment < b["time"] for moment in resumed)
+    ]
     summary = json.loads((folder / "summary.json").read_text())
     first = lines[0]["time"] - (lines[0]["step"] - 1) * statistics.median(steps or [0])
     start = first - started - summary.get("batch_building_seconds", 0)
     return Run(steps, start, summary, json.loads(plan.read_text()) if plan.exists() else None)
 
 
-def alternate(contenders: dict[str, Contender], rounds: int) -> dict[str, list[Run]]:
-    """Each contender in turn, `rounds` times, so that a slow spell of the host hits all alike."""
-    runs: dict[str, list[Run]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            runs[name].append(run(contender))
-    return runs
+def interleave(contenders: dict[str, Contender], lines: float) -> dict[str, Run]:
+    """The contenders take turns of this many logged steps, and are paused in between.
+
+    The host's speed drifts by tens of percent within a minute. This way all meet the same drift.
+    """
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        jobs = {}
+        for number, (name, contender) in enumerate(contenders.items()):
+            jobs[name] = _Job(contender, Path(folder, str(number)))
+            stack.callback(jobs[name].signal, signal.SIGKILL)
+            jobs[name].advance(1)
+        while running := [job for job in jobs.values() if job.process.poll() is None]:
+            for job in running:
+                job.advance(lines)
+        return {name: job.result() for name, job in jobs.items()}
+
+
+def run(contender: Contender) -> Run:
+    return interleave({"": contender}, math.inf)[""]
+
+
+def alternate(
+    contenders: dict[str, Contender], rounds: int, lines: int = 6
+) -> dict[str, list[Run]]:
+    """`interleave`, several times over."""
+    results = [interleave(contenders, lines) for _ in range(rounds)]
+    return {name: [each[name] for each in results] for name in contenders}
 
 
 def median_step(runs: list[Run]) -> float:

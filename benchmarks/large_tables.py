@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks import harness
 from benchmarks.harness import Contender
+from shardwright.conf.compose import load_config
 from shardwright.planner.sizes import MIB
 
 RANKS = 2
@@ -19,14 +20,15 @@ RANKS = 2
 
 @contextlib.contextmanager
 def without_page_cache(folder: str) -> Iterator[None]:
-    """Ten times a second, drops the clean pages of the files that our ranks have open there."""
+    """Five times a second, drops the clean pages of the files that our ranks have open there."""
     done = threading.Event()
 
     def drop() -> None:
-        while not done.wait(0.1):
+        while not done.wait(0.2):
             for rank in psutil.Process().children(recursive=True):
-                with contextlib.suppress(OSError):
-                    for link in os.scandir(f"/proc/{rank.pid}/fd"):
+                with contextlib.suppress(OSError, psutil.NoSuchProcess):
+                    paused = rank.status() == psutil.STATUS_STOPPED
+                    for link in () if paused else os.scandir(f"/proc/{rank.pid}/fd"):
                         if os.readlink(link).startswith(folder):
                             with open(link, "rb") as file:
                                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -47,19 +49,21 @@ def last_third(run: harness.Run) -> float:
 
 def on_disk(steps: int, folder: str) -> None:
     keys = ["+experiment=bench_kaggle", "model.dim=64", f"train.max_steps={steps}"]
-    memory = harness.run(Contender(harness.TRAINER, keys, RANKS))
-    tables = sum(
-        r["items"]["weights"] + r["items"]["optimizer_state"] for r in memory.plan["ranks"]
-    )
+    config = load_config(keys)
+    tables = sum(config.data.table_rows) * 4 * (config.model.dim + 1)
     budget = tables // 4 // RANKS
-    keys += [
-        f"cluster.memory_per_rank={budget}",
-        "cluster.disk_per_rank=8GiB",
-        f"cluster.disk_dir={folder}",
-    ]
-    runs = {"in memory": memory, "on disk": harness.run(Contender(harness.TRAINER, keys, RANKS))}
-    with without_page_cache(folder):
-        runs["on disk, page cache dropped"] = harness.run(Contender(harness.TRAINER, keys, RANKS))
+    spilled = [*keys, f"cluster.memory_per_rank={budget}", "cluster.disk_per_rank=8GiB"]
+    overrides = {
+        "in memory": keys,
+        "on disk": [*spilled, f"cluster.disk_dir={folder}/cached"],
+        "on disk, page cache dropped": [*spilled, f"cluster.disk_dir={folder}/cold"],
+    }
+    with without_page_cache(f"{folder}/cold"):
+        contenders = {
+            name: Contender(harness.TRAINER, own, RANKS) for name, own in overrides.items()
+        }
+        runs = harness.interleave(contenders, lines=50)
+    memory = runs["in memory"]
     print(f"Tables of {tables / MIB:,.0f} MiB, and {budget / MIB:,.0f} MiB allowed for a rank\n")
     harness.print_row("tables", "step, ms", "rate", "peak, MiB", "hits", "expected", header=True)
     for name, run in runs.items():
@@ -81,7 +85,7 @@ def dynamic() -> None:
             ids: Contender(harness.TRAINER, [*keys, f"data.ids={ids}"], 2)
             for ids in ("identity", "dynamic")
         }
-        fixed, keyed = harness.alternate(contenders, rounds=2).values()
+        fixed, keyed = harness.alternate(contenders, rounds=1).values()
         rate = harness.median_step(fixed) / harness.median_step(keyed)
         harness.print_row(
             f"`{preset}`", *map(harness.step_with_spread, (fixed, keyed)), f"{rate:.0%}"
@@ -90,7 +94,7 @@ def dynamic() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=900, help="enough to fill the caches")
+    parser.add_argument("--steps", type=int, default=1500, help="enough to fill the caches")
     parser.add_argument("--only", choices=["disk", "dynamic"])
     arguments = parser.parse_args()
     harness.print_host()

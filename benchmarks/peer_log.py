@@ -12,25 +12,26 @@ from shardwright.trainer.process import peak_rss_bytes
 
 
 class PeerLog:
-    def __init__(self, every: int = 1, batch_building_seconds: float = 0) -> None:
-        self._lines: list[str] = []
-        self._every, self._steps, self._building = every, 0, batch_building_seconds
+    def __init__(self, run_dir: str, every: int = 1, batch_building_seconds: float = 0) -> None:
+        self._folder, self._every, self._building = Path(run_dir), every, batch_building_seconds
+        self._folder.mkdir(exist_ok=True)
+        self._steps = 0
 
     def step(self, loss: torch.Tensor) -> None:
         self._steps += 1
-        if self._steps % self._every == 0:
+        if self._steps % self._every == 0 and dist.get_rank() == 0:
             record = {"step": self._steps, "loss": loss.item(), "time": time.time()}
-            self._lines.append(json.dumps(record) + "\n")
+            with (self._folder / "metrics.jsonl").open("a") as file:
+                file.write(json.dumps(record) + "\n")
 
-    def finish(self, run_dir: str) -> None:
+    def finish(self) -> None:
         peaks = [torch.zeros(1, dtype=torch.int64) for _ in range(dist.get_world_size())]
         dist.all_gather(peaks, torch.tensor([peak_rss_bytes()]))
         if dist.get_rank() == 0:
-            Path(run_dir, "metrics.jsonl").write_text("".join(self._lines))
-            Path(run_dir, "summary.json").write_text(
-                json.dumps(
-                    {"peak_rss_bytes": [*map(int, peaks)], "batch_building_seconds": self._building}
-                )
-            )
+            summary = {
+                "peak_rss_bytes": [*map(int, peaks)],
+                "batch_building_seconds": self._building,
+            }
+            (self._folder / "summary.json").write_text(json.dumps(summary))
         dist.barrier()
         os._exit(0)  # gloo can deadlock as it is torn down

@@ -48,7 +48,7 @@ def torchrec_seconds(path: Path) -> float:
 
 def compare_training(path: Path) -> None:
     """By the mean step, since blocks are read in few of the steps."""
-    keys = ["+experiment=bench_kaggle", "data=criteo", f"data.path={path}", "train.max_steps=200"]
+    keys = ["+experiment=bench_kaggle", "data=criteo", f"data.path={path}", "train.max_steps=600"]
     keys += [f"data.cache_dir={path.parent}/cache", "data.eval_fraction=0"]
     contenders = {
         "files": Contender(harness.TRAINER, keys, 2),
@@ -56,7 +56,7 @@ def compare_training(path: Path) -> None:
     }
     files, memory = (
         statistics.median(statistics.mean(run.step_seconds) for run in runs)
-        for runs in harness.alternate(contenders, rounds=3).values()
+        for runs in harness.alternate(contenders, rounds=1, lines=20).values()
     )
     print(
         f"\nA step takes {files * 1e3:.1f} ms from prepared files, and {memory * 1e3:.1f} ms on "

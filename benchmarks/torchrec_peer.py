@@ -51,7 +51,7 @@ def main() -> None:
             (labels, numeric, torchrec.KeyedJaggedTensor(names, ids, lengths=lengths.view(-1)))
         )
 
-    log = PeerLog(config.train.log_every, time.perf_counter() - started)
+    log = PeerLog(config.run_dir, config.train.log_every, time.perf_counter() - started)
     for labels, numeric, ids in batches:
         with torch.autocast("cpu", torch.bfloat16, enabled=config.train.precision == "bf16"):
             logits = model(numeric, ids).squeeze(1).float()
@@ -60,7 +60,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         log.step(loss)
-    log.finish(config.run_dir)
+    log.finish()
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ PEER = "benchmarks.torchrec_peer"
 
 # Steps, and how many are timed together: small batches are built several steps at a time.
 PRESETS = {
-    "bench_kaggle": (60, 1),
-    "bench_small_batch": (480, 16),
-    "bench_terabyte": (20, 1),
-    "bench_multihot": (30, 1),
+    "bench_kaggle": (100, 1),
+    "bench_small_batch": (960, 16),
+    "bench_terabyte": (35, 1),
+    "bench_multihot": (45, 1),
 }
 DCNV2 = [
     "+experiment=mlperf_dlrm_dcnv2",
@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--presets", nargs="*", default=list(PRESETS), choices=list(PRESETS))
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--peer-steps", type=int, help="fewer, where TorchRec is very slow")
     arguments = parser.parse_args()
     harness.print_host()

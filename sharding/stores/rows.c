@@ -7,6 +7,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+// Linux caches a long write in one large block, which then makes each small write to it slow.
+#define PIECE 32768
+
 int usable(void) { return 1; }
 
 // How many records from `first` on are neighbours in the file.
@@ -18,7 +21,8 @@ static int64_t run_length(const int64_t *rows, int64_t first, int64_t count) {
 
 static int move(int file, char *data, int64_t bytes, int64_t offset, int64_t writing) {
   while (bytes) {
-    ssize_t moved = writing ? pwrite(file, data, bytes, offset) : pread(file, data, bytes, offset);
+    ssize_t moved = writing ? pwrite(file, data, bytes < PIECE ? bytes : PIECE, offset)
+                            : pread(file, data, bytes, offset);
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) return moved ? errno : EIO;
     data += moved, bytes -= moved, offset += moved;
