@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)/shardwright train cluster.world_size=2 train.eval_every=200
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

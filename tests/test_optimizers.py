@@ -14,6 +14,7 @@ import shardwright as sw
 from shardwright.sharding import gradient
 from shardwright.sharding.optim import rules
 from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.table import Shard
 from tests import reference
 from tests.scenario import KINDS, Model, Scenario, Table, check, compare
 from tests.test_equivalence import tilings
@@ -136,8 +137,8 @@ def test_lazy_weight_decay_and_lambs_norm_touch_only_the_rows_looked_up(monkeypa
     assert table.weight.whole()[2:5, 0].tolist() == [1, 0.75, 1]
 
     table = sw.shard(nn.Embedding(100, 2), optimizer=sw.TableOptimizer("lamb", lr=0.1))
-    measured, measure = [], rules._squared_norm
-    monkeypatch.setattr(rules, "_squared_norm", lambda x: (measured.append(len(x)), measure(x))[1])
+    measured, measure = [], Shard.squared_norm
+    monkeypatch.setattr(Shard, "squared_norm", lambda s: (measured.append(s.height), measure(s))[1])
     for _ in range(4):
         table(torch.tensor([3, 4])).sum().backward()
         sw.get_fused_optimizers(table).step()

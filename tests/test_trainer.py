@@ -1,5 +1,7 @@
 """The trainer on 1 to 4 ranks, against a plain loop over the unsharded model."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -144,6 +146,19 @@ def test_a_weight_counts_like_copies_of_the_row(tmp_path):
     )
     assert weighted[0] == pytest.approx(copies[0], abs=1e-5)
     assert weighted[2] | {"rows": 36} == pytest.approx(copies[2], abs=1e-5)
+
+
+def test_a_trace_has_the_phases_by_name(pool, tmp_path):
+    from tests.test_resume import run  # which imports this module
+
+    pool.run(2, run, [*SMALL, "train.max_steps=8", "watch.trace_steps=2", f"run_dir={tmp_path}"])
+    names = [
+        event["name"]
+        for event in json.loads((tmp_path / "trace_1.json").read_text())["traceEvents"]
+    ]
+    assert [
+        names.count(phase) for phase in ("data", "forward", "backward", "reduction", "optimizer")
+    ] == [2] * 5
 
 
 def test_evaluation_of_one_class_says_so(tmp_path):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright.sharding.dense import dense_parameters
 from shardwright.sharding.ranks import Ranks
 
 
@@ -18,9 +17,9 @@ class Averaging:
     there is nothing to wait for, and summing them all at the end is quicker.
     """
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], ranks: Ranks) -> None:
         self.model, self._ranks = model, ranks
-        self._parameters = [each for each in dense_parameters(model) if each.requires_grad]
+        self._parameters = [each for each in parameters if each.requires_grad]
         if ranks.mailboxes:
             sizes = [parameter.numel() * (ranks.size > 2) for parameter in self._parameters]
             self._flat = self._parameters[0].new_zeros(sum(sizes))

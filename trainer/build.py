@@ -43,9 +43,9 @@ def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> t
     _convert(model, config.train, ranks.device)
     tables = _shard(model, config, plan, ranks)
     task.initialise(model)
-    averaging = Averaging(model, ranks)
     taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
-    groups = task.parameter_groups([p for p in dense_parameters(model) if id(p) not in taken])
+    dense = [p for p in dense_parameters(model) if id(p) not in taken]
+    averaging, groups = Averaging(model, dense, ranks), task.parameter_groups(dense)
     optimizer = CombinedOptimizer([*tables, optimizers.dense_optimizer(config.optim.dense, groups)])
     train = config.train
     order = Order(setup.train_rows, train.batch_size, config.seed, train.shuffle, setup.by_blocks)
