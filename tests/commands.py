@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.forks import script
+
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -18,7 +20,7 @@ def call(*command, cwd=None, env=None, ok=True, timeout=300):
 
 
 def shardwright(*arguments, **options):
-    return call(BIN / "shardwright", *arguments, **options)
+    return script(BIN / "shardwright", *arguments, **options)
 
 
 def torchrun(ranks, *arguments, target=("-m", "shardwright.launch.train"), **options):

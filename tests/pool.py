@@ -1,6 +1,5 @@
 """Four long-lived worker processes, which form a process group of whatever size a test asks for."""
 
-import multiprocessing
 import os
 import pickle
 import tempfile
@@ -9,6 +8,8 @@ import traceback
 import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
+
+from tests.forks import CONTEXT
 
 TIMEOUT = 120
 
@@ -49,10 +50,9 @@ class Pool:
 
     def run(self, size, function, *args, shared_memory=True):
         """Each rank's result of `function(rank, size, *args)`, on gloo alone or not."""
-        context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import socket
 import subprocess
 import sys
 
@@ -78,7 +77,7 @@ def test_plan_never_imports_torch():
 
 @pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job", "train.batch_size=77"]])
 def test_rank_zero_alone_prints(flags, tmp_path):
-    shown = torchrun(2, *flags, cwd=tmp_path).stdout
+    shown = shardwright("train", *flags, ranks=2, cwd=tmp_path).stdout
     assert shown.count("batch_size: 77" if flags[1:] else "batch_size: 256") == 1
     assert not list(tmp_path.iterdir())
 
@@ -93,31 +92,14 @@ def test_rank_zero_alone_prints(flags, tmp_path):
     ],
 )
 def test_every_rank_exits_after_one_message(overrides, cause, tmp_path):
-    """Started by hand, so that no torchrun ends the ranks for us."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "shardwright.launch.train", *overrides],
-            env=os.environ | place | {"RANK": str(rank), "WORLD_SIZE": "2"},
-            cwd=tmp_path,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        errors = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [1, 1]
+    done = shardwright("train", *overrides, ranks=2, cwd=tmp_path, ok=False)
+    assert done.returncode == 1
+    errors = done.stderr
     assert errors.count("error: ") == 1 and cause in errors and "Traceback" not in errors
 
 
 def test_a_failure_of_one_rank_is_reported_once():
-    done = shardwright("train", "cluster.world_size=2", "run_dir=/proc/no", ok=False)
+    done = call(BIN / "shardwright", "train", "cluster.world_size=2", "run_dir=/proc/no", ok=False)
     assert done.stderr.startswith("error: run_dir: cannot write") and done.stderr.count("\n") == 1
 
 

@@ -1,18 +1,14 @@
 """The manual: its commands run, its links lead somewhere, and its config reference is current."""
 
-import multiprocessing
-import os
 import random
 import re
 import shlex
-import sys
 
 import pytest
 
 from benchmarks.criteo_text import write_criteo
-from shardwright.launch import cli
 from tests import test_bert
-from tests.commands import BIN, ROOT, call
+from tests.commands import BIN, ROOT, call, shardwright
 
 corpus = test_bert.corpus
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,13 +21,6 @@ def commands(page):
     return [
         shlex.split(line, comments=True) for line in lines if not line.startswith(TESTED_ELSEWHERE)
     ]
-
-
-def main(words, folder, environment):
-    os.chdir(folder)
-    os.environ.update(environment)
-    sys.argv = words
-    sys.exit(cli.main())
 
 
 @pytest.fixture(scope="module")
@@ -54,22 +43,17 @@ def folder(tmp_path_factory, corpus):
 
 
 def test_every_command_runs(folder):
-    """Each in a fork that has torch loaded, and a run for three steps: both to save time."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "shardwright.trainer.run", __name__])
+    """To save time, runs take three steps, and their ranks are forks as well."""
     pages = sorted(PAGES, key=lambda page: page.name != "quick-start.md")
     for number, words in enumerate(words for page in pages for words in commands(page)):
         if "train" in words or "shardwright.launch.train" in words:
             words += ["train.max_steps=3"]
             words += [f"run_dir=runs/{number}"] * (not any("run_dir" in word for word in words))
-        if words[0] != "shardwright":
+        if words[0] == "shardwright":
+            ranks = 2 if words[1] != "plan" and "cluster.world_size=2" in words else None
+            shardwright(*words[1:], ranks=ranks, cwd=folder)
+        else:
             call(BIN / words[0], *words[1:], cwd=folder)
-            continue
-        process = context.Process(target=main, args=(words, folder, dict(os.environ)))
-        process.start()
-        process.join(200)
-        process.kill()
-        assert process.exitcode == 0, shlex.join(words)
     assert number > 15 and len((folder / "scores.csv").read_text().splitlines()) == 601
 
 

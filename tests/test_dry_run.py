@@ -12,7 +12,7 @@ from shardwright.launch import plan as plan_command
 from shardwright.planner.hardware import load_hardware, presets
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.build import build_trainer
-from tests.commands import shardwright, summary
+from tests.commands import BIN, call, summary
 from tests.scenario import KINDS
 from tests.test_trainer import CPU, SMALL
 
@@ -52,12 +52,13 @@ def test_what_is_planned_for_adam_is_held():
 
 
 def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
-    shardwright("calibrate", "cluster.world_size=2", cwd=tmp_path)
+    command = BIN / "shardwright"  # not a fork, which would not count all that it has loaded
+    call(command, "calibrate", "cluster.world_size=2", cwd=tmp_path)
     hardware = load_hardware(str(tmp_path / "hardware.json"))
     assert hardware.source.startswith("measured on 2 cpu ranks")
     overrides = ["+experiment=bench_kaggle", "data.max_table_rows=1000000", "train.max_steps=3"]
     cluster = ["cluster.world_size=2", "cluster.hardware=hardware.json"]
-    done = shardwright("train", *overrides, *cluster, "run_dir=run", cwd=tmp_path)
+    done = call(command, "train", *overrides, *cluster, "run_dir=run", cwd=tmp_path)
     result = summary(tmp_path / "run")
     assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
     assert done.stdout.count("estimated") == 2

@@ -1,8 +1,7 @@
-import sys
-
 import pytest
 
-from tests.commands import ROOT, call, torchrun
+from tests.commands import ROOT
+from tests.forks import script
 
 
 def losses(done):
@@ -11,12 +10,12 @@ def losses(done):
 
 def test_two_tower_learns_the_same_when_sharded(shared):
     arguments = ROOT / "examples/two_tower.py", shared / "data/movielens/ratings.csv"
-    plain = losses(call(sys.executable, *arguments))
-    assert losses(torchrun(2, target=arguments)) == pytest.approx(plain, abs=1e-3)
+    plain = losses(script(*arguments))
+    assert losses(script(*arguments, ranks=2)) == pytest.approx(plain, abs=1e-3)
     assert plain[-1] < 0.62
 
 
 @pytest.mark.parametrize("name", ["torchrec_dlrm", "several_optimizers"])
 def test_example_learns(name):
-    first, _, last = losses(torchrun(2, target=[ROOT / f"examples/{name}.py"]))
+    first, _, last = losses(script(ROOT / f"examples/{name}.py", ranks=2))
     assert last < first / 5

@@ -115,7 +115,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
         pytest.skip("needs the right to mount a small file system")
     try:  # a checkpoint takes 19 MB
         command = ["train", "train.max_steps=6", "checkpoint.every_steps=3", f"run_dir={tmp_path}"]
-        done = shardwright(*command, "cluster.world_size=2", ok=False)
+        done = shardwright(*command, ranks=2, ok=False)
         assert done.stderr.count("\n") == 1 and "No space left on device" in done.stderr
         assert os.listdir(tmp_path / "checkpoints") == ["step_00000003"]
         call("mount", "-o", "remount,size=60m", tmp_path)

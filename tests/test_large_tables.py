@@ -4,7 +4,6 @@ import csv
 import os
 import signal
 import subprocess
-import sys
 from collections import OrderedDict
 
 import numpy as np
@@ -25,6 +24,7 @@ from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.shipping import standalone
 from shardwright.trainer.shipping.export import export
 from tests.commands import call, metrics, shardwright, summary
+from tests.forks import script
 from tests.reference import assert_same_state
 from tests.test_resume import run
 from tests.test_shipping import COLUMNS, predicted, write_rows
@@ -140,7 +140,8 @@ train.main(sys.argv[2:])
 def test_a_kill_during_write_back_loses_nothing(pool, tmp_path):
     keys = [*ON_DISK, f"run_dir={tmp_path}/killed", f"cluster.disk_dir={tmp_path}/disk"]
     once = tmp_path / "killed/checkpoints/step_00000004"
-    done = call(sys.executable, "-c", DIES_WHILE_WRITING, once, *keys, ok=False)
+    (tmp_path / "dying.py").write_text(DIES_WHILE_WRITING)
+    done = script(tmp_path / "dying.py", once, *keys, ok=False)
     assert done.returncode == -signal.SIGKILL and not os.listdir(tmp_path / "disk")
     pool.run(1, run, keys)
     in_memory = [*ON_DISK[:-2], f"run_dir={tmp_path}/memory"]

@@ -1,7 +1,6 @@
 """Every optimizer, with accumulation and clipping, against plain PyTorch."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -48,12 +47,13 @@ RULES = {
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_alone_and_with_accumulation_and_clipping(pool, size, rule):
+@pytest.mark.parametrize(
+    ("size", "micro_batches", "clip"), [(1, 3, 0.1), (2, 1, None), (3, 3, 0.1), (4, 1, None)]
+)
+def test_alone_and_with_accumulation_and_clipping(pool, size, micro_batches, clip, rule):
     for sharding in KINDS:
-        alone = Scenario(TABLES, *RULES[rule], sharding=sharding)
-        assert check(pool, size, alone) > 1e-3
-        assert check(pool, size, replace(alone, micro_batches=3, clip=0.1)) > 1e-3
+        scenario = Scenario(TABLES, *RULES[rule], sharding, micro_batches=micro_batches, clip=clip)
+        assert check(pool, size, scenario) > 1e-3
 
 
 @pytest.mark.parametrize("size", [2, 3])

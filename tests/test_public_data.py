@@ -17,7 +17,7 @@ from shardwright.conf.compose import load_config
 from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.planning import describe_cluster, plan_for
-from tests.commands import BIN, metrics, shardwright, summary, torchrun
+from tests.commands import BIN, metrics, shardwright, summary
 from tests.preparing import all_rows, prepare
 from tests.test_resume import run
 
@@ -130,8 +130,7 @@ def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
     written = witness.stat().st_mtime_ns
     assert "135,000 rows to train on" in shardwright(*command[1:]).stdout
     assert witness.stat().st_mtime_ns == written  # the piece was not parsed again
-    target = ("-m", "shardwright.launch.prepare")
-    shared = torchrun(2, *keys, f"data.cache_dir={tmp_path}/shared", target=target)
+    shared = shardwright("prepare", *keys, f"data.cache_dir={tmp_path}/shared", ranks=2)
     assert shared.stdout.count("rows to train on") == 1
     (resumed,), (whole,) = (list((tmp_path / name).iterdir()) for name in ("killed", "shared"))
     assert (resumed / "digest").read_text() == (whole / "digest").read_text()

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.trainer.process import peak_rss_bytes
-from tests.commands import torchrun
+from tests.forks import script
 from tests.reference import assert_same_state
 from tests.scenario import KINDS
 
@@ -207,7 +207,7 @@ def test_misuse_is_refused(misuse, message):
 
 
 def test_no_rank_holds_much_more_than_its_part():
-    torchrun(4, target=("-m", __name__))
+    script(__file__, ranks=4)
 
 
 if __name__ == "__main__":  # fresh processes, for an honest peak: a 2 GB table on 4 ranks

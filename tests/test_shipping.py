@@ -88,7 +88,7 @@ def test_predictions_are_in_input_order_on_any_number_of_ranks(pool, trained):
     )
     assert predicted(pool, 3, folder, "unlabelled.csv") == pytest.approx(alone, abs=1e-6)
     given = [f"run_dir={folder}/run", f"data.path={folder}/rows.csv", "output=json"]
-    result = json.loads(shardwright("evaluate", *given, "cluster.world_size=2").stdout)
+    result = json.loads(shardwright("evaluate", *given, ranks=2).stdout)
     assert result["rows"] == 1001 and result["auc"] == pytest.approx(
         roc_auc_score(labels, alone), abs=1e-4
     )
