@@ -143,6 +143,11 @@ class DenseModel:
     flops: float = 0  # a sample, forward and backward
 
 
+# What a process holds of torch's larger packages, once it has used them. Measured.
+CHECKPOINTING_BYTES = 50_000_000  # torch.distributed.checkpoint
+COMPILER_BYTES = 72_000_000  # torch._dynamo, which any torch.optim class loads; with the above
+
+
 @dataclass(frozen=True)
 class Job:
     """Tables, dense model and batch."""

@@ -139,5 +139,5 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         "dense_model": int(job.dense.parameters * (job.dense.bytes_per_parameter + bucket)),
         "activations": int(samples * (job.dense.activation_bytes + 8 * outputs) + holes),
         "data": job.data_bytes + int(8 * samples * ids),
-        "runtime": cluster.hardware.runtime_bytes + job.library_bytes,
+        "runtime": cluster.hardware.runtime_bytes + job.library_bytes * on_heap,
     }

@@ -15,6 +15,7 @@ from shardwright.planner.documents import validated
 from shardwright.planner.errors import ShardwrightError
 from shardwright.planner.hardware import load_hardware
 from shardwright.planner.job import (
+    COMPILER_BYTES,
     MAX_RANKS,
     SAMPLES_PER_RANK,
     DenseModel,
@@ -107,7 +108,8 @@ def describe_job(
         for table in tables
     )
     dense = sum(p.numel() for p in model.parameters()) - sum(t.weight.numel() for t in tables)
-    return Job(specs, batch_size or SAMPLES_PER_RANK * world_size, dense=DenseModel(dense))
+    samples = batch_size or SAMPLES_PER_RANK * world_size
+    return Job(specs, samples, dense=DenseModel(dense), library_bytes=COMPILER_BYTES)
 
 
 def detect_cluster(ranks: Ranks) -> Cluster:

@@ -1,5 +1,6 @@
 """Every private PyTorch API that we use. tests/test_libraries.py fails when one changes."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -72,3 +73,15 @@ def will_run(node: Any) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """Whether this is the wrapper that torch.compile puts around a module."""
     return "_orig_mod" in module._modules
+
+
+def never_compiled(kind: type[torch.optim.Optimizer]) -> Any:
+    """`kind` without its guards for torch.compile, whose first use spends seconds on imports."""
+    guarded = "add_param_group", "zero_grad", "state_dict", "load_state_dict"
+    methods = {
+        name: inspect.unwrap(getattr(torch.optim.Optimizer, name))
+        for name in guarded
+        if getattr(kind, name) is getattr(torch.optim.Optimizer, name)
+    }
+    methods["step"] = torch.no_grad()(inspect.unwrap(kind.step))
+    return type(kind.__name__, (kind,), methods)

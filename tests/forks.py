@@ -13,6 +13,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "shardwright.trainer.run",
+        "shardwright.sharding.checkpoint.saving",
         "torch._dynamo",
         "torchrec",
         "transformers.models.bert.modeling_bert",

@@ -75,6 +75,15 @@ def test_plan_never_imports_torch():
     assert "cat_7" in shown and "optimizer" in shown
 
 
+def test_training_loads_no_more_of_torch_than_the_dry_run_counts(tmp_path):
+    script = (
+        "import sys; from shardwright.launch import train; assert not train.main(sys.argv[1:]);"
+        "assert not {'torch._dynamo', 'torch.distributed.checkpoint'} & set(sys.modules)"
+    )
+    keys = ["train.max_steps=2", "data.eval_fraction=0.001", "checkpoint.keep=0"]
+    call(sys.executable, "-c", script, *keys, cwd=tmp_path)
+
+
 @pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job", "train.batch_size=77"]])
 def test_rank_zero_alone_prints(flags, tmp_path):
     shown = shardwright("train", *flags, ranks=2, cwd=tmp_path).stdout

@@ -108,3 +108,18 @@ def test_first_values_are_the_same_without_compiled_code(dim, monkeypatch):
     quick = draw()
     monkeypatch.setattr(compiled, "load", lambda module: None)
     assert torch.equal(quick, draw())
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
+def test_an_optimizer_is_the_same_without_its_guards(name):
+    kind, results = getattr(torch.optim, name), []
+    for each in (kind, private.never_compiled(kind)):
+        weight = torch.nn.Parameter(torch.arange(4.0))
+        optimizer = each([weight], lr=0.1, weight_decay=0.1)
+        for _ in range(3):
+            weight.square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.load_state_dict(optimizer.state_dict())
+        results.append(weight.tolist())
+    assert results[0] == results[1] != [0, 1, 2, 3]

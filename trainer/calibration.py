@@ -84,7 +84,8 @@ def _seconds(ranks: Ranks, work: Callable[[], object]) -> float:
 
 def _runtime_bytes(ranks: Ranks) -> int:
     """The peak of a tiny training run, less what the plan puts down to the model."""
-    trainer, plan = build_trainer(load_config(["data.max_table_rows=100"]), ranks)
+    config = load_config(["data.max_table_rows=100", "checkpoint.keep=0"])
+    trainer, plan = build_trainer(config, ranks)
     for step in range(1, 4):
         trainer.step(step)
     own = plan.ranks[ranks.rank]

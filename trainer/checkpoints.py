@@ -5,18 +5,19 @@ import shutil
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
 from shardwright.planner.errors import ShardwrightError
-from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.checkpoint.manifest import DAMAGED
-from shardwright.sharding.checkpoint.saving import Saving
 from shardwright.trainer import identity
 from shardwright.trainer.loop import Trainer
 from shardwright.trainer.saved_runs import run_facts, saved_steps, step_folder
 from shardwright.trainer.setup import Setup
+
+if TYPE_CHECKING:  # loaded on first use, since torch.distributed.checkpoint takes a second
+    from shardwright.sharding.checkpoint.saving import Saving
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Checkpoints:
         return None
 
     def _load(self, path: Path) -> Position:
+        from shardwright.sharding.checkpoint.loading import load
+
         with self._ranks.failing_together():
             facts = run_facts(path)
             identity.check_same_run(path, self._config, self._setup, self._run)
@@ -91,6 +94,8 @@ class Checkpoints:
     def save(self, position: Position) -> None:
         if not self._config.checkpoint.keep or position.step == self._last_step:
             return
+        from shardwright.sharding.checkpoint.saving import Saving
+
         self.finish()
         trainer, background = self._trainer, self._config.checkpoint.background
         facts = {

@@ -8,6 +8,7 @@ import torch
 
 from shardwright.conf.schema import DenseOptimizer, Schedule
 from shardwright.planner.errors import ShardwrightError
+from shardwright.sharding import private
 from shardwright.sharding.optim.lamb import Lamb
 from shardwright.sharding.optim.split_master import SplitMaster
 from shardwright.trainer.setup import given_settings
@@ -23,7 +24,7 @@ _CLASSES: dict[str, Any] = {
 
 def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     settings = given_settings(config)
-    kind = _CLASSES[settings.pop("name")]
+    kind = private.never_compiled(_CLASSES[settings.pop("name")])
     accepted = inspect.signature(kind).parameters
     for key in settings.keys() - accepted.keys():
         raise ShardwrightError(f"optim.dense.{key} does not apply to {config.name}")

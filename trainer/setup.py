@@ -8,7 +8,14 @@ from typing import Any
 from shardwright.conf.schema import Config, OptimizerSettings, TableException
 from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import DenseModel, Job, TableSpec, allowed_kinds
+from shardwright.planner.job import (
+    CHECKPOINTING_BYTES,
+    COMPILER_BYTES,
+    DenseModel,
+    Job,
+    TableSpec,
+    allowed_kinds,
+)
 from shardwright.planner.optimizer import TableOptimizer
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.data.files import assets_of
@@ -55,6 +62,12 @@ def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOpt
     return optimizers
 
 
+def _library_bytes(config: Config, setup: Setup) -> int:
+    if setup.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
+        return setup.library_bytes + COMPILER_BYTES
+    return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
+
+
 def _activation_share(config: Config) -> float:
     """Of the fp32 size. Where a narrow type is emulated, rounded fp32 copies are kept as well."""
     precision = config.train.precision
@@ -95,7 +108,7 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
             bucket_bytes=gradient,
         ),
         data_bytes=setup.data_bytes if on_cpu else 0,
-        library_bytes=setup.library_bytes if on_cpu else 0,
+        library_bytes=_library_bytes(config, setup),
         fused_kernels=fused,
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES[train.exchange_precision],

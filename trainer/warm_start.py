@@ -10,7 +10,6 @@ from torch import nn
 
 from shardwright.conf.schema import CheckpointConfig
 from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.state import table_parameters
 from shardwright.sharding.table import Table
@@ -21,6 +20,8 @@ from shardwright.trainer.saved_runs import find_checkpoint
 def warm_start(config: CheckpointConfig, model: nn.Module, ranks: Ranks) -> None:
     """Collective."""
     if config.warm_start:
+        from shardwright.sharding.checkpoint.loading import load  # slow to import
+
         load(find_checkpoint(config.warm_start, "checkpoint.warm_start"), {"model": model}, ranks)
     tables = {p.table.name: p.table for p in table_parameters(model).values()}
     for name, file in config.tables.items():

@@ -1,6 +1,7 @@
 """`get_fused_optimizers`: all sharded tables of a model as one `torch.optim.Optimizer`."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(self, parameters: dict[str, TableParameter]) -> None:
         self._by_path = parameters
         self._tables = [parameter.table for parameter in parameters.values()]
-        super().__init__([{"params": [], "lr": 0.0}], {})  # a group for schedulers, if no other
+        # As __init__ would, without importing torch's compiler. Schedulers need at least one group.
+        groups = [{"params": [], "lr": 0.0}]
+        self.__setstate__({"defaults": {}, "state": defaultdict(dict), "param_groups": groups})
         for path, parameter in parameters.items():
             table = parameter.table
             table.group.update(params=[parameter], param_names=[path])
