@@ -143,7 +143,8 @@ def test_the_least_memory_gives_a_valid_plan_that_fits(tables, size, passes):
 
 def test_ranks_of_unequal_memory():
     plan = planned("+experiment=bench_kaggle", "cluster.memory_per_rank=[500MiB,700MiB,2300MiB]")
-    assert plan.ranks[0].peak_bytes <= 500 * 2**20 < 2000 * 2**20 < plan.ranks[2].peak_bytes
+    small, middle, large = (rank.peak_bytes / 2**20 for rank in plan.ranks)
+    assert small <= 500 < middle <= 700 and 500 + 700 < large <= 2300
 
 
 @pytest.mark.parametrize("name", planner_scale.CRITEO)
