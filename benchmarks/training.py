@@ -9,6 +9,7 @@ import torch
 from benchmarks import harness
 from benchmarks.harness import TRAINER, Contender
 from shardwright.conf.compose import load_config
+from shardwright.sharding import private
 from shardwright.trainer.data.synthetic import SyntheticClicks
 from shardwright.trainer.models.click_setup import linear_layers
 from shardwright.trainer.models.mlp import Mlp
@@ -32,7 +33,7 @@ DCNV2 = [
 ]
 
 
-def best_matmul_rate() -> float:
+def best_matmul_rate(precision: str) -> float:
     """FLOP/s of one core with the other idle, by the fastest of MKL, oneDNN and our own kernel."""
     torch.set_num_threads(1)
     layer, inputs = Mlp([1024, 1024]).requires_grad_(False), torch.randn(1024, 1024)
@@ -42,6 +43,11 @@ def best_matmul_rate() -> float:
         "oneDNN": lambda: torch.nn.functional.linear(*packed),
         "ours": lambda: layer(inputs),
     }
+    if precision == "bf16":  # the routes in fp32 stay, for a CPU on which they are faster
+        narrow = inputs.bfloat16()
+        routes["ours in bf16"] = torch.autocast("cpu", torch.bfloat16)(routes["ours"])
+        if private.cpu_multiplies(torch.bfloat16):
+            routes["oneDNN in bf16"] = lambda: torch.nn.functional.linear(narrow, narrow)
     times: dict[str, list[float]] = {name: [] for name in routes}
     for _ in range(20):
         for name, route in routes.items():
@@ -70,7 +76,8 @@ def main() -> None:
     parser.add_argument("--peer-steps", type=int, help="fewer, where TorchRec is very slow")
     arguments = parser.parse_args()
     harness.print_host()
-    rate, precision, results = best_matmul_rate(), f"train.precision={arguments.precision}", {}
+    rate, results = best_matmul_rate(arguments.precision), {}
+    precision = f"train.precision={arguments.precision}"
     titles = "our step, ms", "TorchRec's", "speed-up", "TorchRec's on 2 threads", "over its best"
     harness.print_row("preset", *titles, "step / matmuls", header=True)
     for preset in arguments.presets:

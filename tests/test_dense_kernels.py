@@ -3,13 +3,16 @@
 import copy
 import platform
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+import torch.nn.functional as F
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardwright.sharding import private
+from shardwright.trainer.models import native
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.mlp import Mlp
 
@@ -51,13 +54,53 @@ def test_layers_against_fp64(samples, widths, bias):
     torch.testing.assert_close(*results, atol=1e-6 * max(samples, *widths), rtol=1e-5)
 
 
-def test_nan_survives_the_relu():
-    result = Mlp([2, 9, 3])(torch.tensor([[float("nan"), 0.0], [1.0, 0.0]]))
+@pytest.fixture(params=[native.EMULATED_BF16, native.BF16], ids=["emulated", "instructions"])
+def bf16_route(request, monkeypatch):
+    if request.param == native.BF16:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+        if "amx_bf16" in flags or not {"avx512_bf16", "avx512_vbmi2"} <= flags:
+            pytest.skip("this CPU leaves bf16 to torch, or has no instructions for it")
+    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: request.param == native.BF16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert native.route_for(torch.ones(1)) == request.param
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_nan_survives_the_relu(narrow):
+    with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+        result = Mlp([2, 9, 3])(torch.tensor([[float("nan"), 0.0], [1.0, 0.0]]))
     assert result[0].isnan().all() and result[1].isfinite().all()
 
 
-def test_rounded_layers_are_those_of_autocast(monkeypatch):
-    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: False)
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(sizes, st.lists(sizes, min_size=2, max_size=4), st.sampled_from([-999, 0, 999]))
+def test_bf16_layers_bit_for_bit(bf16_route, samples, widths, shift):
+    """Sums of whole numbers are exact in any order, which leaves only the rounding to bf16."""
+
+    def whole(*shape):
+        return torch.randint(-1, 2, shape).float()
+
+    def rounded(values):
+        values = values.bfloat16().double()
+        values.register_hook(lambda gradient: gradient.bfloat16().double())
+        return values
+
+    torch.manual_seed(0)
+    module = Mlp(widths)
+    module.load_state_dict({name: whole(*p.shape) for name, p in module.named_parameters()})
+    module[-1].bias.data += shift
+    inputs, gradient = whole(samples, widths[0]).requires_grad_(), whole(samples, widths[-1])
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = module(inputs)
+    exact = inputs
+    for layer in module:
+        exact = rounded(F.linear(*map(rounded, (exact, layer.weight, layer.bias)))).relu()
+    leaves = [inputs, *module.parameters()]
+    results = [[x, *torch.autograd.grad(x, leaves, gradient)] for x in (ours, exact.float())]
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_rounded_layers_are_those_of_autocast(bf16_route):
     results = []
     for compiled in (True, False):
         torch.manual_seed(0)

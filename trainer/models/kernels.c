@@ -305,6 +305,11 @@ static inline void small_product(const float *a, int64_t a_row, const float *b, 
   UNROLLED for (int v = 0; v < 8; v++) _mm256_store_ps(c + v / 2 * width + v % 2 * 8, sum[v]);
 }
 
+// The next sample's vectors are asked for in parts, while this one's are multiplied.
+static inline void prefetch(const float *values, int64_t count) {
+  for (int64_t j = 0; j < count; j += 16) __builtin_prefetch(values + j, 0, 2);
+}
+
 // Without `gradient`, fills `output`. With the output's gradient, fills `to_dense` and `to_pooled`.
 int interact(const float *dense, const float *pooled, int64_t samples, int64_t count, int64_t dim,
              float *output, const float *gradient, float *to_dense, float *to_pooled,
@@ -323,8 +328,10 @@ int interact(const float *dense, const float *pooled, int64_t samples, int64_t c
     if (!gradient) {
       pack((View){vectors, 1, wide}, 0, 0, wide, side, other, side);
       for (int64_t i = 0; i < count - 1; i += 4)
-        for (int64_t j = i / 16 * 16; j < count; j += 16)
+        for (int64_t j = i / 16 * 16; j < count; j += 16) {
+          if (j <= i) prefetch(pooled + (s + 1) * rest + i * dim, 4 * dim);
           small_product(vectors + i * wide, wide, other + j, square + i * side + j, side, dim);
+        }
       float *out = memcpy(output + s * outputs, vectors, dim * 4);
       out += dim;
       for (int64_t i = 1; i < count; out += count - i, i++)
@@ -335,8 +342,11 @@ int interact(const float *dense, const float *pooled, int64_t samples, int64_t c
     for (int64_t i = 0; i < count; i++)
       for (int64_t j = i + 1; j < count; j++) square[i * side + j] = square[j * side + i] = *pair++;
     for (int64_t i = 0; i < count; i += 4)
-      for (int64_t j = 0; j < dim; j += 16)
+      for (int64_t j = 0; j < dim; j += 16) {
+        prefetch(pooled + (s + 1) * rest + i * dim + 4 * j, 64);
+        prefetch(to_pooled + s * rest + i * dim + 4 * j, 64);
         small_product(square + i * side, side, vectors + j, other + i * wide + j, wide, count);
+      }
     for (int64_t j = 0; j < dim; j++) to_dense[s * dim + j] = other[j] + gradient[s * outputs + j];
     pack((View){other, wide, 1}, 1, 0, count - 1, dim, to_pooled + s * rest, dim);
   }

@@ -20,13 +20,10 @@ class Mlp(nn.ModuleList):
         self._compiled = compiled and len(widths) > 1
 
     def forward(self, values: Tensor) -> Tensor:
-        narrow = torch.is_autocast_enabled("cpu")
-        emulated = narrow and torch.get_autocast_dtype("cpu") == torch.bfloat16
-        emulated = emulated and not private.cpu_multiplies(torch.bfloat16)
-        if self._compiled and native.serves(values) and emulated == narrow:
+        if self._compiled and (route := native.route_for(values)):
             parameters = (p for layer in self for p in (layer.weight, layer.bias))
             with private.no_torch_functions():
-                output: Tensor = _Layers.apply(emulated, values.contiguous(), *parameters)
+                output: Tensor = _Layers.apply(route, values.contiguous(), *parameters)
             return output
         for layer in self:
             values = layer(values).relu_()
@@ -35,9 +32,9 @@ class Mlp(nn.ModuleList):
 
 class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rounded: bool, values: Tensor, *parameters: Tensor) -> Tensor:
-        output, hidden = native.mlp(values, parameters, rounded)
-        ctx.rounded = rounded
+    def forward(ctx: Any, route: native.Route, values: Tensor, *parameters: Tensor) -> Tensor:
+        output, hidden = native.mlp(values, parameters, route)
+        ctx.route = route
         ctx.save_for_backward(values, output, hidden, *parameters)
         return output
 
@@ -47,6 +44,6 @@ class _Layers(torch.autograd.Function):
         values, output, hidden, *parameters = ctx.saved_tensors
         of_values = torch.empty_like(values) if ctx.needs_input_grad[1] else None
         rest = native.mlp_backward(
-            values, parameters, (output, hidden), ctx.rounded, gradient, of_values
+            values, parameters, (output, hidden), ctx.route, gradient, of_values
         )
         return None, of_values, *rest
