@@ -85,7 +85,8 @@ def main() -> None:
             for rows in paths
         ]
         for how, rows, keys, cores in cases:
-            seconds, peak = prepare(paths[rows], keys, cores)
+            runs = [prepare(paths[rows], keys, cores) for _ in range(5 if rows == few else 1)]
+            seconds, peak = map(statistics.median, zip(*runs, strict=True))
             cells = f"{rows:,}", f"{seconds:.1f}", f"{rows / seconds:,.0f}", f"{peak / 2**20:,.0f}"
             harness.print_row(f"ours, {how}", *cells)
         compare_training(paths[few])

@@ -13,15 +13,15 @@ def main() -> None:
     changes = {
         "as it is": [],
         "tables a tenth the size": [f"data.table_rows={tenth}".replace(" ", "")],
-        **{f"batch {size:,}": [f"train.batch_size={size}"] for size in (8192,)},
+        "batch 8,192": ["train.batch_size=8192"],
         **{
             f"{count} ids a sample and table": [f"data.ids_per_sample={count}"]
-            for count in (10, 20)
+            for count in (20, 40)
         },
     }
     contenders = {name: Contender(TRAINER, [*KEYS, *keys], 2) for name, keys in changes.items()}
     contenders["one rank, one thread"] = Contender(TRAINER, KEYS, 1)
-    results = harness.alternate(contenders, rounds=1)
+    results = harness.alternate(contenders, rounds=3)
     harness.print_row("`bench_kaggle`", "step, ms", "over the first row", header=True)
     for name, runs in results.items():
         ratio = harness.median_step(runs) / harness.median_step(results["as it is"])

@@ -75,7 +75,9 @@ def blocks_of(
 
 
 def newlines(text: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))  # thrice as fast as count()
+    """Several times as fast as `count`, in parts whose comparison stays in the CPU's cache."""
+    parts = np.array_split(np.frombuffer(text, np.uint8), 1 + len(text) // 2**17)
+    return sum(int(np.count_nonzero(part == 10)) for part in parts)
 
 
 def _too_long(path: Path, line: int) -> ShardwrightError:
