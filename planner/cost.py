@@ -55,12 +55,15 @@ class CostModel:
         return seconds + self._exchanged(shard) * self._link + calls * speed.call_seconds
 
     def source_seconds(self, shard: Traffic) -> float:
-        """What the shard adds to every rank, which sends it ids and assembles its results."""
+        """What the shard adds to every rank, which sends it ids and assembles its results.
+
+        Its bytes on the link count at the owner alone. Links carry both directions at once, and
+        the busiest owner moves at least as much as a source does.
+        """
         if shard.replicated:
             return 0
         speed, share = self._speed, shard.rows / shard.table.rows
-        seconds = self._exchanged(shard) * self._link
-        seconds += (
+        seconds = (
             4
             * (shard.vectors * shard.width + shard.projected * shard.rows)
             * 4

@@ -141,6 +141,15 @@ def test_the_least_memory_gives_a_valid_plan_that_fits(tables, size, passes):
     assert plan == find_plan(job, cluster)
 
 
+def test_a_slow_link_costs_the_bytes_of_one_direction():
+    batch, dim, bandwidth = 4096, 256, 1000
+    specs = tuple(TableSpec(name, 10**6, dim, kinds=("table_wise",)) for name in "ab")
+    hardware = replace(preset("cpu"), network_bandwidth=bandwidth)
+    plan = find_plan(Job(specs, batch), Cluster((2**33,) * 2, 1, hardware))
+    sent = 2 * (batch // 2) * dim * 4  # vectors of its own table, and gradients for the other
+    assert plan.step_seconds == pytest.approx(sent / bandwidth, rel=0.02)
+
+
 def test_ranks_of_unequal_memory():
     plan = planned("+experiment=bench_kaggle", "cluster.memory_per_rank=[500MiB,700MiB,2300MiB]")
     small, middle, large = (rank.peak_bytes / 2**20 for rank in plan.ranks)
