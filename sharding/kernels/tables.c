@@ -35,10 +35,10 @@ typedef struct {
 enum { SGD, ADAGRAD, ROWWISE_ADAGRAD };
 
 // A row is a random read from memory, so it is asked for this many rows early.
-INLINE int64_t lead(int64_t width) { return width <= 32 ? 24 : 8; }
+INLINE int64_t lead(int64_t width) { return width <= 32 ? 24 : 16; }
 
 INLINE void prefetch(const float *row, int64_t width) {
-  for (int64_t j = 0; j < width; j += 16) __builtin_prefetch(row + j);
+  for (int64_t j = 0; j < width; j += 16) __builtin_prefetch(row + j, 0, 2);  // as far as L2
 }
 
 INLINE void pool_lane(const float *table, int64_t width, const int64_t *ids, int64_t total,
@@ -96,8 +96,8 @@ INLINE void update_rows(Lane lane, int64_t width, Groups groups, const float *gr
       float part[STRIP];
       for (int64_t j = 0; j < columns; j++) part[j] = 0;
       for (int64_t i = first; i < groups.ends[r]; i++) {
-        if (width > 32 && i + 4 < total)
-          prefetch(gradient + groups.bags[i + 4] * width + left, columns);
+        if (width > 32 && i + 8 < total)
+          prefetch(gradient + groups.bags[i + 8] * width + left, columns);
         const float *term = gradient + groups.bags[i] * width + left;
         float scale = groups.scales ? groups.scales[i] : 1;
         for (int64_t j = 0; j < columns; j++) part[j] += scale * term[j];
