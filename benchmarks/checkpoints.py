@@ -46,13 +46,18 @@ def main() -> None:
         def load() -> None:
             sw.load_checkpoint(ours, state)
 
-        for _ in range(3):
-            times.append([timed(work) for work in (write, save, read, load)])
-            for path in (plain, *ours.iterdir()):
-                forget(path)
-            times[-1] += [timed(read), timed(load)]
+        for _ in range(5):
+            # One at a time: a virtual machine is slow to hand out pages that were not just freed.
+            plains = [timed(write), timed(read)]
+            forget(plain)
+            plains.append(timed(read))
             plain.unlink()
+            own = [timed(save), timed(load)]
+            for path in ours.iterdir():
+                forget(path)
+            own.append(timed(load))
             shutil.rmtree(ours)
+            times.append([each for pair in zip(plains, own, strict=True) for each in pair])
     medians = [statistics.median(column) for column in zip(*times, strict=True)]
     harness.print_host()
     harness.print_row("2 GB", "plain, s", "ours, s", "ratio", header=True)
