@@ -47,11 +47,15 @@ def main() -> None:
             sw.load_checkpoint(ours, state)
 
         for _ in range(5):
-            # One at a time: a virtual machine is slow to hand out pages that were not just freed.
+            # Each writes twice: a virtual machine is slow to hand out pages not just freed.
+            write()
+            plain.unlink()
             plains = [timed(write), timed(read)]
             forget(plain)
             plains.append(timed(read))
             plain.unlink()
+            save()
+            shutil.rmtree(ours)
             own = [timed(save), timed(load)]
             for path in ours.iterdir():
                 forget(path)
