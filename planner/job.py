@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, get_args
 
 from shardwright.planner.errors import ShardwrightError, suggest
@@ -163,6 +164,11 @@ class Job:
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
     saves_a_copy: bool = False  # checkpoints are written in the background
     uniform_shards: bool = False  # for TorchRec: equal stripes on all ranks, widths of 4 n
+
+    @cached_property
+    def outputs(self) -> float:
+        """The values that all lookups return for a sample."""
+        return sum(t.dim * (t.features if t.pooled else t.pooling) for t in self.tables)
 
     @property
     def micro_batch(self) -> int:

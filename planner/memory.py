@@ -63,6 +63,9 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     buffers = 16 * ids + 24 * vectors + (travels if table.pooled else 3) * vectors * vector
     if passes > 1:  # one pass's gradient is still held while the next one's arrives
         buffers += 8 * ids + 16 * vectors + vectors * vector
+    # Stripes answer for more bags than a rank has, and messages on the heap leave holes to match.
+    if table.pooled and 4 * job.micro_batch * job.outputs < _MAPPED_FROM:
+        buffers += 2 * vectors * vector * (1 - shard.rows / table.rows)
     # Every rank has three sets of its own logits alive at once: two count as activations, and one
     # here or at the source. An owner's share of everyone's is there for only a part of that time.
     buffers += (4 if shard.replicated else 2) * shard.projected / passes * shard.rows
@@ -115,7 +118,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     world_size = cluster.world_size
     samples = math.ceil(job.micro_batch / world_size)
     # Each lookup's output and its gradient; and the step's ids, for all passes.
-    outputs = sum(t.dim * (t.features if t.pooled else t.pooling) for t in job.tables)
+    outputs = job.outputs
     ids = sum(t.pooling + t.features for t in job.tables) * job.accumulation_steps
     mailboxes = 0
     if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
