@@ -153,7 +153,8 @@ def test_a_slow_link_costs_the_bytes_of_one_direction():
 def test_ranks_of_unequal_memory():
     plan = planned("+experiment=bench_kaggle", "cluster.memory_per_rank=[500MiB,700MiB,2300MiB]")
     small, middle, large = (rank.peak_bytes / 2**20 for rank in plan.ranks)
-    assert small <= 500 < middle <= 700 and 500 + 700 < large <= 2300
+    assert small <= 500 < middle <= 700 and large <= 2300
+    assert large - plan.ranks[2].items["runtime"] / 2**20 > 1673
 
 
 @pytest.mark.parametrize("name", planner_scale.CRITEO)
