@@ -23,6 +23,18 @@ def forget(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def measure(write, read, folder: Path) -> list[float]:
+    """Seconds to write into `folder`, to read from the page cache, and to read from disk."""
+    write()  # once untimed: a virtual machine is slow to hand out pages that were not just freed
+    shutil.rmtree(folder)
+    times = [timed(write), timed(read)]
+    for path in folder.iterdir():
+        forget(path)
+    times.append(timed(read))
+    shutil.rmtree(folder)
+    return times
+
+
 def main() -> None:
     model = sw.EmbeddingBagCollection([sw.TableConfig("big", 7_812_500, 64)], device="meta")
     sw.shard(model, optimizer=sw.TableOptimizer("sgd", lr=1))
@@ -32,12 +44,13 @@ def main() -> None:
         plain, ours = Path(folder, "plain"), Path(folder, "ours")
 
         def write() -> None:
-            with plain.open("wb") as file:
+            plain.mkdir()
+            with (plain / "values").open("wb") as file:
                 file.write(raw)
                 os.fsync(file.fileno())
 
         def read() -> None:
-            with plain.open("rb") as file:
+            with (plain / "values").open("rb") as file:
                 file.readinto(raw)
 
         def save() -> None:
@@ -47,28 +60,13 @@ def main() -> None:
             sw.load_checkpoint(ours, state)
 
         for _ in range(5):
-            # Each writes twice: a virtual machine is slow to hand out pages not just freed.
-            write()
-            plain.unlink()
-            plains = [timed(write), timed(read)]
-            forget(plain)
-            plains.append(timed(read))
-            plain.unlink()
-            save()
-            shutil.rmtree(ours)
-            own = [timed(save), timed(load)]
-            for path in ours.iterdir():
-                forget(path)
-            own.append(timed(load))
-            shutil.rmtree(ours)
-            times.append([each for pair in zip(plains, own, strict=True) for each in pair])
-    medians = [statistics.median(column) for column in zip(*times, strict=True)]
+            times.append((measure(write, read, plain), measure(save, load, ours)))
     harness.print_host()
     harness.print_row("2 GB", "plain, s", "ours, s", "ratio", header=True)
     for index, name in enumerate(
         ("save, with fsync", "load from the page cache", "load from disk")
     ):
-        base, own = medians[2 * index : 2 * index + 2]
+        base, own = (statistics.median(run[side][index] for run in times) for side in (0, 1))
         harness.print_row(name, f"{base:.2f}", f"{own:.2f}", f"{own / base:.2f}x")
 
 

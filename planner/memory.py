@@ -117,8 +117,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
     world_size = cluster.world_size
     samples = math.ceil(job.micro_batch / world_size)
-    # Each lookup's output and its gradient; and the step's ids, for all passes.
-    outputs = job.outputs
+    # The step's ids, for all passes.
     ids = sum(t.pooling + t.features for t in job.tables) * job.accumulation_steps
     mailboxes = 0
     if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
@@ -128,9 +127,9 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     blocks = [
         (5.0, 4 * samples * table.projected * table.rows, _MAPPED_FROM) for table in job.tables
     ]
-    blocks.append((2.5, 4 * samples * outputs, _MAPPED_FROM // 2))
-    on_heap = cluster.hardware.device == "cpu"
-    holes = sum(copies * size for copies, size, limit in blocks if on_heap and size < limit)
+    blocks.append((2.5, 4 * samples * job.outputs, _MAPPED_FROM // 2))
+    on_cpu = cluster.hardware.device == "cpu"
+    holes = sum(copies * size for copies, size, limit in blocks if on_cpu and size < limit)
     bucket = job.dense.bucket_bytes if world_size > 1 else 0
     return {
         "exchange_buffers": mailboxes,
@@ -140,7 +139,8 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
             * job.saves_a_copy
         ),
         "dense_model": int(job.dense.parameters * (job.dense.bytes_per_parameter + bucket)),
-        "activations": int(samples * (job.dense.activation_bytes + 8 * outputs) + holes),
+        # With each lookup's output, and its gradient.
+        "activations": int(samples * (job.dense.activation_bytes + 8 * job.outputs) + holes),
         "data": job.data_bytes + int(8 * samples * ids),
-        "runtime": cluster.hardware.runtime_bytes + job.library_bytes * on_heap,
+        "runtime": cluster.hardware.runtime_bytes + job.library_bytes * on_cpu,
     }

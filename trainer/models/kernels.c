@@ -327,11 +327,11 @@ int interact(const float *dense, const float *pooled, int64_t samples, int64_t c
     pack((View){pooled + s * rest, dim, 1}, 0, 0, count - 1, dim, vectors + wide, wide);
     if (!gradient) {
       pack((View){vectors, 1, wide}, 0, 0, wide, side, other, side);
-      for (int64_t i = 0; i < count - 1; i += 4)
-        for (int64_t j = i / 16 * 16; j < count; j += 16) {
-          if (j <= i) prefetch(pooled + (s + 1) * rest + i * dim, 4 * dim);
+      for (int64_t i = 0; i < count - 1; i += 4) {
+        prefetch(pooled + (s + 1) * rest + i * dim, 4 * dim);
+        for (int64_t j = i / 16 * 16; j < count; j += 16)
           small_product(vectors + i * wide, wide, other + j, square + i * side + j, side, dim);
-        }
+      }
       float *out = memcpy(output + s * outputs, vectors, dim * 4);
       out += dim;
       for (int64_t i = 1; i < count; out += count - i, i++)
