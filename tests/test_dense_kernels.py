@@ -54,13 +54,17 @@ def test_layers_against_fp64(samples, widths, bias):
     torch.testing.assert_close(*results, atol=1e-6 * max(samples, *widths), rtol=1e-5)
 
 
-@pytest.fixture(params=[native.EMULATED_BF16, native.BF16], ids=["emulated", "instructions"])
-def bf16_route(request, monkeypatch):
-    if request.param == native.BF16:
+def select_bf16_route(route, monkeypatch):
+    if route == native.BF16:
         flags = set(Path("/proc/cpuinfo").read_text().split())
         if "amx_bf16" in flags or not {"avx512_bf16", "avx512_vbmi2"} <= flags:
             pytest.skip("this CPU leaves bf16 to torch, or has no instructions for it")
-    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: request.param == native.BF16)
+    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: route == native.BF16)
+
+
+@pytest.fixture(params=[native.EMULATED_BF16, native.BF16], ids=["emulated", "instructions"])
+def bf16_route(request, monkeypatch):
+    select_bf16_route(request.param, monkeypatch)
     with torch.autocast("cpu", torch.bfloat16):
         assert native.route_for(torch.ones(1)) == request.param
 
@@ -142,3 +146,123 @@ def test_interaction(samples, features, dim):
 def test_mlp():
     torch.manual_seed(0)
     assert_same_gradients(lambda c: Mlp([13, 100, 64, 5], compiled=c), torch.randn(150, 13))
+
+
+@pytest.fixture(
+    params=[native.FP32, native.EMULATED_BF16, native.BF16],
+    ids=["fp32", "emulated", "instructions"],
+)
+def route(request, monkeypatch):
+    """Runs the test under the autocast that selects this route."""
+    if request.param.rounded:
+        select_bf16_route(request.param, monkeypatch)
+    with torch.autocast("cpu", torch.bfloat16, enabled=request.param.rounded, cache_enabled=False):
+        assert native.route_for(torch.ones(1)) == request.param
+        yield request.param
+
+
+# Cut or rounded to bf16 as plain integers, all but the first would become an infinity or a zero.
+NAN_BITS = {
+    "usual": 0x7FC00000,
+    "lowest bit": 0x7F800001,
+    "negative, low bits": 0xFF807FFF,
+    "all bits": 0x7FFFFFFF,
+    "negative, all bits": 0xFFFFFFFF,
+}
+
+
+def set_bits(tensor, index, bits):
+    """Writes an integer, since a Python float would not keep a NaN's payload."""
+    tensor.detach().view(-1).numpy().view("uint32")[index] = bits
+
+
+def output_and_gradients(module, inputs, gradient):
+    leaves = {f"input {i}": x.clone().requires_grad_() for i, x in enumerate(inputs)}
+    output = module(*leaves.values()).float()
+    leaves |= dict(module.named_parameters())
+    gradients = torch.autograd.grad(output, list(leaves.values()), gradient)
+    return {"output": output, **dict(zip(leaves, gradients, strict=True))}
+
+
+def assert_same_nans(actual, expected, cause):
+    for name, values in expected.items():
+        assert torch.equal(actual[name].isnan(), values.isnan()), f"{name}, after {cause}"
+
+
+def mlp_pair(widths):
+    """A compiled MLP and a plain one that share their parameters."""
+    torch.manual_seed(0)
+    ours, plain = Mlp(widths), Mlp(widths, compiled=False)
+    for our_layer, plain_layer in zip(ours, plain, strict=True):
+        plain_layer.weight, plain_layer.bias = our_layer.weight, our_layer.bias
+    return ours, plain
+
+
+@pytest.mark.parametrize("payload", NAN_BITS)
+@pytest.mark.parametrize(("samples", "widths"), [(3, [2, 5, 4, 3]), (131, [13, 131, 67, 9])])
+def test_layers_give_nan_where_torch_does(route, samples, widths, payload):
+    """Each layer's first unit is always 0, and its last never is."""
+    ours, plain = mlp_pair(widths)
+    for layer in ours:
+        layer.weight.data *= 0.1
+        layer.bias.data = torch.randn(layer.out_features).sign() * 4
+        layer.bias.data[0], layer.bias.data[-1] = -9, 9
+    inputs, gradient = torch.randn(samples, widths[0]), torch.randn(samples, widths[-1])
+    inputs[:, 0], gradient[0, 1:] = 0, 0
+    ways_in = {"input": inputs, "gradient": gradient, **dict(ours.named_parameters())}
+    for name, tensor in ways_in.items():
+        before = tensor.detach().clone()
+        for index in (0, tensor.shape[-1] - 1, -tensor.shape[-1], -1):  # the corners
+            set_bits(tensor, index, NAN_BITS[payload])
+            actual, expected = (output_and_gradients(m, [inputs], gradient) for m in (ours, plain))
+            assert_same_nans(actual, expected, f"a NaN in {name} at {index}")
+            tensor.detach().copy_(before)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+def test_a_weight_that_meets_only_zeros(route, value):
+    """Its column is NaN. The other columns, computed without skipping, are as they were."""
+    ours, _ = mlp_pair([3, 601, 131])
+    for parameter in ours.parameters():  # sums of whole numbers are exact in any order
+        parameter.data = torch.randint(-1, 2, parameter.shape).float()
+    ours[0].bias.data[-1] = -9
+    inputs = torch.randint(-1, 2, (131, 3)).float()
+    expected = ours(inputs).detach()
+    expected[:, -1] = float("nan")
+    ours[1].weight.data[-1, -1] = value
+    torch.testing.assert_close(ours(inputs), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("payload", NAN_BITS)
+@pytest.mark.parametrize(("features", "dim"), [(1, 3), (4, 16), (18, 17)])
+def test_interaction_gives_nan_where_torch_does(features, dim, payload):
+    torch.manual_seed(0)
+    ours, plain = DotInteraction(), DotInteraction(compiled=False)
+    inputs = torch.randn(5, dim).relu(), torch.randn(5, features * dim).relu()
+    gradient = torch.randn(ours(*inputs).shape).relu()
+    for name, tensor in {"dense": inputs[0], "pooled": inputs[1], "gradient": gradient}.items():
+        before = tensor.clone()
+        for index in (0, tensor.shape[-1] - 1, -tensor.shape[-1], -1):  # the corners
+            set_bits(tensor, index, NAN_BITS[payload])
+            actual, expected = (output_and_gradients(m, inputs, gradient) for m in (ours, plain))
+            assert any(values.isnan().any() for values in expected.values())
+            assert_same_nans(actual, expected, f"a NaN in {name} at {index}")
+            tensor.copy_(before)
+
+
+@pytest.mark.parametrize("leading", [(), (1, 1), (4, 6), (6, 6), (2, 3, 5), (3, 0)], ids=str)
+def test_leading_dimensions_are_those_of_sequential(route, leading):
+    ours, _ = mlp_pair([6, 9, 4])
+    for parameter in ours.parameters():  # small whole numbers are exact in bf16 too
+        parameter.data = torch.randint(-1, 2, parameter.shape).float()
+    sequential = torch.nn.Sequential(ours[0], torch.nn.ReLU(), ours[1], torch.nn.ReLU())
+    inputs = torch.randint(-1, 2, (6, *leading)).float().movedim(0, -1)  # not contiguous
+    gradient = torch.randint(-1, 2, (*leading, 4)).float()
+    actual, expected = (output_and_gradients(m, [inputs], gradient) for m in (ours, sequential))
+    torch.testing.assert_close(list(actual.values()), list(expected.values()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (12,), (4, 5), (4, 12), (4, 6, 1), (4, 6, 3)], ids=str)
+def test_a_wrong_last_dimension_raises(route, shape):
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|at least 1D"):
+        Mlp([6, 9, 4])(torch.ones(shape))

@@ -87,6 +87,8 @@ static void pack(View from, int64_t top, int64_t left, int64_t rows, int64_t col
 // After a ReLU, half or more of the activations are 0, and so are their gradients. A row of the
 // result is a sum of rows of B, one for each non-zero of A. A TILE x TILE tile of B stays in the
 // L1 cache, and one bit mask for each TILE values of A lists its rows to add.
+//
+// 0 times a NaN or an infinity is NaN, so nothing is skipped if B holds one of those.
 
 #define TILE 64
 #define BAND 128      // rows of A that a thread takes at a time
@@ -99,6 +101,17 @@ static inline uint64_t nonzeros(const float *values) {
     bits |= (uint64_t)_mm256_movemask_ps(set) << 8 * v;
   }
   return bits;
+}
+
+// Whether rows of TILE values hold no NaN and no infinity.
+static int all_finite(const float *values, int64_t rows) {
+  __m256 seen = _mm256_setzero_ps();
+  for (int64_t i = 0; i < rows; i++, values += TILE)
+    UNROLLED for (int v = 0; v < 8; v++) {
+      __m256 x = _mm256_load_ps(values + 8 * v);
+      seen = _mm256_or_ps(seen, _mm256_sub_ps(x, x));  // 0 if x is finite, else NaN
+    }
+  return !_mm256_movemask_ps(_mm256_cmp_ps(seen, seen, _CMP_UNORD_Q));
 }
 
 static void add_tile(const float *a, const uint64_t *masks, const float *b, float *sums,
@@ -139,11 +152,16 @@ static int product(View a, View b, float *c, int64_t m, int64_t k, int64_t n, co
   int64_t own = band * (STRETCH + wide + 2 * STRETCH / TILE);  // packed A, sums and masks
   float *panels = floats(k * wide + threads * own);
   if (!panels) return 1;
+  int b_is_finite = 1;
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for
+#pragma omp for reduction(& : b_is_finite)
     for (int64_t left = 0; left < n; left += TILE)
-      pack(b, 0, left, k, MIN(TILE, n - left), panels + left * k, TILE);
+      for (int64_t d = 0; d < k; d += TILE) {  // by tile, to check it while it is in the L1 cache
+        float *tile = panels + left * k + d * TILE;
+        pack(b, d, left, MIN(TILE, k - d), MIN(TILE, n - left), tile, TILE);
+        b_is_finite &= all_finite(tile, MIN(TILE, k - d));
+      }
     float *tiles = panels + k * wide + omp_get_thread_num() * own, *sums = tiles + band * STRETCH;
     uint64_t *masks = (uint64_t *)(sums + band * wide);
 #pragma omp for
@@ -153,8 +171,11 @@ static int product(View a, View b, float *c, int64_t m, int64_t k, int64_t n, co
         int64_t depth = MIN(STRETCH, k - start);
         for (int64_t d = 0; d < depth; d += TILE) {
           float *tile = tiles + d * band;
-          pack(a, top, start + d, rows, MIN(TILE, depth - d), tile, TILE);
-          for (int64_t i = 0; i < rows; i++) masks[d / TILE * band + i] = nonzeros(tile + i * TILE);
+          int64_t columns = MIN(TILE, depth - d);
+          pack(a, top, start + d, rows, columns, tile, TILE);
+          uint64_t never_skipped = b_is_finite ? 0 : UINT64_MAX >> (TILE - columns);
+          for (int64_t i = 0; i < rows; i++)
+            masks[d / TILE * band + i] = nonzeros(tile + i * TILE) | never_skipped;
         }
         for (int64_t left = 0; left < n; left += TILE)
           for (int64_t d = 0; d < depth; d += TILE)

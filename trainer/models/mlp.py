@@ -1,8 +1,8 @@
 """Linear layers, each followed by a ReLU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +20,26 @@ class Mlp(nn.ModuleList):
         self._compiled = compiled and len(widths) > 1
 
     def forward(self, values: Tensor) -> Tensor:
+        """From [..., widths[0]] to [..., widths[-1]]."""
         if self._compiled and (route := native.route_for(values)):
-            parameters = (p for layer in self for p in (layer.weight, layer.bias))
-            with private.no_torch_functions():
-                output: Tensor = _Layers.apply(route, values.contiguous(), *parameters)
-            return output
+            layers = cast("Iterable[nn.Linear]", self)
+            parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
+            # An input of another width goes on to nn.Linear, which raises torch's usual error.
+            if values.shape[-1:] == parameters[0].shape[1:]:
+                return _compiled_forward(route, values, parameters)
         for layer in self:
             values = layer(values).relu_()
         return values
+
+
+def _compiled_forward(route: native.Route, values: Tensor, parameters: list[Tensor]) -> Tensor:
+    """The kernels take [samples, width], so all leading dimensions count as samples."""
+    if values.dim() != 2:
+        matrix = _compiled_forward(route, values.reshape(-1, values.shape[-1]), parameters)
+        return matrix.view(*values.shape[:-1], -1)
+    with private.no_torch_functions():
+        output: Tensor = _Layers.apply(route, values.contiguous(), *parameters)
+    return output
 
 
 class _Layers(torch.autograd.Function):

@@ -83,25 +83,40 @@ INLINE void transpose(const bf16 *from, bf16 *to, int64_t width) {
   }
 }
 
+// Keeps the largest magnitude of each of 32 places, as bits. Infinity and NaN are the largest.
+INLINE __m512i max_magnitude(__m512i largest, __m512i values) {
+  return _mm512_max_epu16(largest, _mm512_and_si512(values, _mm512_set1_epi16(0x7FFF)));
+}
+
+INLINE int all_finite(__m512i magnitudes) {
+  return !_mm512_cmpge_epu16_mask(magnitudes, _mm512_set1_epi16(0x7F80));
+}
+
 // Copies rows x columns of a factor, from (top, left) on, into rows of `width`. It pads both
-// to a multiple of 32, with 0.
-static void pack(Matrix from, int64_t top, int64_t left, int64_t rows, int64_t columns, bf16 *to,
-                 int64_t width) {
+// to a multiple of 32, with 0. Returns whether all the values are finite.
+static int pack(Matrix from, int64_t top, int64_t left, int64_t rows, int64_t columns, bf16 *to,
+                int64_t width) {
+  __m512i largest = _mm512_setzero_si512();
   if (!from.transposed) {
     for (int64_t i = 0; i < UP(rows, 32); i++)
-      for (int64_t j = 0; j < columns; j += 32)
-        _mm512_store_si512(to + i * width + j,
-                           load(from, top + i, left + j, i < rows ? first(columns - j) : 0));
-    return;
+      for (int64_t j = 0; j < columns; j += 32) {
+        __m512i values = load(from, top + i, left + j, i < rows ? first(columns - j) : 0);
+        _mm512_store_si512(to + i * width + j, values);
+        largest = max_magnitude(largest, values);
+      }
+    return all_finite(largest);
   }
   _Alignas(64) bf16 block[32 * 32];
   for (int64_t j = 0; j < columns; j += 32)
     for (int64_t i = 0; i < rows; i += 32) {
-      for (int64_t r = 0; r < 32; r++)
-        _mm512_store_si512(block + r * 32, load(from, left + j + r, top + i,
-                                                j + r < columns ? first(rows - i) : 0));
+      for (int64_t r = 0; r < 32; r++) {
+        __m512i values = load(from, left + j + r, top + i, j + r < columns ? first(rows - i) : 0);
+        _mm512_store_si512(block + r * 32, values);
+        largest = max_magnitude(largest, values);
+      }
       transpose(block, to + i * width + j, width);
     }
+  return all_finite(largest);
 }
 
 // ---- The product ----
@@ -249,12 +264,18 @@ static int product(Matrix a, Matrix b, Matrix c, int64_t m, int64_t k, int64_t n
   char *scratch = bytes(shared + threads * own);
   if (!scratch) return 1;
   bf16 *panels = (bf16 *)scratch;
-#pragma omp parallel num_threads(threads)
+  int b_is_finite = 1;
+#pragma omp parallel num_threads(threads) firstprivate(extras)
   {
-#pragma omp for
+#pragma omp for reduction(& : b_is_finite)
     for (int64_t left = 0; left < n; left += WIDE) {
-      pack(b, 0, left, k, MIN(WIDE, n - left), panels + left * deep, WIDE);
+      b_is_finite &= pack(b, 0, left, k, MIN(WIDE, n - left), panels + left * deep, WIDE);
       if (extras.full) interleave(panels + left * deep, k);
+    }
+    if (!b_is_finite && !extras.full) {  // 0 times a NaN or an infinity is NaN: skip no zeros
+      extras.full = 1;
+#pragma omp for
+      for (int64_t left = 0; left < n; left += WIDE) interleave(panels + left * deep, k);
     }
     float *sums = (float *)(scratch + shared + omp_get_thread_num() * own);
     Tile *tiles = (Tile *)(sums + BAND * WIDE);
