@@ -1,8 +1,11 @@
 """What we rely on in PyTorch's private APIs and in FBGEMM's raw ops."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
@@ -51,9 +54,67 @@ def test_multi_tensor_ops():
     private.foreach("mul_")(values, 3)
     private.unscale_and_check(values, overflow, torch.tensor([0.5]))
     assert (values[0].item(), overflow.item()) == (3, 1)
-    if torch.backends.cpu.get_cpu_capability() == "DEFAULT":
-        assert not private.cpu_multiplies(torch.float16)
-    assert private.cpu_multiplies(torch.bfloat16) in (True, False)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fast_products_are_reported_for_the_types_that_onednn_accepts(dtype):
+    matrix = torch.ones(2, 2, dtype=dtype)
+    try:
+        torch.nn.functional.linear(matrix.to_mkldnn(), matrix.to_mkldnn())
+        accepted = True
+    except RuntimeError:
+        accepted = False
+    assert private.cpu_multiplies(dtype) == accepted
+
+
+@pytest.mark.parametrize("fast", ["bf16", "fp16"])
+def test_each_narrow_type_is_asked_about_by_its_own_name(fast, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    for name in ("bf16", "fp16"):
+        answer = name == fast
+        monkeypatch.setattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", lambda a=answer: a)
+    assert private.cpu_multiplies(torch.bfloat16) == (fast == "bf16")
+    assert private.cpu_multiplies(torch.float16) == (fast == "fp16")
+
+
+def test_torch_function_modes_can_be_turned_off():
+    class Intercepting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return "intercepted"
+
+    values = torch.ones(2)
+    with Intercepting():
+        with private.no_torch_functions():
+            inside = values.tolist()
+        outside = values.tolist()
+    assert (inside, outside) == ([1, 1], "intercepted")
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks_are_seen_until_removed(register):
+    weight = torch.nn.Parameter(torch.ones(2))
+    assert not private.has_hooks(weight)
+    handle = getattr(weight, register)(lambda tensor: None)
+    assert private.has_hooks(weight)
+    handle.remove()
+    assert not private.has_hooks(weight)
+
+
+def test_an_optimizer_applied_in_backward_is_seen():
+    layer = torch.nn.Linear(1, 1)
+    _apply_optimizer_in_backward(torch.optim.SGD, [layer.weight], {"lr": 1})
+    assert private.updated_in_backward(layer.weight) and private.has_hooks(layer.weight)
+    assert not private.updated_in_backward(layer.bias)
+
+
+def test_a_backward_pass_knows_which_nodes_it_will_reach():
+    wanted, other = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    branches, answers = [wanted * 2, other * 2], []
+    loss = sum(branches).sum()
+    loss.register_hook(lambda grad: answers.extend(private.will_run(b.grad_fn) for b in branches))
+    loss.backward(inputs=[wanted])
+    assert answers == [True, False]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
@@ -86,10 +147,9 @@ def test_one_fbgemm_call_serves_all_tables_at_any_width(optimizer):
 )
 def test_doctor_names_the_pairing_and_the_fix(versions, named):
     findings = doctor.Findings({"torch": "2.13.0", **versions}, gpu=False, failure="OSError")
-    with pytest.raises(
-        ValueError, match=f"(?s){named}.*pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0"
-    ):
-        raise ValueError(doctor.diagnose(findings))
+    problem, _, fix = doctor.diagnose(findings).partition("To mend it:")
+    assert re.search(named, problem)
+    assert "pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0" in fix
 
 
 def test_doctor_tries_the_real_kernels(tmp_path, monkeypatch):

@@ -107,6 +107,8 @@ def planned(*overrides):
 def test_within_a_percent_of_an_exact_solver(seed):
     problem = planner_oracle.small_case(seed)
     exact, ours = planner_oracle.optimum(problem), solve(problem)
+    # Uneven stripes can fit where the solver's options do not, but in none of these cases.
+    assert (ours is None) == (exact is None)
     if exact is not None:
         assert ours.seconds <= exact * 1.01
         assert ours.lower_bound <= exact * (1 + 1e-4)
