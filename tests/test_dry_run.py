@@ -51,6 +51,32 @@ def test_what_is_planned_for_adam_is_held():
     assert items["weights"] + items["optimizer_state"] == held == 768_000_000
 
 
+@pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise_adagrad", "lamb"])
+def test_what_is_planned_for_a_bf16_table_is_held(rule):
+    table, optimizer = torch.nn.Embedding(100, 6).bfloat16(), sw.TableOptimizer(rule, lr=1)
+    items = sw.plan(table, optimizer=optimizer, world_size=1).ranks[0].items
+    (shard,) = sw.shard(table, optimizer=optimizer).weight.table.shards.values()
+    held = sum(slot.matrix.nbytes for slot in shard.slots.values())
+    assert items["weights"] + items["optimizer_state"] == held
+
+
+def test_the_dense_model_is_planned_with_its_gradients_and_adams_moments():
+    trainer, plan = build_trainer(load_config(SMALL), Ranks(CPU))
+    weights = sum(parameter.nbytes for parameter in sw.dense_parameters(trainer.model))
+    assert plan.ranks[0].items["dense_model"] == 4 * weights
+
+
+def test_only_a_gradient_that_is_summed_by_row_is_planned():
+    def planned_bytes(rule):
+        table = torch.nn.EmbeddingBag(10**6, 64, device="meta")
+        optimizer = sw.TableOptimizer(rule, lr=1)
+        plan = sw.plan(table, optimizer=optimizer, world_size=1, batch_size=1000)
+        return plan.ranks[0].items["gradients"]
+
+    assert planned_bytes("sgd") == 0  # a fused kernel applies it
+    assert planned_bytes("adam") == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
+
+
 def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
     command = BIN / "shardwright"  # not a fork, which would not count all that it has loaded
     call(command, "calibrate", "cluster.world_size=2", cwd=tmp_path)

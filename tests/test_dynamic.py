@@ -234,6 +234,46 @@ def test_eviction(eviction, kept):
     assert afresh == [1 not in kept, 2 not in kept]
 
 
+def step_on(keys, model, optimizer):
+    loss_of(model(jagged([[[key], [], []] for key in keys]))).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("eviction", "kept"), [("lru", [3, 4]), ("lfu", [1, 3])])
+def test_eviction_chooses_what_a_smaller_table_keeps_of_a_checkpoint(eviction, kept, tmp_path):
+    model, optimizer = build(Case(rows=4, eviction=eviction), 1)
+    for keys in ([1, 1, 1], [2], [3, 3], [4]):
+        step_on(keys, model, optimizer)
+    sw.save_checkpoint(tmp_path / "saved", {"model": model})
+    smaller, _ = build(Case(rows=2, eviction=eviction), 1)
+    sw.load_checkpoint(tmp_path / "saved", {"model": smaller})
+    assert sw.full_state_dict(smaller)["tables.user.keys"].tolist() == kept
+
+
+def test_the_cache_evicts_the_row_least_recently_trained_on():
+    model, optimizer = build(Case(dynamic=False, cache_rows=3), 1)
+    for keys in ([1], [2], [3], [1]):
+        step_on(keys, model, optimizer)
+    with torch.no_grad():  # evaluation does not count as a use
+        model(jagged([[[2], [], []]]))
+    step_on([4], model, optimizer)
+    (shard,) = model.bag("user").weight.table.shards.values()
+    assert (shard.cache.find(np.arange(1, 5)) >= 0).tolist() == [True, False, True, True]
+
+
+def test_a_failed_write_back_is_an_error_though_reads_still_work(monkeypatch):
+    def fail(*arguments):
+        raise sw.ShardwrightError("cannot write")
+
+    model, optimizer = build(Case(dynamic=False, cache_rows=2), 1)
+    step_on([1, 2], model, optimizer)
+    monkeypatch.setattr(RowFile, "write", fail)
+    step_on([3, 4], model, optimizer)  # it writes rows 1 and 2 back in the background
+    with pytest.raises(sw.ShardwrightError, match="cannot write"):
+        step_on([1], model, optimizer)
+
+
 def save_after_three(rank, size, case, folder):
     model, optimizer = build(case, size)
     advance(rank, size, case, model, optimizer, range(3))

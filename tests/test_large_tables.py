@@ -85,8 +85,11 @@ def test_the_expected_hit_rate_is_that_of_a_real_lru_cache(power):
     assert hit_rate(table) == pytest.approx(np.mean(hits[50_000:]), abs=0.03)
 
 
-def test_the_estimate_counts_the_index_of_a_dynamic_table():
-    model = sw.EmbeddingBagCollection([sw.DynamicTableConfig("t", 10_000, 5)])
+@pytest.mark.parametrize(("admit_after", "indexes"), [(1, 1), (3, 2)])
+def test_the_estimate_counts_the_index_of_a_dynamic_table(admit_after, indexes):
+    """Keys that wait for admission have an index of their own."""
+    table = sw.DynamicTableConfig("t", 10_000, 5, admit_after=admit_after)
+    model = sw.EmbeddingBagCollection([table])
     rule = sw.TableOptimizer("adam", lr=0.1)
     items = sw.plan(model, optimizer=rule, world_size=1).ranks[0].items
     (parameter,) = table_parameters(sw.shard(model, optimizer=rule)).values()
@@ -95,7 +98,8 @@ def test_the_estimate_counts_the_index_of_a_dynamic_table():
         s.matrix.nbytes for s in shard.slots.values()
     )
     arrays = [a for a in vars(Slots(10_000)).values() if isinstance(a, np.ndarray)]
-    assert items["key_index"] == sum(array.nbytes for array in arrays) == 10_000 * SLOT_BYTES
+    assert sum(array.nbytes for array in arrays) == 10_000 * SLOT_BYTES
+    assert items["key_index"] == indexes * 10_000 * SLOT_BYTES
 
 
 def test_a_dynamic_run_fills_up_resumes_larger_and_exports_its_keys(pool, tmp_path):

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
+from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding import gradient
-from shardwright.sharding.optim import rules
+from shardwright.sharding.optim import lamb, rules
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.table import Shard
 from tests import reference
@@ -209,7 +210,9 @@ def test_replicated_gradients_are_reduced_once(pool):
     assert pool.run(2, count_reductions) == [1, 1]
 
 
-def test_dense_lamb_with_groups():
+@pytest.mark.parametrize("bundle_values", [lamb._BUNDLE_VALUES, 10])
+def test_dense_lamb_with_groups(bundle_values, monkeypatch):
+    monkeypatch.setattr(lamb, "_BUNDLE_VALUES", bundle_values)
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7), nn.Linear(7, 1))  # a bias of norm 0
     theirs, inputs = copy.deepcopy(ours), torch.randn(8, 5)
@@ -223,3 +226,35 @@ def test_dense_lamb_with_groups():
             optimizer.step()
     assert ours[1].bias.abs().min() > 0
     reference.assert_same_state(ours.state_dict(), theirs.state_dict())
+
+
+def test_dense_lamb_leaves_a_weight_with_a_zero_gradient_alone():
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad = torch.zeros(3)
+    sw.Lamb([weight], lr=0.1).step()
+    assert weight.tolist() == [1, 1, 1]
+
+
+def test_lamb_moves_a_table_of_zeros_with_a_trust_ratio_of_one():
+    table = nn.Embedding.from_pretrained(torch.zeros(2, 2), freeze=False)
+    sw.shard(table, optimizer=sw.TableOptimizer("lamb", lr=0.1))
+    table(torch.tensor([1])).sum().backward()
+    sw.get_fused_optimizers(table).step()
+    torch.testing.assert_close(table.weight.whole(), torch.tensor([[0, 0], [-0.1, -0.1]]))
+
+
+@pytest.mark.parametrize("norm_type", [1, 2, float("inf")])
+def test_the_gradient_norm_covers_all_shards_of_one_rank(norm_type):
+    shards = ShardPlan(0, (0, 1), (0, 2)), ShardPlan(0, (1, 3), (0, 2))
+    plan = sw.Plan(1, (TablePlan("weight", 3, 2, "grid", shards),))
+    table = sw.shard(nn.Embedding(3, 2), optimizer=sw.TableOptimizer("sgd", lr=1), plan=plan)
+    gradients = torch.tensor([[1.0, -9], [2, 3], [4, 5]])
+    table(torch.arange(3)).backward(gradients)
+    expected = torch.linalg.vector_norm(gradients, norm_type)
+    torch.testing.assert_close(sw.clip_grad_norm_(table, 100, norm_type), expected)
+
+
+def test_the_norm_of_bf16_gradients_is_not_rounded_to_bf16():
+    layer = nn.Linear(3, 1, bias=False, dtype=torch.bfloat16)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    assert sw.clip_grad_norm_(layer, 100).item() == pytest.approx(3**0.5, rel=1e-6)

@@ -167,6 +167,19 @@ def test_bad_input_on_one_rank_is_an_error_on_all(pool, sharding):
     pool.run(3, bad_input_on_one_rank, sharding)
 
 
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [0, 1, 2]])
+def test_each_id_is_checked_against_its_own_table(lengths):
+    rows = {"first": 50, "small": 3, "last": 50}
+    model = sw.EmbeddingBagCollection([sw.TableConfig(name, n, 2) for name, n in rows.items()])
+    sw.shard(model, optimizer=SGD)
+    ids, place = torch.full((3,), 49), lengths[0]
+    ids[place] = 2
+    model(sw.JaggedBatch(list(rows), ids, torch.tensor(lengths)))
+    ids[place] = 3
+    with pytest.raises(sw.ShardwrightError, match="id 3 is out of range for table 'small'"):
+        model(sw.JaggedBatch(list(rows), ids, torch.tensor(lengths)))
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
