@@ -126,7 +126,8 @@ def test_narrow_types_follow_fp32(pool, corpus, expected, narrow):
     losses = pool.run(2, train, settings(corpus, "planner.sharding=row_wise", *narrow.split()))[0][
         1
     ]
-    assert losses != expected[1] and losses == pytest.approx(expected[1], abs=0.15)
+    assert losses != pytest.approx(expected[1], abs=1e-5)  # as near as fp32 comes
+    assert losses == pytest.approx(expected[1], abs=0.15)
 
 
 def first_loss(rank, size, overrides):
@@ -165,6 +166,27 @@ def test_masking_depends_on_seed_epoch_and_sample_only(corpus):
     assert len(whole.masked) / (whole.lengths - 3).sum() == pytest.approx(0.15, abs=0.02)
     assert 0.65 < (whole.tokens.ravel()[whole.masked] == data.special["mask"]).mean() < 0.95
     assert 0.3 < whole.unrelated.mean() < 0.7
+
+
+def test_the_trainer_masks_each_epoch_anew(corpus):
+    trainer, _ = build_trainer(load_config(settings(corpus, "train.shuffle=false")), Ranks(CPU))
+    (first,), _ = trainer.batches(1)
+    (second,), _ = trainer.batches(1 + trainer.order.steps_per_epoch)
+    assert first.masked.tolist() != second.masked.tolist()
+
+
+def test_accuracies_are_shares_of_masked_tokens_and_of_rows(corpus):
+    trainer, _ = build_trainer(load_config(settings(corpus)), Ranks(CPU))
+    batch = trainer.task.batch(np.arange(20), 0)
+    commonest = batch.targets.mode().values
+
+    def constant_model(*inputs):
+        words = torch.eye(75)[commonest].expand(len(batch.targets), -1)
+        return words, torch.tensor([0.0, 1.0]).expand(20, -1)
+
+    scores = trainer.task.evaluate(constant_model, [batch])
+    assert scores["accuracy"] == pytest.approx((batch.targets == commonest).double().mean().item())
+    assert scores["next_sentence_accuracy"] == pytest.approx(batch.unrelated.sum().item() / 20)
 
 
 def prepare(folder, content):

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -155,6 +157,36 @@ def test_folders_eval_path_and_changed_sources(tmp_path):
     assert data.take(np.arange(4)).labels.tolist() == [0, 0, 1, 1]
     (tmp_path / "held").write_text("y,id\n1,a\n0,c\n")
     assert open_files(config).shape.eval_rows == 2
+    written = (tmp_path / "held").stat().st_mtime_ns
+    (tmp_path / "held").write_text("y,id\n0,a\n1,c\n")  # of the same size
+    os.utime(tmp_path / "held", ns=(written + 10**9, written + 10**9))
+    assert open_files(config).take(np.arange(3, 5)).labels.tolist() == [0, 1]
+
+
+def test_a_held_out_file_in_the_training_folder_is_not_trained_on(tmp_path):
+    (days := tmp_path / "days").mkdir()
+    (days / "day_0").write_text("y,id\n0,a\n1,b\n")
+    (days / "day_1").write_text("y,id\n1,c\n")
+    data = prepare(tmp_path, days, label="y", categorical="id", eval_path=str(days / "day_1"))
+    assert (data.shape.train_rows, data.shape.eval_rows) == (2, 1)
+    assert all_rows(data).ids[2] == 0
+
+
+def test_held_out_rows_do_not_move_the_bucket_edges(tmp_path):
+    content = "y,age\n" + "".join(f"{age % 2},{age}\n" for age in range(8))
+    keys = {"numeric": "age", "per_column": {"age": {"buckets": 2}}, "eval_fraction": 0.5}
+    data = prepare(tmp_path, content, label="y", **keys)
+    assert all_rows(data).ids.tolist() == [1, 1, 2, 2, 2, 2, 2, 2]
+
+
+def test_the_cache_notices_other_vocabularies_in_the_same_folder(tmp_path):
+    (tmp_path / "new.csv").write_text("y,id\n1,a\n0,b\n")
+    keys = ["data=table", "data.label=y", "data.categorical=id", f"data.path={tmp_path}/new.csv"]
+    for known, expected in (("a", [1, 0]), ("b", [0, 1])):
+        earlier = prepare(tmp_path, f"y,id\n0,{known}\n1,{known}\n", label="y", categorical="id")
+        shutil.copytree(earlier.folder, tmp_path / "assets", dirs_exist_ok=True)
+        data = open_files(load_config(keys).data, Reuse(tmp_path / "assets", scoring=True))
+        assert all_rows(data).ids.tolist() == expected
 
 
 def test_a_file_without_a_header_and_a_threshold(tmp_path):

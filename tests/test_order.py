@@ -22,6 +22,18 @@ def test_an_epoch_visits_each_row_once(rows, batch_size, seed):
     assert rows < 20 or sorted(first) != first != second
 
 
+@pytest.mark.parametrize("by_blocks", [False, True])
+def test_a_long_epoch_visits_each_row_once_in_an_order_set_by_the_seed(by_blocks):
+    """There are more rows than are shuffled at a time."""
+
+    def first_epoch(seed):
+        order = Order(140_001, 3000, seed, shuffle=True, by_blocks=by_blocks)
+        return np.concatenate([order.batch(step)[1] for step in range(order.steps_per_epoch)])
+
+    np.testing.assert_array_equal(np.sort(first_epoch(0)), np.arange(140_001))
+    assert (first_epoch(0) != first_epoch(1)).mean() > 0.99
+
+
 def test_synthetic_rows_are_skewed_and_do_not_depend_on_the_batch():
     config = load_config(["data.table_rows=[100000,5]", "data.ids_per_sample=[1,3]"]).data
     data = SyntheticClicks(config, seed=0)

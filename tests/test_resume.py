@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
+from shardwright.sharding.checkpoint import manifest
 from shardwright.sharding.checkpoint.nesting import take_apart
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.tensor import ShardedTensor
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.run import Run
-from shardwright.trainer.saved_runs import saved_steps
+from shardwright.trainer.saved_runs import find_checkpoint, saved_steps
 from tests import test_bert
 from tests.commands import metrics, summary
 from tests.reference import assert_same_state
@@ -142,6 +143,11 @@ def test_a_changed_run_is_refused_and_a_longer_one_is_not(pool, finished):
     for change, named in (
         ("model.dim=8", "model.dim was 6 and is now 8"),
         ("seed=3", "seed was 0"),
+        ("train.batch_size=49", "train.batch_size was 50"),
+        ("train.shuffle=false", "train.shuffle was True"),
+        ("train.table_precision=bf16", "train.table_precision was fp32"),
+        ("optim.dense.name=adamw", "optim.dense.name was adam"),
+        ("optim.tables.name=adagrad", "optim.tables.name was rowwise_adagrad"),
     ):
         assert named in pool.run(1, refusal, [*overrides, change])[0]
     before = summary(folder)["eval"]
@@ -150,6 +156,47 @@ def test_a_changed_run_is_refused_and_a_longer_one_is_not(pool, finished):
     pool.run(1, run, [*overrides, "train.max_steps=40", "checkpoint.keep=1"])
     assert len(metrics(folder)) == 40
     assert set(saved_steps(folder)) == {40, summary(folder)["best_step"]}
+
+
+def test_a_resumed_run_takes_its_rates_from_the_new_config(pool, finished):
+    overrides, _ = finished
+    start = pool.run(1, run, [*overrides, "optim.tables.lr=0.5", "optim.dense.lr=0.25"])[0]
+    assert start["rates"].tolist() == [0.5, 0.5, 0.5, 0.25]
+
+
+def run_with_aucs(rank, size, overrides, aucs):
+    job = Run(load_config(overrides), Ranks(CPU))
+    evaluate, remaining = job._trainer.evaluate, iter(aucs)
+    job._trainer.evaluate = lambda: evaluate() | {"auc": next(remaining)}
+    job.train()
+
+
+def test_the_best_and_the_initial_checkpoint_outlive_later_ones(pool, tmp_path):
+    keys = ["train.eval_every=1", "checkpoint.every_steps=2", "checkpoint.keep=1"]
+    overrides = [*SMALL, *keys, "checkpoint.initial=true", f"run_dir={tmp_path}"]
+    pool.run(1, run_with_aucs, overrides, [0.6, 0.5, 0.8, 0.7, 0.8])
+    saved = saved_steps(tmp_path)
+    assert summary(tmp_path)["best_step"] == 3 and list(saved) == [0, 3, 5]
+    assert find_checkpoint(f"{tmp_path}/best", "run_dir") == saved[3]
+    assert find_checkpoint(str(tmp_path), "run_dir") == saved[5]
+
+
+def test_a_damaged_vocabulary_is_found(pool, tmp_path):
+    (tmp_path / "a.csv").write_text("y,id\n" + "0,a\n1,b\n" * 9)
+    data = ["data=table", f"data.path={tmp_path}/a.csv", "data.label=y", "data.categorical=id"]
+    overrides = [*data, f"run_dir={tmp_path}/run"]
+    pool.run(1, run, overrides)
+    (vocabulary,) = saved_steps(tmp_path / "run")[1].glob("assets/*.arrow")
+    flip(vocabulary)
+    assert f"{vocabulary.name} is missing or changed" in pool.run(1, refusal, overrides)[0]
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT_VERSION", manifest.FORMAT_VERSION + 1)
+        sw.save_checkpoint(tmp_path / "saved", {"step": 1})
+    with pytest.raises(sw.ShardwrightError, match="upgrade Shardwright"):
+        sw.load_checkpoint(tmp_path / "saved", {"step": 0})
 
 
 def test_a_run_that_reached_its_target_goes_on_to_a_higher_one(pool, tmp_path):

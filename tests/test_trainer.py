@@ -11,7 +11,7 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import devices
-from shardwright.trainer.build import build_trainer
+from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.data.order import Order
 from shardwright.trainer.metrics import Auc
 from shardwright.trainer.models.click_setup import click_setup
@@ -197,3 +197,53 @@ def test_a_table_can_have_its_own_optimizer():
         (0.5, None),
         (0.1, 1e-3),
     ]
+
+
+def test_the_order_of_rows_follows_the_config():
+    def first_rows(*overrides):
+        trainer, _ = build_trainer(load_config([*SMALL, *overrides]), Ranks(CPU))
+        return trainer.order.batch(0)[1].tolist()
+
+    assert first_rows("train.shuffle=false") == list(range(50))
+    assert first_rows("seed=1") != first_rows("seed=2")
+
+
+def test_epochs_set_the_steps_unless_max_steps_does():
+    order = Order(152, 50, seed=0, shuffle=True)
+    assert total_steps(load_config(["train.epochs=3"]), order) == 12
+    assert total_steps(load_config(["train.epochs=3", "train.max_steps=5"]), order) == 5
+
+
+def test_the_model_is_in_eval_mode_for_evaluation_alone():
+    trainer, _ = build_trainer(load_config(SMALL), Ranks(CPU))
+    modes = []
+    trainer.model.register_forward_pre_hook(lambda model, inputs: modes.append(model.training))
+    trainer.evaluate()
+    trainer.step(1)
+    assert set(modes[:-1]) == {False} and modes[-1]
+
+
+def random_draws_of_two_steps(rank, size):
+    trainer, _ = build_trainer(load_config(SMALL), Ranks(CPU))
+    draws = []
+    trainer.model.register_forward_pre_hook(lambda *_: draws.append(torch.rand(1).item()))
+    for step in (1, 2):
+        trainer.step(step)
+    return draws
+
+
+def test_dropout_would_differ_by_rank_and_by_step(pool):
+    first, second = pool.run(2, random_draws_of_two_steps)
+    assert len({*first, *second}) == 4
+
+
+def test_the_evaluation_loss_is_a_mean_by_the_held_out_rows_own_weights(tmp_path):
+    (tmp_path / "train").write_text("y,id,w\n0,0,1\n1,1,1\n")
+    (tmp_path / "held").write_text("y,id,w\n0,0,2\n1,0,7\n1,1,3\n")
+    keys = ["data=table", "data.label=y", "data.categorical=id", "data.weight=w"]
+    paths = [f"data.path={tmp_path}/train", f"data.eval_path={tmp_path}/held"]
+    trainer, _ = build_trainer(load_config([*keys, *paths]), Ranks(CPU))
+    labels, *inputs, _ = trainer.task.batch(np.arange(2, 5), 0)
+    scores = trainer.model(*inputs).detach().double().sigmoid()
+    expected = log_loss(labels, scores, sample_weight=[2, 7, 3])
+    assert trainer.evaluate()["loss"] == pytest.approx(expected, abs=1e-6)
