@@ -8,19 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardwright.planner.errors import ShardwrightError
+    from shardwright.planner.optimizer import TableOptimizer
     from shardwright.planner.plan import Plan
     from shardwright.sharding.bridge.plans import to_torchrec_plan
-    from shardwright.sharding.optim.clip import clip_grad_norm_
-    from shardwright.sharding.optim.lamb import Lamb
-    from shardwright.sharding.optim.split_master import SplitMaster
     from shardwright.sharding.checkpoint.loading import load_checkpoint
     from shardwright.sharding.checkpoint.saving import save_checkpoint
-    from shardwright.sharding.collection import DynamicTableConfig, EmbeddingBagCollection, TableConfig
+    from shardwright.sharding.collection import (
+        DynamicTableConfig,
+        EmbeddingBagCollection,
+        TableConfig,
+    )
     from shardwright.sharding.dense import dense_parameters
     from shardwright.sharding.jagged import JaggedBatch
+    from shardwright.sharding.optim.clip import clip_grad_norm_
     from shardwright.sharding.optim.combined import CombinedOptimizer
     from shardwright.sharding.optim.fused import get_fused_optimizers
-    from shardwright.planner.optimizer import TableOptimizer
+    from shardwright.sharding.optim.lamb import Lamb
+    from shardwright.sharding.optim.split_master import SplitMaster
     from shardwright.sharding.planning import plan
     from shardwright.sharding.shard import shard
     from shardwright.sharding.state import full_state_dict
