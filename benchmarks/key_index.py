@@ -12,7 +12,7 @@ from torchrec import JaggedTensor
 from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
 
 from benchmarks import harness
-from shardwright.planner.job import Dynamic
+from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding.stores.directory import Directory
 
 CAPACITY, BATCH = 2**18, 4096

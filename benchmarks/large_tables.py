@@ -13,7 +13,7 @@ import psutil
 from benchmarks import harness
 from benchmarks.harness import Contender
 from shardwright.conf.compose import load_config
-from shardwright.planner.sizes import MIB
+from shardwright.units import MIB
 
 RANKS = 2
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import highspy
 
-from shardwright.planner import memory
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.cost import CostModel
-from shardwright.planner.hardware import preset
-from shardwright.planner.job import KINDS, Job, TableSpec, Update
+from shardwright.planner.cost import memory
+from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
 from shardwright.planner.search.problem import Problem
 from shardwright.planner.search.solve import solve
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.hardware import preset
+from shardwright.planner.specs.job import KINDS, Job, TableSpec, Update
 
 CASES = 200
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from benchmarks import harness
 from shardwright.conf.compose import load_config
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.job import Job
-from shardwright.planner.planning import find_plan
+from shardwright.planner.make_plan import find_plan
 from shardwright.planner.remedies import smallest_memory
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import Job
 from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster
 from shardwright.trainer.setup import describe_job

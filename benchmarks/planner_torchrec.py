@@ -17,9 +17,9 @@ from torchrec.distributed.planner.storage_reservations import HeuristicalStorage
 
 from benchmarks import harness
 from shardwright.conf.compose import load_config
+from shardwright.planner.io.workload import read_workload
 from shardwright.planner.search.problem import Item, Option, Problem
 from shardwright.planner.search.solve import solve
-from shardwright.planner.workload import read_workload
 from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster, plan_for
 

@@ -17,8 +17,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import SAMPLES_PER_RANK
+from shardwright.errors import ShardwrightError, suggest
+from shardwright.planner.specs.job import SAMPLES_PER_RANK
 
 GROUPS = ("data", "model", "experiment")
 

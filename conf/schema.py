@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
+from shardwright.errors import ShardwrightError
 from shardwright.planner.constraints import Constraint, as_list
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS, Eviction
-from shardwright.planner.sizes import parse_size
+from shardwright.planner.specs.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS, Eviction
+from shardwright.units import parse_size
 
 Count = Annotated[int, Field(ge=1, le=2**48)]
 Width = Annotated[int, Field(ge=1, le=MAX_DIM)]

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from shardwright.conf.compose import GROUPS, compose_yaml, load_config, options
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 _ON_A_RUN = ("evaluate", "predict", "export", "report")
 

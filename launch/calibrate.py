@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardwright.conf.schema import Config
+from shardwright.errors import ShardwrightError
 from shardwright.launch.on_ranks import run_on_ranks
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.hardware import presets
+from shardwright.planner.specs.hardware import presets
 
 if TYPE_CHECKING:
     from shardwright.sharding.ranks import Ranks

@@ -6,8 +6,8 @@ import os
 import sys
 from importlib import metadata
 
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.launch import failure
-from shardwright.planner.errors import ShardwrightError, suggest
 
 COMMANDS = {
     "train": "train a model, on cluster.world_size ranks of this host",

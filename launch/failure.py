@@ -7,7 +7,7 @@ import traceback
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from shardwright.conf.schema import Config
+from shardwright.errors import ShardwrightError
 from shardwright.launch import failure
 from shardwright.launch.arguments import read_config
-from shardwright.planner.errors import ShardwrightError
 
 
 def under_torchrun() -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from shardwright.conf.schema import Config
+from shardwright.errors import ShardwrightError
 from shardwright.launch.arguments import read_config
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.page import plan_page
+from shardwright.planner.io.page import plan_page
+from shardwright.planner.io.terminal import compare, describe
+from shardwright.planner.make_plan import find_plan
 from shardwright.planner.plan import Plan
-from shardwright.planner.planning import find_plan
-from shardwright.planner.report import compare, describe
 from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
 from shardwright.trainer.setup import Setup, describe_job

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from shardwright.conf.schema import ClickFiles, Config, FileData
+from shardwright.errors import ShardwrightError
 from shardwright.launch.arguments import read_config
 from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
-from shardwright.planner.errors import ShardwrightError
 from shardwright.trainer.data import summary
 from shardwright.trainer.models.catalogue import open_setup
 

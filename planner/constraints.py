@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-from shardwright.planner.errors import ShardwrightError, listing, suggest
-from shardwright.planner.job import MAX_TABLES, TableSpec, allowed_kinds
+from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.planner.plan import TablePlan
+from shardwright.planner.specs.job import MAX_TABLES, TableSpec, allowed_kinds
 
 
 def as_list(value: object) -> object:

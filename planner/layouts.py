@@ -6,13 +6,14 @@ from dataclasses import replace
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
-from shardwright.planner import constraints, memory
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.cost import CostModel
-from shardwright.planner.job import Job, Kind, TableSpec
+from shardwright.planner import constraints
+from shardwright.planner.cost import memory
+from shardwright.planner.cost.step_time import CostModel
+from shardwright.planner.cost.traffic import traffic
 from shardwright.planner.plan import Range, ShardPlan, TablePlan, block_ranges, even_ranges
 from shardwright.planner.search.problem import Choice, Divisible, Item, Option, Problem
-from shardwright.planner.traffic import traffic
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import Job, Kind, TableSpec
 
 _TORCHREC_WIDTH = 4
 _ROUNDING_BYTES = 16

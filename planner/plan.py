@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any
 
-from shardwright.planner.documents import validated
-from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import MAX_RANKS, Kind
+from shardwright.documents import validated
+from shardwright.errors import ShardwrightError, suggest
+from shardwright.planner.specs.job import MAX_RANKS, Kind
 
 FORMAT_VERSION = 2  # 1 has no tables on disk, and reads as it is
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from shardwright.planner import memory
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.cost import CostModel
-from shardwright.planner.errors import ShardwrightError, listing
-from shardwright.planner.job import MAX_RANKS, Job
+from shardwright.errors import ShardwrightError, listing
+from shardwright.planner.cost import memory
+from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
 from shardwright.planner.search.solve import solve
-from shardwright.planner.sizes import MIB, format_size
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import MAX_RANKS, Job
+from shardwright.units import MIB, format_size
 
 
 def fits(job: Job, cluster: Cluster) -> bool:

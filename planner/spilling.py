@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.hit_rates import popularity
-from shardwright.planner.job import Job, TableSpec
-from shardwright.planner.memory import SLOT_BYTES, row_bytes
+from shardwright.planner.cost.hit_rates import popularity
+from shardwright.planner.cost.memory import SLOT_BYTES, row_bytes
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import Job, TableSpec
 
 _FILLED = 0.95  # of the memory: caches take what is left, and the estimate of the rest may be off
 _PRICES = -70.0, 10.0  # the range of log2(lookups a sample that a byte of cache must catch)

@@ -9,8 +9,8 @@ from typing import Literal, cast
 import torch
 from torch import Tensor, nn
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Dynamic, Eviction, TableSpec
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic, Eviction, TableSpec
 from shardwright.sharding.initial import Distribution, draw_rows, draw_seed
 from shardwright.sharding.jagged import Jagged, read_features
 from shardwright.sharding.routing import Feature

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from shardwright.planner.errors import ShardwrightError, listing, suggest
-from shardwright.planner.job import Dynamic
+from shardwright.errors import ShardwrightError, listing, suggest
+from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding.modules import (
     Sharded,
     ShardedEmbedding,

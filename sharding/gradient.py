@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.planner.job import MAX_ROWS
+from shardwright.planner.specs.job import MAX_ROWS
 
 
 class RowGradient(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwright.planner.plan import Range
 from shardwright.sharding import compiled
-from shardwright.sharding.bits import GOLDEN, scramble_, scrambled
+from shardwright.splitmix import GOLDEN, scramble_, scrambled
 
 _BLOCK_VALUES = 2**16  # each block of rows has a random stream of its own
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.sharding.routing import Feature
 
 

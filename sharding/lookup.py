@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import private
 from shardwright.sharding.anchor import anchor
 from shardwright.sharding.kernels import portable

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.modules import Sharded
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.table import Table

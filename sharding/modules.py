@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Dynamic
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding import private
 from shardwright.sharding.collection import EmbeddingBagCollection, dynamic_of
 from shardwright.sharding.jagged import Jagged, as_ids

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.planner.cluster import Cluster, host_memory
+from shardwright.documents import validated
+from shardwright.errors import ShardwrightError
 from shardwright.planner.constraints import Constraint, constrained
-from shardwright.planner.documents import validated
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.hardware import load_hardware
-from shardwright.planner.job import (
+from shardwright.planner.make_plan import make_plan
+from shardwright.planner.plan import Plan
+from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.hardware import load_hardware
+from shardwright.planner.specs.job import (
     COMPILER_BYTES,
     MAX_RANKS,
     SAMPLES_PER_RANK,
@@ -23,12 +25,10 @@ from shardwright.planner.job import (
     TableSpec,
     allowed_kinds,
 )
-from shardwright.planner.optimizer import TableOptimizer
-from shardwright.planner.plan import Plan
-from shardwright.planner.planning import make_plan
-from shardwright.planner.sizes import parse_size
+from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.discovery import FoundTable, by_table, discover
 from shardwright.sharding.ranks import Ranks
+from shardwright.units import parse_size
 
 Optimizers = TableOptimizer | Mapping[str, TableOptimizer]
 Shardings = str | Mapping[str, str]

@@ -10,11 +10,11 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from shardwright.planner.cluster import cache_home
-from shardwright.planner.errors import ShardwrightError, listing
-from shardwright.planner.job import TableSpec
+from shardwright.errors import ShardwrightError, listing
+from shardwright.planner.make_plan import make_plan
 from shardwright.planner.plan import Plan, TablePlan
-from shardwright.planner.planning import make_plan
+from shardwright.planner.specs.cluster import cache_home
+from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding import meta, private
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.dense import share_dense

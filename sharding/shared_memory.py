@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.planner.cluster import mailbox_bytes
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.cluster import mailbox_bytes
 
 _AWAKE_SECONDS = 0.02
 

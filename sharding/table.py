@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Dynamic
-from shardwright.planner.optimizer import TableOptimizer
+from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan, TablePlan, cached_rows
+from shardwright.planner.specs.job import Dynamic
+from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding import halves
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.gradient import ShardGradient

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
 from shardwright.sharding import private
 from shardwright.sharding.blocks import row_blocks

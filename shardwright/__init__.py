@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardwright.planner.errors import ShardwrightError
-    from shardwright.planner.optimizer import TableOptimizer
+    from shardwright.errors import ShardwrightError
     from shardwright.planner.plan import Plan
+    from shardwright.planner.specs.optimizer import TableOptimizer
     from shardwright.sharding.bridge.plans import to_torchrec_plan
     from shardwright.sharding.checkpoint.loading import load_checkpoint
     from shardwright.sharding.checkpoint.saving import save_checkpoint
@@ -58,10 +58,10 @@ _HOMES = {
     "JaggedBatch": "sharding.jagged",
     "Lamb": "sharding.optim.lamb",
     "Plan": "planner.plan",
-    "ShardwrightError": "planner.errors",
+    "ShardwrightError": "errors",
     "SplitMaster": "sharding.optim.split_master",
     "TableConfig": "sharding.collection",
-    "TableOptimizer": "planner.optimizer",
+    "TableOptimizer": "planner.specs.optimizer",
     "clip_grad_norm_": "sharding.optim.clip",
     "dense_parameters": "sharding.dense",
     "full_state_dict": "sharding.state",

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.planner.hit_rates import hit_rate
-from shardwright.planner.job import TableSpec
-from shardwright.planner.memory import SLOT_BYTES
-from shardwright.planner.report import headlines
+from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.memory import SLOT_BYTES
+from shardwright.planner.io.terminal import headlines
+from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding.state import table_parameters
 from shardwright.sharding.stores.slots import Slots
 from shardwright.trainer.data.skew import _skew

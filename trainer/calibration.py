@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 
 from shardwright.conf.compose import load_config
-from shardwright.planner.hardware import Hardware, load_hardware
-from shardwright.planner.optimizer import TableOptimizer
 from shardwright.planner.plan import Plan, ShardPlan, TablePlan
+from shardwright.planner.specs.hardware import Hardware, load_hardware
+from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.jagged import JaggedBatch
 from shardwright.sharding.optim.fused import get_fused_optimizers

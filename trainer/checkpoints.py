@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import DAMAGED
 from shardwright.trainer import identity
 from shardwright.trainer.loop import Trainer

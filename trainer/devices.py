@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.conf.schema import ClusterConfig
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.data.hashing import mix_one
 from shardwright.trainer.process import own_cores

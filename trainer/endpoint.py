@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 _GAUGES = {
     "step": "The last step taken",

@@ -7,7 +7,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 
 class Events:

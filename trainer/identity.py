@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardwright.conf.compose import flat_fields, from_fields, to_fields
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.data.prepared import read_encoding
 from shardwright.trainer.saved_runs import run_facts
 from shardwright.trainer.setup import Setup

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from shardwright.conf.schema import Train
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.optim.clip import clip_grad_norm_
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.ranks import Ranks

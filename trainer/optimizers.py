@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwright.conf.schema import DenseOptimizer, Schedule
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import private
 from shardwright.sharding.optim.lamb import Lamb
 from shardwright.sharding.optim.split_master import SplitMaster

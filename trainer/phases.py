@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 PHASES = ("data", "forward", "backward", "reduction", "optimizer", "evaluation", "checkpoint")
 

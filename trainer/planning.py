@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardwright.conf.schema import Config
-from shardwright.planner.cluster import Cluster, host_memory
-from shardwright.planner.documents import read_text
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.hardware import load_hardware
-from shardwright.planner.job import Job
+from shardwright.documents import read_text
+from shardwright.errors import ShardwrightError
+from shardwright.planner.make_plan import adopt_plan, find_plan, make_plan
 from shardwright.planner.plan import Plan
-from shardwright.planner.planning import adopt_plan, find_plan, make_plan
 from shardwright.planner.remedies import fits, smallest_world_size
+from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.hardware import load_hardware
+from shardwright.planner.specs.job import Job
 from shardwright.trainer.setup import Setup, describe_job
 
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 from shardwright.conf.compose import to_yaml
 from shardwright.conf.schema import Config
 from shardwright.planner.plan import Plan
-from shardwright.planner.sizes import format_size
 from shardwright.trainer.progress import Display, describe_scores
 from shardwright.trainer.run_folder import RunFolder
 from shardwright.trainer.task import Scores
 from shardwright.trainer.usage import describe_usage
+from shardwright.units import format_size
 
 _RANKS_SHOWN = 4
 

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 _FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "tensorboard")
 _LOCK_SECONDS = 3  # the rank of a restarted job may still be dying

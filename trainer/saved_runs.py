@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import read_manifest
 
 

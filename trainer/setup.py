@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.conf.schema import Config, OptimizerSettings, TableException
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import Constraint, constrained
-from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import (
+from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
     COMPILER_BYTES,
     DenseModel,
@@ -16,7 +16,7 @@ from shardwright.planner.job import (
     TableSpec,
     allowed_kinds,
 )
-from shardwright.planner.optimizer import TableOptimizer
+from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.data.files import assets_of
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Job, Kind, TableSpec
+from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import block_ranges
+from shardwright.planner.specs.job import Job, Kind, TableSpec
 
 
 def restrict(config: Config, job: Job, world_size: int) -> Job:

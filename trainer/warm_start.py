@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from shardwright.conf.schema import CheckpointConfig
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.sharding.ranks import Ranks
 from shardwright.sharding.state import table_parameters
 from shardwright.sharding.table import Table

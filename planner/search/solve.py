@@ -5,11 +5,11 @@ Its effort is counted in moves and never in seconds, so every run gives the same
 
 from typing import NamedTuple
 
-from shardwright.planner.search.construct import construct, recipes
 from shardwright.planner.search.exact import BranchAndBound
-from shardwright.planner.search.improve import relayout, trade
-from shardwright.planner.search.level import levelled
-from shardwright.planner.search.menu import Menu
+from shardwright.planner.search.greedy import construct, recipes
+from shardwright.planner.search.level_fill import levelled
+from shardwright.planner.search.local_search import relayout, trade
+from shardwright.planner.search.option_matrix import Menu
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 
 def load_torchrec() -> Any:

@@ -7,7 +7,7 @@ import torchrec
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.jagged import read_features
 from shardwright.sharding.lookup import Options
 from shardwright.sharding.modules import Sharded, Use, parameter_of

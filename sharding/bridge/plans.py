@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import Plan, TablePlan, block_ranges
 from shardwright.sharding.bridge import load_torchrec
 from shardwright.sharding.discovery import discover

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.shard import shard_modules
 
-from shardwright.planner.optimizer import TableOptimizer
 from shardwright.planner.plan import Plan
+from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.bridge.plans import to_torchrec_plan
 from shardwright.sharding.collection import EmbeddingBagCollection
 from shardwright.sharding.initial import draw_rows

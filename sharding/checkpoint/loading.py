@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError, listing, suggest
+from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
 from shardwright.sharding.checkpoint.nesting import put_together, take_apart
 from shardwright.sharding.checkpoint.pieces import to_read

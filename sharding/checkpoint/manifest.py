@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 FORMAT_VERSION = 1
 NAME = "checkpoint.json"

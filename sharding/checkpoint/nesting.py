@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 
 def take_apart(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:

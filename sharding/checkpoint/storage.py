@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.futures import Future
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import DamageError
 from shardwright.sharding.checkpoint.pieces import Pieces
 from shardwright.sharding.shared_memory import as_bytes

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.checkpoint.pieces import BLOCK_VALUES, Later, Part, Pieces
 from shardwright.sharding.checkpoint.storage import read_chunks

@@ -4,7 +4,7 @@ from types import ModuleType
 
 import torch
 
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.sharding import compiled
 from shardwright.sharding.kernels import fbgemm, native
 

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import Tensor, nn
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import private
 from shardwright.sharding.dense import dense_parameters
 from shardwright.sharding.reduction import gradient_norms, scale_gradient

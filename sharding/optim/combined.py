@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import Optimizer
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 
 class CombinedOptimizer(Optimizer):

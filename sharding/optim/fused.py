@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.step import step_tables
 from shardwright.sharding.parameter import TableParameter

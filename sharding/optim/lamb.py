@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardwright.planner.optimizer import check_settings
+from shardwright.planner.specs.optimizer import check_settings
 from shardwright.sharding.private import foreach
 
 _BUNDLE_VALUES = 2**22

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.kernels.bags import FUSED_RULES, BagsGradient, ShardBags
 from shardwright.sharding.optim.rules import RULES, rate
 from shardwright.sharding.reduction import reduce_replicated

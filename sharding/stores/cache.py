@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.stores.slots import Integers, Slots
 
 Records = NDArray[np.uint8]  # [rows, bytes]: a row's weights and optimizer state, side by side

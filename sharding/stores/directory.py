@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Dynamic
-from shardwright.sharding.bits import scrambled
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding.stores.slots import Integers, Slots
+from shardwright.splitmix import scrambled
 
 _MOST_SIGHTINGS = 2**31 - 1
 

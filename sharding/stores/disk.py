@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.sizes import format_size
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import compiled
 from shardwright.sharding.stores.cache import Records
 from shardwright.sharding.stores.slots import Integers
+from shardwright.units import format_size
 
 _MAPPED_BYTES = 2**24
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.stores.directory import places_of, table_full
 from shardwright.sharding.table import Table
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.initial import draw_for_keys
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.stores.slots import Integers

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.sharding.bits import scrambled
+from shardwright.splitmix import scrambled
 
 Integers = NDArray[np.int64]
 

@@ -16,8 +16,8 @@ from typing import IO
 from rich.console import Console
 from rich.progress import Progress
 
-from shardwright.planner.cluster import cache_home
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.cluster import cache_home
 from shardwright.trainer.data.workshop import REFUSED, Workshop, cannot_write
 from shardwright.trainer.process import own_cores
 

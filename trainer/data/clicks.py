@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.planner.job import Dynamic
+from shardwright.planner.specs.job import Dynamic
 from shardwright.trainer.data.hashing import Integers
 
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 MAX_LINE_CHARACTERS = 2**24
 

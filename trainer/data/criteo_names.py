@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 COUNTS = tuple(f"int_{number}" for number in range(13))
 IDS = tuple(f"cat_{number}" for number in range(26))

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shardwright.conf.schema import AnyClickFiles, ClickFiles
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data import parsing, roles, summary
 from shardwright.trainer.data.arrays import save_arrays
 from shardwright.trainer.data.clicks import held_out

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import file_digest
 
 # What Spark, macOS and the authors of data sets leave beside the data.

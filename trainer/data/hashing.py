@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.sharding.bits import GOLDEN, ROUNDS, Bits, scramble_
+from shardwright.splitmix import GOLDEN, ROUNDS, Bits, scramble_
 
 Integers = NDArray[np.int64]
 

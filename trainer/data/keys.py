@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwright.sharding.bits import GOLDEN, scramble_
+from shardwright.splitmix import GOLDEN, scramble_
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.data.values import holds
 

@@ -21,9 +21,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import MAX_ROWS
-from shardwright.sharding.bits import scrambled
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import MAX_ROWS
+from shardwright.splitmix import scrambled
 from shardwright.trainer.data import values
 from shardwright.trainer.data.formats.source import Batch
 from shardwright.trainer.data.keys import keys_of

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.conf.schema import ClickFiles
-from shardwright.planner.documents import validated
-from shardwright.planner.errors import ShardwrightError
+from shardwright.documents import validated
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.cache import prepared
 from shardwright.trainer.data.clicks import ClickRows, ClickShape
 from shardwright.trainer.data.criteo_names import COUNTS, IDS, array_files

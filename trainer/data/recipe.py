@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.conf.schema import ClickFiles, ColumnException, IdKind, TableData, Transform
-from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import Eviction
+from shardwright.errors import ShardwrightError, suggest
+from shardwright.planner.specs.job import Eviction
 
 
 @dataclass(frozen=True)

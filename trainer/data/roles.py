@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardwright.conf.schema import ClickFiles, TableData
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data import values
 from shardwright.trainer.data.criteo_names import COUNTS, IDS
 from shardwright.trainer.data.formats import criteo

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwright.planner.job import Skew
+from shardwright.planner.specs.job import Skew
 from shardwright.trainer.data.clicks import ClickData
 from shardwright.trainer.data.order import shuffled_by_blocks
 

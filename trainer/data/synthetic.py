@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.conf.schema import SyntheticData
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Dynamic
-from shardwright.sharding.bits import Bits
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic
+from shardwright.splitmix import Bits
 from shardwright.trainer.data.clicks import ClickRows, ClickShape, IdFeature, held_out
 from shardwright.trainer.data.hashing import Integers, mix, uniform
 

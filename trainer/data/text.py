@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.conf.schema import TextData
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.cache import prepared
 from shardwright.trainer.data.files import Reuse, find_files, reuse_request
 from shardwright.trainer.data.hashing import Integers, uniform

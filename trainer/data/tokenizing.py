@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.corpus import paragraphs
 from shardwright.trainer.data.text import FORMAT_VERSION
 from shardwright.trainer.data.workshop import serve

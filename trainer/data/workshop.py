@@ -18,7 +18,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.process import keep_freed_memory
 
 REFUSED = 3  # the exit status of a worker that met bad input

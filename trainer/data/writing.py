@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import Dynamic
-from shardwright.sharding.bits import scrambled
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic
+from shardwright.splitmix import scrambled
 from shardwright.trainer.data import fitting, values
 from shardwright.trainer.data.arrays import SavedArrays, save_arrays
 from shardwright.trainer.data.clicks import ClickShape, IdFeature

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import BertConfig, BertForPreTraining
 
-from shardwright.planner.errors import ShardwrightError, listing
+from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.parameter import TableParameter
 from shardwright.sharding.tensor import read_own_rows
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.conf.schema import BertModel, Config, TextData
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import DenseModel, TableSpec
-from shardwright.planner.sizes import MIB
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text import MaskedText, open_text
 from shardwright.trainer.models import hub
 from shardwright.trainer.setup import Setup, files_of
+from shardwright.units import MIB
 
 # Hidden size, layers, heads, dropout. Tiny is that of Turc et al. (2019), without its dropout.
 _SIZES = {"tiny": (128, 2, 2, 0.0), "base": (768, 12, 12, 0.1), "large": (1024, 24, 16, 0.1)}

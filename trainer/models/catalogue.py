@@ -1,8 +1,8 @@
 """The setup for each kind of model."""
 
 from shardwright.conf.schema import Config
-from shardwright.planner.job import DenseModel
-from shardwright.planner.workload import read_workload
+from shardwright.planner.io.workload import read_workload
+from shardwright.planner.specs.job import DenseModel
 from shardwright.trainer.data import summary
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.models.bert_setup import bert_setup

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from shardwright.conf.schema import ClickModel, Config, Dcnv2Model, SyntheticData, TextData
-from shardwright.planner.job import DenseModel, TableSpec
+from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.clicks import ClickData, ClickShape
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.prepared import PreparedClicks, open_files

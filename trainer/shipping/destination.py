@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwright.conf.schema import Config
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.saved_runs import find_checkpoint
 
 

@@ -5,8 +5,8 @@ import math
 from html import escape
 from pathlib import Path
 
-from shardwright.planner import page
-from shardwright.planner.documents import read_text
+from shardwright.documents import read_text
+from shardwright.planner.io import page
 from shardwright.planner.plan import Plan
 from shardwright.trainer.progress import describe_scores
 from shardwright.trainer.run_folder import read_metrics

@@ -8,7 +8,7 @@ import torch
 
 from shardwright.conf.compose import from_fields
 from shardwright.conf.schema import ClickFiles, Config, FileData
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.ranks import Ranks
 from shardwright.trainer.build import build_trainer

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of, newlines
 from shardwright.trainer.data.formats.source import MAX_COLUMNS, Batch, Block, plain
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardwright.conf.schema import ClickFiles, TableData
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.delimited import Delimited, first_rows, too_wide
 from shardwright.trainer.data.formats.json_lines import JsonLines

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 MAX_LINE_BYTES = 2**22
 BLOCK_BYTES = 2**24 - 2**20

@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 
 import pyarrow as pa
 
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, suggest
 
 MAX_COLUMNS = 10_000
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from shardwright.planner.hardware import Hardware
+from shardwright.planner.specs.hardware import Hardware
 
 
 @dataclass(frozen=True)

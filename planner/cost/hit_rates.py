@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardwright.planner.job import Skew, TableSpec
+from shardwright.planner.specs.job import Skew, TableSpec
 
 
 class Popularity:

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardwright.planner import memory
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.cost import CostModel
-from shardwright.planner.hit_rates import hit_rate
-from shardwright.planner.job import Job, TableSpec
+from shardwright.planner.cost import memory
+from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.step_time import CostModel
+from shardwright.planner.cost.traffic import traffic
 from shardwright.planner.plan import Plan, RankPlan, TablePlan
-from shardwright.planner.traffic import traffic
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import Job, TableSpec
 
 
 def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[TablePlan]) -> Plan:

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from shardwright.errors import ShardwrightError, listing
 from shardwright.planner import constraints
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.cost import CostModel
-from shardwright.planner.errors import ShardwrightError, listing
-from shardwright.planner.estimate import estimate
-from shardwright.planner.job import Job
+from shardwright.planner.cost.estimate import estimate
+from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
 from shardwright.planner.plan import Plan
 from shardwright.planner.remedies import fits, no_fit
 from shardwright.planner.search.solve import solve
-from shardwright.planner.sizes import format_size
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import Job
 from shardwright.planner.spilling import spilled
+from shardwright.units import format_size
 
 _WORTH_OF_EVEN_MEMORY = 1.01  # the step may take this much longer for it
 _SMALL_ENOUGH_TO_REPEAT = 1024  # tables times ranks

@@ -7,10 +7,10 @@ reuse, and one size seldom fits the hole that another left.
 import math
 from typing import NamedTuple
 
-from shardwright.planner.cluster import Cluster, mailbox_bytes
-from shardwright.planner.job import Job, TableSpec
+from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
-from shardwright.planner.traffic import Traffic
+from shardwright.planner.specs.cluster import Cluster, mailbox_bytes
+from shardwright.planner.specs.job import Job, TableSpec
 
 ITEMS = (
     "weights",

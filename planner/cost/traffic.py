@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardwright.planner.job import Job, TableSpec
+from shardwright.planner.specs.job import Job, TableSpec
 
 
 class Traffic(NamedTuple):

@@ -1,9 +1,9 @@
 """Seconds that a step takes on a rank. Nothing is taken to overlap."""
 
-from shardwright.planner.cluster import Cluster
-from shardwright.planner.hit_rates import hit_rate
-from shardwright.planner.job import Job
-from shardwright.planner.traffic import Traffic
+from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.traffic import Traffic
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import Job
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from shardwright.planner.errors import ShardwrightError, suggest
-from shardwright.planner.job import DENSE_ROWS, Update
+from shardwright.errors import ShardwrightError, suggest
+from shardwright.planner.specs.job import DENSE_ROWS, Update
 
 _ADAGRAD = {"lr_decay": 0.0, "weight_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10}
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, suggest
 
 Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
 Eviction = Literal["lru", "lfu"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.planner.search.menu import Menu
+from shardwright.planner.search.option_matrix import Menu
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
+from shardwright.documents import read_text, validated
+from shardwright.errors import ShardwrightError
 from shardwright.planner.constraints import Constraint
-from shardwright.planner.documents import read_text, validated
-from shardwright.planner.errors import ShardwrightError
-from shardwright.planner.job import MAX_TABLES, TableSpec
+from shardwright.planner.specs.job import MAX_TABLES, TableSpec
 
 _NEEDED = ("name", "rows", "dim")
 _CONSTRAINTS = ("sharding", "ranks", "group")

@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shardwright.planner.memory import ITEMS
+from shardwright.planner.cost.memory import ITEMS
 from shardwright.planner.plan import Plan, RankPlan, TablePlan
-from shardwright.planner.sizes import format_size
+from shardwright.units import format_size
 
 _MOST_TABLES, _MOST_RANKS, _BAR = 40, 16, 10
 _OWN_ITEMS = {

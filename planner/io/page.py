@@ -3,10 +3,16 @@
 from html import escape
 from importlib import resources
 
-from shardwright.planner.memory import ITEMS
+from shardwright.planner.cost.memory import ITEMS
+from shardwright.planner.io.terminal import (
+    cache_note,
+    headlines,
+    layout_name,
+    milliseconds,
+    rank_list,
+)
 from shardwright.planner.plan import Plan, ShardPlan, TablePlan
-from shardwright.planner.report import cache_note, headlines, layout_name, milliseconds, rank_list
-from shardwright.planner.sizes import format_size
+from shardwright.units import format_size
 
 _LABELLED_SHARE = 1 / 16  # a narrower shard has no room for its rank's number
 
@@ -18,7 +24,7 @@ def plan_page(plan: Plan, source: str) -> str:
 
 def page(title: str, *sections: str) -> str:
     """A document around sections that are HTML already."""
-    style = resources.files("shardwright.planner").joinpath("page.css").read_text()
+    style = resources.files("shardwright.planner.io").joinpath("page.css").read_text()
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
-from shardwright.planner.documents import read_text, validated
-from shardwright.planner.errors import ShardwrightError, suggest
+from shardwright.documents import read_text, validated
+from shardwright.errors import ShardwrightError, suggest
 
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -42,13 +42,13 @@ class Hardware:
 
 
 def presets() -> list[str]:
-    files = resources.files("shardwright.planner").joinpath("presets").iterdir()
+    files = resources.files("shardwright.planner.specs").joinpath("presets").iterdir()
     return sorted(file.name.removesuffix(".json") for file in files)
 
 
 @functools.cache
 def preset(name: str) -> Hardware:
-    file = resources.files("shardwright.planner").joinpath("presets", f"{name}.json")
+    file = resources.files("shardwright.planner.specs").joinpath("presets", f"{name}.json")
     return validated(Hardware, json.loads(file.read_text()), f"the preset {name} is malformed")
 
 

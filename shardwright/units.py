@@ -2,7 +2,7 @@
 
 import re
 
-from shardwright.planner.errors import ShardwrightError
+from shardwright.errors import ShardwrightError
 
 MIB = 2**20
 _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)

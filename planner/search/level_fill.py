@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from shardwright.planner.search.menu import Menu
+from shardwright.planner.search.option_matrix import Menu
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 

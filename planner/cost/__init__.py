@@ -1,0 +1,1 @@
+"""Estimates of a placement: each rank's memory, traffic and step time."""

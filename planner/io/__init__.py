@@ -1,0 +1,1 @@
+"""Reads workload files, and shows plans as text and HTML."""
