@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 setup: $(READY)
 
 # TorchRec asks for the CUDA build of FBGEMM, which would overwrite the CPU build: hence --no-deps.
-$(READY): pyproject.toml $(wildcard sharding/*/*.c trainer/*/*.c)
+$(READY): pyproject.toml $(wildcard sharding/*/csrc/*.c trainer/*/*/csrc/*.c)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0

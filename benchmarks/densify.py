@@ -6,7 +6,7 @@ import time
 import torch
 
 from benchmarks import harness
-from shardwright.sharding.gradient import ShardGradient, coalesce
+from shardwright.sharding.tables.gradient import ShardGradient, coalesce
 
 IDS, PASSES = 2048, 8
 

@@ -4,7 +4,7 @@ import sys
 
 from shardwright.conf.schema import Config
 from shardwright.launch.on_ranks import run_on_ranks
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.run import Run
 
 

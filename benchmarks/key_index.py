@@ -13,7 +13,7 @@ from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionM
 
 from benchmarks import harness
 from shardwright.planner.specs.job import Dynamic
-from shardwright.sharding.stores.directory import Directory
+from shardwright.sharding.storage.key_index import Directory
 
 CAPACITY, BATCH = 2**18, 4096
 

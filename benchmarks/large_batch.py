@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import harness
 from shardwright.conf.compose import load_config
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.build import build_trainer, total_steps
 
 COLUMNS = [

@@ -9,7 +9,7 @@ import torch
 from benchmarks import harness
 from benchmarks.harness import TRAINER, Contender
 from shardwright.conf.compose import load_config
-from shardwright.sharding import private
+from shardwright.sharding import torch_private
 from shardwright.trainer.data.synthetic import SyntheticClicks
 from shardwright.trainer.models.click_setup import linear_layers
 from shardwright.trainer.models.mlp import Mlp
@@ -46,7 +46,7 @@ def best_matmul_rate(precision: str) -> float:
     if precision == "bf16":  # the routes in fp32 stay, for a CPU on which they are faster
         narrow = inputs.bfloat16()
         routes["ours in bf16"] = torch.autocast("cpu", torch.bfloat16)(routes["ours"])
-        if private.cpu_multiplies(torch.bfloat16):
+        if torch_private.cpu_multiplies(torch.bfloat16):
             routes["oneDNN in bf16"] = lambda: torch.nn.functional.linear(narrow, narrow)
     times: dict[str, list[float]] = {name: [] for name in routes}
     for _ in range(20):

@@ -11,7 +11,7 @@ from shardwright.launch.on_ranks import run_on_ranks
 from shardwright.planner.specs.hardware import presets
 
 if TYPE_CHECKING:
-    from shardwright.sharding.ranks import Ranks
+    from shardwright.sharding.comm.communicator import Ranks
 
 
 def main(argv: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.planner.specs.job import Dynamic
-from shardwright.sharding.modules import (
+from shardwright.sharding.modules.sharded import (
     Sharded,
     ShardedEmbedding,
     ShardedEmbeddingBag,
@@ -93,7 +93,7 @@ def _sharded_form(module: nn.Module) -> type[Sharded] | None:
         ShardedEmbeddingBagCollection,
     ]
     if "torchrec" in sys.modules:  # else the model cannot hold any of its modules
-        from shardwright.sharding.bridge.modules import FORMS
+        from shardwright.sharding.integrations.torchrec.modules import FORMS
 
         forms += FORMS
     for form in forms:

@@ -10,24 +10,24 @@ if TYPE_CHECKING:
     from shardwright.errors import ShardwrightError
     from shardwright.planner.plan import Plan
     from shardwright.planner.specs.optimizer import TableOptimizer
-    from shardwright.sharding.bridge.plans import to_torchrec_plan
+    from shardwright.sharding.api.clip import clip_grad_norm_
+    from shardwright.sharding.api.plan import plan
+    from shardwright.sharding.api.shard import shard
     from shardwright.sharding.checkpoint.loading import load_checkpoint
     from shardwright.sharding.checkpoint.saving import save_checkpoint
-    from shardwright.sharding.collection import (
+    from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
+    from shardwright.sharding.modules.collection import (
         DynamicTableConfig,
         EmbeddingBagCollection,
         TableConfig,
     )
-    from shardwright.sharding.dense import dense_parameters
-    from shardwright.sharding.jagged import JaggedBatch
-    from shardwright.sharding.optim.clip import clip_grad_norm_
+    from shardwright.sharding.modules.jagged import JaggedBatch
     from shardwright.sharding.optim.combined import CombinedOptimizer
     from shardwright.sharding.optim.fused import get_fused_optimizers
     from shardwright.sharding.optim.lamb import Lamb
     from shardwright.sharding.optim.split_master import SplitMaster
-    from shardwright.sharding.planning import plan
-    from shardwright.sharding.shard import shard
-    from shardwright.sharding.state import full_state_dict
+    from shardwright.sharding.state_dict import full_state_dict
+    from shardwright.sharding.weights.dense import dense_parameters
 
 __all__ = [
     "CombinedOptimizer",
@@ -53,24 +53,24 @@ __all__ = [
 
 _HOMES = {
     "CombinedOptimizer": "sharding.optim.combined",
-    "DynamicTableConfig": "sharding.collection",
-    "EmbeddingBagCollection": "sharding.collection",
-    "JaggedBatch": "sharding.jagged",
+    "DynamicTableConfig": "sharding.modules.collection",
+    "EmbeddingBagCollection": "sharding.modules.collection",
+    "JaggedBatch": "sharding.modules.jagged",
     "Lamb": "sharding.optim.lamb",
     "Plan": "planner.plan",
     "ShardwrightError": "errors",
     "SplitMaster": "sharding.optim.split_master",
-    "TableConfig": "sharding.collection",
+    "TableConfig": "sharding.modules.collection",
     "TableOptimizer": "planner.specs.optimizer",
-    "clip_grad_norm_": "sharding.optim.clip",
-    "dense_parameters": "sharding.dense",
-    "full_state_dict": "sharding.state",
+    "clip_grad_norm_": "sharding.api.clip",
+    "dense_parameters": "sharding.weights.dense",
+    "full_state_dict": "sharding.state_dict",
     "get_fused_optimizers": "sharding.optim.fused",
     "load_checkpoint": "sharding.checkpoint.loading",
-    "plan": "sharding.planning",
+    "plan": "sharding.api.plan",
     "save_checkpoint": "sharding.checkpoint.saving",
-    "shard": "sharding.shard",
-    "to_torchrec_plan": "sharding.bridge.plans",
+    "shard": "sharding.api.shard",
+    "to_torchrec_plan": "sharding.integrations.torchrec.plans",
 }
 
 

@@ -11,7 +11,7 @@ import transformers
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.data.tokenizing import tokenize
 from shardwright.trainer.models import hub

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardwright.sharding import private
+from shardwright.sharding import torch_private
 from shardwright.trainer.models import native
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.mlp import Mlp
@@ -59,7 +59,7 @@ def select_bf16_route(route, monkeypatch):
         flags = set(Path("/proc/cpuinfo").read_text().split())
         if "amx_bf16" in flags or not {"avx512_bf16", "avx512_vbmi2"} <= flags:
             pytest.skip("this CPU leaves bf16 to torch, or has no instructions for it")
-    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: route == native.BF16)
+    monkeypatch.setattr(torch_private, "cpu_multiplies", lambda dtype: route == native.BF16)
 
 
 @pytest.fixture(params=[native.EMULATED_BF16, native.BF16], ids=["emulated", "instructions"])

@@ -10,7 +10,7 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.launch import plan as plan_command
 from shardwright.planner.specs.hardware import load_hardware, presets
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.build import build_trainer
 from tests.commands import BIN, call, summary
 from tests.scenario import KINDS

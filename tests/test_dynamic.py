@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwright as sw
-from shardwright.sharding import compiled
-from shardwright.sharding.initial import draw_for_keys
-from shardwright.sharding.state import table_parameters
-from shardwright.sharding.stores.disk import RowFile
-from shardwright.sharding.stores.slots import Slots
+from shardwright.sharding import extension
+from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.storage.disk import RowFile
+from shardwright.sharding.storage.hash_index import Slots
+from shardwright.sharding.tables.init import draw_for_keys
 from tests import reference
 from tests.reference import assert_same_state
 
@@ -393,8 +393,8 @@ def test_weights_of_ids_get_their_gradient_from_a_frozen_table_on_disk():
 def test_the_disk_works_without_compiled_code(monkeypatch):
     case = Case(dynamic=False, cache_rows=30, kernel="portable")
     expected = train(0, 1, replace(case, cache_rows=None))
-    assert compiled.load("shardwright.sharding.stores._rows")
-    monkeypatch.setattr(compiled, "load", lambda module: None)
+    assert extension.load("shardwright.sharding.storage._rows")
+    monkeypatch.setattr(extension, "load", lambda module: None)
     assert_same_state(train(0, 1, case), expected, atol=0)
 
 

@@ -16,8 +16,8 @@ from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.memory import SLOT_BYTES
 from shardwright.planner.io.terminal import headlines
 from shardwright.planner.specs.job import TableSpec
-from shardwright.sharding.state import table_parameters
-from shardwright.sharding.stores.slots import Slots
+from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.storage.hash_index import Slots
 from shardwright.trainer.data.skew import _skew
 from shardwright.trainer.models.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster, plan_for

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.launch import doctor
-from shardwright.sharding import compiled, private
-from shardwright.sharding.initial import Distribution, draw_rows
+from shardwright.sharding import extension, torch_private
+from shardwright.sharding.tables.init import Distribution, draw_rows
 from tests import pool as workers
 
 
@@ -25,9 +25,9 @@ def test_wrapper_tensors_have_a_shape_and_see_ops():
         def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
             return torch.tensor(7)
 
-    huge = private.wrapper_tensor(Wrapper, (2**40, 8), torch.float32, torch.device("cpu"))
+    huge = torch_private.wrapper_tensor(Wrapper, (2**40, 8), torch.float32, torch.device("cpu"))
     assert huge.sum() == "function"
-    with private.plain_torch_functions():
+    with torch_private.plain_torch_functions():
         assert huge.shape == (2**40, 8) and huge.sum() == 7
 
 
@@ -35,9 +35,13 @@ def hidden_from_ddp(rank, size):
     model = torch.nn.Linear(1, 1)
     for parameter in model.parameters():
         parameter.data.fill_(rank)
-    private.hide_from_ddp(model, ["bias"])
+    torch_private.hide_from_ddp(model, ["bias"])
     DistributedDataParallel(model)
-    return model.weight.item(), model.bias.item(), private.collective_timeout(dist.group.WORLD)
+    return (
+        model.weight.item(),
+        model.bias.item(),
+        torch_private.collective_timeout(dist.group.WORLD),
+    )
 
 
 def test_ddp_ignore_list_and_group_timeout(pool):
@@ -46,13 +50,15 @@ def test_ddp_ignore_list_and_group_timeout(pool):
 
 def test_the_wrapper_of_compile_is_known():
     module = torch.nn.Linear(1, 1)
-    assert private.is_compiled(torch.compile(module)) and not private.is_compiled(module)
+    assert torch_private.is_compiled(torch.compile(module)) and not torch_private.is_compiled(
+        module
+    )
 
 
 def test_multi_tensor_ops():
     values, overflow = [torch.tensor([2.0]), torch.tensor([float("inf")])], torch.zeros(1)
-    private.foreach("mul_")(values, 3)
-    private.unscale_and_check(values, overflow, torch.tensor([0.5]))
+    torch_private.foreach("mul_")(values, 3)
+    torch_private.unscale_and_check(values, overflow, torch.tensor([0.5]))
     assert (values[0].item(), overflow.item()) == (3, 1)
 
 
@@ -65,7 +71,7 @@ def test_fast_products_are_reported_for_the_types_that_onednn_accepts(dtype):
         accepted = True
     except RuntimeError:
         accepted = False
-    assert private.cpu_multiplies(dtype) == accepted
+    assert torch_private.cpu_multiplies(dtype) == accepted
 
 
 @pytest.mark.parametrize("fast", ["bf16", "fp16"])
@@ -74,8 +80,8 @@ def test_each_narrow_type_is_asked_about_by_its_own_name(fast, monkeypatch):
     for name in ("bf16", "fp16"):
         answer = name == fast
         monkeypatch.setattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", lambda a=answer: a)
-    assert private.cpu_multiplies(torch.bfloat16) == (fast == "bf16")
-    assert private.cpu_multiplies(torch.float16) == (fast == "fp16")
+    assert torch_private.cpu_multiplies(torch.bfloat16) == (fast == "bf16")
+    assert torch_private.cpu_multiplies(torch.float16) == (fast == "fp16")
 
 
 def test_torch_function_modes_can_be_turned_off():
@@ -85,7 +91,7 @@ def test_torch_function_modes_can_be_turned_off():
 
     values = torch.ones(2)
     with Intercepting():
-        with private.no_torch_functions():
+        with torch_private.no_torch_functions():
             inside = values.tolist()
         outside = values.tolist()
     assert (inside, outside) == ([1, 1], "intercepted")
@@ -94,25 +100,27 @@ def test_torch_function_modes_can_be_turned_off():
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_gradient_hooks_are_seen_until_removed(register):
     weight = torch.nn.Parameter(torch.ones(2))
-    assert not private.has_hooks(weight)
+    assert not torch_private.has_hooks(weight)
     handle = getattr(weight, register)(lambda tensor: None)
-    assert private.has_hooks(weight)
+    assert torch_private.has_hooks(weight)
     handle.remove()
-    assert not private.has_hooks(weight)
+    assert not torch_private.has_hooks(weight)
 
 
 def test_an_optimizer_applied_in_backward_is_seen():
     layer = torch.nn.Linear(1, 1)
     _apply_optimizer_in_backward(torch.optim.SGD, [layer.weight], {"lr": 1})
-    assert private.updated_in_backward(layer.weight) and private.has_hooks(layer.weight)
-    assert not private.updated_in_backward(layer.bias)
+    assert torch_private.updated_in_backward(layer.weight) and torch_private.has_hooks(layer.weight)
+    assert not torch_private.updated_in_backward(layer.bias)
 
 
 def test_a_backward_pass_knows_which_nodes_it_will_reach():
     wanted, other = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
     branches, answers = [wanted * 2, other * 2], []
     loss = sum(branches).sum()
-    loss.register_hook(lambda grad: answers.extend(private.will_run(b.grad_fn) for b in branches))
+    loss.register_hook(
+        lambda grad: answers.extend(torch_private.will_run(b.grad_fn) for b in branches)
+    )
     loss.backward(inputs=[wanted])
     assert answers == [True, False]
 
@@ -166,14 +174,14 @@ def test_first_values_are_the_same_without_compiled_code(dim, monkeypatch):
         return torch.cat([block for _, block in blocks])
 
     quick = draw()
-    monkeypatch.setattr(compiled, "load", lambda module: None)
+    monkeypatch.setattr(extension, "load", lambda module: None)
     assert torch.equal(quick, draw())
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
 def test_an_optimizer_is_the_same_without_its_guards(name):
     kind, results = getattr(torch.optim, name), []
-    for each in (kind, private.never_compiled(kind)):
+    for each in (kind, torch_private.never_compiled(kind)):
         weight = torch.nn.Parameter(torch.arange(4.0))
         optimizer = each([weight], lr=0.1, weight_decay=0.1)
         for _ in range(3):

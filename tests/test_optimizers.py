@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
-from shardwright.sharding import gradient
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.optim import lamb, rules
-from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.table import Shard
+from shardwright.sharding.tables import gradient
+from shardwright.sharding.tables.table import Shard
 from tests import reference
 from tests.scenario import KINDS, Model, Scenario, Table, check, compare
 from tests.test_equivalence import tilings

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
-from shardwright.sharding import halves
+from shardwright.sharding.tables import split_bf16
 from tests import reference
 from tests.scenario import KINDS
 from tests.test_optimizers import IDS, RULES, Pair
@@ -19,7 +19,9 @@ from tests.test_optimizers import IDS, RULES, Pair
 @given(st.lists(st.integers(-(2**31), 2**31 - 1), min_size=1))
 def test_halves_lose_no_bit(numbers):
     bits = torch.tensor(numbers, dtype=torch.int32)
-    assert torch.equal(halves.join(*halves.split(bits.view(torch.float32))).view(torch.int32), bits)
+    assert torch.equal(
+        split_bf16.join(*split_bf16.split(bits.view(torch.float32))).view(torch.int32), bits
+    )
 
 
 def bf16_table(rank, size, sharding, rule):
@@ -39,7 +41,9 @@ def bf16_table(rank, size, sharding, rule):
             optimizer.step()
     upper, lower = narrow.weight.whole(), ours.state[narrow.weight]["lower_half"].whole()
     assert (upper.dtype, lower.dtype) == (torch.bfloat16, torch.int16)
-    torch.testing.assert_close(halves.join(upper, lower), wide.weight.detach(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        split_bf16.join(upper, lower), wide.weight.detach(), atol=1e-5, rtol=0
+    )
     assert torch.equal(narrow(IDS), upper.float()[IDS].sum(1).bfloat16())
 
 
@@ -69,7 +73,7 @@ def test_bf16_dense_weights_update_as_exactly_as_fp32(kind):
         if step == 10:
             state, ours = ours.state_dict(), sw.SplitMaster(narrow.parameters(), kind, lr=1)
             ours.load_state_dict(state)
-    joined = halves.join(narrow.weight.detach(), ours.state_dict()["lower_halves"][0])
+    joined = split_bf16.join(narrow.weight.detach(), ours.state_dict()["lower_halves"][0])
     assert torch.equal(joined, wide.weight)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 
 
 def communicate(rank, size):

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.checkpoint import manifest
-from shardwright.sharding.checkpoint.nesting import take_apart
-from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.tensor import ShardedTensor
+from shardwright.sharding.checkpoint.flatten import take_apart
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.run import Run
 from shardwright.trainer.saved_runs import find_checkpoint, saved_steps

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.launch import report
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.shipping import scoring, standalone
 from shardwright.trainer.shipping.export import export
 from tests import test_bert

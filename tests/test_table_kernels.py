@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.sharding import compiled
+from shardwright.sharding import extension
 from tests import reference
 
 pytestmark = pytest.mark.skipif(
-    compiled.load(compiled.TABLES) is None, reason="tables.c is not built, or needs another CPU"
+    extension.load(extension.TABLES) is None, reason="tables.c is not built, or needs another CPU"
 )
 
 WIDTHS = (16, 32, 64, 128, 7, 203)  # tables.c specialises the first four
@@ -34,14 +34,14 @@ def threads(request):
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """Counts the calls of tables.c's `pool` and `update`, by name and number of threads."""
-    calls, call = Counter(), compiled.call
+    calls, call = Counter(), extension.call
 
     def counting(module, name, *arguments):
-        if module == compiled.TABLES and name in ("pool", "update"):
+        if module == extension.TABLES and name in ("pool", "update"):
             calls[name, arguments[-1]] += 1
         call(module, name, *arguments)
 
-    monkeypatch.setattr(compiled, "call", counting)
+    monkeypatch.setattr(extension, "call", counting)
     return calls
 
 

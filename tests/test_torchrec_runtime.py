@@ -7,7 +7,7 @@ from torchrec.distributed.shard import shard_modules
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.build import build_trainer
 from tests.scenario import KINDS
 from tests.test_drop_in import SGD, bags, sequences

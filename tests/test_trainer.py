@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer import devices
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.data.order import Order

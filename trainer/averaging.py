@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 
 
 class Averaging:

@@ -8,16 +8,16 @@ from torch.optim import Optimizer
 
 from shardwright.conf.schema import Config, Train
 from shardwright.planner.plan import Plan
-from shardwright.sharding import private
-from shardwright.sharding.bridge import load_torchrec
-from shardwright.sharding.collection import EmbeddingBagCollection
-from shardwright.sharding.dense import dense_parameters
+from shardwright.sharding import torch_private
+from shardwright.sharding.api.plan import detect_cluster
+from shardwright.sharding.api.shard import shard
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.discovery import discover
+from shardwright.sharding.integrations.torchrec import load_torchrec
+from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.optim.fused import get_fused_optimizers
-from shardwright.sharding.planning import detect_cluster
-from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.shard import shard
+from shardwright.sharding.weights.dense import dense_parameters
 from shardwright.trainer import devices, optimizers
 from shardwright.trainer.averaging import Averaging
 from shardwright.trainer.data.order import Order
@@ -79,12 +79,12 @@ def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[O
         )
         return [get_fused_optimizers(model)]
     load_torchrec()
-    from shardwright.sharding.bridge.runtime import TorchRecBags
+    from shardwright.sharding.integrations.torchrec.runtime import TorchRecBags
 
     assert isinstance(model.embeddings, EmbeddingBagCollection)
     bags = TorchRecBags(model.embeddings, plan, rules[plan.tables[0].name], ranks)
     model.add_module("embeddings", bags)
-    private.hide_from_ddp(model, (name for name, _ in bags.named_parameters("embeddings")))
+    torch_private.hide_from_ddp(model, (name for name, _ in bags.named_parameters("embeddings")))
     return [get_fused_optimizers(model), *bags.replicated_optimizers()]
 
 

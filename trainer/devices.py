@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shardwright.conf.schema import ClusterConfig
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.data.hashing import mix_one
 from shardwright.trainer.process import own_cores
 

@@ -14,9 +14,9 @@ from torch import nn
 
 from shardwright.conf.schema import Train
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.optim.clip import clip_grad_norm_
+from shardwright.sharding.api.clip import clip_grad_norm_
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.optim.combined import CombinedOptimizer
-from shardwright.sharding.ranks import Ranks
 from shardwright.trainer import devices
 from shardwright.trainer.averaging import Averaging
 from shardwright.trainer.data.order import Order, part

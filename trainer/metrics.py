@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 
 EXACT_ROWS = 2**20
 

@@ -8,7 +8,7 @@ import torch
 
 from shardwright.conf.schema import DenseOptimizer, Schedule
 from shardwright.errors import ShardwrightError
-from shardwright.sharding import private
+from shardwright.sharding import torch_private
 from shardwright.sharding.optim.lamb import Lamb
 from shardwright.sharding.optim.split_master import SplitMaster
 from shardwright.trainer.setup import given_settings
@@ -24,7 +24,7 @@ _CLASSES: dict[str, Any] = {
 
 def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     settings = given_settings(config)
-    kind = private.never_compiled(_CLASSES[settings.pop("name")])
+    kind = torch_private.never_compiled(_CLASSES[settings.pop("name")])
     accepted = inspect.signature(kind).parameters
     for key in settings.keys() - accepted.keys():
         raise ShardwrightError(f"optim.dense.{key} does not apply to {config.name}")

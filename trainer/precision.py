@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardwright.sharding import private
+from shardwright.sharding import torch_private
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,7 +20,7 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     if dtype == torch.float32:
         yield
         return
-    emulate = device.type == "cpu" and not private.cpu_multiplies(dtype)
+    emulate = device.type == "cpu" and not torch_private.cpu_multiplies(dtype)
     with torch.autocast(device.type, dtype), _WideProducts(dtype) if emulate else nullcontext():
         yield
 

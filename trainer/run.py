@@ -10,7 +10,7 @@ import psutil
 
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.checkpoints import Checkpoints, Position

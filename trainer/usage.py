@@ -6,9 +6,9 @@ import numpy as np
 from torch import nn
 
 from shardwright.planner.plan import Plan
-from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.state import table_parameters
-from shardwright.sharding.table import Table
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.tables.table import Table
 
 _TABLES_SHOWN = 8
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from shardwright.conf.schema import CheckpointConfig
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.state import table_parameters
-from shardwright.sharding.table import Table
-from shardwright.sharding.tensor import read_own_rows
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.tensor import read_own_rows
 from shardwright.trainer.saved_runs import find_checkpoint
 
 

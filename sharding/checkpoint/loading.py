@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, listing, suggest
+from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_pieces
+from shardwright.sharding.checkpoint.flatten import put_together, take_apart
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
-from shardwright.sharding.checkpoint.nesting import put_together, take_apart
 from shardwright.sharding.checkpoint.pieces import to_read
 from shardwright.sharding.checkpoint.saving import state_of, unwrapped
-from shardwright.sharding.checkpoint.storage import dtype_of, read_pieces
 from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
-from shardwright.sharding.ranks import Ranks, default_device
-from shardwright.sharding.tensor import ShardedTensor
+from shardwright.sharding.comm.communicator import Ranks, default_device
+from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def load_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from shardwright.sharding import private
+from shardwright.sharding import torch_private
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.table import Matrix
-from shardwright.sharding.tensor import ShardedTensor
+from shardwright.sharding.tables.table import Matrix
+from shardwright.sharding.weights.tensor import ShardedTensor
 
 BLOCK_VALUES = 2**20
 
@@ -36,7 +36,7 @@ class Pieces(Tensor):
     parts: list[Part]
 
     def __new__(cls, like: Tensor, parts: list[Part]) -> Self:
-        self = private.wrapper_tensor(cls, like.shape, like.dtype, like.device)
+        self = torch_private.wrapper_tensor(cls, like.shape, like.dtype, like.device)
         self.parts = parts
         return self
 

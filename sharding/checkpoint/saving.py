@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.sharding.checkpoint.chunk_files import Chunk, write_pieces
+from shardwright.sharding.checkpoint.flatten import take_apart
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
-from shardwright.sharding.checkpoint.nesting import take_apart
 from shardwright.sharding.checkpoint.pieces import to_write
-from shardwright.sharding.checkpoint.storage import Chunk, write_pieces
 from shardwright.sharding.checkpoint.streamed import dynamic_pieces, is_streamed
-from shardwright.sharding.ranks import Ranks, default_device
-from shardwright.sharding.state import walk
+from shardwright.sharding.comm.communicator import Ranks, default_device
+from shardwright.sharding.state_dict import walk
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.blocks import row_blocks
+from shardwright.sharding.checkpoint.chunk_files import read_chunks
 from shardwright.sharding.checkpoint.pieces import BLOCK_VALUES, Later, Part, Pieces
-from shardwright.sharding.checkpoint.storage import read_chunks
-from shardwright.sharding.initial import Distribution
-from shardwright.sharding.ranks import Ranks
-from shardwright.sharding.stores.directory import entries_of, places_of, table_full
-from shardwright.sharding.stores.slots import Integers, Slots
-from shardwright.sharding.table import Matrix, Shard, Table
-from shardwright.sharding.tensor import ShardedTensor
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.storage.hash_index import Integers, Slots
+from shardwright.sharding.storage.key_index import entries_of, places_of, table_full
+from shardwright.sharding.tables.init import Distribution
+from shardwright.sharding.tables.table import Matrix, Shard, Table
+from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def is_streamed(tensor: Tensor) -> TypeGuard[ShardedTensor]:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.sharding.gradient import RowGradient, coalesce
-from shardwright.sharding.ranks import Arrival
-from shardwright.sharding.table import Shard
+from shardwright.sharding.comm.communicator import Arrival
+from shardwright.sharding.tables.gradient import RowGradient, coalesce
+from shardwright.sharding.tables.table import Shard
 
 FUSED_RULES = ("sgd", "adagrad", "rowwise_adagrad")
 

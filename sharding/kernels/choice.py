@@ -5,8 +5,8 @@ from types import ModuleType
 import torch
 
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.sharding import compiled
-from shardwright.sharding.kernels import fbgemm, native
+from shardwright.sharding import extension
+from shardwright.sharding.kernels import cpu, fbgemm
 
 KERNELS = ("auto", "fbgemm", "portable")
 
@@ -19,8 +19,8 @@ def fused_kernel(kernel: str, device: torch.device, dtype: torch.dtype) -> Modul
         return None
     if device.type != "cpu" or dtype != torch.float32:
         obstacle = f"it serves fp32 tables on the CPU, not {dtype} on {device.type}"
-    elif kernel == "auto" and compiled.load(compiled.TABLES):
-        return native
+    elif kernel == "auto" and extension.load(extension.TABLES):
+        return cpu
     elif failure := fbgemm.load_failure():
         obstacle = f"FBGEMM does not load ({failure}); `shardwright doctor` gives the fix"
     else:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding.kernels.bags import Bags, BagsGradient, Lanes
-from shardwright.sharding.table import Shard
+from shardwright.sharding.tables.table import Shard
 
 _SUM_POOLING, _FP32_OUTPUT, _ON_HOST = 0, 0, 3
 

@@ -11,9 +11,9 @@ from torch import nn
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.step import step_tables
-from shardwright.sharding.parameter import TableParameter
-from shardwright.sharding.state import table_parameters
-from shardwright.sharding.tensor import ShardedTensor
+from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
@@ -28,7 +28,10 @@ def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
     """
     own = {path: p for path, p in table_parameters(model).items() if p.table.optimizer is not None}
     if "torchrec" in sys.modules:
-        from shardwright.sharding.bridge.optimizer import JointOptimizer, fused_modules
+        from shardwright.sharding.integrations.torchrec.optimizer import (
+            JointOptimizer,
+            fused_modules,
+        )
 
         if theirs := fused_modules(model):
             return JointOptimizer(own, theirs)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardwright.planner.specs.optimizer import check_settings
-from shardwright.sharding.private import foreach
+from shardwright.sharding.torch_private import foreach
 
 _BUNDLE_VALUES = 2**22
 

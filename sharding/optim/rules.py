@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.table import Index, Shard, Table
+from shardwright.sharding.tables.table import Index, Shard, Table
 
 _BLOCK_VALUES = 2**18  # temporaries of this size stay in cache
 

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding import halves
 from shardwright.sharding.optim.lamb import bundles
+from shardwright.sharding.tables import split_bf16
 
 
 class SplitMaster(Optimizer):
@@ -56,12 +56,12 @@ class SplitMaster(Optimizer):
         for bundle in bundles(p for p in self._masters if p.grad is not None):
             for parameter in bundle:
                 master, gradient = self._masters[parameter], parameter.grad
-                master.data = halves.join(parameter, self._lower[parameter])
+                master.data = split_bf16.join(parameter, self._lower[parameter])
                 master.grad = None if gradient is None else gradient.float()
             self._inner.step()  # it passes over parameters that have no gradient
             for parameter in bundle:
                 master = self._masters[parameter]
-                upper, self._lower[parameter] = halves.split(master)
+                upper, self._lower[parameter] = split_bf16.split(master)
                 parameter.copy_(upper)
                 master.grad, master.data = None, _hollow(parameter)
         return loss

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.kernels.bags import FUSED_RULES, BagsGradient, ShardBags
 from shardwright.sharding.optim.rules import RULES, rate
-from shardwright.sharding.reduction import reduce_replicated
-from shardwright.sharding.table import Shard, Table
+from shardwright.sharding.tables.reduction import reduce_replicated
+from shardwright.sharding.tables.table import Shard, Table
 
 
 class _FusedUpdate(NamedTuple):

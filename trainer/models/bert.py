@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import BertConfig, BertForPreTraining
 
 from shardwright.errors import ShardwrightError, listing
-from shardwright.sharding.parameter import TableParameter
-from shardwright.sharding.tensor import read_own_rows
+from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.weights.tensor import read_own_rows
 
 
 class MaskedBert(BertForPreTraining):  # type: ignore[misc]

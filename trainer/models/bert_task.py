@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.models import bert, hub
 from shardwright.trainer.models.bert_setup import BertSetup

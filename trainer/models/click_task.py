@@ -11,9 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardwright.conf.schema import ClickModel, Dcnv2Model
-from shardwright.sharding.collection import DynamicTableConfig, EmbeddingBagCollection, TableConfig
-from shardwright.sharding.jagged import JaggedBatch
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.modules.collection import (
+    DynamicTableConfig,
+    EmbeddingBagCollection,
+    TableConfig,
+)
+from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.data.clicks import ClickRows, ClickShape
 from shardwright.trainer.data.hashing import Integers
 from shardwright.trainer.metrics import Auc

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shardwright.sharding.collection import EmbeddingBagCollection
-from shardwright.sharding.jagged import JaggedBatch
+from shardwright.sharding.modules.collection import EmbeddingBagCollection
+from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.models.mlp import Mlp
 
 

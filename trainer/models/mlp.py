@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from shardwright.sharding import private
+from shardwright.sharding import torch_private
 from shardwright.trainer.models import native
 
 
@@ -37,7 +37,7 @@ def _compiled_forward(route: native.Route, values: Tensor, parameters: list[Tens
     if values.dim() != 2:
         matrix = _compiled_forward(route, values.reshape(-1, values.shape[-1]), parameters)
         return matrix.view(*values.shape[:-1], -1)
-    with private.no_torch_functions():
+    with torch_private.no_torch_functions():
         output: Tensor = _Layers.apply(route, values.contiguous(), *parameters)
     return output
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.sharding import compiled, private
+from shardwright.sharding import extension, torch_private
 
 MODULE = "shardwright.trainer.models._kernels"
 
@@ -28,7 +28,7 @@ BF16 = Route("shardwright.trainer.models._narrow", True, torch.bfloat16)
 
 def serves(values: Tensor) -> bool:
     plain = values.dtype == torch.float32 and values.is_cpu
-    return plain and values.numel() > 0 and compiled.load(MODULE) is not None
+    return plain and values.numel() > 0 and extension.load(MODULE) is not None
 
 
 def route_for(values: Tensor) -> Route | None:
@@ -39,9 +39,9 @@ def route_for(values: Tensor) -> Route | None:
         return FP32
     if torch.get_autocast_dtype("cpu") != torch.bfloat16:
         return None
-    if not private.cpu_multiplies(torch.bfloat16):
+    if not torch_private.cpu_multiplies(torch.bfloat16):
         return EMULATED_BF16
-    return BF16 if compiled.load(BF16.module) else None
+    return BF16 if extension.load(BF16.module) else None
 
 
 def mlp(inputs: Tensor, parameters: Sequence[Tensor], route: Route) -> tuple[Tensor, Tensor]:
@@ -71,7 +71,7 @@ def mlp_backward(
 
 def _layers(
     inputs: Tensor, parameters: Sequence[Tensor], hidden: Tensor, output: Tensor
-) -> tuple[compiled.Argument, ...]:
+) -> tuple[extension.Argument, ...]:
     samples, widths = inputs.shape[0], [inputs.shape[1]]
     for weight in parameters[::2]:
         assert weight.shape[1] == widths[-1] and weight.is_contiguous()
@@ -109,5 +109,5 @@ def _sizes(dense: Tensor, pooled: Tensor) -> tuple[int, int, int]:
     return samples, 1 + pooled.shape[1] // dim, dim
 
 
-def _call(module: str, name: str, *arguments: compiled.Argument) -> None:
-    compiled.call(module, name, *arguments, torch.get_num_threads())
+def _call(module: str, name: str, *arguments: extension.Argument) -> None:
+    extension.call(module, name, *arguments, torch.get_num_threads())

@@ -10,7 +10,7 @@ from shardwright.conf.compose import from_fields
 from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.loading import load
-from shardwright.sharding.ranks import Ranks
+from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.loop import Trainer

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.sharding.checkpoint.storage import read_chunks
+from shardwright.sharding.checkpoint.chunk_files import read_chunks
 
 
 def write_table(checkpoint: Path, stored: dict[str, Any], key: str, path: Path) -> None:

@@ -1,0 +1,1 @@
+"""Public functions on a whole model: `shard`, `plan`, `get_fused_optimizers` and clipping."""

@@ -1,0 +1,52 @@
+"""Clipping by the norm of all gradients, dense and sharded."""
+
+import sys
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
+from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
+from shardwright.sharding.weights.dense import dense_parameters
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_` on the unsharded model. Collective.
+
+    >>> loss.backward(); sw.clip_grad_norm_(model, 1.0); optimizer.step()
+
+    Dense gradients must agree between ranks already, as DistributedDataParallel leaves them.
+    Returns the norm before clipping.
+    """
+    if not isinstance(model, nn.Module):
+        raise ShardwrightError("clip_grad_norm_ takes the model, not its parameters")
+    if not (max_norm >= 0 and norm_type > 0):
+        raise ShardwrightError(f"cannot clip to max_norm={max_norm} with norm_type={norm_type}")
+    if "torchrec" in sys.modules:
+        from shardwright.sharding.integrations.torchrec.optimizer import fused_modules
+
+        if found := fused_modules(model):
+            raise ShardwrightError(
+                f"'{next(iter(found))}' was sharded by TorchRec, which updates its tables during "
+                "backward, so their gradients cannot be clipped. Shard it with shardwright.shard."
+            )
+    tables = [p.table for p in table_parameters(model).values() if p.table.has_gradient]
+    dense = [p.grad for p in dense_parameters(model) if p.grad is not None]
+    norms = [gradient_norms(tables, norm_type)] if tables else []
+    if dense:
+        narrow = all(grad.dtype.itemsize < 4 for grad in dense)
+        own = torch_private.foreach("norm")(dense, norm_type, torch.float32 if narrow else None)
+        norms.append(torch.stack(own).double())
+    if not norms:
+        return torch.tensor(0.0)
+    total: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type).float()
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    if factor != 1:
+        for table in tables:
+            scale_gradient(table, factor)
+        if dense:
+            torch_private.foreach("mul_")(dense, factor)
+    return total

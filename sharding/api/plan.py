@@ -1,0 +1,125 @@
+"""Plans for a model: ahead of time, or for the process group that is running."""
+
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.documents import validated
+from shardwright.errors import ShardwrightError
+from shardwright.planner.constraints import Constraint, constrained
+from shardwright.planner.make_plan import make_plan
+from shardwright.planner.plan import Plan
+from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.hardware import load_hardware
+from shardwright.planner.specs.job import (
+    COMPILER_BYTES,
+    MAX_RANKS,
+    SAMPLES_PER_RANK,
+    DenseModel,
+    Job,
+    TableSpec,
+    allowed_kinds,
+)
+from shardwright.planner.specs.optimizer import TableOptimizer
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.discovery import FoundTable, by_table, discover
+from shardwright.units import parse_size
+
+Optimizers = TableOptimizer | Mapping[str, TableOptimizer]
+Shardings = str | Mapping[str, str]
+
+
+def plan(
+    model: nn.Module,
+    *,
+    optimizer: Optimizers,
+    world_size: int,
+    memory_per_rank: int | str | None = None,
+    disk_per_rank: int | str | None = None,
+    batch_size: int | None = None,
+    sharding: Shardings = "auto",
+    constraints: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Plan:
+    """Plan an unsharded model, which may be on the meta device. Needs no process group.
+
+    >>> layout = sw.plan(model, optimizer=adagrad, world_size=8, memory_per_rank="16GiB")
+    >>> layout.ranks[0].peak_bytes
+    >>> model = sw.shard(model, optimizer=adagrad, plan=layout)
+
+    `batch_size` is global. Without `memory_per_rank`, the ranks share this host's memory.
+    With `disk_per_rank`, tables that do not fit go to disk. `constraints` may give a table's
+    allowed `sharding` kinds, its `ranks`, a `group`, and `cache_rows`, which puts it on disk, as in
+    `{"user": {"ranks": [1]}}`. The plan does not count the dense model's activations.
+    """
+    if not 1 <= world_size <= MAX_RANKS:
+        raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")
+    if batch_size is not None and batch_size < 1:
+        raise ShardwrightError(f"batch_size must be 1 or more, not {batch_size}")
+    memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
+    disk = parse_size(disk_per_rank) if disk_per_rank else 0
+    _, tables = discover(model)
+    job = describe_job(model, tables, optimizer, sharding, world_size, batch_size)
+    wishes = {
+        name: validated(Constraint, dict(wish), f"the constraint on '{name}' is malformed")
+        for name, wish in (constraints or {}).items()
+    }
+    job = replace(job, tables=constrained(job.tables, wishes))
+    return make_plan(job, Cluster((memory,) * world_size, world_size, load_hardware(None), disk))
+
+
+def table_optimizers(optimizer: Optimizers, tables: list[FoundTable]) -> dict[str, TableOptimizer]:
+    """The optimizer of each table that is not frozen."""
+    chosen: dict[str, TableOptimizer] = by_table(optimizer, tables, "optimizer", None)
+    for value in chosen.values():
+        if not isinstance(value, TableOptimizer):
+            raise ShardwrightError(f"optimizer must be a TableOptimizer, not {value!r}")
+    return {table.name: chosen[table.name] for table in tables if table.weight.requires_grad}
+
+
+def describe_job(
+    model: nn.Module,
+    tables: list[FoundTable],
+    optimizer: Optimizers,
+    sharding: Shardings,
+    world_size: int,
+    batch_size: int | None = None,
+) -> Job:
+    optimizers = table_optimizers(optimizer, tables)
+    kinds = by_table(sharding, tables, "sharding", "auto")
+    specs = tuple(
+        TableSpec(
+            table.name,
+            table.weight.shape[0],
+            table.weight.shape[1],
+            pooling=table.ids_per_sample,
+            features=table.features,
+            pooled=table.pooled,
+            projected=table.ids_per_sample * table.tied,
+            update=optimizers[table.name].for_planner() if table.name in optimizers else None,
+            weight_bytes=table.weight.dtype.itemsize,
+            kinds=allowed_kinds(kinds[table.name]),
+            dynamic=table.dynamic,
+        )
+        for table in tables
+    )
+    dense = sum(p.numel() for p in model.parameters()) - sum(t.weight.numel() for t in tables)
+    samples = batch_size or SAMPLES_PER_RANK * world_size
+    return Job(specs, samples, dense=DenseModel(dense), library_bytes=COMPILER_BYTES)
+
+
+def detect_cluster(ranks: Ranks) -> Cluster:
+    """The running ranks, each with its device's memory or its share of its host's. Collective."""
+    if ranks.device.type == "cpu":
+        total = host_memory()
+    else:
+        _, total = torch.accelerator.get_memory_info(ranks.device)
+    reports = ranks.gather_json([socket.gethostname(), str(ranks.device), total])
+    homes = [(host, device) for host, device, _ in reports]
+    sharing, hosts = Counter(homes), [host for host, _, _ in reports]
+    memory = tuple(size // sharing[home] for home, (_, _, size) in zip(homes, reports, strict=True))
+    return Cluster(memory, hosts.count(hosts[0]), load_hardware(None, ranks.device.type))

@@ -1,0 +1,153 @@
+"""`shard`: turns a model's embedding modules into sharded ones."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError, listing
+from shardwright.planner.make_plan import make_plan
+from shardwright.planner.plan import Plan, TablePlan
+from shardwright.planner.specs.cluster import cache_home
+from shardwright.planner.specs.job import TableSpec
+from shardwright.sharding import meta_init, torch_private
+from shardwright.sharding.api.plan import (
+    Optimizers,
+    Shardings,
+    describe_job,
+    detect_cluster,
+    table_optimizers,
+)
+from shardwright.sharding.blocks import row_blocks
+from shardwright.sharding.comm.communicator import Ranks, default_device
+from shardwright.sharding.discovery import FoundModule, FoundTable, discover
+from shardwright.sharding.kernels.choice import fused_kernel
+from shardwright.sharding.lookup.base import Options
+from shardwright.sharding.modules.sharded import Sharded
+from shardwright.sharding.tables.table import Table, allocate_shards
+from shardwright.sharding.weights.dense import share_dense
+from shardwright.sharding.weights.parameter import TableParameter
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def shard(
+    model: _Model,
+    *,
+    optimizer: Optimizers,
+    plan: Plan | None = None,
+    sharding: Shardings = "auto",
+    kernel: str = "auto",
+    exchange_dtype: torch.dtype | None = None,
+    disk_dir: str | os.PathLike[str] | None = None,
+) -> _Model:
+    """Shard every embedding table of `model`, in place, over the default process group.
+
+    >>> model = sw.shard(model, optimizer=sw.TableOptimizer("rowwise_adagrad", lr=0.05))
+
+    All ranks call this, and later the sharded modules, in the same order. All end up with rank
+    0's weights. Weights on the meta device are drawn instead, each rank drawing its own shards.
+
+    Args:
+        optimizer: for all tables, or a dict by table name.
+        plan: from `plan` or `Plan.from_json`. Without it, one is made for the running ranks.
+        sharding: `auto`, `table_wise`, `row_wise`, `column_wise` or `replicated`, for all tables
+            or as a dict by table name.
+        kernel: `auto`, `fbgemm` or `portable`.
+        exchange_dtype: `torch.bfloat16` halves the bytes sent, and rounds what is sent.
+        disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
+    """
+    present = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    ranks = Ranks(next(present, None) or default_device())
+    with ranks.failing_together():
+        if plan is not None and not isinstance(plan, Plan):
+            raise ShardwrightError(f"plan must be a Plan, as from Plan.from_json, not {plan!r:.80}")
+        if plan is not None and sharding != "auto":
+            raise ShardwrightError("give shard() a plan or a sharding, not both")
+        if exchange_dtype not in (None, torch.float32, torch.bfloat16):
+            raise ShardwrightError(f"exchange_dtype must be bfloat16 or float32: {exchange_dtype}")
+        modules, found = discover(model)
+        job = describe_job(model, found, optimizer, sharding, ranks.size)
+        for dtype in {table.weight.dtype for table in found}:
+            fused_kernel(kernel, ranks.device, dtype)
+        to_reset = meta_init.materialise(model, [table.weight for table in found], ranks.device)
+    _check_same(ranks, "model or table optimizer", repr(job))
+    placements = _placements(plan or make_plan(job, detect_cluster(ranks)), found, ranks.size)
+    _check_same(ranks, "plan", repr(placements))
+    for spec, placement in zip(job.tables, placements, strict=True):
+        _check_indirection(spec, placement)
+
+    optimizers = table_optimizers(optimizer, found)
+    tables = [
+        Table(placement, table.weight.dtype, optimizers.get(table.name), ranks, table.dynamic)
+        for table, placement in zip(found, placements, strict=True)
+    ]
+    with ranks.failing_together():
+        allocate_shards(tables, ranks, Path(disk_dir or cache_home()).expanduser())
+    on_meta = ranks.gather_json([table.weight.is_meta for table in found])[0]
+    undrawn = {table for table, empty in zip(tables, on_meta, strict=True) if empty}
+    for source, table in zip(found, tables, strict=True):
+        if table not in undrawn:
+            _copy_from_first_rank(source.weight.detach(), table)
+    _install(model, {id(f.weight): TableParameter(t) for f, t in zip(found, tables, strict=True)})
+    for module in modules:
+        _convert(module).connect(module.path, Options(kernel, exchange_dtype))
+    collected = {module.module for module in modules if module.inner}
+    meta_init.initialise(model, ranks.gather_json(to_reset)[0], undrawn, collected)
+    share_dense(model, ranks)
+    return model
+
+
+def _check_same(ranks: Ranks, what: str, description: str) -> None:
+    digests = ranks.gather_json(hashlib.sha256(description.encode()).hexdigest())
+    if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise ShardwrightError(f"the {what} on rank {listing(others)} differs from that on rank 0")
+
+
+def _placements(plan: Plan, found: list[FoundTable], world_size: int) -> list[TablePlan]:
+    shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in found}
+    return plan.for_tables(shapes, world_size)
+
+
+def _check_indirection(spec: TableSpec, placement: TablePlan) -> None:
+    narrow = any(shard.height and shard.width < spec.dim for shard in placement.shards)
+    kind = "column_wise" if narrow else placement.sharding
+    spec = replace(spec, kinds=(kind,), cache_rows=placement.cache_rows)
+    if spec.indirect and (obstacle := spec.obstacle_to_indirection()):
+        raise ShardwrightError(f"table '{spec.name}' cannot be dynamic or on disk: {obstacle}")
+
+
+def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
+    ranks = table.ranks
+    for rows in row_blocks(table.rows, table.dim):
+        if ranks.rank == 0:
+            block = weight[rows].to(ranks.device).contiguous()
+        else:
+            block = torch.empty(weight[rows].shape, dtype=weight.dtype, device=ranks.device)
+        table.assign(rows.start, ranks.broadcast_(block))
+
+
+def _install(model: nn.Module, replacements: dict[int, TableParameter]) -> None:
+    """Put the sharded weights wherever the old ones are held, and hide them from DDP."""
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(old) in replacements:
+                module.register_parameter(name, replacements[id(old)])
+    for module in model.modules():
+        named: Iterable[tuple[str, Tensor]] = module.named_parameters(remove_duplicate=False)
+        if names := [name for name, value in named if isinstance(value, TableParameter)]:
+            torch_private.hide_from_ddp(module, names)
+
+
+def _convert(found: FoundModule) -> Sharded:
+    original = type(found.module)
+    form: type = found.form
+    if original is not found.form.replaces:  # a subclass keeps its own methods
+        form = type(f"Sharded{original.__name__}", (original, form), {})
+    found.module.__class__ = form
+    return cast(Sharded, found.module)

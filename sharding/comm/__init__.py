@@ -1,0 +1,1 @@
+"""Collectives, over torch's backend or through shared memory."""

@@ -1,0 +1,175 @@
+"""The collectives. Nothing else in this package talks to torch.distributed."""
+
+import json
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
+from shardwright.sharding.comm import shared_memory
+from shardwright.sharding.comm.shared_memory import spans
+
+_SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
+
+_mailboxes: WeakKeyDictionary[object, shared_memory.Mailboxes | None] = WeakKeyDictionary()
+
+
+class Arrival:
+    """A message that may still be on its way."""
+
+    def __init__(self, buffer: Tensor, finish: Callable[[], object] | None = None) -> None:
+        self._buffer, self._finish = buffer, finish
+
+    def wait(self) -> Tensor:
+        if self._finish is not None:
+            self._finish()
+            self._finish = None
+        return self._buffer
+
+
+class Ranks:
+    """The default process group, or this process alone if there is none or `alone` is set.
+
+    CPU ranks that are all on one host exchange and sum through shared memory. Making the first
+    `Ranks` of a group finds that out, and is collective.
+    """
+
+    def __init__(self, device: torch.device, *, alone: bool = False) -> None:
+        grouped = dist.is_initialized() and not alone
+        self.device = device
+        self.rank = dist.get_rank() if grouped else 0
+        self.size = dist.get_world_size() if grouped else 1
+        self.mailboxes: shared_memory.Mailboxes | None = None
+        if self.size > 1 and device.type == "cpu":
+            group = dist.group.WORLD
+            if group not in _mailboxes:
+                timeout = torch_private.collective_timeout(group)
+                _mailboxes[group] = shared_memory.connect(
+                    self.rank, self.size, timeout, self.gather_json
+                )
+            self.mailboxes = _mailboxes[group]
+
+    def start_exchange(
+        self, message: Tensor, send: Sequence[int], receive: Sequence[int]
+    ) -> Arrival:
+        """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""
+        if self.size == 1:
+            return Arrival(message)
+        buffer = message.new_empty(sum(receive))
+        if self.mailboxes:
+            message = message.contiguous()
+            assert message.numel() == sum(send) and send[self.rank] == receive[self.rank]
+            outgoing = spans(message.data_ptr(), send, message.itemsize)
+            self.mailboxes.start(
+                outgoing, spans(buffer.data_ptr(), receive, buffer.itemsize), message, buffer
+            )
+            return Arrival(buffer, self.mailboxes.finish)
+        work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
+        return Arrival(buffer, work.wait)
+
+    def exchange(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        return self.start_exchange(message, send, receive).wait()
+
+    def exchange_numbers(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Send `rows[r]`, all of one length, to rank r. Returns what each rank sent here."""
+        if self.size == 1:
+            return [list(rows[0])]
+        sizes = [len(rows[0])] * self.size
+        if self.mailboxes:
+            arrays = [array("q", chain.from_iterable(rows)) for _ in range(2)]
+            outgoing, incoming = (spans(each.buffer_info()[0], sizes, 8) for each in arrays)
+            self.mailboxes.start(outgoing, incoming, arrays)
+            self.mailboxes.finish()
+            return [arrays[1][r * n : (r + 1) * n].tolist() for r, n in enumerate(sizes)]
+        message = torch.tensor(rows, dtype=torch.int64, device=self.device)
+        return self.exchange(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, flattened. Their lengths may differ."""
+        send = [tensor.numel()] * self.size
+        receive = [row[0] for row in self.exchange_numbers([[size] for size in send])]
+        message = tensor.reshape(-1).repeat(self.size)
+        return list(self.exchange(message, send, receive).split_with_sizes(receive))
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value. JSON, so that no rank unpickles what another sent."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        parts = self.gather(text.to(self.device))
+        return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Replace the contiguous `tensor` by its sum over ranks, with the same bits on all."""
+        if self.mailboxes is None:
+            if self.size > 1:
+                dist.all_reduce(tensor)
+            return tensor
+        assert tensor.is_contiguous()
+        flat, small = tensor.view(-1), tensor.numel() < _SMALL_VALUES
+        parts = [flat] * self.size if small else flat.tensor_split(self.size)
+        own = parts[self.rank]
+        terms = own.new_empty(self.size, own.numel()).unbind()
+        _swap(self.mailboxes, parts, terms)
+        torch.add(terms[0], terms[1], out=own)
+        for term in terms[2:]:
+            own += term
+        if not small:
+            _swap(self.mailboxes, [own] * self.size, parts)
+        return tensor
+
+    def sum_number(self, number: float) -> float:
+        """The sum over ranks, with the same bits on all."""
+        if self.mailboxes is None:
+            return float(self.sum_(torch.tensor([number], device=self.device)))
+        (bits,) = struct.unpack("q", struct.pack("d", number))
+        everyones = self.exchange_numbers([[bits]] * self.size)
+        return float(sum(struct.unpack("d", struct.pack("q", *own))[0] for own in everyones))
+
+    def max_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+    def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Overwrite the contiguous `tensor`, of any dtype, with that of rank `source`."""
+        if self.size > 1 and tensor.numel():
+            dist.broadcast(shared_memory.as_bytes(tensor), source)
+        return tensor
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body, which holds no collective, raises our error on one rank, raise it on all."""
+        message = None
+        try:
+            yield
+        except ShardwrightError as error:
+            message = str(error)
+        for reported in self.gather_json(message):
+            if reported is not None:
+                raise ShardwrightError(reported)
+
+
+def _swap(
+    mailboxes: shared_memory.Mailboxes, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+) -> None:
+    sent, received = ([(t.data_ptr(), t.nbytes) for t in own] for own in (outgoing, incoming))
+    mailboxes.start(sent, received, outgoing, incoming)
+    mailboxes.finish()
+
+
+def default_device() -> torch.device:
+    """The accelerator if the process group runs on its backend, else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or not dist.is_initialized():
+        return torch.device("cpu")
+    if dist.get_default_backend_for_device(accelerator) not in dist.get_backend_config():
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())

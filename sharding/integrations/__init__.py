@@ -1,0 +1,1 @@
+"""Glue to other libraries, each of which is optional."""

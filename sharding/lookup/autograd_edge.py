@@ -1,0 +1,35 @@
+"""Ties a lookup to its tables in the autograd graph, though no gradient flows along that edge.
+
+So a backward pass visits the lookup just when it would have reached the unsharded weights, and
+`torch.autograd.grad` for something else records nothing.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.sharding import torch_private
+
+
+def anchor(parameters: Iterable[Tensor]) -> Tensor:
+    """To be the first tensor among the inputs of the lookup's autograd function."""
+    tensor: Tensor = _Anchor.apply(*parameters)
+    return tensor
+
+
+def wanted(ctx: Any) -> bool:
+    """Within that function's backward: whether this pass is after the tables' gradients."""
+    node = ctx.next_functions[0][0]
+    return node is not None and torch_private.will_run(node)
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)

@@ -1,0 +1,149 @@
+"""Several tables of bags behind one call, which `shard` turns into one exchange."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic, Eviction, TableSpec
+from shardwright.sharding.lookup.input_dist import Feature
+from shardwright.sharding.modules.jagged import Jagged, read_features
+from shardwright.sharding.tables.init import Distribution, draw_rows, draw_seed
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    """One table of an `EmbeddingBagCollection`.
+
+    It is read by `features` (by default one, named like the table), and starts from a uniform
+    distribution with mean 0 and deviation `init_std`. `ids_per_sample` is a hint for the planner.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    _: KW_ONLY
+    features: Sequence[str] = ()
+    pooling: Literal["sum", "mean"] = "sum"
+    init_std: float = 0.01
+    ids_per_sample: float | None = None
+
+    def __post_init__(self) -> None:
+        TableSpec(self.name, self.rows, self.dim)  # checks the sizes
+        if self.pooling not in ("sum", "mean"):
+            raise ShardwrightError(
+                f"table '{self.name}': pooling must be 'sum' or 'mean', not {self.pooling!r}"
+            )
+
+
+@dataclass(frozen=True)
+class DynamicTableConfig(TableConfig):
+    """A table that gives each 64-bit key a row of its own when training first meets it.
+
+    >>> DynamicTableConfig("user", 10**6, 16, admit_after=2, eviction="lru")
+
+    `rows` is its capacity. A key counts as zeros until it has a row, which it gets once it has been
+    seen `admit_after - 1` times in earlier steps. A full table evicts by `lru` or `lfu`, or raises.
+    Under `eval()` or `no_grad()` nothing is inserted. It works once `shard` has been called, also
+    in a single process.
+    """
+
+    _: KW_ONLY
+    admit_after: int = 1
+    eviction: Eviction | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        dynamic_of(self)  # checks the settings
+
+
+def dynamic_of(table: TableConfig) -> Dynamic | None:
+    return (
+        Dynamic(table.admit_after, table.eviction)
+        if isinstance(table, DynamicTableConfig)
+        else None
+    )
+
+
+class EmbeddingBagCollection(nn.Module):
+    """Maps a `JaggedBatch` to [samples, the features' vectors side by side].
+
+    >>> bags = EmbeddingBagCollection(
+    ...     [TableConfig("user", 1000, 16), TableConfig("item", 500, 16, features=["seen", "next"])]
+    ... )
+    >>> bags.feature_names
+    ['user', 'seen', 'next']
+
+    Built on the meta device and then sharded, it starts from the very values that it would have
+    had unsharded under the same seed.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[TableConfig],
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not tables:
+            raise ShardwrightError("an EmbeddingBagCollection needs at least one table")
+        for name, count in Counter(table.name for table in tables).items():
+            if count > 1:
+                raise ShardwrightError(f"{count} tables are named '{name}'")
+            if not name or "." in name:
+                raise ShardwrightError(f"a table's name must be text without a dot, not '{name}'")
+        self.configs = tuple(tables)
+        self.feature_names = [name for t in tables for name in t.features or [t.name]]
+        self.feature_configs = [t for t in tables for _ in t.features or [t.name]]
+        self.seed = draw_seed()
+        self.tables = nn.Module()
+        for table in tables:
+            home = "meta" if dynamic_of(table) else device
+            weight = torch.empty(table.rows, table.dim, device=home, dtype=dtype)
+            for top, block in () if weight.is_meta else self._initial_rows(table):
+                weight[top : top + len(block)] = block
+            bag = nn.EmbeddingBag.from_pretrained(weight, freeze=False, mode=table.pooling)
+            # Not add_module, which refuses names such as "type" that are also methods of Module.
+            self.tables._modules[table.name] = bag
+
+    def bag(self, name: str) -> nn.EmbeddingBag:
+        """The module of the table `name`."""
+        return cast(nn.EmbeddingBag, self.tables._modules[name])
+
+    def initial(self, table: TableConfig, seed: int) -> tuple[Distribution, int]:
+        """The distribution and the seed of a table's first values."""
+        digest = hashlib.blake2b(f"{seed}/{table.name}".encode(), digest_size=8).digest()
+        bound = table.init_std * 3**0.5
+        return Distribution("uniform", -bound, 2 * bound), int.from_bytes(digest)
+
+    def _initial_rows(self, table: TableConfig) -> Iterator[tuple[int, Tensor]]:
+        return draw_rows(*self.initial(table, self.seed), (0, table.rows), table.dim)
+
+    def read(self, batch: Jagged) -> list[Feature]:
+        features = read_features(batch, self.feature_names)
+        for feature, table in zip(features, self.feature_configs, strict=True):
+            if feature.weights is not None and table.pooling == "mean":
+                raise ShardwrightError(
+                    f"table '{table.name}' pools by mean, which takes no weights"
+                )
+        return features
+
+    def prefetch(self, batch: Jagged) -> None:
+        """Start to read the rows of the next batch, for tables that lie on disk. Collective."""
+
+    def forward(self, batch: Jagged) -> Tensor:
+        for table in filter(dynamic_of, self.configs):
+            raise ShardwrightError(f"table '{table.name}' is dynamic: call shard() on the model")
+        pooled = [
+            self.bag(table.name)(ids, lengths.cumsum(0) - lengths, weights)
+            for (ids, lengths, weights), table in zip(
+                self.read(batch), self.feature_configs, strict=True
+            )
+        ]
+        return torch.cat(pooled, 1)

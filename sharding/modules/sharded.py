@@ -1,0 +1,191 @@
+"""The sharded forms of embedding modules.
+
+`shard` changes a module's class in place, to one of these, so hooks, attributes and other
+references to the module stay valid.
+"""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.planner.specs.job import Dynamic
+from shardwright.sharding import torch_private
+from shardwright.sharding.lookup.base import Options
+from shardwright.sharding.lookup.input_dist import Feature
+from shardwright.sharding.lookup.pooled import PooledLookup
+from shardwright.sharding.lookup.sequence import UnpooledLookup
+from shardwright.sharding.modules.collection import EmbeddingBagCollection, dynamic_of
+from shardwright.sharding.modules.jagged import Jagged, as_ids
+from shardwright.sharding.tables.keyed_state import assign_keyed
+from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.parameter import TableParameter
+
+Leaf = nn.Embedding | nn.EmbeddingBag
+
+
+class Use(NamedTuple):
+    """How a module reads one table."""
+
+    leaf: Leaf  # the module that holds the weight
+    name: str | None  # the name that a collection gives it
+    features: int = 1
+    ids_per_sample: float | None = None
+    dynamic: Dynamic | None = None
+
+
+class Sharded:
+    """What `shard` asks of a sharded form."""
+
+    replaces: ClassVar[type[nn.Module]]
+
+    @staticmethod
+    def uses(module: Any) -> Iterator[Use]:
+        """The tables of an unsharded module. Raises for an option that cannot be honoured."""
+        raise NotImplementedError
+
+    def connect(self, path: str, options: Options) -> None:
+        """Work out the routes, once the weights are sharded."""
+        raise NotImplementedError
+
+    def draw(self, wanted: set[Table]) -> None:
+        """Give first values to those of its tables that are `wanted`. Collective."""
+        raise NotImplementedError
+
+
+def parameter_of(leaf: nn.Module) -> TableParameter:
+    return cast(TableParameter, leaf.weight)
+
+
+class _ShardedLeaf(Sharded, nn.Module):
+    padding_idx: int | None
+
+    @staticmethod
+    def uses(module: Leaf) -> Iterator[Use]:
+        refused = {
+            "max_norm": module.max_norm is not None,
+            "scale_grad_by_freq": module.scale_grad_by_freq,
+            "mode='max'": getattr(module, "mode", None) == "max",
+            "a parametrised weight": "weight" not in dict(module.named_parameters(recurse=False)),
+            "a gradient hook or apply_optimizer_in_backward": torch_private.has_hooks(
+                module.weight
+            ),
+            "dtype float16 (use bfloat16)": module.weight.dtype == torch.float16,
+        }
+        for option, present in refused.items():
+            if present:
+                raise ShardwrightError(f"{option} is not supported on a sharded table")
+        yield Use(module, None)
+
+    def draw(self, wanted: set[Table]) -> None:
+        if parameter_of(self).table in wanted:
+            cast(Leaf, self).reset_parameters()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and param is not self.weight:
+            raise ShardwrightError(
+                "the weight of a sharded table cannot be replaced: use load_state_dict, or set or "
+                "tie it before shard()"
+            )
+        super().register_parameter(name, param)
+
+    def _fill_padding_idx_with_zero(self) -> None:
+        if self.padding_idx is not None:
+            table = parameter_of(self).table
+            table.assign(self.padding_idx, torch.zeros(1, table.dim, device=table.ranks.device))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if metadata.get("assign_to_params_buffers"):
+            raise ShardwrightError("load_state_dict(assign=True) would replace a sharded table")
+        if (table := parameter_of(self).table).dynamic and f"{prefix}keys" in state:
+            assign_keyed(table, state.pop(f"{prefix}keys"), state[f"{prefix}weight"])
+            state[f"{prefix}weight"] = self.weight
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
+    replaces = nn.Embedding
+
+    def connect(self, path: str, options: Options) -> None:
+        self._lookup = UnpooledLookup(path, [parameter_of(self)], self.padding_idx, options)
+
+    def forward(self, input: Tensor) -> Tensor:
+        (vectors,) = self._lookup(lambda: [as_ids(input).view(-1)])
+        return vectors.view(*input.shape, self.embedding_dim)
+
+
+class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
+    replaces = nn.EmbeddingBag
+
+    def connect(self, path: str, options: Options) -> None:
+        self._lookup = PooledLookup(path, [parameter_of(self)], [self.mode == "mean"], options)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        pooled = self._lookup(
+            lambda: [self._read(input, offsets, per_sample_weights)], training=self.training
+        )
+        return pooled.to(self._lookup.tables[0].dtype)
+
+    def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Feature:
+        if input.is_nested:
+            raise ShardwrightError("a sharded EmbeddingBag takes ids and offsets, not nested input")
+        if weights is not None and (self.mode != "sum" or weights.shape != input.shape):
+            raise ShardwrightError("per_sample_weights need mode='sum' and the shape of the ids")
+        ids = as_ids(input).view(-1)
+        if input.dim() == 2 and offsets is None:
+            edges = torch.arange(len(input) + 1, device=ids.device) * input.shape[1]
+        elif input.dim() == 1 and offsets is not None and offsets.dim() == 1:
+            edges = as_ids(offsets, "offsets")
+            if not self.include_last_offset:
+                edges = torch.cat([edges, edges.new_tensor([len(ids) if len(edges) else 0])])
+            if not len(edges) or edges[0] != 0 or edges[-1] > len(ids) or (edges.diff() < 0).any():
+                raise ShardwrightError(
+                    f"offsets must start at 0, never fall, and stay within the {len(ids)} ids"
+                )
+        else:
+            raise ShardwrightError("an EmbeddingBag takes 2-D ids, or 1-D ids with 1-D offsets")
+        kept: Tensor | slice = slice(int(edges[-1]))
+        if self.padding_idx is not None:  # padding is in no sum, and no mean counts it
+            kept = (ids[kept] != self.padding_idx).nonzero().view(-1)
+            edges = torch.searchsorted(kept, edges)
+        return Feature(
+            ids[kept], edges.diff(), None if weights is None else weights.flatten()[kept]
+        )
+
+
+class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
+    replaces = EmbeddingBagCollection
+
+    @staticmethod
+    def uses(module: EmbeddingBagCollection) -> Iterator[Use]:
+        for table in module.configs:
+            features = len(table.features) or 1
+            yield Use(
+                module.bag(table.name),
+                table.name,
+                features,
+                table.ids_per_sample,
+                dynamic_of(table),
+            )
+
+    def connect(self, path: str, options: Options) -> None:
+        parameters = [parameter_of(self.bag(table.name)) for table in self.feature_configs]
+        means = [table.pooling == "mean" for table in self.feature_configs]
+        self._lookup = PooledLookup(path, parameters, means, options)
+
+    def draw(self, wanted: set[Table]) -> None:
+        seed = self._lookup.ranks.gather_json(self.seed)[0]
+        for config in self.configs:
+            if (table := parameter_of(self.bag(config.name)).table) in wanted:
+                table.draw(*self.initial(config, seed))
+
+    def forward(self, batch: Jagged) -> Tensor:
+        pooled = self._lookup(lambda: self.read(batch), training=self.training)
+        return pooled.to(self._lookup.tables[0].dtype)
+
+    def prefetch(self, batch: Jagged) -> None:
+        self._lookup.prefetch(lambda: self.read(batch))

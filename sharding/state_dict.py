@@ -1,0 +1,55 @@
+"""Reading a sharded model: its tables by path, and its whole state."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwright.sharding import torch_private
+from shardwright.sharding.tables.keyed_state import gather_keyed
+from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.weights.tensor import ShardedTensor
+
+
+def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module, with the prefix of its keys without the wrappers of DDP and compile."""
+    while isinstance(module, DistributedDataParallel) or torch_private.is_compiled(module):
+        module = next(module.children())
+    yield prefix, module
+    for name, child in module.named_children():
+        yield from walk(child, f"{prefix}{name}.")
+
+
+def table_parameters(model: nn.Module) -> dict[str, TableParameter]:
+    """Each sharded table once, under its first path."""
+    found: dict[int, tuple[str, TableParameter]] = {}
+    for prefix, module in walk(model):
+        for name, parameter in module.named_parameters(recurse=False):
+            if isinstance(parameter, TableParameter):
+                found.setdefault(id(parameter), (prefix + name, parameter))
+    return dict(found.values())
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """A copy of the whole state, on the CPU of every rank. Collective.
+
+    >>> unsharded_model.load_state_dict(sw.full_state_dict(model))
+
+    Every rank must have room for all tables. A DistributedDataParallel around `model` adds no
+    prefix to the names. A dynamic table gives `keys`, in ascending order, beside its `weight`.
+    """
+    _, model = next(walk(model))
+    state: dict[str, Any] = model.state_dict()
+    gathered: dict[object, Tensor] = {}
+    for key, value in list(state.items()):
+        if isinstance(value, ShardedTensor) and value.table.dynamic:
+            keyed = gather_keyed(value.table, value.field, value.shape[1], value.dtype)
+            state[key.removesuffix("weight") + "keys"], state[key] = keyed
+        elif isinstance(value, ShardedTensor):
+            if value.table not in gathered:
+                gathered[value.table] = value.whole()
+            state[key] = gathered[value.table]
+        elif isinstance(value, Tensor):
+            state[key] = value.to("cpu", copy=True)
+    return state

@@ -1,0 +1,281 @@
+"""A table as one rank sees it: the whole plan, and the shards that live here."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import ShardwrightError
+from shardwright.planner.plan import ShardPlan, TablePlan, cached_rows
+from shardwright.planner.specs.job import Dynamic
+from shardwright.planner.specs.optimizer import TableOptimizer
+from shardwright.sharding.blocks import row_blocks
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.storage.cache import Cache, CachedMatrix, record_bytes
+from shardwright.sharding.storage.disk import RowFile
+from shardwright.sharding.storage.hash_index import Integers
+from shardwright.sharding.storage.key_index import Directory
+from shardwright.sharding.tables import split_bf16
+from shardwright.sharding.tables.buffers import Request, Slot, allocate
+from shardwright.sharding.tables.gradient import ShardGradient
+from shardwright.sharding.tables.init import Distribution, draw_rows
+
+LOWER_HALF = "lower_half"  # the state that makes a bf16 weight an fp32 one
+
+Index = Tensor | slice
+Matrix = Tensor | CachedMatrix
+
+_MOST_INDEXED_ROWS = 2**31 - 1
+
+
+class Shard:
+    """One rectangle of a table, with its optimizer state and its gradient.
+
+    `slots` is its memory, on which kernels, gradients, `read` and `write` work. With a `cache` that
+    holds only some rows, and `matrix` has all. With a `directory`, rows belong to keys.
+    """
+
+    def __init__(self, table: "Table", place: ShardPlan, slots: dict[str, Slot]) -> None:
+        self.table, self.place, self.slots = table, place, slots
+        self.weight = slots["weight"].matrix
+        self.gradient = ShardGradient(self.weight, table.exact_dtype, dense=table.small)
+        self.height = table.stored_rows(place)
+        self.cache: Cache | None = None
+        self.directory: Directory | None = None
+        if table.dynamic:
+            self.directory = Directory(table.name, self.height - 1, table.dynamic)
+        self.norm_change = 0.0  # of the squared weights, by keys that came and went
+
+    def spill(self, folder: Path) -> None:
+        matrices = {name: slot.matrix for name, slot in self.slots.items()}
+        file = RowFile(folder, self.table.name, self.height, record_bytes(matrices)[-1])
+        self.cache = Cache(self.table.name, matrices, file)
+        for name in self.table.state_layout():
+            if start := self.table.first_state(name):  # the file starts as zeros
+                for rows in row_blocks(self.height, self.place.width):
+                    self.matrix(name)[rows] = torch.tensor(start)
+
+    def matrix(self, name: str) -> Matrix:
+        return (
+            CachedMatrix(self.cache, name, self.height) if self.cache else self.slots[name].matrix
+        )
+
+    def assign(self, name: str, rows: Index, values: Tensor) -> None:
+        """As `write`, for any rows of `matrix`."""
+        for part, own in self._parts(name, values.to(self.table.ranks.device)):
+            matrix = self.matrix(part)
+            matrix[rows] = own.to(matrix.dtype)
+
+    def squared_norm(self, rows: Tensor | None = None) -> float:
+        """Of the weights of these rows of `matrix`, or of all that are in use."""
+        if rows is None and self.directory:
+            rows = torch.from_numpy(self.directory.rows.used())
+        total = 0.0
+        for block in row_blocks(
+            self.height if rows is None else len(rows), self.place.width, 2**18
+        ):
+            own = block if rows is None else rows[block]
+            values = self.matrix("weight")[own]
+            if LOWER_HALF in self.slots:
+                values = split_bf16.join(values, self.matrix(LOWER_HALF)[own])
+            total += float(values.square().sum(1).sum(dtype=torch.float64))
+        return total
+
+    def reset(self, rows: Tensor, weights: Tensor) -> None:
+        """Give rows in memory these weights, and the optimizer state of a new row."""
+        rows = rows.to(self.weight.device)
+        for name in self.table.state_layout():
+            self.slots[name].matrix.index_fill_(0, rows, self.table.first_state(name))
+        self.weight.index_copy_(0, rows, weights.to(self.weight))
+
+    def restore_keys(self, entries: Iterable[Integers]) -> None:
+        """See `Directory.restore`. The keys' rows get the optimizer state of new ones."""
+        assert self.directory is not None
+        self.directory.restore(entries, self.table.clock)
+        used = torch.from_numpy(self.directory.rows.used())
+        for name in self.table.state_layout():
+            for block in row_blocks(len(used), self.place.width):
+                self.assign(name, used[block], torch.tensor(self.table.first_state(name)))
+
+    def read(self, name: str, rows: Index) -> Tensor:
+        """Rows of a state or, at full precision, of "weight". After a change, `write` them."""
+        values = _take(self.slots[name].matrix, rows)
+        if name == "weight" and LOWER_HALF in self.slots:
+            return split_bf16.join(values, self.read(LOWER_HALF, rows))
+        return values
+
+    def write(self, name: str, rows: Index, values: Tensor) -> None:
+        for part, own in self._parts(name, values):
+            if isinstance(rows, slice):
+                self.slots[part].matrix[rows] = own
+            else:
+                self.slots[part].matrix.index_copy_(0, rows, own)
+
+    def _parts(self, name: str, values: Tensor) -> Iterable[tuple[str, Tensor]]:
+        if name == "weight" and LOWER_HALF in self.slots and values.dtype != self.weight.dtype:
+            return zip((name, LOWER_HALF), split_bf16.split(values.float()), strict=True)
+        return [(name, values)]
+
+
+def _take(matrix: Tensor, rows: Index) -> Tensor:
+    return matrix[rows] if isinstance(rows, slice) else matrix.index_select(0, rows)
+
+
+class Table:
+    """Everything but `shards` is the same on all ranks, so it may decide on collectives."""
+
+    def __init__(
+        self,
+        plan: TablePlan,
+        dtype: torch.dtype,
+        optimizer: TableOptimizer | None,
+        ranks: Ranks,
+        dynamic: Dynamic | None = None,
+    ) -> None:
+        self.name, self.rows, self.dim = plan.name, plan.rows, plan.dim
+        self.dtype = dtype
+        self.exact_dtype = torch.promote_types(dtype, torch.float32)  # of sums and state
+        self.optimizer = optimizer  # None: frozen
+        self.ranks = ranks
+        self.replicated = plan.sharding == "replicated"
+        # A replicated table is, to each rank, one stripe of one shard: its own copy.
+        own_copy = ShardPlan(ranks.rank, (0, plan.rows), (0, plan.dim))
+        self.stripes = [[own_copy]] if self.replicated else plan.stripes()
+        self.small = optimizer is not None and plan.rows <= optimizer.dense_rows
+        self.shards: dict[ShardPlan, Shard] = {}
+        self.dynamic, self.cache_rows = dynamic, plan.cache_rows
+        self.indirect = dynamic is not None or plan.cache_rows is not None
+        self.initial = (
+            Distribution("uniform", 0, 0),
+            0,
+        )  # of a dynamic table's new rows, and the seed
+
+        self.group: dict[str, Any] = optimizer.hyperparameters() if optimizer else {}
+        self.steps = 0
+        self.clock = 0  # moves on with each step, and with each gradient that is thrown away
+        self.gradient_since: int | None = None  # the clock of its earliest lookup
+        self.newest_evicted = -1  # the latest time at which a row that has left was looked up
+        self.has_gradient = False
+        self.dense_gradient = False  # every row has one, from a tied output layer
+        self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
+        self.squared_norm: float | None = None  # of the weights, while LAMB keeps track of it
+        self.saved_squared_norm: float | None = None
+
+    @property
+    def counted_here(self) -> bool:
+        """Whether this rank's shards count in a sum over ranks. Copies count once."""
+        return not self.replicated or self.ranks.rank == 0
+
+    def state_layout(self) -> dict[str, tuple[torch.dtype, bool]]:
+        """Each state's dtype, and whether it has one value for a whole row."""
+        if self.optimizer is None:
+            return {}
+        by_row = self.optimizer.name == "rowwise_adagrad"
+        layout = dict.fromkeys(self.optimizer.state_names(), (self.exact_dtype, by_row))
+        if self.dtype == torch.bfloat16:
+            layout[LOWER_HALF] = (torch.int16, False)
+        return layout
+
+    def first_state(self, name: str) -> float:
+        return float(self.group["initial_accumulator_value"]) if name == "sum" else 0
+
+    def stored_rows(self, place: ShardPlan) -> int:
+        """A shard of a dynamic table has a spare row at the end, for keys that have none."""
+        return self.dynamic.rows_for(place.height, self.rows) + 1 if self.dynamic else place.height
+
+    def rows_in_memory(self, place: ShardPlan) -> int:
+        rows = self.stored_rows(place)
+        held = (
+            rows
+            if self.cache_rows is None
+            else cached_rows(self.cache_rows, self.rows, place.height)
+        )
+        if self.indirect and (rows if self.dynamic else held) > _MOST_INDEXED_ROWS:
+            raise ShardwrightError(
+                f"table '{self.name}' may index {_MOST_INDEXED_ROWS:,} rows in a shard: split it"
+            )
+        return min(rows, held)
+
+    def keys_here(self) -> int:
+        return sum(shard.directory.rows.size for shard in self.shards.values() if shard.directory)
+
+    def newest_evicted_here(self) -> int:
+        stores = (s for shard in self.shards.values() for s in (shard.cache, shard.directory))
+        return max((store.newest_evicted for store in stores if store), default=-1)
+
+    @property
+    def pinned_from(self) -> int:
+        """Rows that were looked up at this time or later have a gradient, or are to get one."""
+        return self.clock if self.gradient_since is None else self.gradient_since
+
+    def expect_gradient(self, *, dense: bool = False, looked_up_at: int | None = None) -> None:
+        """Called on every rank before a backward pass adds to the shards' gradients."""
+        if self.indirect and looked_up_at is not None:
+            self.gradient_since = min(self.pinned_from, looked_up_at)
+            if self.newest_evicted >= looked_up_at:
+                raise ShardwrightError(
+                    f"rows of table '{self.name}' were evicted between a lookup and its backward "
+                    "pass. Call backward() before the optimizer's next step."
+                )
+        if self.reduced:  # the next reduction would count what is there once for each rank
+            for shard in self.shards.values():
+                shard.gradient.as_rows().values.div_(self.ranks.size)
+        self.has_gradient, self.reduced = True, False
+        self.dense_gradient |= dense
+
+    def clear_gradient(self) -> None:
+        self.clock += self.gradient_since == self.clock
+        self.gradient_since = None
+        self.has_gradient = self.reduced = self.dense_gradient = False
+        for shard in self.shards.values():
+            shard.gradient.clear()
+
+    def assign(self, top: int, rows: Tensor) -> None:
+        """Take our part of whole `rows`, the first of which is row `top` of the table."""
+        self.squared_norm = None
+        for place, shard in self.shards.items():
+            start, stop = max(top, place.rows[0]), min(top + len(rows), place.rows[1])
+            if start < stop:
+                part = rows[start - top : stop - top, slice(*place.columns)]
+                local = slice(start - place.rows[0], stop - place.rows[0])
+                shard.assign("weight", local, part)
+
+    def draw(self, distribution: Distribution, seed: int) -> None:
+        self.squared_norm = None
+        if self.dynamic:
+            self.initial = distribution, seed
+            return
+        for rows in sorted({place.rows for place in self.shards}):
+            for top, block in draw_rows(distribution, seed, rows, self.dim):
+                self.assign(top, block.to(self.dtype))
+
+
+class _Wanted(NamedTuple):
+    table: Table
+    place: ShardPlan
+    name: str
+
+
+def allocate_shards(tables: Sequence[Table], ranks: Ranks, disk: Path) -> None:
+    """Give each table this rank's shards. State is initialised; weights are not."""
+    requests: dict[_Wanted, Request] = {}
+    for table in tables:
+        layout = {"weight": (table.dtype, False), **table.state_layout()}
+        for place in (p for stripe in table.stripes for p in stripe if p.rank == ranks.rank):
+            for name, (dtype, by_row) in layout.items():
+                width = 1 if by_row else place.width
+                requests[_Wanted(table, place, name)] = Request(
+                    name, dtype, table.rows_in_memory(place), width
+                )
+    slots: dict[tuple[Table, ShardPlan], dict[str, Slot]] = {}
+    for wanted, slot in zip(requests, allocate(list(requests.values()), ranks.device), strict=True):
+        slots.setdefault((wanted.table, wanted.place), {})[wanted.name] = slot
+        if wanted.name != "weight" or wanted.table.indirect:
+            # Written out even when zero, so that the memory is ours now and not hours later.
+            slot.matrix.fill_(wanted.table.first_state(wanted.name))
+    for (table, place), own in slots.items():
+        table.shards[place] = Shard(table, place, own)
+        if table.cache_rows is not None:
+            table.shards[place].spill(disk)

@@ -1,0 +1,151 @@
+"""A sharded table as an `nn.Parameter`, whose `.grad` works with PyTorch's own tools."""
+
+import math
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
+from shardwright.sharding.lookup.autograd_edge import anchor
+from shardwright.sharding.lookup.tied_linear import project
+from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
+from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.tensor import ShardedTensor, first_of
+
+aten = torch.ops.aten
+
+
+class TableParameter(ShardedTensor, nn.Parameter):
+    """Stands where the table's weight stood, under its name and with its global shape."""
+
+    def __init__(self, table: Table) -> None:
+        self.requires_grad_(table.optimizer is not None)
+        self._handle = TableGradient(table)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._handle if self.table.has_gradient else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is None:
+            self.table.clear_gradient()
+        elif value is not self._handle:
+            self._refuse("setting its gradient")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape != self.shape:
+            self._refuse("changing its shape")
+        if value is not self:
+            self.detach().copy_(value.detach())
+
+    def register_hook(self, hook: Any) -> NoReturn:
+        self._refuse("a hook on its gradient")
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> NoReturn:
+        self._refuse("a hook on its gradient")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        self._refuse("copying its module")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+            if isinstance(weight := given["weight"], TableParameter):
+                return project(
+                    weight.table,
+                    given["input"],
+                    given.get("bias"),
+                    anchor([weight] * weight.learns()),
+                )
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def learns(self) -> bool:
+        """Whether a lookup made now must record a gradient."""
+        if not (torch.is_grad_enabled() and self.requires_grad):
+            return False
+        if self.table.optimizer is None:
+            raise ShardwrightError(
+                f"table '{self.table.name}' was frozen when it was sharded, so it has no optimizer "
+                "state. To train it later, shard it unfrozen and freeze it afterwards."
+            )
+        return True
+
+
+class TableGradient(Tensor):
+    """A handle on the gradient that a table's shards have recorded.
+
+    It can be zeroed, scaled and measured, which is all that `zero_grad`, `clip_grad_norm_` and
+    `GradScaler` do. Measuring is collective.
+    """
+
+    table: Table
+
+    def __new__(cls, table: Table) -> Self:
+        self = torch_private.wrapper_tensor(
+            cls, (table.rows, table.dim), table.dtype, table.ranks.device
+        )
+        self.table = table
+        return self
+
+    def __init__(self, table: Table) -> None:
+        pass
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"TableGradient('{self.table.name}')"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_private.plain_torch_functions():
+            if func is torch_private.unscale_and_check:
+                return _unscale(*args)
+            for name in ("mul_", "div_", "zero_", "norm"):
+                if func is torch_private.foreach(name):
+                    return [getattr(grad, name)(*args[1:]) for grad in args[0]]
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self = first_of(TableGradient, (args, kwargs))
+        table, op = self.table, func.overloadpacket
+        if self is args[0] and first_of(TableGradient, args[1:]) is None:
+            if op is aten.detach:
+                return TableGradient(table)
+            if op is aten.zero_:
+                table.clear_gradient()
+                table.has_gradient = True
+                return self
+            if op in (aten.mul_, aten.div_) and torch.as_tensor(args[1]).numel() == 1:
+                scale_gradient(table, args[1] if op is aten.mul_ else 1 / args[1])
+                return self
+            if op is aten.linalg_vector_norm and len(args) <= 2:
+                order = float(args[1]) if args[1:] else 2.0
+                return gradient_norms([table], order)[0].to(table.exact_dtype)
+        raise ShardwrightError(
+            f"the gradient of table '{table.name}' is sharded, so {func} is not possible. Give "
+            "torch's optimizers dense_parameters(model), and step tables with "
+            "get_fused_optimizers(model)."
+        )
+
+
+def _unscale(grads: list[Tensor], found_overflow: Tensor, factor: Tensor) -> None:
+    """GradScaler's unscaling, with an overflow in any shard reported on every rank."""
+    tables = [grad.table for grad in grads if isinstance(grad, TableGradient)]
+    dense = [grad for grad in grads if not isinstance(grad, TableGradient)]
+    if dense:
+        torch_private.unscale_and_check(dense, found_overflow, factor)
+    if not gradient_norms(tables, math.inf).isfinite().all():
+        found_overflow.fill_(1)
+    for table in tables:
+        scale_gradient(table, factor)
