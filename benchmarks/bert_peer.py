@@ -12,8 +12,8 @@ from transformers import BertConfig, BertForPreTraining
 
 from benchmarks.peer_log import PeerLog
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data.order import Order, part
-from shardwright.trainer.models.bert_setup import bert_setup
+from shardwright.trainer.data.sampler import Order, part
+from shardwright.trainer.tasks.bert.spec import bert_setup
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data.synthetic import SyntheticClicks
+from shardwright.trainer.data.click.synthetic import SyntheticClicks
 
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 

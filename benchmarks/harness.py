@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from shardwright.trainer.run_folder import read_metrics
+from shardwright.trainer.monitoring.run_folder import read_metrics
 
 TRAINER = "shardwright.launch.train"
 WARM_UP_STEPS = 5

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwright.trainer.process import peak_rss_bytes
+from shardwright.trainer.runtime.process import peak_rss_bytes
 
 
 class PeerLog:

@@ -11,9 +11,9 @@ from shardwright.planner.make_plan import find_plan
 from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster
-from shardwright.trainer.setup import describe_job
 
 CRITEO = ("criteo_kaggle", "mlperf_dlrm_v1", "mlperf_dlrm_dcnv2")
 

@@ -20,7 +20,7 @@ from shardwright.conf.compose import load_config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.search.problem import Item, Option, Problem
 from shardwright.planner.search.solve import solve
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster, plan_for
 
 CRITEO = ("criteo_kaggle", "mlperf_dlrm_v1", "mlperf_dlrm_dcnv2")

@@ -4,7 +4,7 @@ import sys
 
 from benchmarks import harness
 from shardwright.conf.compose import load_config
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster, plan_for
 
 CLUSTER = [

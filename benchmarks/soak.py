@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks import harness
 from shardwright.sharding.checkpoint.manifest import read_manifest
-from shardwright.trainer.run_folder import read_metrics
-from shardwright.trainer.saved_runs import saved_steps
+from shardwright.trainer.checkpoint.saved_runs import saved_steps
+from shardwright.trainer.monitoring.run_folder import read_metrics
 
 STEPS_A_KILL = 30
 SETTINGS = [

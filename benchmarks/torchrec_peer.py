@@ -15,8 +15,8 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from benchmarks.peer_log import PeerLog
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data.order import Order, part
-from shardwright.trainer.data.synthetic import SyntheticClicks
+from shardwright.trainer.data.click.synthetic import SyntheticClicks
+from shardwright.trainer.data.sampler import Order, part
 
 
 def main() -> None:

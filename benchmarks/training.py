@@ -10,9 +10,9 @@ from benchmarks import harness
 from benchmarks.harness import TRAINER, Contender
 from shardwright.conf.compose import load_config
 from shardwright.sharding import torch_private
-from shardwright.trainer.data.synthetic import SyntheticClicks
-from shardwright.trainer.models.click_setup import linear_layers
+from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.models.mlp import Mlp
+from shardwright.trainer.tasks.click.spec import linear_layers
 
 PEER = "benchmarks.torchrec_peer"
 

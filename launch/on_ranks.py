@@ -26,7 +26,7 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
     gc.disable()  # imports take a fifth longer with it, and leave little garbage
     try:
         if launched:
-            from shardwright.trainer.devices import open_store
+            from shardwright.trainer.runtime.devices import open_store
 
             store = open_store()
         config = read_config(command, purpose, argv, quiet=launched and os.environ["RANK"] != "0")
@@ -40,7 +40,7 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
             from shardwright.launch.torchrun import start_ranks
 
             return start_ranks(f"shardwright.launch.{command}", count, argv)
-        from shardwright.trainer import devices
+        from shardwright.trainer.runtime import devices
 
         function = pkgutil.resolve_name(work)
         gc.freeze()
@@ -65,7 +65,7 @@ def _end(status: int, launched: bool) -> int:
 def _ranks_to_start(config: Config) -> int:
     if isinstance(config.cluster.world_size, int):
         return config.cluster.world_size
-    from shardwright.trainer.models.catalogue import open_setup
+    from shardwright.trainer.catalogue import open_setup
     from shardwright.trainer.planning import world_size_of
 
     return world_size_of(config, lambda: open_setup(config, quiet=True))

@@ -12,9 +12,9 @@ from shardwright.planner.io.page import plan_page
 from shardwright.planner.io.terminal import compare, describe
 from shardwright.planner.make_plan import find_plan
 from shardwright.planner.plan import Plan
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.job import Setup, describe_job
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
-from shardwright.trainer.setup import Setup, describe_job
 
 
 def main(argv: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from shardwright.launch.on_ranks import run_on_ranks
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_on_ranks("predict", __doc__, argv, "shardwright.trainer.shipping.scoring:predict")
+    return run_on_ranks("predict", __doc__, argv, "shardwright.trainer.inference.scoring:predict")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.errors import ShardwrightError
 from shardwright.launch.arguments import read_config
 from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
-from shardwright.trainer.data import summary
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.data.click import summary
 
 
 def main(argv: Sequence[str]) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from shardwright.launch.arguments import read_config
-from shardwright.trainer.shipping.destination import destination, run_folder
-from shardwright.trainer.shipping.report import report_page
+from shardwright.trainer.inference.destination import destination, run_folder
+from shardwright.trainer.monitoring.report import report_page
 
 
 def main(argv: Sequence[str]) -> int:

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 
 from shardwright.conf.compose import load_config
 from shardwright.conf.schema import AnyClickFiles
-from shardwright.trainer.data import workshop
-from shardwright.trainer.data.encode import encode
-from shardwright.trainer.data.prepared import PreparedClicks, order_for
+from shardwright.trainer.data.click.encode.worker import encode
+from shardwright.trainer.data.click.prepared import PreparedClicks, order_for
+from shardwright.trainer.data.prepare import task_queue
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def prepare(folder, content, name="table", reuse=None, **keys):
         _defaults(name) | keys | {"path": str(path)}
     )
     request, files = order_for(config, reuse)
-    workshop.run(encode, [json.loads(json.dumps(request)), files], home / "prepared")
+    task_queue.run(encode, [json.loads(json.dumps(request)), files], home / "prepared")
     return PreparedClicks(home / "prepared")
 
 

@@ -13,9 +13,9 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.build import build_trainer
-from shardwright.trainer.data.tokenizing import tokenize
-from shardwright.trainer.models import hub
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.data.text.tokenizing import tokenize
+from shardwright.trainer.tasks.bert import hub
 from tests.commands import call, shardwright, summary
 from tests.reference import Lamb, assert_same_state
 from tests.scenario import KINDS

@@ -5,7 +5,7 @@ import pytest
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config, options
 from shardwright.conf.schema import Schedule
-from shardwright.trainer.optimizers import rate_factor
+from shardwright.trainer.optim import rate_factor
 
 
 @pytest.mark.parametrize(

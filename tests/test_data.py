@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data import fitting, prepared
+from shardwright.trainer.data.click import prepared
+from shardwright.trainer.data.click.encode import fitting
+from shardwright.trainer.data.click.encode.keys import keys_of
+from shardwright.trainer.data.click.encode.writing import read_vocabulary
+from shardwright.trainer.data.click.prepared import open_files
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.formats import lines
-from shardwright.trainer.data.keys import keys_of
-from shardwright.trainer.data.prepared import open_files
-from shardwright.trainer.data.writing import read_vocabulary
-from shardwright.trainer.shipping import standalone
+from shardwright.trainer.tasks.click import standalone
 from tests.preparing import all_rows, prepare
 
 CLEAN = "label,user id,tags,price\n1,007,a|b,1.5\n0,7,,\n0,café,b,-2\n1,007,c|a|b,30\n1,new,z|a,4\n"

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardwright.sharding import torch_private
-from shardwright.trainer.models import native
+from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.mlp import Mlp
 
@@ -55,18 +55,20 @@ def test_layers_against_fp64(samples, widths, bias):
 
 
 def select_bf16_route(route, monkeypatch):
-    if route == native.BF16:
+    if route == cpu_kernels.BF16:
         flags = set(Path("/proc/cpuinfo").read_text().split())
         if "amx_bf16" in flags or not {"avx512_bf16", "avx512_vbmi2"} <= flags:
             pytest.skip("this CPU leaves bf16 to torch, or has no instructions for it")
-    monkeypatch.setattr(torch_private, "cpu_multiplies", lambda dtype: route == native.BF16)
+    monkeypatch.setattr(torch_private, "cpu_multiplies", lambda dtype: route == cpu_kernels.BF16)
 
 
-@pytest.fixture(params=[native.EMULATED_BF16, native.BF16], ids=["emulated", "instructions"])
+@pytest.fixture(
+    params=[cpu_kernels.EMULATED_BF16, cpu_kernels.BF16], ids=["emulated", "instructions"]
+)
 def bf16_route(request, monkeypatch):
     select_bf16_route(request.param, monkeypatch)
     with torch.autocast("cpu", torch.bfloat16):
-        assert native.route_for(torch.ones(1)) == request.param
+        assert cpu_kernels.route_for(torch.ones(1)) == request.param
 
 
 @pytest.mark.parametrize("narrow", [False, True])
@@ -149,7 +151,7 @@ def test_mlp():
 
 
 @pytest.fixture(
-    params=[native.FP32, native.EMULATED_BF16, native.BF16],
+    params=[cpu_kernels.FP32, cpu_kernels.EMULATED_BF16, cpu_kernels.BF16],
     ids=["fp32", "emulated", "instructions"],
 )
 def route(request, monkeypatch):
@@ -157,7 +159,7 @@ def route(request, monkeypatch):
     if request.param.rounded:
         select_bf16_route(request.param, monkeypatch)
     with torch.autocast("cpu", torch.bfloat16, enabled=request.param.rounded, cache_enabled=False):
-        assert native.route_for(torch.ones(1)) == request.param
+        assert cpu_kernels.route_for(torch.ones(1)) == request.param
         yield request.param
 
 

@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks import soak
 from benchmarks.hosts import two_hosts
 from shardwright.conf.compose import load_config
-from shardwright.trainer.run_folder import read_metrics
-from shardwright.trainer.saved_runs import saved_steps
+from shardwright.trainer.checkpoint.saved_runs import saved_steps
+from shardwright.trainer.monitoring.run_folder import read_metrics
 from tests.commands import BIN, ROOT, call, shardwright, summary
 
 ENDLESS = [

@@ -18,11 +18,11 @@ from shardwright.planner.io.terminal import headlines
 from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.hash_index import Slots
-from shardwright.trainer.data.skew import _skew
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.data.click.skew import _skew
+from shardwright.trainer.inference.export import export
 from shardwright.trainer.planning import describe_cluster, plan_for
-from shardwright.trainer.shipping import standalone
-from shardwright.trainer.shipping.export import export
+from shardwright.trainer.tasks.click import standalone
 from tests.commands import call, metrics, shardwright, summary
 from tests.forks import script
 from tests.reference import assert_same_state

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data.order import BLOCK_ROWS, WINDOW_BLOCKS, Order, shuffled_by_blocks
-from shardwright.trainer.data.synthetic import SyntheticClicks
+from shardwright.trainer.data.click.synthetic import SyntheticClicks
+from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS, Order, shuffled_by_blocks
 
 
 @given(st.integers(1, 3000), st.integers(1, 700), st.integers(0, 9))

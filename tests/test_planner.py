@@ -19,7 +19,7 @@ from shardwright.planner.specs.cluster import Cluster, host_memory
 from shardwright.planner.specs.hardware import preset
 from shardwright.planner.specs.job import KINDS as ALL_KINDS
 from shardwright.planner.specs.job import Job, TableSpec, Update
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
 from tests.scenario import KINDS
 

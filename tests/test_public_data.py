@@ -14,7 +14,7 @@ from torchrec.modules.crossnet import LowRankCrossNet
 from benchmarks.criteo_text import write_criteo
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
-from shardwright.trainer.models.catalogue import open_setup
+from shardwright.trainer.catalogue import open_setup
 from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.planning import describe_cluster, plan_for
 from tests.commands import BIN, metrics, shardwright, summary

@@ -16,8 +16,8 @@ from shardwright.sharding.checkpoint.flatten import take_apart
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.trainer.build import build_trainer
+from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, saved_steps
 from shardwright.trainer.run import Run
-from shardwright.trainer.saved_runs import find_checkpoint, saved_steps
 from tests import test_bert
 from tests.commands import metrics, summary
 from tests.reference import assert_same_state

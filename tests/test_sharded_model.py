@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
-from shardwright.trainer.process import peak_rss_bytes
+from shardwright.trainer.runtime.process import peak_rss_bytes
 from tests.forks import script
 from tests.reference import assert_same_state
 from tests.scenario import KINDS

@@ -18,8 +18,9 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.launch import report
 from shardwright.sharding.comm.communicator import Ranks
-from shardwright.trainer.shipping import scoring, standalone
-from shardwright.trainer.shipping.export import export
+from shardwright.trainer.inference import scoring
+from shardwright.trainer.inference.export import export
+from shardwright.trainer.tasks.click import standalone
 from tests import test_bert
 from tests.commands import ROOT, call, metrics, shardwright, summary
 from tests.test_resume import run

@@ -10,12 +10,12 @@ from sklearn.metrics import log_loss, roc_auc_score
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Ranks
-from shardwright.trainer import devices
 from shardwright.trainer.build import build_trainer, total_steps
-from shardwright.trainer.data.order import Order
+from shardwright.trainer.data.sampler import Order
 from shardwright.trainer.metrics import Auc
-from shardwright.trainer.models.click_setup import click_setup
-from shardwright.trainer.models.click_task import ClickTask
+from shardwright.trainer.runtime import devices
+from shardwright.trainer.tasks.click.spec import click_setup
+from shardwright.trainer.tasks.click.task import ClickTask
 from tests.reference import RowwiseAdagrad, assert_same_state
 from tests.scenario import KINDS
 

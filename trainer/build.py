@@ -18,18 +18,19 @@ from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.optim.fused import get_fused_optimizers
 from shardwright.sharding.weights.dense import dense_parameters
-from shardwright.trainer import devices, optimizers
-from shardwright.trainer.averaging import Averaging
-from shardwright.trainer.data.order import Order
-from shardwright.trainer.loop import Trainer
-from shardwright.trainer.models.bert_setup import BertSetup
-from shardwright.trainer.models.catalogue import open_setup
-from shardwright.trainer.models.click_setup import ClickSetup
-from shardwright.trainer.models.click_task import ClickTask
+from shardwright.trainer import optim
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.data.sampler import Order
+from shardwright.trainer.job import Setup, table_optimizers
 from shardwright.trainer.planning import describe_cluster, plan_for
-from shardwright.trainer.precision import DTYPES
-from shardwright.trainer.setup import Setup, table_optimizers
-from shardwright.trainer.task import Task
+from shardwright.trainer.runtime import devices
+from shardwright.trainer.runtime.dense_sync import Averaging
+from shardwright.trainer.runtime.precision import DTYPES
+from shardwright.trainer.tasks.bert.spec import BertSetup
+from shardwright.trainer.tasks.click.spec import ClickSetup
+from shardwright.trainer.tasks.click.task import ClickTask
+from shardwright.trainer.tasks.protocol import Task
+from shardwright.trainer.trainer import Trainer
 
 
 def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> tuple[Trainer, Plan]:
@@ -46,10 +47,10 @@ def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> t
     taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
     dense = [p for p in dense_parameters(model) if id(p) not in taken]
     averaging, groups = Averaging(model, dense, ranks), task.parameter_groups(dense)
-    optimizer = CombinedOptimizer([*tables, optimizers.dense_optimizer(config.optim.dense, groups)])
+    optimizer = CombinedOptimizer([*tables, optim.dense_optimizer(config.optim.dense, groups)])
     train = config.train
     order = Order(setup.train_rows, train.batch_size, config.seed, train.shuffle, setup.by_blocks)
-    scheduler = optimizers.Scheduler(optimizer, config.optim.schedule, total_steps(config, order))
+    scheduler = optim.Scheduler(optimizer, config.optim.schedule, total_steps(config, order))
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
     parts = task, model, averaging, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
     return Trainer(train, *parts, any(table.cache_rows for table in plan.tables)), plan
@@ -57,7 +58,7 @@ def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> t
 
 def _task(setup: Setup, ranks: Ranks) -> Task[Any]:
     if isinstance(setup, BertSetup):
-        from shardwright.trainer.models.bert_task import BertTask  # it needs the extra
+        from shardwright.trainer.tasks.bert.task import BertTask  # it needs the extra
 
         return BertTask(setup, ranks)
     assert isinstance(setup, ClickSetup)

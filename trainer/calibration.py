@@ -18,7 +18,7 @@ from shardwright.sharding.modules.collection import EmbeddingBagCollection, Tabl
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.sharding.optim.fused import get_fused_optimizers
 from shardwright.trainer.build import build_trainer
-from shardwright.trainer.process import peak_rss_bytes
+from shardwright.trainer.runtime.process import peak_rss_bytes
 
 _IDS, _TABLE_VALUES, _MESSAGE_BYTES, _REPEATS = 2**15, 2**24, 2**22, 9
 

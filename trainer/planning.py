@@ -13,7 +13,7 @@ from shardwright.planner.remedies import fits, smallest_world_size
 from shardwright.planner.specs.cluster import Cluster, host_memory
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import Job
-from shardwright.trainer.setup import Setup, describe_job
+from shardwright.trainer.job import Setup, describe_job
 
 
 def describe_cluster(config: Config, world_size: int, detected: Cluster | None = None) -> Cluster:

@@ -13,15 +13,15 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
-from shardwright.trainer.checkpoints import Checkpoints, Position
-from shardwright.trainer.models.catalogue import open_setup
-from shardwright.trainer.process import keep_freed_memory, peak_rss_bytes
-from shardwright.trainer.reporter import Reporter, Silent
-from shardwright.trainer.run_folder import RunFolder
-from shardwright.trainer.setup import Setup
-from shardwright.trainer.task import Scores
-from shardwright.trainer.usage import Usage
-from shardwright.trainer.warm_start import warm_start
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.checkpoint.manager import Checkpoints, Position
+from shardwright.trainer.checkpoint.warm_start import warm_start
+from shardwright.trainer.job import Setup
+from shardwright.trainer.monitoring.reporter import Reporter, Silent
+from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.trainer.monitoring.table_usage import Usage
+from shardwright.trainer.runtime.process import keep_freed_memory, peak_rss_bytes
+from shardwright.trainer.tasks.protocol import Scores
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 

@@ -1,1 +1,1 @@
-"""Models, which know nothing of ranks, and how each is trained and scored."""
+"""Building blocks of dense models. They know nothing of ranks."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from shardwright.trainer.models import native
+from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
 class DotInteraction(nn.Module):
@@ -19,7 +19,7 @@ class DotInteraction(nn.Module):
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         # Always in fp32: products of small matrices gain nothing from a narrower type.
         dtype, dense, pooled = dense.dtype, dense.float(), pooled.float()
-        if self._compiled and native.serves(dense):
+        if self._compiled and cpu_kernels.serves(dense):
             output: Tensor = _Compiled.apply(dense.contiguous(), pooled.contiguous())
             return output.to(dtype)
         count = 1 + pooled.shape[1] // dense.shape[1]
@@ -34,10 +34,10 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, pooled: Tensor) -> Tensor:
         ctx.save_for_backward(dense, pooled)
-        return native.interact(dense, pooled)
+        return cpu_kernels.interact(dense, pooled)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         dense, pooled = ctx.saved_tensors
-        return native.interact_backward(dense, pooled, gradient)
+        return cpu_kernels.interact_backward(dense, pooled, gradient)

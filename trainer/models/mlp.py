@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from shardwright.sharding import torch_private
-from shardwright.trainer.models import native
+from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
 class Mlp(nn.ModuleList):
@@ -21,7 +21,7 @@ class Mlp(nn.ModuleList):
 
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
-        if self._compiled and (route := native.route_for(values)):
+        if self._compiled and (route := cpu_kernels.route_for(values)):
             layers = cast("Iterable[nn.Linear]", self)
             parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
             # An input of another width goes on to nn.Linear, which raises torch's usual error.
@@ -32,7 +32,7 @@ class Mlp(nn.ModuleList):
         return values
 
 
-def _compiled_forward(route: native.Route, values: Tensor, parameters: list[Tensor]) -> Tensor:
+def _compiled_forward(route: cpu_kernels.Route, values: Tensor, parameters: list[Tensor]) -> Tensor:
     """The kernels take [samples, width], so all leading dimensions count as samples."""
     if values.dim() != 2:
         matrix = _compiled_forward(route, values.reshape(-1, values.shape[-1]), parameters)
@@ -44,8 +44,8 @@ def _compiled_forward(route: native.Route, values: Tensor, parameters: list[Tens
 
 class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: native.Route, values: Tensor, *parameters: Tensor) -> Tensor:
-        output, hidden = native.mlp(values, parameters, route)
+    def forward(ctx: Any, route: cpu_kernels.Route, values: Tensor, *parameters: Tensor) -> Tensor:
+        output, hidden = cpu_kernels.mlp(values, parameters, route)
         ctx.route = route
         ctx.save_for_backward(values, output, hidden, *parameters)
         return output
@@ -55,7 +55,7 @@ class _Layers(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, output, hidden, *parameters = ctx.saved_tensors
         of_values = torch.empty_like(values) if ctx.needs_input_grad[1] else None
-        rest = native.mlp_backward(
+        rest = cpu_kernels.mlp_backward(
             values, parameters, (output, hidden), ctx.route, gradient, of_values
         )
         return None, of_values, *rest

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
-from shardwright.trainer.data.criteo_names import COUNTS, IDS, companions
+from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, companions
 from shardwright.trainer.data.formats.delimited import Delimited, Row
 from shardwright.trainer.data.formats.parquet import numbered
 from shardwright.trainer.data.formats.source import Batch, Block, plain

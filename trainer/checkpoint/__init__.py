@@ -1,0 +1,1 @@
+"""A run's checkpoints: saving, keeping, resuming and warm starts."""

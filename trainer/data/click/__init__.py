@@ -1,0 +1,1 @@
+"""Rows for click models: synthetic, or prepared from files."""

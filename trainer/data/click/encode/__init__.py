@@ -1,0 +1,1 @@
+"""Prepares click files. This runs in worker processes, so that ranks never load Arrow."""

@@ -1,0 +1,186 @@
+"""Click data from files, in the on-disk form that ranks read a block at a time.
+
+meta.json           format_version, and the `Encoding`
+rows.bin            a record for each row: see `Encoding.record`
+bags.bin            the ids of multi-valued features, row after row
+vocabulary_K.arrow  the id of each row of table K from 1 on; row 0 is for unknown ids
+summary.txt         what was found in the files, and a line for each warning
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.conf.schema import ClickFiles
+from shardwright.documents import validated
+from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.click.recipe import Roles, given_roles
+from shardwright.trainer.data.click.rows import ClickRows, ClickShape
+from shardwright.trainer.data.files import Reuse, find_files, reuse_request
+from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, array_files
+from shardwright.trainer.data.prepare.cache import prepared
+from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS
+from shardwright.trainer.randomness import Integers
+
+FORMAT_VERSION = 2
+
+MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
+HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How columns became features. Format 1 has no more than the first five fields."""
+
+    format_version: int
+    shape: ClickShape
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    flagged: tuple[int, ...]  # numeric columns that are missing in some training row
+    roles: Roles | None = None
+    edges: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of buckets, by table
+    mean_weight: float | None = None
+    meanings: dict[str, str] | None = None  # see `Recipe.meanings`
+
+    def roles_under(self, config: ClickFiles) -> Roles:
+        """Format 1 leaves the roles to the config."""
+        return self.roles or given_roles(config) or Roles(COUNTS, IDS)
+
+    @property
+    def id_type(self) -> str:
+        wide = any(feature.dynamic or feature.rows > 2**31 for feature in self.shape.features)
+        return "<i8" if wide else "<i4"
+
+    @property
+    def record(self) -> np.dtype[Any]:
+        assert self.roles is not None
+        lists = len(self.roles.multi_valued)
+        return np.dtype(
+            [
+                ("label", "<f4"),
+                *[("weight", "<f4")] * (self.mean_weight is not None),
+                ("numeric", "<f4", (len(self.mean),)),  # transformed, and NaN where missing
+                ("ids", self.id_type, (len(self.shape.features) - lists,)),
+                ("lengths", "<i4", (lists,)),
+                *[("bag_start", "<i8")] * bool(lists),
+            ]
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def read_encoding(folder: Path) -> Encoding:
+    fields = json.loads((folder / "meta.json").read_text())
+    if fields["format_version"] > FORMAT_VERSION:
+        raise ShardwrightError(f"{folder} was written by a later release: upgrade Shardwright")
+    return validated(Encoding, fields, f"{folder / 'meta.json'} is malformed")
+
+
+def order_for(config: ClickFiles, reuse: Reuse | None) -> tuple[dict[str, Any], list[Path]]:
+    """What `encode` is asked for, and the files that it reads."""
+    train = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
+    held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
+    if config.name == "criteo":
+        train, held = (array_files(files) or files for files in (train, held))
+    if also_held := {file.resolve() for file in held}:
+        train = [file for file in train if file.resolve() not in also_held] or train
+    keys = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
+    request = {"version": FORMAT_VERSION, "config": keys, "train_files": len(train)}
+    return request | reuse_request(reuse), train + held
+
+
+def open_files(config: ClickFiles, reuse: Reuse | None = None) -> "PreparedClicks":
+    request, files = order_for(config, reuse)
+    module = "shardwright.trainer.data.click.encode.worker"
+    return PreparedClicks(prepared(config.cache_dir, files, module, request, shared=True))
+
+
+class PreparedClicks:
+    """Numeric features come standardised, then a flag for each that is missing in training rows."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._encoding = folder, read_encoding(folder)
+        self.shape = self._encoding.shape
+        self._mean = np.array(self._encoding.mean, dtype=np.float32)
+        self._deviation = np.array(self._encoding.deviation, dtype=np.float32)
+        self._flagged = np.array(self._encoding.flagged, dtype=np.int64)
+        self._blocks = _Blocks(folder, self._encoding)
+
+    def take(self, rows: Integers) -> ClickRows:
+        records = self._blocks.records(rows)
+        singles, counts = records["ids"].T, records["lengths"].T
+        lengths = np.ones((len(self.shape.features), len(rows)), dtype=np.int64)
+        lengths[len(singles) :] = counts
+        ids = np.empty(lengths.sum(), np.int64)
+        ids[: singles.size].reshape(singles.shape)[:] = singles
+        if len(counts):
+            starts = (records["bag_start"] + np.cumsum(counts, 0) - counts).ravel()
+            sizes = lengths[len(singles) :].ravel()
+            positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+            positions += np.arange(len(positions))
+            ids[singles.size :] = self._blocks.bags.take(positions)
+        values = (records["numeric"] - self._mean) / self._deviation
+        missing = np.isnan(values)
+        values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
+        numeric = np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32)
+        mean = self._encoding.mean_weight
+        weights = None if mean is None else records["weight"] / np.float32(mean)
+        return ClickRows(records["label"].copy(), numeric, ids, lengths, weights)
+
+
+class _Blocks:
+    """The blocks in use, in memory that is reused. Mapped files would stay in the rank's memory."""
+
+    def __init__(self, folder: Path, encoding: Encoding) -> None:
+        self._folder, self._record = folder, encoding.record
+        self._rows = encoding.shape.train_rows + encoding.shape.eval_rows
+        # Open from now on, so that the cache may be cleared under a run.
+        self._files = [(folder / name).open("rb", 0) for name in ("rows.bin", "bags.bin")]
+        self._tops = np.full(-(-self._rows // BLOCK_ROWS), -1, np.int32)  # in `_held`, by block
+        self._held = np.empty((0, self._record.itemsize), np.uint8)
+        self.bags: NDArray[Any] = np.empty(0, encoding.id_type)
+        self._rows_held = self._ids_held = 0
+
+    def __del__(self) -> None:
+        for file in getattr(self, "_files", ()):
+            file.close()
+
+    def records(self, rows: Integers) -> NDArray[Any]:
+        """Each `bag_start` points into `bags`, until the next call."""
+        blocks, within = np.divmod(rows, BLOCK_ROWS)
+        if (self._tops[blocks] < 0).any():
+            self._load(np.unique(blocks))
+        return self._held.take(self._tops[blocks] + within, 0).view(self._record)[:, 0]
+
+    def _load(self, blocks: Integers) -> None:
+        if self._rows_held + BLOCK_ROWS * (self._tops[blocks] < 0).sum() > len(self._held):
+            self._tops[:], self._rows_held, self._ids_held = -1, 0, 0
+            room = BLOCK_ROWS * max(len(blocks), min(HELD_BLOCKS, len(self._tops)))
+            if room > len(self._held):
+                self._held = np.empty((room, self._record.itemsize), np.uint8)
+        for block in blocks[self._tops[blocks] < 0].tolist():
+            own = self._held[self._rows_held :][: min(BLOCK_ROWS, self._rows - block * BLOCK_ROWS)]
+            self._read(0, block * BLOCK_ROWS * self._record.itemsize, own)
+            self._tops[block], self._rows_held = self._rows_held, self._rows_held + BLOCK_ROWS
+            if "bag_start" in (self._record.names or ()):
+                self._load_bags(own.view(self._record)[:, 0])
+
+    def _load_bags(self, records: NDArray[Any]) -> None:
+        start, count = int(records["bag_start"][0]), int(records["lengths"].sum())
+        if self._ids_held + count > len(self.bags):  # pages are not taken until they are written
+            larger = np.empty(2 * self._ids_held + HELD_BLOCKS * count, self.bags.dtype)
+            larger[: self._ids_held] = self.bags[: self._ids_held]
+            self.bags = larger
+        self._read(1, start * self.bags.itemsize, self.bags[self._ids_held :][:count])
+        records["bag_start"] += self._ids_held - start
+        self._ids_held += count
+
+    def _read(self, file: int, offset: int, target: NDArray[Any]) -> None:
+        self._files[file].seek(offset)
+        if self._files[file].readinto(target.data) != target.nbytes:
+            raise ShardwrightError(f"the prepared data is cut short: delete {self._folder}")

@@ -1,0 +1,29 @@
+"""How unevenly each table's ids fall, from a sample of the training rows."""
+
+import numpy as np
+
+from shardwright.planner.specs.job import Skew
+from shardwright.trainer.data.click.rows import ClickData
+from shardwright.trainer.data.sampler import shuffled_by_blocks
+
+_SAMPLES, _MOST_IDS = 4096, 2**17
+
+
+def measure_skew(data: ClickData) -> list[Skew | None]:
+    shape = data.shape
+    per_sample = sum(feature.ids_per_sample for feature in shape.features)
+    rows = shape.train_rows or shape.eval_rows
+    count = min(rows, _SAMPLES, max(4, int(_MOST_IDS / max(per_sample, 1))))
+    sample = data.take(shuffled_by_blocks(np.arange(count), rows, 0))
+    by_feature = np.split(sample.ids, sample.lengths.sum(1).cumsum()[:-1])
+    ids = dict(zip(shape.features, by_feature, strict=True))
+    return [_skew(np.concatenate([ids[f] for f in own])) for own in shape.tables.values()]
+
+
+def _skew(ids: np.ndarray) -> Skew | None:
+    if not len(ids):
+        return None
+    counts = np.unique(ids, return_counts=True)[1]
+    # Good and Turing: the next id is new as often as an id here stands alone.
+    growth = max(1, int((counts == 1).sum())) / len(counts)
+    return Skew(len(ids), len(counts), growth, int(counts.max()) / len(ids))

@@ -1,0 +1,1 @@
+"""The cache of prepared data, and the worker processes that fill it."""

@@ -1,0 +1,133 @@
+"""Tasks that any number of workers share through a folder, and that outlive a kill.
+
+A worker takes a task by locking it, and a task is done once its result is on disk. So workers need
+no messages, may start or die at any time, and may be on any host that sees the folder.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from shardwright.errors import ShardwrightError
+from shardwright.trainer.runtime.process import keep_freed_memory
+
+REFUSED = 3  # the exit status of a worker that met bad input
+
+
+class Workshop:
+    """Files written to `output` become `folder` at `finish`. The rest of `scratch` then goes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.scratch = folder, folder.with_suffix(".partial")
+        self.output = self.scratch / "output"
+        self.undigested: tuple[str, ...] = ()  # files that describe the data, and may change alone
+
+    def done(self, task: str) -> bool:
+        return (self.scratch / f"{task}.json").exists()
+
+    def result(self, task: str) -> Any:
+        return json.loads((self.scratch / f"{task}.json").read_text())
+
+    def attempt(self, task: str, work: Callable[[], Any], *, wait: bool = False) -> bool:
+        """Do the task, unless it is done or, without `wait`, taken. Returns whether it is done."""
+        if self.done(task):
+            return True
+        try:
+            with FileLock(self.scratch / f"{task}.lock", timeout=-1 if wait else 0):
+                if self.folder.exists():
+                    raise FileExistsError(self.folder)
+                if not self.done(task):
+                    self._put(f"{task}.json", work())
+        except Timeout:
+            return False
+        return True
+
+    def once(self, task: str, work: Callable[[], Any]) -> Any:
+        """The task's result, from whichever worker came first."""
+        self.attempt(task, work, wait=True)
+        return self.result(task)
+
+    def share(self, stage: str, tasks: Mapping[str, Callable[[], Any]]) -> None:
+        """Return when all tasks are done, having done those that no other worker took."""
+        for wait in (False, True):
+            for number, (task, work) in enumerate(tasks.items()):
+                if not (wait or self.done(task)):
+                    self.report(stage, number / len(tasks))
+                self.attempt(task, work, wait=wait)
+
+    def report(self, stage: str, share: float) -> None:
+        self._put("progress", [stage, share])
+
+    def progress(self) -> tuple[str, float] | None:
+        with contextlib.suppress(FileNotFoundError):
+            stage, share = json.loads((self.scratch / "progress").read_text())
+            return stage, share
+        return None
+
+    def finish(self) -> None:
+        self.attempt("finish", self._publish, wait=True)
+
+    def _publish(self) -> None:
+        digest = xxhash.xxh3_128()
+        for file in sorted(set(self.output.iterdir()) - {self.output / "digest"}):
+            with file.open("rb") as content:
+                while file.name not in self.undigested and (block := content.read(2**22)):
+                    digest.update(block)
+                os.fsync(content.fileno())
+        (self.output / "digest").write_text(digest.hexdigest())
+        self.output.rename(self.folder)
+
+    def _put(self, name: str, value: object) -> None:
+        partial = self.scratch / f".{os.urandom(8).hex()}"
+        partial.write_text(json.dumps(value))
+        partial.replace(self.scratch / name)
+
+
+def run(build: Callable[[Any, list[Path], Workshop], None], order: Any, folder: Path) -> None:
+    """Work on `folder` until it exists. `order` is the request and the files."""
+    workshop = Workshop(folder)
+    try:
+        workshop.output.mkdir(parents=True, exist_ok=True)
+        build(order[0], list(map(Path, order[1])), workshop)
+        workshop.finish()
+    except Exception as error:
+        if folder.exists():  # another worker has finished, and has cleared up under this one
+            return
+        if isinstance(error, OSError):
+            raise cannot_write(folder.parent, error) from None
+        raise
+    finally:
+        if folder.exists():
+            shutil.rmtree(workshop.scratch, ignore_errors=True)
+
+
+def serve(build: Callable[[Any, list[Path], Workshop], None]) -> None:
+    """The main function of a worker that `cache.prepared` starts."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
+    order = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        run(build, order, Path(sys.argv[1]))
+    except ShardwrightError as error:
+        print("\n" + json.dumps(str(error)), flush=True)
+        os._exit(REFUSED)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def cannot_write(cache: Path, error: OSError) -> ShardwrightError:
+    return ShardwrightError(f"data.cache_dir: cannot prepare data in {cache}: {error}")

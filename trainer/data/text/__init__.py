@@ -1,0 +1,1 @@
+"""Masked sentence pairs for BERT, prepared from plain text."""

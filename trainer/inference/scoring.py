@@ -1,0 +1,82 @@
+"""Evaluating and predicting from a checkpoint, on any number of ranks."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from shardwright.conf.compose import from_fields
+from shardwright.conf.schema import ClickFiles, Config, FileData
+from shardwright.errors import ShardwrightError
+from shardwright.sharding.checkpoint.loading import load
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.trainer.build import build_trainer
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.checkpoint.saved_runs import run_facts
+from shardwright.trainer.data.files import Reuse
+from shardwright.trainer.inference.destination import destination, source_checkpoint
+from shardwright.trainer.monitoring.progress import describe_scores
+from shardwright.trainer.tasks.click.task import ClickTask
+from shardwright.trainer.trainer import Trainer
+
+
+def evaluate(config: Config, ranks: Ranks) -> int:
+    scores = _restored(config, ranks, labelled=True).evaluate()
+    if ranks.rank == 0:
+        print(
+            json.dumps(scores)
+            if config.output == "json"
+            else f"Evaluation, {describe_scores(scores)}"
+        )
+    return 0
+
+
+def predict(config: Config, ranks: Ranks) -> int:
+    """One probability for each input row, in input order."""
+    trainer = _restored(config, ranks, labelled=False)
+    if not isinstance(trainer.task, ClickTask):
+        raise ShardwrightError(
+            "predict is for click models: export BERT, and use it in transformers"
+        )
+    with trainer.scoring() as batches:
+        logits = (trainer.model(batch.numeric, batch.ids) for batch in batches)
+        gathered = (torch.cat(ranks.gather(own.sigmoid())) for own in logits)
+        if ranks.rank:
+            for _ in gathered:
+                pass
+            return 0
+        with destination(config, "predictions.csv") as (partial, final), partial.open("w") as file:
+            file.write("score\n")
+            for scores in gathered:
+                file.writelines(f"{score:.9g}\n" for score in scores.tolist())
+    print(f"{trainer.eval_rows:,} scores are in {final}")
+    return 0
+
+
+def _restored(given: Config, ranks: Ranks, *, labelled: bool) -> Trainer:
+    """The saved model, with the given files as its evaluation rows, or else its held-out ones."""
+    checkpoint: Path = source_checkpoint(given)
+    config = from_fields(run_facts(checkpoint)["config"])
+    reuse = Reuse(checkpoint / "assets", scoring=given.input is not None, labelled=labelled)
+    data = config.data
+    if given.input is not None:
+        if not isinstance(data, FileData):
+            raise ShardwrightError("input: this run was trained on synthetic data, not on files")
+        data = replace(data, path=given.input, eval_path=None)
+        if isinstance(data, ClickFiles) and not labelled:  # scores must line up with the rows
+            data = replace(data, skip_malformed=False)
+    # No optimizer state is needed, and the plan is made for the ranks that are here now.
+    plain = {"name": "sgd", "weight_decay": 0.0, "eps": None, "betas": None, "momentum": None}
+    optim = replace(config.optim, tables=replace(config.optim.tables, **plain), per_table={})  # type: ignore[arg-type]
+    kept = {key: getattr(given, key) for key in ("cluster", "planner", "kernel", "checkpoint")}
+    if kept["cluster"].disk_per_rank is None:  # tables that needed a disk will need it again
+        disk = {key: getattr(config.cluster, key) for key in ("disk_per_rank", "disk_dir")}
+        kept["cluster"] = replace(kept["cluster"], **disk)
+    config = replace(config, data=data, optim=optim, **kept)
+    setup = open_setup(config, reuse)
+    if not setup.eval_rows:
+        raise ShardwrightError("this run held no rows out: give input=FILE")
+    trainer, _ = build_trainer(config, ranks, setup)
+    load(checkpoint, {"model": trainer.model}, ranks)
+    return trainer

@@ -1,0 +1,1 @@
+"""What a run reports: terminal, run folder, TensorBoard, endpoint and HTML page."""

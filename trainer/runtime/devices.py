@@ -1,0 +1,112 @@
+"""Device, backend, threads, seeding and barrier: settled here and nowhere else, for any vendor."""
+
+import contextlib
+import os
+import secrets
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardwright.conf.schema import ClusterConfig
+from shardwright.errors import ShardwrightError
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.trainer.randomness import mix_one
+from shardwright.trainer.runtime.process import own_cores
+
+
+def open_store() -> dist.Store:
+    """The job's key-value store, apart from whatever an earlier attempt left in it."""
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    # Restart counts differ between hosts, so rank 0 names the attempt. It answers under each
+    # rank's fresh token, which no stale key can match.
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"shardwright/hello/{rank}", token)
+        token = store.get(f"shardwright/answer/{token}").decode()
+        store.add(f"shardwright/{token}/present", 1)
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while not rank and store.add(f"shardwright/{token}/present", 0) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise ShardwrightError(f"not all of the {world_size} ranks have started")
+        for hello in store.multi_get([f"shardwright/hello/{r}" for r in range(1, world_size)]):
+            store.set(f"shardwright/answer/{hello.decode()}", token)
+        time.sleep(0.01)
+    return dist.PrefixStore(f"shardwright/{token}", store)
+
+
+def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
+    """With no store, this process trains alone."""
+    device = _device(config.device)
+    torch.set_num_threads(config.threads_per_rank or _threads())
+    rank, world_size = 0, 1
+    if store is None:
+        os.environ.setdefault("LOCAL_WORLD_SIZE", "1")  # TorchRec complains of its absence
+    if store is not None:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if config.world_size not in (None, "auto", world_size):
+            raise ShardwrightError(
+                f"cluster.world_size is {config.world_size}, but torchrun started {world_size}"
+            )
+    backend = config.backend or dist.get_default_backend_for_device(device)
+    if not dist.is_backend_available(backend):
+        raise ShardwrightError(f"cluster.backend: this build of torch has no '{backend}'")
+    if backend == "gloo":
+        _let_threads_finish()
+    dist.init_process_group(
+        backend,
+        store=store or dist.HashStore(),
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=config.timeout_seconds),
+    )
+    return Ranks(device)
+
+
+def seed(ranks: Ranks, *keys: int) -> None:
+    """Seed torch's generators, on the CPU and on the device, from these numbers."""
+    value = mix_one(*keys)
+    if ranks.device.type == "cpu":
+        torch.default_generator.manual_seed(value)  # torch.manual_seed takes a hundred times longer
+    else:
+        torch.manual_seed(value)
+
+
+def leave() -> None:
+    """Wait until no rank needs this one."""
+    dist.barrier()
+
+
+def _let_threads_finish() -> None:
+    """Keep gloo's threads, which start next and inherit this, from pre-empting each other.
+
+    Its socket thread otherwise wakes, takes the core from the thread that holds the lock it needs,
+    and spins for a whole time slice. With no spare core that costs milliseconds a collective.
+    """
+    if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != kind:
+        present = f"cpu and {accelerator.type}" if accelerator else "cpu alone"
+        raise ShardwrightError(f"cluster.device is {kind}, but torch finds {present} on this host")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+    if index >= count:
+        raise ShardwrightError(f"this host has {count} {kind} devices, and more ranks than that")
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)
+
+
+def _threads() -> int:
+    """An equal share of the cores, unless OMP_NUM_THREADS was set by other than torchrun."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and (int(asked) > 1 or neighbours == 1):
+        return max(1, int(asked))
+    return own_cores()

@@ -1,1 +1,0 @@
-"""What is done with a finished run: scoring new rows, exporting, and the report."""

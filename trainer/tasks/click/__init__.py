@@ -1,0 +1,1 @@
+"""Click models: DLRM and DCNv2."""

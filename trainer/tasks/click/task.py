@@ -1,0 +1,120 @@
+"""Training and scoring a click model."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from shardwright.conf.schema import ClickModel, Dcnv2Model
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.modules.collection import (
+    DynamicTableConfig,
+    EmbeddingBagCollection,
+    TableConfig,
+)
+from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.trainer.data.click.rows import ClickRows, ClickShape
+from shardwright.trainer.metrics import Auc
+from shardwright.trainer.models.cross import CrossInteraction
+from shardwright.trainer.models.interaction import DotInteraction
+from shardwright.trainer.randomness import Integers
+from shardwright.trainer.tasks.click.model import Dlrm
+from shardwright.trainer.tasks.click.spec import ClickSetup, mlp_widths
+from shardwright.trainer.tasks.protocol import Scores
+
+
+class ClickBatch(NamedTuple):
+    labels: Tensor
+    numeric: Tensor
+    ids: JaggedBatch
+    weights: Tensor | None
+
+
+_ROWS_WORTH_A_READ = 1024
+_loss = partial(F.binary_cross_entropy_with_logits, reduction="sum")
+
+
+def build_model(
+    config: ClickModel, shape: ClickShape, tables_device: str, *, compiled: bool
+) -> Dlrm:
+    tables = []
+    for name, own in shape.tables.items():
+        kind = DynamicTableConfig if own[0].dynamic else TableConfig
+        settings: dict[str, Any] = {"pooling": config.pooling, "init_std": config.init_std}
+        settings |= vars(own[0].dynamic) if own[0].dynamic else {}
+        features = [feature.name for feature in own]
+        tables.append(kind(name, own[0].rows, config.dim, features=features, **settings))
+    embeddings = EmbeddingBagCollection(tables, device=tables_device)
+    bottom, top = mlp_widths(config, shape)
+    interaction = (
+        CrossInteraction(top[0], config.cross_layers, config.cross_rank)
+        if isinstance(config, Dcnv2Model)
+        else DotInteraction(compiled=compiled)
+    )
+    return Dlrm(embeddings, bottom, interaction, top, shape.positive_rate, compiled=compiled)
+
+
+class ClickTask:
+    target_metric = "auc"
+
+    def __init__(self, setup: ClickSetup, ranks: Ranks) -> None:
+        self._config, self._data, self._compiled = setup.model, setup.data, setup.compiled
+        self._ranks = ranks
+        self._names = [feature.name for feature in setup.data.shape.features]
+
+    def build_model(self, tables_device: str = "meta") -> nn.Module:
+        return build_model(self._config, self._data.shape, tables_device, compiled=self._compiled)
+
+    def initialise(self, model: nn.Module) -> None:
+        """Sharding has drawn the tables already."""
+
+    def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+        return [{"params": parameters}]
+
+    def batch(self, rows: Integers, epoch: int) -> ClickBatch:
+        return self._batch(self._data.take(rows))
+
+    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[ClickBatch]:
+        rows = [own for own, _ in parts]
+        if len(rows) == 1 or len(rows[0]) >= _ROWS_WORTH_A_READ:
+            return [self.batch(*part) for part in parts]
+        return list(map(self._batch, self._data.take(np.concatenate(rows)).split(map(len, rows))))
+
+    def _batch(self, rows: ClickRows) -> ClickBatch:
+        labels, numeric, ids, lengths, weights = rows
+        jagged = JaggedBatch(self._names, self._tensor(ids), self._tensor(lengths.reshape(-1)))
+        weighed = None if weights is None else self._tensor(weights)
+        return ClickBatch(self._tensor(labels), self._tensor(numeric), jagged, weighed)
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._ranks.device)
+
+    def prefetch(self, model: nn.Module, batch: ClickBatch) -> None:
+        cast(Dlrm, model).embeddings.prefetch(batch.ids)
+
+    def counts(self, batches: Sequence[ClickBatch], samples: int) -> Sequence[float]:
+        return [samples]
+
+    def loss_sums(self, model: nn.Module, batch: ClickBatch) -> Sequence[Tensor]:
+        return [_loss(model(batch.numeric, batch.ids), batch.labels, batch.weights)]
+
+    def evaluate(self, model: nn.Module, batches: Iterable[ClickBatch]) -> Scores:
+        auc = Auc(self._data.shape.eval_rows)
+        sums = torch.zeros(3, dtype=torch.float64, device=self._ranks.device)
+        for labels, numeric, ids, given in batches:
+            logits = model(numeric, ids)
+            weights = (torch.ones_like(labels) if given is None else given).double()
+            auc.add(logits, labels, weights)
+            loss = _loss(logits.double(), labels.double(), weights)
+            sums += torch.stack([loss, weights.sum(), loss.new_tensor(len(labels))])
+        total, weight, rows = self._ranks.sum_(sums).tolist()
+        scores: Scores = {"rows": int(rows), "loss": total / (weight or 1)}
+        scores["auc"] = auc.over(self._ranks)
+        if scores["auc"] is None:
+            scores["note"] = "no AUC, since all evaluation rows have the same label"
+        return scores

@@ -1,0 +1,44 @@
+"""What the training loop asks of a model and its data."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from shardwright.trainer.randomness import Integers
+
+Batch = TypeVar("Batch")
+
+Scores = dict[str, float | str | None]
+
+
+class Task(Protocol[Batch]):
+    """The loss is a sum of terms, each a mean over its own count in the global batch."""
+
+    target_metric: str  # the score that `train.target` refers to
+
+    def build_model(self) -> nn.Module:
+        """The unsharded model, from torch's global generator, with large tables on meta."""
+
+    def initialise(self, model: nn.Module) -> None:
+        """Set whatever first values must wait until the model is sharded. Collective."""
+
+    def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+        """The dense parameters, grouped for their optimizer."""
+
+    def batch(self, rows: Integers, epoch: int) -> Batch: ...
+
+    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Batch]:
+        """The batch of each of several rows and epochs."""
+
+    def prefetch(self, model: nn.Module, batch: Batch) -> None:
+        """Start to read the batch's rows of the tables that lie on disk. Collective."""
+
+    def counts(self, batches: Sequence[Batch], samples: int) -> Sequence[float]:
+        """What each term is divided by, given this rank's part of `samples` samples. Collective."""
+
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Sequence[Tensor]:
+        """Each term, summed over the batch."""
+
+    def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> Scores:
+        """Scores over the batches of all ranks, with `rows` and `loss` among them. Collective."""
