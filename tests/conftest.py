@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.pool import Pool
+from tests.support.pool import Pool
 
 settings.register_profile(
     "seeded",

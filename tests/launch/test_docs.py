@@ -1,0 +1,78 @@
+"""The manual: its commands run, its links lead somewhere, and its config reference is current."""
+
+import random
+import re
+import shlex
+
+import pytest
+
+from benchmarks.criteo_text import write_criteo
+from tests.support.commands import BIN, ROOT, call, shardwright
+from tests.trainer import test_bert
+
+corpus = test_bert.corpus
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TESTED_ELSEWHERE = ("make ", "pip ")  # by CI itself, and in test_packaging.py
+
+
+def commands(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    lines = blocks.replace("\\\n", " ").splitlines()
+    return [
+        shlex.split(line, comments=True) for line in lines if not line.startswith(TESTED_ELSEWHERE)
+    ]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, corpus):
+    """The files that the manual speaks of."""
+    folder, rng = tmp_path_factory.mktemp("docs"), random.Random(0)
+    rows = [
+        (rng.randrange(40), rng.randrange(30), rng.randrange(11), 1980 + n % 40) for n in range(600)
+    ]
+    text = "".join(f"{int(r > 7)},{u},{m},a|g{m % 4},{year}\n" for u, m, r, year in rows)
+    for name in ("ratings.csv", "new.csv"):
+        (folder / name).write_text("label,user_id,movie_id,genres,year\n" + text)
+    (folder / "ratings.dat").write_text(
+        "".join(f"{u}::{m}::{r}::{10**9 + y}\n" for u, m, r, y in rows)
+    )
+    (folder / "corpus.txt").write_text(corpus.read_text())
+    (folder / "criteo").mkdir()
+    write_criteo(folder / "criteo/day_0", 200)
+    return folder
+
+
+def test_every_command_runs(folder):
+    """To save time, runs take three steps, and their ranks are forks as well."""
+    pages = sorted(PAGES, key=lambda page: page.name != "quick-start.md")
+    for number, words in enumerate(words for page in pages for words in commands(page)):
+        if "train" in words or "shardwright.launch.train" in words:
+            words += ["train.max_steps=3"]
+            words += [f"run_dir=runs/{number}"] * (not any("run_dir" in word for word in words))
+        if words[0] == "shardwright":
+            ranks = 2 if words[1] != "plan" and "cluster.world_size=2" in words else None
+            shardwright(*words[1:], ranks=ranks, cwd=folder)
+        else:
+            call(BIN / words[0], *words[1:], cwd=folder)
+    assert number > 15 and len((folder / "scores.csv").read_text().splitlines()) == 601
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_config_reference_is_the_config():
+    conf, page = ROOT / "conf", (ROOT / "docs/config.md").read_text()
+    assert (conf / "config.yaml").read_text().partition("\n\n")[2] in page
+    for file in (*conf.glob("data/*.yaml"), *conf.glob("model/*.yaml"), *conf.glob("experiment/*")):
+        assert file.stem in page
+        if file.read_text().startswith("name:"):
+            keys = re.findall(r"^(\w+):.*", file.read_text(), re.MULTILINE)
+            assert all(f"\n{key}:" in page for key in keys)
+            assert file.stem in ("criteo", "avazu") or file.read_text() in page

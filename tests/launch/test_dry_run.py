@@ -1,0 +1,116 @@
+"""What the dry run prints, and that it is true."""
+
+import json
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.conf.compose import load_config
+from shardwright.launch import plan as plan_command
+from shardwright.planner.specs.hardware import load_hardware, presets
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.trainer.build import build_trainer
+from tests.support.commands import BIN, call, summary
+from tests.support.scenario import KINDS
+from tests.trainer.test_trainer import CPU, SMALL
+
+
+def counted_and_predicted(rank, size, overrides):
+    trainer, plan = build_trainer(load_config(overrides), Ranks(CPU))
+    counted, original = [], Ranks.start_exchange
+
+    def counting(self, message, send, receive):
+        if message.is_floating_point():
+            counted.append((sum(send) - send[self.rank]) * message.element_size())
+        return original(self, message, send, receive)
+
+    Ranks.start_exchange = counting
+    try:
+        trainer.step(1)
+    finally:
+        Ranks.start_exchange = original
+    assert sum(counted) == plan.ranks[rank].exchange_bytes
+    return sum(counted)
+
+
+@pytest.mark.parametrize("sharding", [*KINDS, "grid"])
+@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+def test_predicted_exchange_bytes_equal_counted_ones(pool, sharding, wire):
+    overrides = [*SMALL, "optim.tables.name=adagrad", "train.accumulation_steps=2"]
+    overrides += [f"planner.sharding={sharding}", f"train.exchange_precision={wire}"]
+    assert all(pool.run(4, counted_and_predicted, overrides)) == (sharding != "replicated")
+
+
+def test_what_is_planned_for_adam_is_held():
+    table, adam = torch.nn.Embedding(10**6, 64, device="meta"), sw.TableOptimizer("adam", lr=1)
+    items = sw.plan(table, optimizer=adam, world_size=1).ranks[0].items
+    (shard,) = sw.shard(table, optimizer=adam).weight.table.shards.values()
+    held = sum(slot.buffer.nbytes for slot in shard.slots.values())
+    assert items["weights"] + items["optimizer_state"] == held == 768_000_000
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise_adagrad", "lamb"])
+def test_what_is_planned_for_a_bf16_table_is_held(rule):
+    table, optimizer = torch.nn.Embedding(100, 6).bfloat16(), sw.TableOptimizer(rule, lr=1)
+    items = sw.plan(table, optimizer=optimizer, world_size=1).ranks[0].items
+    (shard,) = sw.shard(table, optimizer=optimizer).weight.table.shards.values()
+    held = sum(slot.matrix.nbytes for slot in shard.slots.values())
+    assert items["weights"] + items["optimizer_state"] == held
+
+
+def test_the_dense_model_is_planned_with_its_gradients_and_adams_moments():
+    trainer, plan = build_trainer(load_config(SMALL), Ranks(CPU))
+    weights = sum(parameter.nbytes for parameter in sw.dense_parameters(trainer.model))
+    assert plan.ranks[0].items["dense_model"] == 4 * weights
+
+
+def test_only_a_gradient_that_is_summed_by_row_is_planned():
+    def planned_bytes(rule):
+        table = torch.nn.EmbeddingBag(10**6, 64, device="meta")
+        optimizer = sw.TableOptimizer(rule, lr=1)
+        plan = sw.plan(table, optimizer=optimizer, world_size=1, batch_size=1000)
+        return plan.ranks[0].items["gradients"]
+
+    assert planned_bytes("sgd") == 0  # a fused kernel applies it
+    assert planned_bytes("adam") == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
+
+
+def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
+    command = BIN / "shardwright"  # not a fork, which would not count all that it has loaded
+    call(command, "calibrate", "cluster.world_size=2", cwd=tmp_path)
+    hardware = load_hardware(str(tmp_path / "hardware.json"))
+    assert hardware.source.startswith("measured on 2 cpu ranks")
+    overrides = ["+experiment=bench_kaggle", "data.max_table_rows=1000000", "train.max_steps=3"]
+    cluster = ["cluster.world_size=2", "cluster.hardware=hardware.json"]
+    done = call(command, "train", *overrides, *cluster, "run_dir=run", cwd=tmp_path)
+    result = summary(tmp_path / "run")
+    assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
+    assert done.stdout.count("estimated") == 2
+
+
+@pytest.mark.parametrize("name", presets())
+def test_presets_say_where_their_figures_come_from(name):
+    assert ("data-sheet" in load_hardware(name).source) == (name != "cpu")
+
+
+def test_a_sweep_prints_one_table(capsys):
+    plan_command.main(
+        ["+experiment=bench_kaggle", "cluster.world_size=1,4,16", "cluster.memory_per_rank=1GiB"]
+    )
+    _, _, one, four, sixteen = capsys.readouterr().out.splitlines()
+    assert "does not fit" in one and "█" in four and sixteen.split()[0] == "16"
+
+
+def test_names_stay_text(tmp_path, capsys):
+    name = '<script src="//x">[bold]é'
+    (tmp_path / "t.json").write_text(json.dumps([{"name": name, "rows": 9, "dim": 4}]))
+    plan_command.main([f"planner.tables={tmp_path}/t.json"])
+    assert name in capsys.readouterr().out
+    plan_command.main([f"planner.tables={tmp_path}/t.json", "output=html"])
+    parser, texts, attributes = HTMLParser(), [], set()
+    parser.handle_data = texts.append
+    parser.handle_starttag = lambda tag, pairs: attributes.update([tag, *dict(pairs)])
+    parser.feed(capsys.readouterr().out)
+    assert name in texts and not attributes & {"script", "src", "href"}

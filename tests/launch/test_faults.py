@@ -1,0 +1,179 @@
+"""Signals, kills, stalls, a full disk and a lost host, on real processes."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+import urllib.request
+
+import psutil
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import soak
+from benchmarks.hosts import two_hosts
+from shardwright.conf.compose import load_config
+from shardwright.trainer.checkpoint.saved_runs import saved_steps
+from shardwright.trainer.monitoring.run_folder import read_metrics
+from tests.support.commands import BIN, ROOT, call, shardwright, summary
+
+ENDLESS = [
+    "train.max_steps=100000",
+    "train.log_every=1",
+    "data.max_table_rows=1000",
+    "data.eval_fraction=0.001",
+]
+
+
+@contextlib.contextmanager
+def started(*command):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        list(map(str, command)), env=os.environ | {"PYTHONUNBUFFERED": "1"}, **options
+    ) as job:
+        try:
+            yield job
+        finally:
+            kill(job)
+
+
+def kill(job):
+    if job.poll() is None:
+        for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def wait_for_step(run, step, job):
+    deadline = time.monotonic() + 120
+    while len(read_metrics(run)) < step:
+        assert job.poll() is None, job.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_running_job_is_watched_locked_and_stopped_by_signals(tmp_path):
+    command = ["train", *ENDLESS, f"run_dir={tmp_path}"]
+    with started(BIN / "shardwright", *command, "cluster.world_size=2", "watch.port=0") as job:
+        wait_for_step(tmp_path, 3, job)
+        url = re.search(r"http://127\.0\.0\.1:\d+", job.stdout.readline())[0]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        pages = {
+            page: direct.open(f"{url}/{page}", timeout=10).read().decode()
+            for page in ("health", "status", "metrics")
+        }
+        assert "another job is running" in shardwright(*command, ok=False).stderr
+        job.send_signal(signal.SIGINT)
+        shown, errors = job.communicate(timeout=60)
+    status = json.loads(pages["status"])
+    assert pages["health"] == "ok\n" and status["step"] >= 2 and status["seconds_left"] > 0
+    assert status["ranks"][1]["phase_seconds"]["backward"] > 0
+    families = {family.name: family for family in text_string_to_metric_families(pages["metrics"])}
+    assert [sample.value > 1e8 for sample in families["shardwright_rss_bytes"].samples] == [
+        True
+    ] * 2
+    stopped = max(saved_steps(tmp_path))
+    assert (job.returncode, errors) == (130, "") and f"Stopped at step {stopped:,}" in shown
+    assert stopped == len(read_metrics(tmp_path))
+
+    with started(BIN / "shardwright", *command) as job:
+        wait_for_step(tmp_path, stopped + 3, job)
+        job.terminate()
+        assert job.wait(60) == 143
+    steps = [line["step"] for line in read_metrics(tmp_path)]
+    assert steps == list(range(1, max(saved_steps(tmp_path)) + 1))
+
+
+def test_killed_ranks_end_with_the_unbroken_runs_bits(tmp_path):
+    soak.soak(tmp_path, runs=1, kills=2, seed=0)
+
+
+def test_a_stalled_rank_ends_in_a_time_out(tmp_path):
+    overrides = [
+        *ENDLESS,
+        f"run_dir={tmp_path}",
+        "cluster.world_size=2",
+        "cluster.timeout_seconds=5",
+    ]
+    with started(BIN / "shardwright", "train", *overrides) as job:
+        wait_for_step(tmp_path, 2, job)
+        ranks = {p.environ()["RANK"]: p for p in psutil.Process(job.pid).children()}
+        ranks["1"].suspend()
+        message = job.stderr.readline()
+    assert "rank 1 has stalled" in message and "cluster.timeout_seconds" in message
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=30m", "tmpfs", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("needs the right to mount a small file system")
+    try:  # a checkpoint takes 19 MB
+        command = ["train", "train.max_steps=6", "checkpoint.every_steps=3", f"run_dir={tmp_path}"]
+        done = shardwright(*command, ranks=2, ok=False)
+        assert done.stderr.count("\n") == 1 and "No space left on device" in done.stderr
+        assert os.listdir(tmp_path / "checkpoints") == ["step_00000003"]
+        call("mount", "-o", "remount,size=60m", tmp_path)
+        assert "Resumed from step 3" in shardwright(*command).stdout
+    finally:
+        call("umount", "--lazy", tmp_path)
+
+
+@pytest.fixture
+def hosts():
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--uts", "true"]).returncode:
+        pytest.skip("needs iproute2, and the right to make namespaces")
+    with two_hosts() as both:
+        yield both
+
+
+def test_the_job_finishes_on_one_host_when_the_other_is_lost(hosts, tmp_path):
+    def on(index):
+        name, address = hosts[index]
+        patience = "last_call_timeout=8,keep_alive_interval=1,keep_alive_max_attempt=5"
+        return started(
+            *("ip", "netns", "exec", name, "env", "GLOO_SOCKET_IFNAME=link0", BIN / "torchrun"),
+            *("--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=3", f"--local-addr={address}"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={hosts[0][1]}:29400", "--rdzv-id=lost"),
+            *(f"--rdzv-conf=is_host={1 - index},{patience}", "-m", "shardwright.launch.train"),
+            *(*ENDLESS, "train.max_steps=200", "checkpoint.every_steps=10", f"run_dir={tmp_path}"),
+            *("cluster.timeout_seconds=10", "cluster.threads_per_rank=1"),
+        )
+
+    with on(0) as first, on(1) as second:
+        wait_for_step(tmp_path, 25, first)
+        assert json.loads((tmp_path / "plan.json").read_text())["world_size"] == 2
+        call("ip", "-n", hosts[1][0], "link", "set", "link0", "down")  # so that it says no goodbye
+        kill(second)
+        shown, errors = first.communicate(timeout=180)
+    assert first.returncode == 0, errors
+    assert "Resumed from step" in shown and len(summary(tmp_path)["peak_rss_bytes"]) == 1
+    assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 201))
+
+
+def test_the_slurm_template_trains_under_stand_ins_for_slurm(tmp_path):
+    for name, script in (("scontrol", "echo 127.0.0.1"), ("srun", 'exec "$@"')):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "n1", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
+    ours = {
+        "RANKS_PER_HOST": "1",
+        "RENDEZVOUS_PORT": "0",
+        "PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}",
+    }
+    overrides = [*ENDLESS, "train.max_steps=2", f"run_dir={tmp_path}/my run"]
+    call("bash", ROOT / "launch/templates/train.slurm", *overrides, env=os.environ | slurm | ours)
+    assert summary(tmp_path / "my run")["steps"] == 2
+
+
+def test_the_kubeflow_templates_arguments_compose():
+    job = yaml.safe_load((ROOT / "launch/templates/pytorchjob.yaml").read_text())
+    (container,) = job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
+    config = load_config(container["args"])
+    assert config.watch.port == container["ports"][0]["containerPort"]
+    assert config.run_dir.startswith(container["volumeMounts"][0]["mountPath"])

@@ -1,0 +1,284 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardwright as sw
+from benchmarks import planner_oracle, planner_scale
+from shardwright.conf.compose import load_config
+from shardwright.planner.constraints import Constraint
+from shardwright.planner.cost.step_time import CostModel
+from shardwright.planner.io.workload import read_workload
+from shardwright.planner.make_plan import adopt_plan, find_plan
+from shardwright.planner.remedies import smallest_memory
+from shardwright.planner.search.solve import solve
+from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.hardware import preset
+from shardwright.planner.specs.job import KINDS as ALL_KINDS
+from shardwright.planner.specs.job import Job, TableSpec, Update
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
+from tests.support.scenario import KINDS
+
+ADAGRAD = sw.TableOptimizer("adagrad", lr=0.1)
+
+
+def tables(**shapes):
+    configs = [sw.TableConfig(name, *shape) for name, shape in shapes.items()]
+    return sw.EmbeddingBagCollection(configs, device="meta")
+
+
+@pytest.mark.parametrize("sharding", KINDS)
+def test_a_forced_kind_round_trips_through_json(sharding):
+    plan = sw.plan(
+        tables(a=(1000, 8), b=(2, 3)), optimizer=ADAGRAD, world_size=3, sharding=sharding
+    )
+    assert {table.sharding for table in plan.tables} == {sharding}
+    assert sw.Plan.from_json(plan.to_json()) == plan
+    copies = 3 if sharding == "replicated" else 1
+    for item in ("weights", "optimizer_state"):
+        assert sum(rank.items[item] for rank in plan.ranks) == copies * 4 * 8006
+    assert all(rank.peak_bytes == sum(rank.items.values()) for rank in plan.ranks)
+
+
+def test_a_table_larger_than_a_rank_is_split():
+    model = tables(huge=(10**7, 64), small=(10, 8))
+    plan = sw.plan(model, optimizer=ADAGRAD, world_size=4, memory_per_rank="2GB")
+    assert len(plan.tables[0].shards) > 2
+    assert max(rank.peak_bytes for rank in plan.ranks) <= 2 * 10**9
+
+
+def test_no_fit_names_the_table_the_shortfall_and_a_remedy():
+    with pytest.raises(sw.ShardwrightError, match=r"(?s)(?=.*huge)(?=.*GiB short).*world_size"):
+        sw.plan(
+            tables(huge=(39_062_500, 64)), optimizer=ADAGRAD, world_size=2, memory_per_rank="1GB"
+        )
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"rows": [1, 5]}, "leaves row 0 on no rank"),
+        ({"columns": [0, 3]}, "leaves row 0, column 3 on no rank"),
+        ({"rows": [0, 6]}, "overlap at row 5"),
+        ({"rows": [0, 11]}, "outside"),
+        ({"rank": 2}, "names rank 2"),
+        ({"rank": "first"}, "malformed at tables.0.shards.0.rank"),
+    ],
+)
+def test_an_edited_plan_is_checked(edit, message):
+    plan = sw.plan(tables(a=(10, 4)), optimizer=ADAGRAD, world_size=2, sharding="row_wise")
+    fields = json.loads(plan.to_json())
+    fields["tables"][0]["shards"][0] |= edit
+    with pytest.raises(sw.ShardwrightError, match=message):
+        sw.Plan.from_json(json.dumps(fields))
+
+
+def test_a_plan_for_another_model_is_refused():
+    plan = sw.plan(torch.nn.EmbeddingBag(10, 4), optimizer=ADAGRAD, world_size=1)
+    with pytest.raises(sw.ShardwrightError, match="is 11 x 4, but the plan is for 10 x 4"):
+        sw.shard(torch.nn.EmbeddingBag(11, 4), optimizer=ADAGRAD, plan=plan)
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/jobs/ours", "jobs/memory.max"),
+        ("4:cpu,memory:/ours", "memory/ours/memory.limit_in_bytes"),
+    ],
+)
+def test_container_limits(membership, file, tmp_path):
+    for path, text in (("proc/self/cgroup", membership), (f"sys/fs/cgroup/{file}", "123456\n")):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    assert host_memory(tmp_path) == 123456
+
+
+def planned(*overrides):
+    config = load_config(overrides)
+    setup = open_setup(config)
+    return plan_for(config, setup, describe_cluster(config, world_size_of(config, lambda: setup)))
+
+
+@pytest.mark.parametrize("seed", range(0, 200, 5))
+def test_within_a_percent_of_an_exact_solver(seed):
+    problem = planner_oracle.small_case(seed)
+    exact, ours = planner_oracle.optimum(problem), solve(problem)
+    # Uneven stripes can fit where the solver's options do not, but in none of these cases.
+    assert (ours is None) == (exact is None)
+    if exact is not None:
+        assert ours.seconds <= exact * 1.01
+        assert ours.lower_bound <= exact * (1 + 1e-4)
+    assert (ours is None) == (solve(problem, any_will_do=True) is None)
+
+
+specs = st.builds(
+    TableSpec,
+    name=st.uuids().map(str),
+    rows=st.sampled_from([1, 2, 5, 1000, 10**5, 10**7]),
+    dim=st.sampled_from([1, 3, 16, 130]),
+    pooling=st.sampled_from([0, 1, 30]),
+    pooled=st.booleans(),
+    update=st.sampled_from([None, Update(), Update("adam")]),
+    kinds=st.sampled_from([ALL_KINDS, ALL_KINDS, *((kind,) for kind in ALL_KINDS)]),
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(specs, min_size=1, max_size=14), st.sampled_from([1, 2, 3, 7, 24]), st.integers(1, 3)
+)
+def test_the_least_memory_gives_a_valid_plan_that_fits(tables, size, passes):
+    job, cluster = (
+        Job(tuple(tables), 512, passes),
+        Cluster((1,) * size, min(size, 4), preset("cpu")),
+    )
+    cluster = replace(cluster, memory=(smallest_memory(job, cluster),) * size)
+    plan = find_plan(job, cluster)
+    assert adopt_plan(job, cluster, plan).ranks == plan.ranks  # checks cover, kinds and fit
+    assert plan.lower_bound_seconds <= plan.step_seconds
+    assert plan == find_plan(job, cluster)
+
+
+def test_a_slow_link_costs_the_bytes_of_one_direction():
+    batch, dim, bandwidth = 4096, 256, 1000
+    specs = tuple(TableSpec(name, 10**6, dim, kinds=("table_wise",)) for name in "ab")
+    hardware = replace(preset("cpu"), network_bandwidth=bandwidth)
+    plan = find_plan(Job(specs, batch), Cluster((2**33,) * 2, 1, hardware))
+    sent = 2 * (batch // 2) * dim * 4  # vectors of its own table, and gradients for the other
+    assert plan.step_seconds == pytest.approx(sent / bandwidth, rel=0.02)
+
+
+def test_ranks_of_unequal_memory():
+    plan = planned("+experiment=bench_kaggle", "cluster.memory_per_rank=[500MiB,700MiB,2300MiB]")
+    small, middle, large = (rank.peak_bytes / 2**20 for rank in plan.ranks)
+    assert small <= 500 < middle <= 700 and large <= 2300
+    assert large - plan.ranks[2].items["runtime"] / 2**20 > 1673
+
+
+@pytest.mark.parametrize("name", planner_scale.CRITEO)
+@pytest.mark.parametrize(("size", "room"), [(8, 1.02), (64, 1.10)])
+def test_criteo_fits_in_little_more_than_the_mean(shared, name, size, room):
+    assert planner_scale.tightest(shared / f"workloads/{name}.json", size)[0] <= room
+
+
+@pytest.mark.parametrize("size", [64, 512])
+def test_the_vertical_split_puts_all_ranks_to_work(shared, size):
+    job, cluster = planner_scale.workload(
+        shared / "workloads/mlperf_dlrm_dcnv2.json",
+        size,
+        "cluster.memory_per_rank=32GiB",
+        "planner.sharding=column_wise",
+    )
+    busy = {shard.rank for table in find_plan(job, cluster).tables for shard in table.shards}
+    assert len(busy) > 0.9 * size
+
+
+def test_a_slow_network_makes_small_tables_replicated():
+    def kinds(*overrides):
+        plan = planned("+experiment=bench_terabyte", "cluster.world_size=8", *overrides)
+        return [table.sharding for table in plan.tables].count("replicated")
+
+    assert kinds("cluster.ranks_per_host=4", "cluster.memory_per_rank=8GiB") > kinds(
+        "cluster.memory_per_rank=8GiB"
+    )
+
+
+def test_another_cost_model_can_be_plugged_in():
+    class FreeCopies(CostModel):
+        def owner_seconds(self, shard, **options):
+            return 0 if shard.replicated else super().owner_seconds(shard, **options)
+
+    job, cluster = Job((TableSpec("a", 10**5, 8),), 64), Cluster((2**32,) * 2, 2, preset("cpu"))
+    assert find_plan(job, cluster).tables[0].sharding == "table_wise"
+    assert find_plan(job, cluster, FreeCopies).tables[0].sharding == "replicated"
+
+
+def test_constraints_are_honoured():
+    wishes = [f"+planner.constraints.cat_{i}.ranks=1" for i in range(3)]
+    wishes += [f"+planner.constraints.cat_{i}.group=g" for i in (3, 4)]
+    wishes += ["+planner.constraints.cat_5={sharding:row_wise,ranks:[0,2]}"]
+    plan = planned("cluster.world_size=4", *wishes)
+    homes = [[shard.rank for shard in table.shards] for table in plan.tables]
+    assert homes[:3] == [[1]] * 3 and homes[3] == homes[4] and homes[5] == [0, 2]
+    assert plan.tables[5].sharding == "row_wise"
+
+
+@pytest.mark.parametrize(
+    ("wishes", "message"),
+    [
+        (["cat_1.ranks=2"], "'cat_1' is pinned to rank 2"),
+        (["cat_1={sharding:replicated,ranks:0}"], "'cat_1' is to be replicated"),
+        (["cat_1={sharding:row_wise,group:g}"], "'cat_1' must lie whole"),
+        (["cat_1={ranks:0,group:g}", "cat_2={ranks:1,group:g}"], "'cat_1', 'cat_2' of group 'g'"),
+        (["cat_1.sharding=rowwise"], "'cat_1': unknown sharding"),
+        (["cat1.ranks=0"], "Did you mean 'cat_1'"),
+    ],
+)
+def test_contradictory_constraints_name_the_table(wishes, message):
+    with pytest.raises(sw.ShardwrightError, match=message):
+        planned("cluster.world_size=2", *(f"+planner.constraints.{wish}" for wish in wishes))
+
+
+def test_every_remedy_fits_and_auto_finds_the_world_size():
+    job = ["+experiment=bench_kaggle", "optim.tables.name=adam", "cluster.memory_per_rank=1600MiB"]
+    with pytest.raises(sw.ShardwrightError, match=r"cat_2 1\.81 GiB") as refusal:
+        planned(*job, "cluster.world_size=2")
+    remedies = [line.split() for line in str(refusal.value).partition("fits:\n")[2].splitlines()]
+    assert ["optim.tables.name=rowwise_adagrad"] in remedies
+    _, more_ranks, *_ = [planned(*job, "cluster.world_size=2", *remedy) for remedy in remedies]
+    assert planned(*job, "cluster.world_size=auto").world_size == more_ranks.world_size
+    with pytest.raises(sw.ShardwrightError, match="no plan fits"):
+        planned(*job, f"cluster.world_size={more_ranks.world_size - 1}")
+
+
+def test_a_plan_edited_by_hand_is_used_if_it_fits(tmp_path):
+    fields = json.loads(planned("cluster.world_size=2", "planner.sharding=table_wise").to_json())
+    for table in fields["tables"]:
+        table["shards"][0]["rank"] = 1
+    (tmp_path / "plan.json").write_text(json.dumps(fields), encoding="utf-16")
+    plan = planned(f"planner.plan={tmp_path}/plan.json")
+    assert [rank.items["weights"] > 0 for rank in plan.ranks] == [False, True]
+    with pytest.raises(sw.ShardwrightError, match=r"rank 1 needs .* short\. It holds cat_0"):
+        planned(
+            f"planner.plan={tmp_path}/plan.json",
+            f"cluster.memory_per_rank={plan.ranks[1].peak_bytes - 1}",
+        )
+
+
+WORKLOADS = {
+    "a.json": '{"tables": [{"name": "007", "rows": 1e6, "dim": 8, "pooling": 2.5, "ranks": [0]}]}',
+    "a.yaml": "a: &a {dim: 8, pooling: 2.5}\ntables:\n"
+    "- {<<: *a, name: 007, rows: 1_000_000, ranks: 0, group: null}",
+    "a.csv": "\ufeffTitle\r\nName; Rows;DIM;pooling;ranks;\r\n007;1 000 000;8;2,5;0;\r\n;;;\r\n",
+}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workload_formats(name, tmp_path):
+    (tmp_path / name).write_text(WORKLOADS[name], encoding="utf-8")
+    expected = (TableSpec("007", 10**6, 8, 2.5),), {"007": Constraint(ranks=(0,))}
+    assert read_workload(str(tmp_path / name)) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("b,0,8", "'b': rows must be from 1"),
+        ("b,5,-8", "'b': dim must be from 1"),
+        ("b,1e18,8", "'b': rows must be from 1"),
+        ("b,1e999999,8", "'b': rows is far too large"),
+        ("b,10.000,8", "'b': rows must be a plain number"),
+        ("b,2.5,8", "'b': rows must be a whole number"),
+        ("b,5", "'b': dim is missing"),
+        ("Total,5,8", "'Total' is the sum"),
+        ("a,5,8", "2 tables are named 'a'"),
+    ],
+)
+def test_bad_workloads_name_the_table(row, message, tmp_path):
+    (tmp_path / "t.csv").write_text(f"name,rows,dim\na,5,8\n{row}\n")
+    with pytest.raises(sw.ShardwrightError, match=message):
+        planned(f"planner.tables={tmp_path}/t.csv")

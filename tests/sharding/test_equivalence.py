@@ -1,0 +1,130 @@
+"""Sharding never changes the result."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardwright as sw
+from shardwright.planner.plan import ShardPlan, TablePlan
+from tests.support.reference import assert_same_state
+from tests.support.scenario import KINDS, Model, Scenario, Table, check
+
+TABLES = (
+    Table(50, 8, features=2),
+    Table(3, 1, pooling="mean"),
+    Table(17, 10, pooling="mean", features=3),
+    Table(23, 3, module="bag"),
+    Table(2, 5, module="bag", pooling="mean"),
+)
+OPTIMIZERS = {
+    "sgd": ("sgd", {"lr": 0.5}),
+    "adagrad": ("adagrad", {"lr": 0.1, "eps": 1e-3}),
+    "rowwise_adagrad": ("rowwise_adagrad", {"lr": 0.1, "eps": 1e-3}),
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("sharding", [*KINDS, "auto"])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_matches_plain_pytorch(pool, size, sharding, optimizer):
+    scenario = Scenario(TABLES, *OPTIMIZERS[optimizer], sharding=sharding)
+    for kernel in ("auto", "portable", *["fbgemm"] * (size == 2)):
+        assert check(pool, size, replace(scenario, kernel=kernel, shared_memory=False)) > 0.01
+
+
+@pytest.mark.parametrize("dense_rows", [0, 1000])
+def test_replicated_tables_stay_in_sync_without_ddp(pool, dense_rows):
+    settings = {"lr": 0.1, "eps": 1e-3, "dense_rows": dense_rows}
+    assert check(pool, 3, Scenario(TABLES, "adagrad", settings, "replicated", ddp=False)) > 0.01
+
+
+def test_one_id_many_times_is_one_update(pool):
+    scenario = Scenario((Table(1, 4),), *OPTIMIZERS["adagrad"], "table_wise", samples=50)
+    assert check(pool, 2, scenario) > 0.01
+
+
+@st.composite
+def tilings(draw, name, table, size):
+    """Any rectangles on any ranks: uneven, empty, several a rank, and not always a grid."""
+    if draw(st.integers(0, 5)) == 0:
+        copies = tuple(ShardPlan(r, (0, table.rows), (0, table.dim)) for r in range(size))
+        return TablePlan(name, table.rows, table.dim, "replicated", copies)
+
+    def ranges(length):
+        return list(
+            pairwise([0, *sorted(draw(st.lists(st.integers(0, length), max_size=2))), length])
+        )
+
+    if draw(st.booleans()):
+        pieces = [(rows, columns) for rows in ranges(table.rows) for columns in ranges(table.dim)]
+    else:
+        pieces = [(rows, columns) for columns in ranges(table.dim) for rows in ranges(table.rows)]
+    shards = tuple(ShardPlan(draw(st.integers(0, size - 1)), *piece) for piece in pieces)
+    return TablePlan(name, table.rows, table.dim, "grid", shards)
+
+
+@st.composite
+def scenarios(draw, size):
+    table = st.builds(
+        Table,
+        rows=st.integers(1, 40),
+        dim=st.integers(1, 9),
+        module=st.sampled_from(["collection", "collection", "bag"]),
+        pooling=st.sampled_from(["sum", "mean"]),
+        features=st.integers(1, 3),
+    )
+    tables = tuple(draw(st.lists(table, min_size=1, max_size=4)))
+    names = Model(tables).names()
+    plans = tuple(draw(tilings(name, t, size)) for name, t in zip(names, tables, strict=True))
+    return Scenario(
+        tables,
+        *OPTIMIZERS[draw(st.sampled_from(list(OPTIMIZERS)))],
+        plan=sw.Plan(size, plans),
+        kernel=draw(st.sampled_from(["auto", "fbgemm", "portable"])),
+        samples=draw(st.integers(1, 16)),
+        longest_bag=draw(st.sampled_from([3, 1, 6, 0])),
+        seed=draw(st.integers(0, 1000)),
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@settings(max_examples=30)
+@given(data=st.data())
+def test_any_tables_bags_and_plan(pool, size, data):
+    check(pool, size, data.draw(scenarios(size)))
+
+
+def build(device):
+    torch.manual_seed(7)
+    tables = [sw.TableConfig("big", 30_000, 7), sw.TableConfig("twin", 30_000, 7)]
+    with torch.device(device):
+        return torch.nn.ModuleDict(
+            {
+                "ours": sw.EmbeddingBagCollection(tables),
+                "dense": torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4)),
+                "bag": torch.nn.EmbeddingBag(20_000, 5, padding_idx=12_345),
+            }
+        )
+
+
+def drawn_state(rank, size, sharding):
+    model = sw.shard(build("meta"), optimizer=sw.TableOptimizer("sgd", lr=1), sharding=sharding)
+    return sw.full_state_dict(model)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_meta_models_start_bit_equal(pool, size):
+    alone, plain = drawn_state(0, 1, "auto"), build("cpu").state_dict()
+    for sharding in KINDS:
+        for state in pool.run(size, drawn_state, sharding):
+            assert_same_state(state, alone, atol=0)
+    bag, _ = alone.pop("bag.weight"), plain.pop("bag.weight")
+    assert_same_state(alone, plain, atol=0)
+    assert not torch.equal(alone["ours.tables.big.weight"], alone["ours.tables.twin.weight"])
+    assert float(alone["ours.tables.big.weight"].std()) == pytest.approx(0.01, rel=0.02)
+    assert float(bag.std()) == pytest.approx(1, rel=0.02)
+    assert not bag[12_345].any()

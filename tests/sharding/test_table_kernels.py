@@ -1,0 +1,97 @@
+"""The C kernels for tables equal plain PyTorch, at every width that has code of its own."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.sharding import extension
+from tests.support import reference
+
+pytestmark = pytest.mark.skipif(
+    extension.load(extension.TABLES) is None, reason="tables.c is not built, or needs another CPU"
+)
+
+WIDTHS = (16, 32, 64, 128, 7, 203)  # tables.c specialises the first four
+SAMPLES, ROWS, HOT_ROW, STEPS = 48, 150, 5, 3
+SETTINGS = {
+    "sgd": {"lr": 0.05},
+    "adagrad": {"lr": 0.05, "eps": 1e-2},
+    "rowwise_adagrad": {"lr": 0.05, "eps": 1e-2},
+}
+
+
+@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Counts the calls of tables.c's `pool` and `update`, by name and number of threads."""
+    calls, call = Counter(), extension.call
+
+    def counting(module, name, *arguments):
+        if module == extension.TABLES and name in ("pool", "update"):
+            calls[name, arguments[-1]] += 1
+        call(module, name, *arguments)
+
+    monkeypatch.setattr(extension, "call", counting)
+    return calls
+
+
+def random_batch(features, weighted, empty_feature):
+    """A third of the ids are the hot row. Each feature's first and last bags are empty."""
+    lengths = torch.randint(0, 6, (len(features), SAMPLES))
+    lengths[:, [0, -1]] = 0
+    if empty_feature:
+        lengths[features.index(empty_feature)] = 0
+    ids = torch.randint(ROWS, (int(lengths.sum()),))
+    ids[::3] = HOT_ROW
+    ids[1], ids[-1] = 0, ROWS - 1
+    weights = torch.randint(-8, 9, ids.shape) / 8 if weighted else None
+    return sw.JaggedBatch(features, ids, lengths.flatten(), weights)
+
+
+@pytest.mark.parametrize("weighted", [False, True], ids=["unweighted", "weighted"])
+@pytest.mark.parametrize("optimizer", SETTINGS)
+@pytest.mark.parametrize("widths", [*((width,) for width in WIDTHS), WIDTHS], ids=str)
+def test_steps_equal_plain_pytorch(kernel_calls, threads, widths, optimizer, weighted):
+    """Threads divide the tables among them, so each width has two. Two features share one."""
+    torch.manual_seed(0)
+    tables = []
+    for width in widths:
+        features = [f"first{width}", f"second{width}"]
+        tables.append(
+            sw.TableConfig(f"shared{width}", ROWS, width, features=features, init_std=0.1)
+        )
+        tables.append(sw.TableConfig(f"own{width}", ROWS, width, init_std=0.1))
+    plain = sw.EmbeddingBagCollection(tables)
+    settings = SETTINGS[optimizer]
+    model = sw.shard(
+        copy.deepcopy(plain),
+        optimizer=sw.TableOptimizer(optimizer, **settings),
+        sharding="table_wise",
+    )
+    ours = sw.get_fused_optimizers(model)
+    theirs = reference.table_optimizer(plain.parameters(), optimizer, settings)
+
+    # In the later steps, one feature of a shared table has no ids, and then a whole table.
+    for empty_feature in (None, f"first{widths[0]}", f"own{widths[0]}"):
+        batch = random_batch(plain.feature_names, weighted, empty_feature)
+        actual, expected = model(batch), plain(batch)
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+        # Gradients and weights are eighths, so a row's gradient is exact in any order of summing.
+        gradient = torch.randint(-8, 9, expected.shape) / 8
+        for output, stepper in ((actual, ours), (expected, theirs)):
+            output.backward(gradient)
+            stepper.step()
+            stepper.zero_grad()
+        reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=1e-6)
+
+    assert kernel_calls == {("pool", threads): STEPS, ("update", threads): STEPS}

@@ -1,0 +1,86 @@
+"""Four long-lived worker processes, which form a process group of whatever size a test asks for."""
+
+import os
+import pickle
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+from tests.support.forks import CONTEXT
+
+TIMEOUT = 120
+
+
+def _serve(rank, pipe):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    warnings.filterwarnings("error", module="shardwright")
+    joined = None
+    while (order := pickle.loads(pipe.recv_bytes())) is not None:
+        size, rendezvous, shared_memory, function, args = order
+        os.environ["SHARDWRIGHT_SHARED_MEMORY"] = str(int(shared_memory))
+        try:
+            if joined != rendezvous:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                dist.init_process_group(
+                    "gloo",
+                    init_method=f"file://{rendezvous}",
+                    rank=rank,
+                    world_size=size,
+                    timeout=timedelta(seconds=TIMEOUT),
+                )
+                joined = rendezvous
+            reply = True, function(rank, size, *args)
+        except BaseException:
+            reply = False, traceback.format_exc()
+        pipe.send_bytes(pickle.dumps(reply))
+
+
+class Pool:
+    def __init__(self):
+        self._workers = []
+        self._folder = tempfile.TemporaryDirectory()
+        self._group, self._groups = None, 0
+
+    def run(self, size, function, *args, shared_memory=True):
+        """Each rank's result of `function(rank, size, *args)`, on gloo alone or not."""
+        while len(self._workers) < size:
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        if (size, shared_memory) != self._group:
+            self._group, self._groups = (size, shared_memory), self._groups + 1
+        rendezvous = f"{self._folder.name}/{self._groups}"
+        order = pickle.dumps((size, rendezvous, shared_memory, function, args))
+        pipes = [pipe for _, pipe in self._workers[:size]]
+        for pipe in pipes:
+            pipe.send_bytes(order)
+        try:
+            return self._collect(pipes)
+        except BaseException:
+            self.close()  # the other ranks may be stuck in a collective
+            raise
+
+    def _collect(self, pipes):
+        results, deadline = {}, time.monotonic() + TIMEOUT
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
+            for pipe in ready:
+                ok, results[pipe] = pickle.loads(pipe.recv_bytes())
+                assert ok, f"on rank {pipes.index(pipe)}:\n{results[pipe]}"
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers, self._group = [], None

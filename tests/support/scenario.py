@@ -1,0 +1,187 @@
+"""Trains a small model twice, sharded and in plain PyTorch, and compares the weights."""
+
+import copy
+import random
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import shardwright as sw
+from tests.support import reference
+
+KINDS = ["table_wise", "row_wise", "column_wise", "replicated"]
+STEPS = 5
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: int
+    dim: int
+    module: str = "collection"  # or "bag", or "embedding"
+    pooling: str = "sum"
+    features: int = 1
+    padding: int | None = None
+    frozen: bool = False
+
+
+@dataclass(frozen=True)
+class Scenario:
+    tables: tuple
+    optimizer: str = "sgd"
+    settings: dict = field(default_factory=lambda: {"lr": 0.1})
+    sharding: str = "auto"
+    plan: sw.Plan | None = None
+    kernel: str = "auto"
+    samples: int = 12
+    longest_bag: int = 4
+    micro_batches: int = 1
+    clip: float | None = None
+    ddp: bool = True
+    shared_memory: bool = True
+    seed: int = 0
+
+
+class Model(nn.Module):
+    """A sample is, for each table and feature, a list of ids."""
+
+    def __init__(self, tables):
+        super().__init__()
+        self.specs = {f"t{i}": table for i, table in enumerate(tables)}
+        configs = [
+            sw.TableConfig(
+                name,
+                t.rows,
+                t.dim,
+                features=[f"{name}_{f}" for f in range(t.features)],
+                pooling=t.pooling,
+                init_std=0.5,
+            )
+            for name, t in self.specs.items()
+            if t.module == "collection"
+        ]
+        self.collection = sw.EmbeddingBagCollection(configs) if configs else None
+        self.single = nn.ModuleDict()
+        for name, t in self.specs.items():
+            if t.module == "bag":
+                self.single[name] = nn.EmbeddingBag(
+                    t.rows, t.dim, mode=t.pooling, padding_idx=t.padding
+                )
+            elif t.module == "embedding":
+                self.single[name] = nn.Embedding(t.rows, t.dim, padding_idx=t.padding)
+            self.weight_of(name).requires_grad_(not t.frozen)
+        self.head = nn.Linear(sum(t.dim * t.features for t in tables), 1)
+
+    def weight_of(self, name):
+        return (self.single[name] if name in self.single else self.collection.bag(name)).weight
+
+    def names(self):
+        """The planner's name for each table."""
+        return [f"single.{name}" if name in self.single else name for name in self.specs]
+
+    def forward(self, samples):
+        def jagged(key):
+            bags = [sample[key] for sample in samples]
+            ids = torch.tensor([i for bag in bags for i in bag], dtype=torch.int64)
+            return ids, torch.tensor([len(bag) for bag in bags], dtype=torch.int64)
+
+        outputs = []
+        if self.collection is not None:
+            keys = self.collection.feature_names[::-1]
+            ids, lengths = map(torch.cat, zip(*map(jagged, keys), strict=True))
+            outputs.append(self.collection(sw.JaggedBatch(keys, ids, lengths)))
+        for name, module in self.single.items():
+            for feature in range(self.specs[name].features):  # the module is called for each
+                ids, lengths = jagged(f"{name}_{feature}")
+                if isinstance(module, nn.EmbeddingBag):
+                    outputs.append(module(ids, lengths.cumsum(0) - lengths))
+                else:
+                    sums = torch.zeros(len(samples), module.embedding_dim)
+                    owners = torch.repeat_interleave(lengths)
+                    outputs.append(sums.index_add(0, owners, module(ids).sin()))
+        return self.head(torch.cat(outputs, 1).tanh()).squeeze(1)
+
+
+def draw_samples(scenario, rng):
+    return [
+        {
+            "target": rng.uniform(-1, 1),
+            **{
+                f"t{i}_{f}": [
+                    int(t.rows * rng.random() ** 2)
+                    for _ in range(rng.randint(0, scenario.longest_bag))
+                ]
+                for i, t in enumerate(scenario.tables)
+                for f in range(t.features)
+            },
+        }
+        for _ in range(scenario.samples)
+    ]
+
+
+def loss_sum(model, samples):
+    return (model(samples) - torch.tensor([s["target"] for s in samples])).square().sum()
+
+
+def compare(rank, size, scenario):
+    """Ranks and micro-batches get unequal shares of each batch, some of them none."""
+    torch.manual_seed(scenario.seed)
+    plain = Model(scenario.tables)
+    torch.manual_seed(scenario.seed + rank)  # only rank 0's weights may matter
+    model = sw.shard(
+        Model(scenario.tables),
+        optimizer=sw.TableOptimizer(scenario.optimizer, **scenario.settings),
+        plan=scenario.plan,
+        sharding=scenario.sharding,
+        kernel=scenario.kernel,
+    )
+    reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=0)
+    start = copy.deepcopy(plain.state_dict())
+
+    wrapped = DistributedDataParallel(model) if scenario.ddp else model
+    model.head.requires_grad_(scenario.ddp)
+    plain.head.requires_grad_(scenario.ddp)
+    dense = torch.optim.SGD(sw.dense_parameters(model), lr=0.1)
+    optimizer = sw.CombinedOptimizer([sw.get_fused_optimizers(wrapped), dense])
+    touched = {}
+    weights = [plain.weight_of(name) for name in plain.specs]
+    plain_optimizers = [
+        reference.table_optimizer(weights, scenario.optimizer, scenario.settings, touched),
+        torch.optim.SGD(plain.head.parameters(), lr=0.1),
+    ]
+    rng = random.Random(scenario.seed)
+    for _ in range(STEPS):
+        samples = draw_samples(scenario, rng)
+        pieces = size * scenario.micro_batches
+        cuts = [0, *sorted(rng.randint(0, len(samples)) for _ in range(pieces - 1)), len(samples)]
+        for micro in range(scenario.micro_batches):
+            own = samples[cuts[micro * size + rank] : cuts[micro * size + rank + 1]]
+            early = scenario.ddp and micro < scenario.micro_batches - 1
+            with wrapped.no_sync() if early else nullcontext():
+                (loss_sum(wrapped, own) * size / len(samples)).backward()
+        (loss_sum(plain, samples) / len(samples)).backward()
+        for (name, table), weight in zip(plain.specs.items(), weights, strict=True):
+            ids = {i for s in samples for f in range(table.features) for i in s[f"{name}_{f}"]}
+            touched[weight] = torch.tensor(sorted(ids - {table.padding}), dtype=torch.int64)
+        if scenario.clip:
+            norm = sw.clip_grad_norm_(wrapped, scenario.clip)
+            expected = nn.utils.clip_grad_norm_(plain.parameters(), scenario.clip)
+            torch.testing.assert_close(norm, expected, atol=1e-5, rtol=1e-5)
+        for each in (optimizer, *plain_optimizers):
+            each.step()
+            each.zero_grad()
+    final = sw.full_state_dict(wrapped)
+    reference.assert_same_state(final, plain.state_dict())
+    return final, max(
+        float((final[key] - start[key]).abs().max()) for key in start if "head" not in key
+    )
+
+
+def check(pool, size, scenario):
+    """All ranks match plain PyTorch, and each other bit for bit. Returns how far tables moved."""
+    results = pool.run(size, compare, scenario, shared_memory=scenario.shared_memory)
+    for state, _ in results[1:]:
+        reference.assert_same_state(state, results[0][0], atol=0)
+    return results[0][1]

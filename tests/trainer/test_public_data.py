@@ -1,0 +1,171 @@
+"""Criteo and Avazu as people hold them, the presets for them, and preparation as a shared job."""
+
+import signal
+import subprocess
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torchrec.datasets.criteo import BinaryCriteoUtils
+from torchrec.modules.crossnet import LowRankCrossNet
+
+from benchmarks.criteo_text import write_criteo
+from shardwright import ShardwrightError
+from shardwright.conf.compose import load_config
+from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.models.cross import CrossInteraction
+from shardwright.trainer.planning import describe_cluster, plan_for
+from tests.support.commands import BIN, metrics, shardwright, summary
+from tests.support.preparing import all_rows, prepare
+from tests.trainer.test_resume import run
+
+TITLES = ["Label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+
+
+@pytest.fixture(scope="module")
+def day(tmp_path_factory):
+    write_criteo(path := tmp_path_factory.mktemp("criteo") / "day_0", 300)
+    return path
+
+
+def joined(rows, separator=","):
+    return "".join(separator.join(map(str, row)) + "\n" for row in rows)
+
+
+def cells(day):
+    return [line.split("\t") for line in day.read_text().splitlines()]
+
+
+FORMS = {
+    "header": lambda rows: joined([TITLES, *rows], "\t"),
+    "commas": joined,
+    "id and header": lambda rows: joined([["Id", *TITLES], *([n, *r] for n, r in enumerate(rows))]),
+    "id": lambda rows: joined([n, *r] for n, r in enumerate(rows)),
+    "floats": lambda rows: joined([*(c and f"{c}.0" for c in r[:14]), *r[14:]] for r in rows),
+    "trailing tab": lambda rows: joined(([*r, ""] for r in rows), "\t"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_criteo_text_in_each_form(form, day, tmp_path):
+    found, clean = (
+        all_rows(prepare(tmp_path, c, "criteo")) for c in (FORMS[form](cells(day)), day)
+    )
+    np.testing.assert_equal(found, clean)
+    assert clean.labels.tolist() == [int(row[0]) for row in cells(day)]
+
+
+@pytest.mark.parametrize("header", [False, True])
+def test_unlabelled_criteo_is_left_out_of_training(header, day, tmp_path):
+    (folder := tmp_path / "dac").mkdir()
+    test = [row[1:] for row in cells(day)]
+    if header:
+        test = [["Id", *TITLES[1:]], *([60000000 + n, *row] for n, row in enumerate(test))]
+    for name, text in {
+        "train.txt": day.read_text(),
+        "test.txt": joined(test),
+        "readme.txt": "Hi",
+    }.items():
+        (folder / name).write_text(text)
+    data = prepare(tmp_path, folder, "criteo")
+    assert data.shape.train_rows + data.shape.eval_rows == 300
+    assert "test.txt has no labels" in (data.folder / "summary.txt").read_text()
+    with pytest.raises(ShardwrightError, match="has no labels"):
+        prepare(tmp_path, folder / "test.txt", "criteo")
+
+
+def test_the_arrays_of_torchrec_and_mlperf(day, tmp_path):
+    (folder := tmp_path / "arrays").mkdir()
+    files = [str(folder / f"day_0_{part}.npy") for part in ("dense", "sparse", "labels")]
+    BinaryCriteoUtils.tsv_to_npys(str(day), *files)
+    found, text = (all_rows(prepare(tmp_path, c, "criteo", min_count=1)) for c in (folder, day))
+    assert found.labels.tolist() == text.labels.tolist()
+    assert (found.ids == text.ids).reshape(26, -1)[[2, 3, 11]].all()  # elsewhere a gap is id 0
+    known = text.numeric[:, 13] == 0
+    assert np.corrcoef(found.numeric[known, 0], text.numeric[known, 0])[0, 1] > 0.95
+    BinaryCriteoUtils.sparse_to_contiguous(files[1:2], str(folder), frequency_threshold=1)
+    contiguous = np.load(folder / "day_0_sparse_contig_freq.npy")
+    found = all_rows(prepare(tmp_path, folder, "criteo", ids="identity"))
+    assert (contiguous == found.ids.reshape(26, -1).T).all()
+    bags = {
+        str(n): np.arange(300 * (1 + n % 3), dtype=np.int32).reshape(300, -1) for n in range(26)
+    }
+    np.savez(folder / "day_0_sparse_multi_hot.npz", **bags)
+    found = all_rows(prepare(tmp_path, folder, "criteo", ids="identity"))
+    assert (found.ids == np.concatenate([own.ravel() for own in bags.values()])).all()
+    np.save(files[2], np.array([{"a": "pickle"}]))
+    with pytest.raises(ShardwrightError, match="not an array of numbers"):
+        prepare(tmp_path, folder, "criteo")
+
+
+def test_avazu(tmp_path):
+    rows = [
+        [10**19 + n, n % 2, f"1410{21 + n // 24}{n % 24:02}", 1005, f"s{n % 3}"] for n in range(96)
+    ]
+    data = prepare(tmp_path, joined([["id", "click", "hour", "C1", "site_id"], *rows]), "avazu")
+    assert {f.name: f.rows - 1 for f in data.shape.features} == {"hour": 24, "C1": 1, "site_id": 3}
+
+
+def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
+    write_criteo(tmp_path / "day_0", 150_000)
+    keys = ["data=criteo", f"data.path={tmp_path}/day_0"]
+    command = [BIN / "shardwright", "prepare", *keys, f"data.cache_dir={tmp_path}/killed"]
+    with subprocess.Popen(command) as first:
+        for _ in range(6000):
+            if done := list(tmp_path.glob("killed/*.partial/piece_*.json")):
+                break
+            time.sleep(0.005)
+        workers = psutil.Process(first.pid).children()
+        for worker in workers[1:]:
+            worker.kill()
+        first.send_signal(signal.SIGKILL)
+    for _ in range(500):  # a worker ends with its parent
+        if not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers):
+            break
+        time.sleep(0.01)
+    assert not list(tmp_path.glob("killed/*/digest"))
+    (witness := tmp_path / "witness").hardlink_to(done[0].with_suffix(""))
+    written = witness.stat().st_mtime_ns
+    assert "135,000 rows to train on" in shardwright(*command[1:]).stdout
+    assert witness.stat().st_mtime_ns == written  # the piece was not parsed again
+    shared = shardwright("prepare", *keys, f"data.cache_dir={tmp_path}/shared", ranks=2)
+    assert shared.stdout.count("rows to train on") == 1
+    (resumed,), (whole,) = (list((tmp_path / name).iterdir()) for name in ("killed", "shared"))
+    assert (resumed / "digest").read_text() == (whole / "digest").read_text()
+
+
+def test_the_cross_network_is_torchrecs():
+    ours, theirs = CrossInteraction(12, 3, 4), LowRankCrossNet(12, 3, 4)
+    for layer, (down, up) in enumerate(zip(ours.down, ours.up, strict=True)):
+        down.weight, up.weight = theirs.V_kernels[layer], theirs.W_kernels[layer]
+        up.bias = theirs.bias[layer]
+        torch.nn.init.normal_(up.bias)
+    values = torch.randn(5, 12)
+    torch.testing.assert_close(ours(values[:, :4], values[:, 4:]), theirs(values))
+
+
+PRESETS = {
+    "criteo_kaggle": 33_762_577,
+    "mlperf_dlrm_v1": 187_767_399,
+    "mlperf_dlrm_v1_lamb": 187_767_399,
+    "mlperf_dlrm_dcnv2": 204_184_588,
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_plans_at_full_size_and_trains_capped(preset, pool, day, tmp_path):
+    config = load_config([f"+experiment={preset}", "cluster.hardware=a100_80gb"])
+    plan = plan_for(config, open_setup(config), describe_cluster(config, 16))
+    assert sum(table.rows for table in plan.tables) == PRESETS[preset]
+    assert ({t.sharding for t in plan.tables} == {"column_wise"}) == preset.endswith("lamb")
+    small = [
+        "data.max_table_rows=20",
+        "train.batch_size=32",
+        "train.max_steps=2",
+        "checkpoint.keep=0",
+    ]
+    real = ["data=criteo", f"data.path={day}", f"run_dir={tmp_path}"]
+    pool.run(2, run, [f"+experiment={preset}", *small, *real])
+    assert summary(tmp_path)["eval"]["rows"] == 30 and 0 < metrics(tmp_path)[0]["loss"] < 2

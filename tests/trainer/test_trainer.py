@@ -1,0 +1,249 @@
+"""The trainer on 1 to 4 ranks, against a plain loop over the unsharded model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+
+import shardwright as sw
+from shardwright.conf.compose import load_config
+from shardwright.sharding.comm.communicator import Ranks
+from shardwright.trainer.build import build_trainer, total_steps
+from shardwright.trainer.data.sampler import Order
+from shardwright.trainer.metrics import Auc
+from shardwright.trainer.runtime import devices
+from shardwright.trainer.tasks.click.spec import click_setup
+from shardwright.trainer.tasks.click.task import ClickTask
+from tests.support.reference import RowwiseAdagrad, assert_same_state
+from tests.support.scenario import KINDS
+
+CPU = torch.device("cpu")
+# 152 training rows: the fourth batch has two, so that some ranks get none.
+SMALL = [
+    "data.rows=1153",
+    "data.eval_fraction=0.868",
+    "data.table_rows=[300,40,3]",
+    "data.ids_per_sample=[1,4,1]",
+    "model.dim=6",
+    "train.batch_size=50",
+    "train.max_steps=5",
+    "optim.dense.eps=1e-3",
+    "optim.tables.eps=1e-3",
+    "optim.schedule.warmup_steps=2",
+]
+
+
+def train(rank, size, overrides):
+    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    losses = [trainer.step(step)[0] for step in range(1, 6)]
+    return losses, sw.full_state_dict(trainer.model), trainer.evaluate()
+
+
+def train_plainly(overrides, clip=None):
+    config = load_config([*overrides, "kernel=portable"])
+    task = ClickTask(click_setup(config), Ranks(CPU))
+    devices.seed(Ranks(CPU), config.seed)
+    model = task.build_model(tables_device="cpu")
+    dense = [p for name, p in model.named_parameters() if "embeddings" not in name]
+    optimizers = [
+        torch.optim.Adam(dense, lr=config.optim.dense.lr, eps=1e-3),
+        RowwiseAdagrad(model.embeddings.parameters(), lr=config.optim.tables.lr, eps=1e-3),
+    ]
+    warm_ups = [torch.optim.lr_scheduler.LinearLR(o, 0.5, total_iters=1) for o in optimizers]
+    order, losses = Order(152, 50, config.seed, shuffle=True), []
+    for step in range(5):
+        labels, *inputs, _ = task.batch(order.batch(step)[1], 0)
+        loss = torch.nn.BCEWithLogitsLoss()(model(*inputs), labels)
+        model.zero_grad()
+        loss.backward()
+        if clip:
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
+        for each in (*optimizers, *warm_ups):
+            each.step()
+        losses.append(loss.item())
+    labels, *inputs, _ = task.batch(np.arange(152, 1153), 0)
+    scores = model(*inputs).detach().double().sigmoid()
+    evaluation = {
+        "rows": 1001,
+        "loss": log_loss(labels, scores),
+        "auc": roc_auc_score(labels, scores),
+    }
+    return losses, model.state_dict(), evaluation
+
+
+def assert_same_run(actual, expected):
+    assert actual[0] == pytest.approx(expected[0], abs=1e-5)
+    assert_same_state(actual[1], expected[1])
+    assert actual[2] == pytest.approx(expected[2], abs=2e-5)
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_matches_a_plain_loop(pool, size, shared_memory):
+    expected = train_plainly(SMALL)
+    for sharding in KINDS:
+        overrides = [*SMALL, f"planner.sharding={sharding}"]
+        for result in pool.run(size, train, overrides, shared_memory=shared_memory):
+            assert_same_run(result, expected)
+
+
+def test_dcnv2_with_bags_matches_a_plain_loop(pool):
+    overrides = [*SMALL, "model=dcnv2", "model.cross_rank=3", "data.ids_per_sample=3"]
+    assert_same_run(pool.run(3, train, overrides)[0], train_plainly(overrides))
+
+
+def test_repeats_bit_for_bit(pool):
+    first, second = (pool.run(3, train, [*SMALL, "planner.sharding=row_wise"])[0] for _ in range(2))
+    assert first[0] == second[0]
+    assert_same_state(first[1], second[1], atol=0)
+
+
+def test_bf16_rounds_but_follows_fp32(pool):
+    exact, rounded = (
+        pool.run(2, train, [*SMALL, f"train.precision={p}"])[0] for p in ("fp32", "bf16")
+    )
+    assert rounded[0] != exact[0]
+    assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
+
+
+def split_auc(rank, size, scores, labels):
+    own = slice(*[0, 0, 10, 700, len(scores)][rank : rank + 2])
+    auc = Auc(len(scores))
+    auc.add(scores[own], labels[own], torch.ones(len(labels))[own])
+    return auc.over(Ranks(CPU))
+
+
+def test_auc_with_ties_and_empty_ranks(pool):
+    torch.manual_seed(0)
+    labels = (torch.rand(1001) < 0.3).float()
+    scores = (torch.randn(1001) + labels).round(decimals=1)
+    expected = pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
+    assert pool.run(4, split_auc, scores, labels) == [expected] * 4
+    assert pool.run(4, split_auc, scores, torch.ones(1001)) == [None] * 4
+
+
+def test_weighted_auc_of_many_rows_keeps_few_scores():
+    torch.manual_seed(0)
+    labels, weights = (torch.rand(1_100_000) < 0.03).float(), torch.rand(1_100_000)
+    scores, auc = torch.randn(len(labels)) + labels - 3, Auc(len(labels))
+    for batch in zip(*(each.split(50_000) for each in (scores, labels, weights)), strict=True):
+        auc.add(*batch)
+    expected = roc_auc_score(labels, scores, sample_weight=weights)
+    assert auc.over(Ranks(CPU)) == pytest.approx(expected, abs=1e-6)
+    assert len(auc._levels[0]) < 30_000
+
+
+def test_a_weight_counts_like_copies_of_the_row(tmp_path):
+    rows = [(n % 3 == 0, n % 5, n % 4) for n in range(24)]
+    (tmp_path / "weighted").write_text("y,id,w\n" + "".join("{},{},{}\n".format(*r) for r in rows))
+    (tmp_path / "copies").write_text("y,id\n" + "".join(f"{y},{id}\n" * w for y, id, w in rows))
+    common = ["data=table", "data.label=y", "data.categorical=id", "data.ids=identity"]
+    weighted, copies = (
+        train(0, 1, [*common, f"data.path={file}", f"data.eval_path={file}", *more])
+        for file, more in ((tmp_path / "weighted", ["data.weight=w"]), (tmp_path / "copies", []))
+    )
+    assert weighted[0] == pytest.approx(copies[0], abs=1e-5)
+    assert weighted[2] | {"rows": 36} == pytest.approx(copies[2], abs=1e-5)
+
+
+def test_a_trace_has_the_phases_by_name(pool, tmp_path):
+    from tests.trainer.test_resume import run  # which imports this module
+
+    pool.run(2, run, [*SMALL, "train.max_steps=8", "watch.trace_steps=2", f"run_dir={tmp_path}"])
+    names = [
+        event["name"]
+        for event in json.loads((tmp_path / "trace_1.json").read_text())["traceEvents"]
+    ]
+    assert [
+        names.count(phase) for phase in ("data", "forward", "backward", "reduction", "optimizer")
+    ] == [2] * 5
+
+
+def test_evaluation_of_one_class_says_so(tmp_path):
+    (tmp_path / "a.csv").write_text("y,id\n" + "0,a\n1,b\n" * 9 + "1,b\n" * 2)
+    overrides = ["data=table", f"data.path={tmp_path}/a.csv", "data.label=y", "data.categorical=id"]
+    scores = train(0, 1, overrides)[2]
+    assert scores["auc"] is None and "same label" in scores["note"]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_accumulation_and_clipping_match_one_large_batch(pool, size):
+    overrides = [*SMALL, "train.accumulation_steps=4", "train.clip_norm=0.02"]
+    assert_same_run(pool.run(size, train, overrides)[0], train_plainly(SMALL, clip=0.02))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.precision=fp16 train.clip_norm=5",
+        "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16",
+        "train.exchange_precision=bf16 planner.sharding=row_wise",
+    ],
+)
+def test_narrow_types_follow_fp32(pool, overrides):
+    exact, rounded = (pool.run(2, train, [*SMALL, *extra])[0] for extra in ([], overrides.split()))
+    assert rounded[0] != exact[0]
+    assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
+
+
+def test_a_table_can_have_its_own_optimizer():
+    exceptions = ["+optim.per_table.cat_1={name:sgd,lr:0.5}", "+optim.per_table.cat_2.lr=0.1"]
+    trainer, _ = build_trainer(load_config([*SMALL, *exceptions]), Ranks(CPU))
+    groups = trainer.optimizer.param_groups[:3]
+    assert [(g["initial_lr"], g.get("eps")) for g in groups] == [
+        (0.02, 1e-3),
+        (0.5, None),
+        (0.1, 1e-3),
+    ]
+
+
+def test_the_order_of_rows_follows_the_config():
+    def first_rows(*overrides):
+        trainer, _ = build_trainer(load_config([*SMALL, *overrides]), Ranks(CPU))
+        return trainer.order.batch(0)[1].tolist()
+
+    assert first_rows("train.shuffle=false") == list(range(50))
+    assert first_rows("seed=1") != first_rows("seed=2")
+
+
+def test_epochs_set_the_steps_unless_max_steps_does():
+    order = Order(152, 50, seed=0, shuffle=True)
+    assert total_steps(load_config(["train.epochs=3"]), order) == 12
+    assert total_steps(load_config(["train.epochs=3", "train.max_steps=5"]), order) == 5
+
+
+def test_the_model_is_in_eval_mode_for_evaluation_alone():
+    trainer, _ = build_trainer(load_config(SMALL), Ranks(CPU))
+    modes = []
+    trainer.model.register_forward_pre_hook(lambda model, inputs: modes.append(model.training))
+    trainer.evaluate()
+    trainer.step(1)
+    assert set(modes[:-1]) == {False} and modes[-1]
+
+
+def random_draws_of_two_steps(rank, size):
+    trainer, _ = build_trainer(load_config(SMALL), Ranks(CPU))
+    draws = []
+    trainer.model.register_forward_pre_hook(lambda *_: draws.append(torch.rand(1).item()))
+    for step in (1, 2):
+        trainer.step(step)
+    return draws
+
+
+def test_dropout_would_differ_by_rank_and_by_step(pool):
+    first, second = pool.run(2, random_draws_of_two_steps)
+    assert len({*first, *second}) == 4
+
+
+def test_the_evaluation_loss_is_a_mean_by_the_held_out_rows_own_weights(tmp_path):
+    (tmp_path / "train").write_text("y,id,w\n0,0,1\n1,1,1\n")
+    (tmp_path / "held").write_text("y,id,w\n0,0,2\n1,0,7\n1,1,3\n")
+    keys = ["data=table", "data.label=y", "data.categorical=id", "data.weight=w"]
+    paths = [f"data.path={tmp_path}/train", f"data.eval_path={tmp_path}/held"]
+    trainer, _ = build_trainer(load_config([*keys, *paths]), Ranks(CPU))
+    labels, *inputs, _ = trainer.task.batch(np.arange(2, 5), 0)
+    scores = trainer.model(*inputs).detach().double().sigmoid()
+    expected = log_loss(labels, scores, sample_weight=[2, 7, 3])
+    assert trainer.evaluate()["loss"] == pytest.approx(expected, abs=1e-6)
