@@ -1,7 +1,7 @@
 """The config's types and limits. Defaults, and what each key means, are in the YAML files."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
@@ -280,3 +280,8 @@ class Config:
                 f"model={self.model.name} cannot train on data={self.data.name}: "
                 "model=bert and data=text go together"
             )
+
+
+def given_settings(settings: OptimizerSettings | TableException) -> dict[str, Any]:
+    """The settings that are not left to their defaults."""
+    return {key: value for key, value in vars(settings).items() if value is not None}

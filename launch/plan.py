@@ -13,8 +13,9 @@ from shardwright.planner.io.terminal import compare, describe
 from shardwright.planner.make_plan import find_plan
 from shardwright.planner.plan import Plan
 from shardwright.trainer.catalogue import open_setup
-from shardwright.trainer.job import Setup, describe_job
+from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
+from shardwright.trainer.tasks.spec import Setup
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,8 +1,7 @@
 """Finds the embedding modules and tables of an unsharded model."""
 
-import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -18,6 +17,8 @@ from shardwright.sharding.modules.sharded import (
 )
 
 _T = TypeVar("_T")
+
+_OWN_FORMS = (ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection)
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,13 @@ class FoundTable:
     dynamic: Dynamic | None = None
 
 
-def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
+def discover(
+    model: nn.Module, other_forms: Sequence[type[Sharded]] = ()
+) -> tuple[list[FoundModule], list[FoundTable]]:
     """The modules to shard, outermost first, and their tables.
 
     A table is named by its collection where that name is unique, else by its module's path.
+    `other_forms` are the sharded forms of other libraries' modules.
     """
     paths = {module: path for path, module in model.named_modules()}
     modules: list[FoundModule] = []
@@ -53,7 +57,7 @@ def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
     collected: set[nn.Module] = set()
     for module, path in paths.items():
         try:
-            form = _sharded_form(module)
+            form = _sharded_form(module, (*_OWN_FORMS, *other_forms))
             uses = list(form.uses(module)) if form else []
         except ShardwrightError as error:
             raise ShardwrightError(f"cannot shard '{path or 'the model'}': {error}") from None
@@ -80,22 +84,13 @@ def discover(model: nn.Module) -> tuple[list[FoundModule], list[FoundTable]]:
     return modules, list(tables.values())
 
 
-def _sharded_form(module: nn.Module) -> type[Sharded] | None:
+def _sharded_form(module: nn.Module, forms: Sequence[type[Sharded]]) -> type[Sharded] | None:
     if isinstance(module, Sharded):
         raise ShardwrightError("it is sharded already")
     if isinstance(module, nn.parallel.DistributedDataParallel):
         raise ShardwrightError("shard the model first, and then wrap it in DistributedDataParallel")
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise ShardwrightError("it is a lazy module that has not been called yet")
-    forms: list[type[Sharded]] = [
-        ShardedEmbedding,
-        ShardedEmbeddingBag,
-        ShardedEmbeddingBagCollection,
-    ]
-    if "torchrec" in sys.modules:  # else the model cannot hold any of its modules
-        from shardwright.sharding.integrations.torchrec.modules import FORMS
-
-        forms += FORMS
     for form in forms:
         if isinstance(module, form.replaces):
             if type(module).forward is not form.replaces.forward or "forward" in vars(module):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardwright.planner.plan import Plan
     from shardwright.planner.specs.optimizer import TableOptimizer
     from shardwright.sharding.api.clip import clip_grad_norm_
+    from shardwright.sharding.api.optimizers import get_fused_optimizers
     from shardwright.sharding.api.plan import plan
     from shardwright.sharding.api.shard import shard
     from shardwright.sharding.checkpoint.loading import load_checkpoint
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     )
     from shardwright.sharding.modules.jagged import JaggedBatch
     from shardwright.sharding.optim.combined import CombinedOptimizer
-    from shardwright.sharding.optim.fused import get_fused_optimizers
     from shardwright.sharding.optim.lamb import Lamb
     from shardwright.sharding.optim.split_master import SplitMaster
     from shardwright.sharding.state_dict import full_state_dict
@@ -65,7 +65,7 @@ _HOMES = {
     "clip_grad_norm_": "sharding.api.clip",
     "dense_parameters": "sharding.weights.dense",
     "full_state_dict": "sharding.state_dict",
-    "get_fused_optimizers": "sharding.optim.fused",
+    "get_fused_optimizers": "sharding.api.optimizers",
     "load_checkpoint": "sharding.checkpoint.loading",
     "plan": "sharding.api.plan",
     "save_checkpoint": "sharding.checkpoint.saving",

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from shardwright.conf.schema import Config, Train
 from shardwright.planner.plan import Plan
 from shardwright.sharding import torch_private
+from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.plan import detect_cluster
 from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Ranks
@@ -16,12 +17,11 @@ from shardwright.sharding.discovery import discover
 from shardwright.sharding.integrations.torchrec import load_torchrec
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
-from shardwright.sharding.optim.fused import get_fused_optimizers
 from shardwright.sharding.weights.dense import dense_parameters
 from shardwright.trainer import optim
 from shardwright.trainer.catalogue import open_setup
 from shardwright.trainer.data.sampler import Order
-from shardwright.trainer.job import Setup, table_optimizers
+from shardwright.trainer.job import table_optimizers
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.runtime import devices
 from shardwright.trainer.runtime.dense_sync import Averaging
@@ -30,6 +30,7 @@ from shardwright.trainer.tasks.bert.spec import BertSetup
 from shardwright.trainer.tasks.click.spec import ClickSetup
 from shardwright.trainer.tasks.click.task import ClickTask
 from shardwright.trainer.tasks.protocol import Task
+from shardwright.trainer.tasks.spec import Setup
 from shardwright.trainer.trainer import Trainer
 
 

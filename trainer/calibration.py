@@ -11,12 +11,12 @@ from shardwright.conf.compose import load_config
 from shardwright.planner.plan import Plan, ShardPlan, TablePlan
 from shardwright.planner.specs.hardware import Hardware, load_hardware
 from shardwright.planner.specs.optimizer import TableOptimizer
+from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.plan import detect_cluster
 from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.modules.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.modules.jagged import JaggedBatch
-from shardwright.sharding.optim.fused import get_fused_optimizers
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.runtime.process import peak_rss_bytes
 

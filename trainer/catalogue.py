@@ -6,9 +6,9 @@ from shardwright.planner.specs.job import DenseModel
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
 from shardwright.trainer.data.click import summary
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.job import Setup
 from shardwright.trainer.tasks.bert.spec import bert_setup
 from shardwright.trainer.tasks.click.spec import click_setup
+from shardwright.trainer.tasks.spec import Setup
 
 
 def open_setup(config: Config, reuse: Reuse | None = None, *, quiet: bool = False) -> Setup:

@@ -1,54 +1,24 @@
 """From the config to the job that the planner sees. The dry run and the trainer share this."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from shardwright.conf.schema import Config, OptimizerSettings, TableException
+from shardwright.conf.schema import Config, given_settings
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.planner.constraints import Constraint, constrained
+from shardwright.planner.constraints import constrained
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
     COMPILER_BYTES,
-    DenseModel,
     Job,
-    TableSpec,
     allowed_kinds,
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.trainer import torchrec_limits
-from shardwright.trainer.data.files import assets_of
+from shardwright.trainer.tasks.spec import Setup
 
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
 _BYTES = {"fp32": 4, "bf16": 2}
-
-
-@dataclass(frozen=True)
-class Setup:
-    """The sizes of a model and its data."""
-
-    tables: tuple[TableSpec, ...]
-    dense: DenseModel
-    train_rows: int
-    eval_rows: int
-    data_bytes: int
-    _: KW_ONLY
-    library_bytes: int = 0  # that its own libraries add to the runtime
-    assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
-    digest: str | None = None  # of the prepared data
-    by_blocks: bool = False  # rows are read from disk, a block at a time
-    constraints: Mapping[str, Constraint] = field(default_factory=dict)
-
-
-def files_of(folder: Path) -> dict[str, Any]:
-    """The fields of a `Setup` that come from a folder of prepared data."""
-    return {"assets": assets_of(folder), "digest": (folder / "digest").read_text()}
-
-
-def given_settings(settings: OptimizerSettings | TableException) -> dict[str, Any]:
-    """The settings that are not left to their defaults."""
-    return {key: value for key, value in vars(settings).items() if value is not None}
 
 
 def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOptimizer]:

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from shardwright.conf.schema import DenseOptimizer, Schedule
+from shardwright.conf.schema import DenseOptimizer, Schedule, given_settings
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.optim.lamb import Lamb
 from shardwright.sharding.optim.split_master import SplitMaster
-from shardwright.trainer.job import given_settings
 
 _CLASSES: dict[str, Any] = {
     "sgd": torch.optim.SGD,

@@ -7,13 +7,15 @@ from dataclasses import replace
 from shardwright.conf.schema import Config
 from shardwright.documents import read_text
 from shardwright.errors import ShardwrightError
+from shardwright.host import host_memory
 from shardwright.planner.make_plan import adopt_plan, find_plan, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.planner.remedies import fits, smallest_world_size
-from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import Job
-from shardwright.trainer.job import Setup, describe_job
+from shardwright.trainer.job import describe_job
+from shardwright.trainer.tasks.spec import Setup
 
 
 def describe_cluster(config: Config, world_size: int, detected: Cluster | None = None) -> Cluster:

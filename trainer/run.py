@@ -16,12 +16,12 @@ from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import open_setup
 from shardwright.trainer.checkpoint.manager import Checkpoints, Position
 from shardwright.trainer.checkpoint.warm_start import warm_start
-from shardwright.trainer.job import Setup
 from shardwright.trainer.monitoring.reporter import Reporter, Silent
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, peak_rss_bytes
 from shardwright.trainer.tasks.protocol import Scores
+from shardwright.trainer.tasks.spec import Setup
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 

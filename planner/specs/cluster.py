@@ -1,10 +1,6 @@
 """The ranks that a job runs on."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from shardwright.planner.specs.hardware import Hardware
 
@@ -29,29 +25,6 @@ class Cluster:
             per_host = self.hardware.ranks_per_host or world_size
         memory = (min(self.memory),) * world_size
         return Cluster(memory, min(per_host, world_size), self.hardware, self.disk)
-
-
-def host_memory(root: Path = Path("/")) -> int:
-    """Bytes of memory on this host, or the limit of our container where that is lower."""
-    limits = [psutil.virtual_memory().total]
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers == "":
-            mount, name = root / "sys/fs/cgroup", "memory.max"
-        elif "memory" in controllers.split(","):
-            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
-        else:
-            continue
-        folder = Path(group.lstrip("/"))
-        for limit in (mount / level / name for level in (folder, *folder.parents)):
-            if limit.exists() and (text := limit.read_text().strip()).isdigit():
-                limits.append(int(text))
-    return min(limits)
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shardwright"
 
 
 def mailbox_bytes(world_size: int) -> int:

@@ -11,10 +11,11 @@ from torch import nn
 
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
+from shardwright.host import host_memory
 from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.make_plan import make_plan
 from shardwright.planner.plan import Plan
-from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import (
     COMPILER_BYTES,
@@ -28,6 +29,7 @@ from shardwright.planner.specs.job import (
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.discovery import FoundTable, by_table, discover
+from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.units import parse_size
 
 Optimizers = TableOptimizer | Mapping[str, TableOptimizer]
@@ -62,7 +64,7 @@ def plan(
         raise ShardwrightError(f"batch_size must be 1 or more, not {batch_size}")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     disk = parse_size(disk_per_rank) if disk_per_rank else 0
-    _, tables = discover(model)
+    _, tables = discover(model, integrated_forms())
     job = describe_job(model, tables, optimizer, sharding, world_size, batch_size)
     wishes = {
         name: validated(Constraint, dict(wish), f"the constraint on '{name}' is malformed")

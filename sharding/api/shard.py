@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError, listing
+from shardwright.host import cache_home
 from shardwright.planner.make_plan import make_plan
 from shardwright.planner.plan import Plan, TablePlan
-from shardwright.planner.specs.cluster import cache_home
 from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding import meta_init, torch_private
 from shardwright.sharding.api.plan import (
@@ -26,10 +26,12 @@ from shardwright.sharding.api.plan import (
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Ranks, default_device
 from shardwright.sharding.discovery import FoundModule, FoundTable, discover
+from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.lookup.base import Options
 from shardwright.sharding.modules.sharded import Sharded
-from shardwright.sharding.tables.table import Table, allocate_shards
+from shardwright.sharding.tables.allocation import allocate_shards
+from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.dense import share_dense
 from shardwright.sharding.weights.parameter import TableParameter
 
@@ -71,7 +73,7 @@ def shard(
             raise ShardwrightError("give shard() a plan or a sharding, not both")
         if exchange_dtype not in (None, torch.float32, torch.bfloat16):
             raise ShardwrightError(f"exchange_dtype must be bfloat16 or float32: {exchange_dtype}")
-        modules, found = discover(model)
+        modules, found = discover(model, integrated_forms())
         job = describe_job(model, found, optimizer, sharding, ranks.size)
         for dtype in {table.weight.dtype for table in found}:
             fused_kernel(kernel, ranks.device, dtype)

@@ -5,12 +5,29 @@ So a backward pass visits the lookup just when it would have reached the unshard
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from shardwright.sharding import torch_private
+from shardwright.sharding.tables.table import Table
+
+
+class GradientTargets(NamedTuple):
+    """The tables whose gradients a lookup must record, and its autograd edge to their weights."""
+
+    tables: frozenset[Table]
+    edge: Tensor
+
+
+class TableSource(Protocol):
+    """What a lookup needs of its module."""
+
+    tables: list[Table]  # feature i reads tables[i]
+
+    def gradient_targets(self) -> GradientTargets:
+        """For a lookup made now, given the grad mode and which weights are frozen."""
 
 
 def anchor(parameters: Iterable[Tensor]) -> Tensor:

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding import torch_private
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.sharding.kernels import portable
 from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.lookup import locating
-from shardwright.sharding.lookup.autograd_edge import anchor
+from shardwright.sharding.lookup.autograd_edge import TableSource
 from shardwright.sharding.lookup.input_dist import Delivery, Feature, Route, Selection
 from shardwright.sharding.storage.key_index import table_full
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.parameter import TableParameter
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Call:
 
     features: Sequence[Feature]
     deliveries: list[tuple[Route, Delivery]]
-    learning: set[Table]
+    learning: frozenset[Table]
     weights_learn: bool  # on any rank
     anchor: Tensor
     clocks: dict[Table, int]
@@ -59,11 +57,11 @@ class Call:
 
 
 class Lookup:
-    """The routes of one module, whose feature i reads `parameters[i]`."""
+    """The routes of one module, whose feature i reads `source.tables[i]`."""
 
-    def __init__(self, path: str, parameters: Sequence[TableParameter], options: Options) -> None:
-        self.path, self.parameters = path, parameters
-        self.tables = [parameter.table for parameter in parameters]
+    def __init__(self, path: str, source: TableSource, options: Options) -> None:
+        self.path, self._source = path, source
+        self.tables = source.tables
         self.ranks = self.tables[0].ranks
         self.dtype = self.tables[0].exact_dtype
         self._key = zlib.crc32(path.encode())
@@ -74,7 +72,6 @@ class Lookup:
         self._limits = np.array(
             [2**64 - 1 if t.dynamic else t.rows - 1 for t in self.tables], np.uint64
         )
-        self._anchors: dict[frozenset[Table], Tensor] = {}
         self._indirect = list(dict.fromkeys(table for table in self.tables if table.indirect))
         self.routes = []
         for replicated, ranks in ((False, self.ranks), (True, Ranks(device, alone=True))):
@@ -130,12 +127,10 @@ class Lookup:
         failure = None
         features: Sequence[Feature] = ()
         sent: list[list[list[Selection]]] = []
-        learning: set[Table] = set()
         try:
             features = read_input()
             self._check_ids(features)
-            with torch_private.plain_torch_functions():
-                learning = {parameter.table for parameter in self.parameters if parameter.learns()}
+            learning, edge = self._source.gradient_targets()
             sent = [route.select(features) for route in self.routes]
         except ShardwrightError as error:
             failure = str(error)
@@ -156,11 +151,13 @@ class Lookup:
                 bags, ids = [len(features[0].lengths)], [sum(len(s.ids) for s in selections[0])]
             deliveries.append((route, route.deliver(selections, weights, bags, ids)))
         weights_learn = any(header.weights_learn for header in headers)
-        if (tie := self._anchors.get(key := frozenset(learning))) is None:
-            with torch.inference_mode(False):  # it is kept for later calls
-                tie = self._anchors[key] = anchor(p for p in self.parameters if p.table in learning)
         return Call(
-            features, deliveries, learning, weights_learn, tie, {t: t.clock for t in self._indirect}
+            features,
+            deliveries,
+            learning,
+            weights_learn,
+            edge,
+            {t: t.clock for t in self._indirect},
         )
 
     def _check_ids(self, features: Sequence[Feature]) -> None:

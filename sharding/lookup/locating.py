@@ -12,7 +12,7 @@ from shardwright.sharding.tables.init import draw_for_keys
 from shardwright.sharding.tables.table import Shard, Table
 
 
-def locate(bags: Bags, learning: set[Table], *, training: bool) -> Bags:
+def locate(bags: Bags, learning: frozenset[Table], *, training: bool) -> Bags:
     """`bags` with places for ids. A key without a row gets a row of zeros, and a weight of 0."""
     ids, weights = bags.ids.cpu().numpy().copy(), bags.weights
     for shard, lanes in bags.lanes.of_shard.items():

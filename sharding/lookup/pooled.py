@@ -14,11 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from shardwright.sharding.kernels import cpu, portable
 from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
-from shardwright.sharding.lookup.autograd_edge import wanted
+from shardwright.sharding.lookup.autograd_edge import TableSource, wanted
 from shardwright.sharding.lookup.base import Call, Lookup, Options
 from shardwright.sharding.lookup.input_dist import Delivery, Feature, Route
 from shardwright.sharding.lookup.output_dist import Assembly
-from shardwright.sharding.weights.parameter import TableParameter
 
 
 class PooledLookup(Lookup):
@@ -27,11 +26,11 @@ class PooledLookup(Lookup):
     def __init__(
         self,
         path: str,
-        parameters: Sequence[TableParameter],
+        source: TableSource,
         means: Sequence[bool],
         options: Options,
     ) -> None:
-        super().__init__(path, parameters, options)
+        super().__init__(path, source, options)
         self._means = means
         self.edges = [0, *accumulate(table.dim for table in self.tables)]
         self._assemblies = {
@@ -117,7 +116,7 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        call = ctx.call if wanted(ctx) else replace(ctx.call, learning=set())
+        call = ctx.call if wanted(ctx) else replace(ctx.call, learning=frozenset())
         records = ctx.lookup.record(call, gradient)
         weights = [*ctx.lookup.weights_gradients(call, records), None] if call.weights_learn else []
         return None, None, None, *weights

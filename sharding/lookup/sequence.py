@@ -8,19 +8,19 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwright.sharding.kernels.portable import rows_of
+from shardwright.sharding.lookup.autograd_edge import TableSource
 from shardwright.sharding.lookup.base import Call, Lookup, Options
 from shardwright.sharding.lookup.input_dist import Delivery, Feature, Route
 from shardwright.sharding.tables.gradient import coalesce
-from shardwright.sharding.weights.parameter import TableParameter
 
 
 class UnpooledLookup(Lookup):
     """Returns [ids, dim] for each feature. The row `padding`, if any, gets no gradient."""
 
     def __init__(
-        self, path: str, parameters: Sequence[TableParameter], padding: int | None, options: Options
+        self, path: str, source: TableSource, padding: int | None, options: Options
     ) -> None:
-        super().__init__(path, parameters, options)
+        super().__init__(path, source, options)
         self._padding = padding
 
     def __call__(self, read_ids: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, ...]:

@@ -21,6 +21,7 @@ from shardwright.sharding.modules.collection import EmbeddingBagCollection, dyna
 from shardwright.sharding.modules.jagged import Jagged, as_ids
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.module_weights import ModuleWeights
 from shardwright.sharding.weights.parameter import TableParameter
 
 Leaf = nn.Embedding | nn.EmbeddingBag
@@ -109,7 +110,9 @@ class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
     replaces = nn.Embedding
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = UnpooledLookup(path, [parameter_of(self)], self.padding_idx, options)
+        self._lookup = UnpooledLookup(
+            path, ModuleWeights([parameter_of(self)]), self.padding_idx, options
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         (vectors,) = self._lookup(lambda: [as_ids(input).view(-1)])
@@ -120,7 +123,9 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
     replaces = nn.EmbeddingBag
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = PooledLookup(path, [parameter_of(self)], [self.mode == "mean"], options)
+        self._lookup = PooledLookup(
+            path, ModuleWeights([parameter_of(self)]), [self.mode == "mean"], options
+        )
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -175,7 +180,7 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
     def connect(self, path: str, options: Options) -> None:
         parameters = [parameter_of(self.bag(table.name)) for table in self.feature_configs]
         means = [table.pooling == "mean" for table in self.feature_configs]
-        self._lookup = PooledLookup(path, parameters, means, options)
+        self._lookup = PooledLookup(path, ModuleWeights(parameters), means, options)
 
     def draw(self, wanted: set[Table]) -> None:
         seed = self._lookup.ranks.gather_json(self.seed)[0]

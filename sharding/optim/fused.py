@@ -1,41 +1,16 @@
-"""`get_fused_optimizers`: all sharded tables of a model as one `torch.optim.Optimizer`."""
+"""The `torch.optim.Optimizer` that steps sharded tables."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.step import step_tables
-from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.tensor import ShardedTensor
-
-
-def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
-    """One optimizer for all sharded tables anywhere in `model`.
-
-    >>> tables = sw.get_fused_optimizers(model)
-    >>> loss.backward(); tables.step(); tables.zero_grad()
-
-    It has a parameter group for each table that is not frozen, and its `state_dict()` is keyed by
-    the table's path in the model. `step()` is collective. Modules that TorchRec has sharded are
-    collected too.
-    """
-    own = {path: p for path, p in table_parameters(model).items() if p.table.optimizer is not None}
-    if "torchrec" in sys.modules:
-        from shardwright.sharding.integrations.torchrec.optimizer import (
-            JointOptimizer,
-            fused_modules,
-        )
-
-        if theirs := fused_modules(model):
-            return JointOptimizer(own, theirs)
-    return FusedOptimizer(own)
 
 
 class FusedOptimizer(torch.optim.Optimizer):

@@ -1,8 +1,8 @@
 """A table as one rank sees it: the whole plan, and the shards that live here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.hash_index import Integers
 from shardwright.sharding.storage.key_index import Directory
 from shardwright.sharding.tables import split_bf16
-from shardwright.sharding.tables.buffers import Request, Slot, allocate
+from shardwright.sharding.tables.buffers import Slot
 from shardwright.sharding.tables.gradient import ShardGradient
 from shardwright.sharding.tables.init import Distribution, draw_rows
 
@@ -250,32 +250,3 @@ class Table:
         for rows in sorted({place.rows for place in self.shards}):
             for top, block in draw_rows(distribution, seed, rows, self.dim):
                 self.assign(top, block.to(self.dtype))
-
-
-class _Wanted(NamedTuple):
-    table: Table
-    place: ShardPlan
-    name: str
-
-
-def allocate_shards(tables: Sequence[Table], ranks: Ranks, disk: Path) -> None:
-    """Give each table this rank's shards. State is initialised; weights are not."""
-    requests: dict[_Wanted, Request] = {}
-    for table in tables:
-        layout = {"weight": (table.dtype, False), **table.state_layout()}
-        for place in (p for stripe in table.stripes for p in stripe if p.rank == ranks.rank):
-            for name, (dtype, by_row) in layout.items():
-                width = 1 if by_row else place.width
-                requests[_Wanted(table, place, name)] = Request(
-                    name, dtype, table.rows_in_memory(place), width
-                )
-    slots: dict[tuple[Table, ShardPlan], dict[str, Slot]] = {}
-    for wanted, slot in zip(requests, allocate(list(requests.values()), ranks.device), strict=True):
-        slots.setdefault((wanted.table, wanted.place), {})[wanted.name] = slot
-        if wanted.name != "weight" or wanted.table.indirect:
-            # Written out even when zero, so that the memory is ours now and not hours later.
-            slot.matrix.fill_(wanted.table.first_state(wanted.name))
-    for (table, place), own in slots.items():
-        table.shards[place] = Shard(table, place, own)
-        if table.cache_rows is not None:
-            table.shards[place].spill(disk)

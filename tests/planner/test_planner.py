@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 import shardwright as sw
 from benchmarks import planner_oracle, planner_scale
 from shardwright.conf.compose import load_config
+from shardwright.host import host_memory
 from shardwright.planner.constraints import Constraint
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.make_plan import adopt_plan, find_plan
 from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.search.solve import solve
-from shardwright.planner.specs.cluster import Cluster, host_memory
+from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import preset
 from shardwright.planner.specs.job import KINDS as ALL_KINDS
 from shardwright.planner.specs.job import Job, TableSpec, Update

@@ -13,7 +13,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.manifest import DAMAGED
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.saved_runs import run_facts, saved_steps, step_folder
-from shardwright.trainer.job import Setup
+from shardwright.trainer.tasks.spec import Setup
 from shardwright.trainer.trainer import Trainer
 
 if TYPE_CHECKING:  # loaded on first use, since torch.distributed.checkpoint takes a second

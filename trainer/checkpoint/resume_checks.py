@@ -8,7 +8,7 @@ from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.checkpoint.saved_runs import run_facts
 from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.job import Setup
+from shardwright.trainer.tasks.spec import Setup
 
 _FIXED = (
     "seed",

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from shardwright.conf.schema import ClusterConfig
 from shardwright.errors import ShardwrightError
+from shardwright.host import own_cores
 from shardwright.sharding.comm.communicator import Ranks
 from shardwright.trainer.randomness import mix_one
-from shardwright.trainer.runtime.process import own_cores
 
 
 def open_store() -> dist.Store:

@@ -1,19 +1,12 @@
-"""This process's share of the cores, how its memory is allocated, and the most that it has held."""
+"""How this process's memory is allocated, and the most that it has held."""
 
 import ctypes
-import os
 import re
 import resource
 import sys
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def own_cores() -> int:
-    """An equal share among the ranks of this host."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def keep_freed_memory() -> None:

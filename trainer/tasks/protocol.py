@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from shardwright.trainer.randomness import Integers
 
+EXPORT_FORMAT_VERSION = 2  # written into the export of every task
+
 Batch = TypeVar("Batch")
 
 Scores = dict[str, float | str | None]

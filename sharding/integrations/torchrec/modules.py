@@ -15,6 +15,7 @@ from shardwright.sharding.lookup.sequence import UnpooledLookup
 from shardwright.sharding.modules.jagged import read_features
 from shardwright.sharding.modules.sharded import Sharded, Use, parameter_of
 from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.module_weights import ModuleWeights
 from shardwright.sharding.weights.parameter import TableParameter
 
 _REFUSED = ("use_virtual_table", "num_embeddings_post_pruning", "enable_embedding_update")
@@ -71,7 +72,7 @@ class ShardedEmbeddingBagCollection(torchrec.EmbeddingBagCollection, _Collection
 
     def connect(self, path: str, options: Options) -> None:
         means = [leaf.mode == "mean" for c, leaf in _tables(self) for _ in c.feature_names]
-        self._lookup = PooledLookup(path, self._prepare(), means, options)
+        self._lookup = PooledLookup(path, ModuleWeights(self._prepare()), means, options)
 
     def forward(self, features: Any) -> Any:
         batch = maybe_td_to_kjt(features, None)
@@ -84,7 +85,7 @@ class ShardedEmbeddingCollection(torchrec.EmbeddingCollection, _Collection):  # 
     replaces = torchrec.EmbeddingCollection
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = UnpooledLookup(path, self._prepare(), None, options)
+        self._lookup = UnpooledLookup(path, ModuleWeights(self._prepare()), None, options)
 
     def forward(self, features: Any) -> dict[str, Any]:
         batch = maybe_td_to_kjt(features, None)

@@ -26,7 +26,9 @@ def to_torchrec_plan(plan: Plan, model: nn.Module) -> Any:
     A placement that TorchRec cannot run is refused.
     """
     torchrec = load_torchrec()
-    modules, tables = discover(model)
+    from shardwright.sharding.integrations.torchrec.modules import FORMS
+
+    modules, tables = discover(model, FORMS)
     shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in tables}
     placed = zip(tables, plan.for_tables(shapes, plan.world_size), strict=True)
     by_weight = {table.weight: placements for table, placements in placed}

@@ -17,9 +17,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from shardwright.errors import ShardwrightError
-from shardwright.planner.specs.cluster import cache_home
+from shardwright.host import cache_home, own_cores
 from shardwright.trainer.data.prepare.task_queue import REFUSED, Workshop, cannot_write
-from shardwright.trainer.runtime.process import own_cores
 
 _BYTES_A_WORKER = 2**23  # less input is done before another worker has started
 _QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 2, 10

@@ -8,8 +8,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text.masked import MaskedText, open_text
-from shardwright.trainer.job import Setup, files_of
 from shardwright.trainer.tasks.bert import hub
+from shardwright.trainer.tasks.spec import Setup, files_of
 from shardwright.units import MIB
 
 # Hidden size, layers, heads, dropout. Tiny is that of Turc et al. (2019), without its dropout.

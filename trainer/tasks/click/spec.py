@@ -10,7 +10,7 @@ from shardwright.trainer.data.click.rows import ClickData, ClickShape
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.job import Setup, files_of
+from shardwright.trainer.tasks.spec import Setup, files_of
 
 
 @dataclass(frozen=True)

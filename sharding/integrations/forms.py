@@ -1,0 +1,15 @@
+"""The sharded forms of other libraries' modules."""
+
+import sys
+from collections.abc import Sequence
+
+from shardwright.sharding.modules.sharded import Sharded
+
+
+def integrated_forms() -> Sequence[type[Sharded]]:
+    """Those of the libraries that are imported already. A model can hold no others."""
+    if "torchrec" not in sys.modules:
+        return ()
+    from shardwright.sharding.integrations.torchrec.modules import FORMS
+
+    return FORMS

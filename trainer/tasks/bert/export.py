@@ -1,0 +1,40 @@
+"""BERT as a folder that transformers loads."""
+
+import json
+import shutil
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shardwright.conf.schema import (
+    BertModel,
+    Config,
+    TextData,
+)
+from shardwright.trainer.tasks.bert import hub
+from shardwright.trainer.tasks.bert.spec import architecture_of
+from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
+
+
+def export_bert(config: Config, assets: Path, weights: dict[str, Tensor], folder: Path) -> None:
+    hub.require_transformers()
+    from transformers import BertConfig
+
+    assert isinstance(config.model, BertModel) and isinstance(config.data, TextData)
+    special = json.loads((assets / "meta.json").read_text())["special"]
+    sizes = {"vocab_size": len(weights["cls.predictions.bias"]), "pad_token_id": special["pad"]}
+    architecture = architecture_of(config.model, config.data.sequence_length) | sizes
+    BertConfig(**architecture | {"architectures": ["BertForPreTraining"]}).save_pretrained(folder)
+    save_file(
+        weights,
+        folder / "model.safetensors",
+        {"format": "pt", "format_version": str(EXPORT_FORMAT_VERSION)},
+    )
+    shutil.copyfile(assets / "tokenizer.json", folder / "tokenizer.json")
+    tokenizer = json.loads((assets / "tokenizer.json").read_text(encoding="utf-8"))
+    names = {number: token for token, number in dict(tokenizer["model"]["vocab"]).items()}
+    settings = {f"{role}_token": names[number] for role, number in special.items()}
+    settings["do_lower_case"] = (tokenizer["normalizer"] or {}).get("lowercase", False)
+    settings["model_max_length"] = architecture["max_position_embeddings"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))

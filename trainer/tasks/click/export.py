@@ -1,0 +1,113 @@
+"""A click model as files that score rows without Shardwright."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from shardwright.conf.schema import (
+    ClickFiles,
+    ClickModel,
+    Config,
+    SyntheticData,
+    TextData,
+)
+from shardwright.trainer.data.click.encode.values import canonical
+from shardwright.trainer.data.click.encode.writing import read_vocabulary
+from shardwright.trainer.data.click.prepared import MAX_DEVIATIONS, read_encoding
+from shardwright.trainer.data.click.recipe import recipe_for
+from shardwright.trainer.data.click.synthetic import SyntheticClicks
+from shardwright.trainer.tasks.click.task import build_model
+from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
+
+
+class _Scorer(nn.Module):
+    """The tables are inputs, so that the program stays small and they can be mapped from disk."""
+
+    def __init__(self, dlrm: Any, pooling: str) -> None:
+        super().__init__()
+        self.dlrm, self._pooling = dlrm, pooling
+
+    def forward(
+        self, numeric: Tensor, ids: list[Tensor], offsets: list[Tensor], tables: list[Tensor]
+    ) -> Tensor:
+        bags = zip(ids, tables, offsets, strict=True)
+        pooled = torch.cat([F.embedding_bag(*bag, mode=self._pooling) for bag in bags], 1)
+        scores: Tensor = self.dlrm(numeric, pooled).sigmoid()
+        return scores
+
+
+def export_clicks(config: Config, assets: Path, read: Any, copy_table: Any, folder: Path) -> None:
+    model, data = config.model, config.data
+    assert isinstance(model, ClickModel) and not isinstance(data, TextData)
+    description: dict[str, Any] = {
+        "format_version": EXPORT_FORMAT_VERSION,
+        "pooling": model.pooling,
+    }
+    if isinstance(data, SyntheticData):
+        shape = SyntheticClicks(data, config.seed).shape
+    else:
+        shape = read_encoding(assets).shape
+    tables: dict[str, dict[str, Any]] = {}
+    for index, name in enumerate(shape.tables):
+        tables[name] = {"name": name, "weights": f"table_{index}.safetensors"}
+        copy_table(f"model/embeddings.tables.{name}.weight", folder / tables[name]["weights"])
+    if not isinstance(data, SyntheticData):
+        description |= _describe_columns(data, assets, tables, folder)
+        script = resources.files("shardwright.trainer.tasks.click").joinpath("standalone.py")
+        (folder / "predict.py").write_text(script.read_text())
+    description["tables"] = list(tables.values())
+    (folder / "model.json").write_text(json.dumps(description, indent=1) + "\n")
+
+    dlrm = build_model(model, shape, "meta", compiled=False)
+    dlrm.add_module("embeddings", nn.Identity())
+    weights = {name: read(name) for name in dlrm.state_dict()}
+    dlrm.load_state_dict(weights)
+    save_file(weights, folder / "dense.safetensors")
+    count, rows, free = len(shape.features), torch.export.Dim("rows"), torch.export.Dim.DYNAMIC
+    example = (
+        torch.zeros(3, shape.numeric),
+        [torch.zeros(5, dtype=torch.int64) for _ in range(count)],
+        [torch.arange(3) for _ in range(count)],
+        [torch.zeros(7, model.dim) for _ in range(count)],
+    )
+    shapes = ({0: rows}, [{0: free}] * count, [{0: rows}] * count, [{0: free}] * count)
+    program = torch.export.export(
+        _Scorer(dlrm.eval(), model.pooling), example, dynamic_shapes=shapes
+    )
+    program.example_inputs = None  # they would be saved as a pickle
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of this install
+    torch.export.save(program, folder / "model.pt2")
+
+
+def _describe_columns(
+    data: ClickFiles, assets: Path, tables: dict[str, dict[str, Any]], folder: Path
+) -> dict[str, Any]:
+    """How columns become the model's inputs. Each table's entry is told how ids become its rows."""
+    encoding = read_encoding(assets)
+    recipe = recipe_for(data, encoding.roles_under(data))
+    for index, table in enumerate(recipe.tables):
+        entry = tables[table.name]
+        entry["ids"] = table.ids
+        if table.ids == "buckets":
+            entry["edges"] = encoding.edges[table.name]
+        elif table.ids == "vocabulary":
+            entry["vocabulary"] = f"vocabulary_{index}.json"
+            words = canonical(read_vocabulary(assets, index)).to_pylist()
+            (folder / entry["vocabulary"]).write_text(json.dumps([None, *words]))
+    features = [
+        vars(feature) | {"table": table.name}
+        for table in recipe.tables
+        for feature in recipe.features
+        if feature.table == table
+    ]
+    scaling = {key: getattr(encoding, key) for key in ("mean", "deviation", "flagged")}
+    numeric = {"columns": recipe.numeric, "clip": MAX_DEVIATIONS, **scaling}
+    return {"numeric": numeric, "features": features}

@@ -1,0 +1,35 @@
+"""The sizes of a task's model and data. They are known without torch, so the dry run has them."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardwright.planner.constraints import Constraint
+from shardwright.planner.specs.job import (
+    DenseModel,
+    TableSpec,
+)
+from shardwright.trainer.data.files import assets_of
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The sizes of a model and its data."""
+
+    tables: tuple[TableSpec, ...]
+    dense: DenseModel
+    train_rows: int
+    eval_rows: int
+    data_bytes: int
+    _: KW_ONLY
+    library_bytes: int = 0  # that its own libraries add to the runtime
+    assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
+    digest: str | None = None  # of the prepared data
+    by_blocks: bool = False  # rows are read from disk, a block at a time
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
+
+
+def files_of(folder: Path) -> dict[str, Any]:
+    """The fields of a `Setup` that come from a folder of prepared data."""
+    return {"assets": assets_of(folder), "digest": (folder / "digest").read_text()}
