@@ -8,6 +8,21 @@ class ShardwrightError(ValueError):
     """Bad input. The message names the cause, the value, and what to change."""
 
 
+class DamagedCheckpointError(ShardwrightError):
+    """A checkpoint's file is missing, cut short or changed. An older checkpoint may be whole."""
+
+
+def error_to_json(error: ShardwrightError) -> dict[str, str]:
+    """The error's type and message, to be sent to another process."""
+    return {"type": type(error).__name__, "message": str(error)}
+
+
+def error_from_json(fields: dict[str, str]) -> ShardwrightError:
+    """The error that `error_to_json` described. Every type that can travel is in this module."""
+    types = {kind.__name__: kind for kind in ShardwrightError.__subclasses__()}
+    return types.get(fields["type"], ShardwrightError)(fields["message"])
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.futures import Future
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.checkpoint.manifest import DamageError
+from shardwright.sharding.checkpoint.manifest import damaged
 from shardwright.sharding.checkpoint.pieces import Pieces
 from shardwright.sharding.comm.shared_memory import as_bytes
 
@@ -177,11 +177,11 @@ class _Reader(_Alone, dcp.StorageReader):
 def _fill(values: Tensor, folder: Path, key: str, chunk: Chunk) -> Tensor:
     path, raw = folder / Path(chunk["file"]).name, _raw(values)
     if not path.is_file():
-        raise DamageError(path, "is missing")
+        raise damaged(path, "is missing")
     with path.open("rb") as file:
         file.seek(chunk["at"])
         if file.readinto(raw) != len(raw):
-            raise DamageError(path, "is cut short")
+            raise damaged(path, "is cut short")
     if xxhash.xxh3_64_hexdigest(raw) != chunk["digest"]:
-        raise DamageError(path, f"has changed in '{key}'")
+        raise damaged(path, f"has changed in '{key}'")
     return values

@@ -7,18 +7,14 @@ from typing import Any
 
 import xxhash
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedCheckpointError, ShardwrightError
 
 FORMAT_VERSION = 1
 NAME = "checkpoint.json"
-DAMAGED = (
-    "the checkpoint is damaged"  # how the message starts, which is all that reaches other ranks
-)
 
 
-class DamageError(ShardwrightError):
-    def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(f"{DAMAGED}: {path} {problem}")
+def damaged(path: Path, problem: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"the checkpoint is damaged: {path} {problem}")
 
 
 def file_digest(path: Path) -> str:
@@ -43,12 +39,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         text = (folder / NAME).read_bytes()
     except FileNotFoundError:
-        raise DamageError(folder / NAME, "is missing") from None
+        raise damaged(folder / NAME, "is missing") from None
     except OSError as error:
         raise ShardwrightError(f"cannot read {folder / NAME}: {error.strerror}") from None
     first, _, rest = text.partition(b"\n")
     if first != _first_line(rest):
-        raise DamageError(folder / NAME, "does not match its digest")
+        raise damaged(folder / NAME, "does not match its digest")
     manifest: dict[str, Any] = json.loads(text)
     if manifest["format_version"] != FORMAT_VERSION:
         raise ShardwrightError(
@@ -62,7 +58,7 @@ def check_assets(folder: Path, manifest: dict[str, Any]) -> None:
     for name, digest in manifest["assets"].items():
         path = folder / "assets" / Path(name).name
         if not path.is_file() or file_digest(path) != digest:
-            raise DamageError(path, "is missing or changed")
+            raise damaged(path, "is missing or changed")
 
 
 def _first_line(rest: bytes) -> bytes:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, error_from_json, error_to_json
 from shardwright.sharding import torch_private
 from shardwright.sharding.comm import shared_memory
 from shardwright.sharding.comm.shared_memory import spans
@@ -147,14 +147,14 @@ class Ranks:
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """If the body, which holds no collective, raises our error on one rank, raise it on all."""
-        message = None
+        failure = None
         try:
             yield
         except ShardwrightError as error:
-            message = str(error)
-        for reported in self.gather_json(message):
+            failure = error_to_json(error)
+        for reported in self.gather_json(failure):
             if reported is not None:
-                raise ShardwrightError(reported)
+                raise error_from_json(reported)
 
 
 def _swap(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.sharding.comm.communicator import Ranks
 
 
@@ -51,3 +52,14 @@ def send_one_way_then_meet(rank, size):
 
 def test_a_long_message_does_not_wait_for_its_receiver_to_ask(pool):
     assert pool.run(2, send_one_way_then_meet) == [600_000, 0]
+
+
+def fail_on_last_rank(rank, size):
+    with pytest.raises(ShardwrightError) as caught, Ranks(torch.device("cpu")).failing_together():
+        if rank == size - 1:
+            raise DamagedCheckpointError("cut short")
+    return type(caught.value), str(caught.value)
+
+
+def test_an_error_keeps_its_type_on_other_ranks(pool):
+    assert pool.run(2, fail_on_last_rank) == [(DamagedCheckpointError, "cut short")] * 2

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError
-from shardwright.sharding.checkpoint.manifest import DAMAGED
+from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.saved_runs import run_facts, saved_steps, step_folder
 from shardwright.trainer.tasks.spec import Setup
@@ -54,9 +53,7 @@ class Checkpoints:
             path = step_folder(self._run, step)
             try:
                 position = self._load(path)
-            except ShardwrightError as error:
-                if not str(error).startswith(DAMAGED):
-                    raise
+            except DamagedCheckpointError as error:
                 damaged[path] = error
                 continue
             for bad, damage in damaged.items() if self._ranks.rank == 0 else ():

@@ -16,7 +16,7 @@ from typing import IO
 from rich.console import Console
 from rich.progress import Progress
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, error_from_json
 from shardwright.host import cache_home, own_cores
 from shardwright.trainer.data.prepare.task_queue import REFUSED, Workshop, cannot_write
 
@@ -96,7 +96,7 @@ def _check(status: int, said: IO[bytes]) -> None:
     said.seek(0)
     text = said.read().decode(errors="replace")
     if status == REFUSED:
-        raise ShardwrightError(json.loads(text.splitlines()[-1]))
+        raise error_from_json(json.loads(text.splitlines()[-1]))
     if status < 0:
         raise ShardwrightError(
             "preparing the data was killed, perhaps for lack of memory. The same command resumes."

@@ -18,7 +18,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, error_to_json
 from shardwright.trainer.runtime.process import keep_freed_memory
 
 REFUSED = 3  # the exit status of a worker that met bad input
@@ -120,7 +120,7 @@ def serve(build: Callable[[Any, list[Path], Workshop], None]) -> None:
     try:
         run(build, order, Path(sys.argv[1]))
     except ShardwrightError as error:
-        print("\n" + json.dumps(str(error)), flush=True)
+        print("\n" + json.dumps(error_to_json(error)), flush=True)
         os._exit(REFUSED)
 
 
