@@ -12,22 +12,22 @@ from transformers import BertConfig, BertForPreTraining
 
 from benchmarks.peer_log import PeerLog
 from shardwright.conf.compose import load_config
-from shardwright.trainer.data.sampler import Order, part
-from shardwright.trainer.tasks.bert.spec import bert_setup
+from shardwright.trainer.data.sampler import Sampler, part
+from shardwright.trainer.tasks.bert.spec import bert_spec
 
 
 def main() -> None:
     config = load_config(sys.argv[1:])
     dist.init_process_group("gloo")
-    setup = bert_setup(config)
-    model = DistributedDataParallel(BertForPreTraining(BertConfig(**setup.architecture)))
+    spec = bert_spec(config)
+    model = DistributedDataParallel(BertForPreTraining(BertConfig(**spec.architecture)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    order = Order(setup.train_rows, config.train.batch_size, config.seed, shuffle=True)
+    order = Sampler(spec.train_rows, config.train.batch_size, config.seed, shuffle=True)
     batches = []
     for step in range(config.train.max_steps):
         rows = part(order.batch(step)[1], dist.get_rank(), dist.get_world_size())
         tokens, segments, lengths, masked, targets, unrelated = map(
-            torch.from_numpy, setup.data.take(rows, 0)
+            torch.from_numpy, spec.data.take(rows, 0)
         )
         labels = torch.full_like(tokens, -100)
         labels.view(-1)[masked] = targets

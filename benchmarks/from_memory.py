@@ -4,11 +4,11 @@ import sys
 
 from shardwright.conf.schema import Config
 from shardwright.launch.on_ranks import run_on_ranks
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.run import Run
 
 
-def train(config: Config, ranks: Ranks) -> int:
+def train(config: Config, ranks: Communicator) -> int:
     run = Run(config, ranks)
     trainer = run._trainer
     held = {step: trainer.batches(step) for step in range(1, config.train.max_steps + 2)}

@@ -13,14 +13,14 @@ from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionM
 
 from benchmarks import harness
 from shardwright.planner.specs.job import Dynamic
-from shardwright.sharding.storage.key_index import Directory
+from shardwright.sharding.storage.key_index import KeyIndex
 
 CAPACITY, BATCH = 2**18, 4096
 
 
 def ours():
-    directory = Directory("keys", CAPACITY, Dynamic())
-    return lambda keys: directory.admit(keys, 0, 0).rows
+    key_index = KeyIndex("keys", CAPACITY, Dynamic())
+    return lambda keys: key_index.admit(keys, 0, 0).rows
 
 
 def torchrec():

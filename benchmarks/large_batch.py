@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import harness
 from shardwright.conf.compose import load_config
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer, total_steps
 
 COLUMNS = [
@@ -39,9 +39,9 @@ RATES = {
 def auc(path: Path, overrides: list[str]) -> float:
     """In one process, which gives what any number of ranks would."""
     config = load_config([*COLUMNS, f"data.path={path}", *overrides])
-    trainer, _ = build_trainer(config, Ranks(torch.device("cpu")))
+    trainer, _ = build_trainer(config, Communicator(torch.device("cpu")))
     try:
-        for step in range(total_steps(config, trainer.order)):
+        for step in range(total_steps(config, trainer.sampler)):
             trainer.step(step + 1)
         return trainer.evaluate()["auc"]
     except ValueError:  # diverged

@@ -11,7 +11,7 @@ from shardwright.planner.make_plan import find_plan
 from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster
 
@@ -20,7 +20,7 @@ CRITEO = ("criteo_kaggle", "mlperf_dlrm_v1", "mlperf_dlrm_dcnv2")
 
 def workload(path: Path, ranks: int, *overrides: str) -> tuple[Job, Cluster]:
     config = load_config([f"planner.tables={path}", "cluster.ranks_per_host=8", *overrides])
-    return describe_job(config, open_setup(config), ranks), describe_cluster(config, ranks)
+    return describe_job(config, load_task_spec(config), ranks), describe_cluster(config, ranks)
 
 
 def tightest(path: Path, ranks: int) -> tuple[float, float]:

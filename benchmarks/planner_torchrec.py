@@ -20,7 +20,7 @@ from shardwright.conf.compose import load_config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.search.problem import Item, Option, Problem
 from shardwright.planner.search.solve import solve
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.planning import describe_cluster, plan_for
 
 CRITEO = ("criteo_kaggle", "mlperf_dlrm_v1", "mlperf_dlrm_dcnv2")
@@ -77,7 +77,7 @@ def our_seconds(path: Path, ranks: int) -> float:
     """Of our whole planner, with its own options and costs."""
     config = load_config([f"planner.tables={path}", "cluster.hardware=v100_32gb"])
     started = time.perf_counter()
-    plan_for(config, open_setup(config), describe_cluster(config, ranks))
+    plan_for(config, load_task_spec(config), describe_cluster(config, ranks))
     return time.perf_counter() - started
 
 

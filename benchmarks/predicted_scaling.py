@@ -4,7 +4,7 @@ import sys
 
 from benchmarks import harness
 from shardwright.conf.compose import load_config
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.planning import describe_cluster, plan_for
 
 CLUSTER = [
@@ -22,8 +22,8 @@ def main() -> None:
         for sharding in ("table_wise", "column_wise", "auto"):
             keys = [f"+experiment={preset}", f"planner.sharding={sharding}", *CLUSTER]
             config = load_config([*keys, *sys.argv[1:]])
-            setup = open_setup(config)
-            plans = (plan_for(config, setup, describe_cluster(config, size)) for size in SIZES)
+            spec = load_task_spec(config)
+            plans = (plan_for(config, spec, describe_cluster(config, size)) for size in SIZES)
             rates = (float(f"{512 * plan.world_size / plan.step_seconds:.3g}") for plan in plans)
             harness.print_row(f"`{preset}`, {sharding}", *(f"{rate:,.0f}" for rate in rates))
 

@@ -16,7 +16,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from benchmarks.peer_log import PeerLog
 from shardwright.conf.compose import load_config
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
-from shardwright.trainer.data.sampler import Order, part
+from shardwright.trainer.data.sampler import Sampler, part
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def main() -> None:
     dense = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
     optimizer = torch.optim.Adagrad(dense, lr=config.optim.dense.lr)
 
-    order = Order(data.shape.train_rows, config.train.batch_size, config.seed, shuffle=True)
+    order = Sampler(data.shape.train_rows, config.train.batch_size, config.seed, shuffle=True)
     batches, started = [], time.perf_counter()
     for step in range(config.train.max_steps):
         labels, numeric, ids, lengths = map(

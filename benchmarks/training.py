@@ -46,7 +46,7 @@ def best_matmul_rate(precision: str) -> float:
     if precision == "bf16":  # the routes in fp32 stay, for a CPU on which they are faster
         narrow = inputs.bfloat16()
         routes["ours in bf16"] = torch.autocast("cpu", torch.bfloat16)(routes["ours"])
-        if torch_private.cpu_multiplies(torch.bfloat16):
+        if torch_private.cpu_has_fast_matmul(torch.bfloat16):
             routes["oneDNN in bf16"] = lambda: torch.nn.functional.linear(narrow, narrow)
     times: dict[str, list[float]] = {name: [] for name in routes}
     for _ in range(20):

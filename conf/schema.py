@@ -47,7 +47,7 @@ class FileData:
 
 
 @dataclass(frozen=True)
-class ColumnException:
+class ColumnOverride:
     """What is not given comes from the `data` key of the same name."""
 
     ids: IdKind | None = None
@@ -72,7 +72,7 @@ class ClickFiles(FileData):
     max_table_rows: Rows | None
     eviction: Eviction | None
     transform: Transform
-    per_column: dict[str, ColumnException]
+    per_column: dict[str, ColumnOverride]
     skip_malformed: bool
 
 
@@ -182,7 +182,7 @@ class TablesOptimizer(OptimizerSettings):
 
 
 @dataclass(frozen=True)
-class TableException:
+class TableOverride:
     """What is not given comes from `optim.tables`. Under another `name`, only the rate does."""
 
     name: TableRule | None = None
@@ -206,7 +206,7 @@ class Schedule:
 class Optim:
     dense: DenseOptimizer
     tables: TablesOptimizer
-    per_table: dict[str, TableException]
+    per_table: dict[str, TableOverride]
     schedule: Schedule
 
 
@@ -282,6 +282,6 @@ class Config:
             )
 
 
-def given_settings(settings: OptimizerSettings | TableException) -> dict[str, Any]:
+def given_settings(settings: OptimizerSettings | TableOverride) -> dict[str, Any]:
     """The settings that are not left to their defaults."""
     return {key: value for key, value in vars(settings).items() if value is not None}

@@ -11,14 +11,14 @@ from shardwright.launch.on_ranks import run_on_ranks
 from shardwright.planner.specs.hardware import presets
 
 if TYPE_CHECKING:
-    from shardwright.sharding.comm.communicator import Ranks
+    from shardwright.sharding.comm.communicator import Communicator
 
 
 def main(argv: Sequence[str]) -> int:
     return run_on_ranks("calibrate", __doc__, argv, "shardwright.launch.calibrate:write_file")
 
 
-def write_file(config: Config, ranks: "Ranks") -> int:
+def write_file(config: Config, comm: "Communicator") -> int:
     from shardwright.trainer.calibration import calibrate
 
     path = Path(config.cluster.hardware or "hardware.json").expanduser()
@@ -26,8 +26,8 @@ def write_file(config: Config, ranks: "Ranks") -> int:
         raise ShardwrightError(
             f"cluster.hardware must name the file to write, not the preset {path}"
         )
-    measured = calibrate(ranks, config.kernel).to_json()
-    if ranks.rank == 0:
+    measured = calibrate(comm, config.kernel).to_json()
+    if comm.rank == 0:
         print(measured, end="")
         try:
             path.write_text(measured)

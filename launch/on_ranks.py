@@ -65,7 +65,7 @@ def _end(status: int, launched: bool) -> int:
 def _ranks_to_start(config: Config) -> int:
     if isinstance(config.cluster.world_size, int):
         return config.cluster.world_size
-    from shardwright.trainer.catalogue import open_setup
+    from shardwright.trainer.catalogue import load_task_spec
     from shardwright.trainer.planning import world_size_of
 
-    return world_size_of(config, lambda: open_setup(config, quiet=True))
+    return world_size_of(config, lambda: load_task_spec(config, quiet=True))

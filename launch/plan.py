@@ -12,22 +12,22 @@ from shardwright.planner.io.page import plan_page
 from shardwright.planner.io.terminal import compare, describe
 from shardwright.planner.make_plan import find_plan
 from shardwright.planner.plan import Plan
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
-from shardwright.trainer.tasks.spec import Setup
+from shardwright.trainer.tasks.spec import TaskSpec
 
 
 def main(argv: Sequence[str]) -> int:
     config = read_config("plan", __doc__, argv)
     if config is None:
         return 0
-    setup = open_setup(config)
+    spec = load_task_spec(config)
     if isinstance(config.cluster.world_size, tuple):
-        _sweep(config, setup, config.cluster.world_size)
+        _sweep(config, spec, config.cluster.world_size)
         return 0
-    cluster = describe_cluster(config, world_size_of(config, lambda: setup))
-    plan, source = plan_for(config, setup, cluster), cluster.hardware.source
+    cluster = describe_cluster(config, world_size_of(config, lambda: spec))
+    plan, source = plan_for(config, spec, cluster), cluster.hardware.source
     if config.output == "text":
         Console(highlight=False).print(describe(plan, source))
     else:
@@ -36,12 +36,12 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _sweep(config: Config, setup: Setup, sizes: tuple[int, ...]) -> None:
+def _sweep(config: Config, spec: TaskSpec, sizes: tuple[int, ...]) -> None:
     if config.output == "html" or config.planner.plan:
         raise ShardwrightError("output=html and planner.plan take one world size, not several")
     plans: dict[int, tuple[int, Plan | None]] = {}
     for size in sizes:
-        job = describe_job(config, setup, size)
+        job = describe_job(config, spec, size)
         plans[size] = job.batch_size, find_plan(job, describe_cluster(config, size))
     if config.output == "text":
         Console(highlight=False).print(compare(plans))

@@ -8,7 +8,7 @@ from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.errors import ShardwrightError
 from shardwright.launch.arguments import read_config
 from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click import summary
 
 
@@ -19,11 +19,11 @@ def main(argv: Sequence[str]) -> int:
     return prepare(config) if config else 0
 
 
-def prepare(config: Config, ranks: object = None) -> int:
+def prepare(config: Config, comm: object = None) -> int:
     """Ranks share the work through the cache, and need no collective."""
     if not isinstance(config.data, FileData) or config.planner.tables:
         raise ShardwrightError("there are no files to prepare: give data=table and data.path")
-    folder = open_setup(config, quiet=True).assets[0].parent
+    folder = load_task_spec(config, quiet=True).assets[0].parent
     if isinstance(config.data, ClickFiles):
         summary.show(folder, in_full=True)
     if os.environ.get("RANK", "0") == "0":

@@ -80,7 +80,7 @@ def units(
 def _contradiction(table: TableSpec, world_size: int) -> str | None:
     if not table.kinds or table.ranks == ():
         return "is allowed no sharding or no rank"
-    if table.indirect and (obstacle := table.obstacle_to_indirection()):
+    if table.remapped and (obstacle := table.obstacle_to_remapping()):
         return f"cannot be {'dynamic' if table.dynamic else 'on disk'}: {obstacle}"
     for rank in table.ranks or ():
         if not 0 <= rank < world_size:

@@ -34,7 +34,7 @@ class Layouts:
         self._column_unit = _TORCHREC_WIDTH if job.uniform_shards else 1
         self._split_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
         self._units = [
-            ([replace(t, kinds=t.open_kinds) if t.indirect else t for t in tables], ranks)
+            ([replace(t, kinds=t.open_kinds) if t.remapped else t for t in tables], ranks)
             for tables, ranks in constraints.units(job.tables, cluster.world_size)
         ]
         known: dict[tuple[object, ...], tuple[list[Layout], Item]] = {}  # many tables are alike
@@ -81,7 +81,7 @@ class Layouts:
             (most[field] - least[field]) / (table.rows - 2) for field in range(1, 5)
         )
         spare = own_spare = _ROUNDING_BYTES
-        if table.indirect:  # caches come in whole rows, and the room for keys grows as a root
+        if table.remapped:  # caches come in whole rows, and the room for keys grows as a root
             rows = 2 + (7 * math.isqrt(table.rows) + 24 if table.dynamic else 0)
             own_spare += rows * (sum(memory.row_bytes(table, table.dim)) + 4 * memory.SLOT_BYTES)
         piece = least._replace(size=least.size + own_spare, common_size=least.common_size + spare)

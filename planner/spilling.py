@@ -39,7 +39,7 @@ def _at_price(job: Job, log_price: float) -> Job:
 
 
 def _cached(job: Job, table: TableSpec, price: float) -> TableSpec:
-    if table.cache_rows is not None or table.obstacle_to_indirection():
+    if table.cache_rows is not None or table.obstacle_to_remapping():
         return table
     size = sum(row_bytes(table, table.dim))
     chance = price * (size + SLOT_BYTES) / max(table.pooling, 1e-9)

@@ -52,7 +52,7 @@ def initialise(
     def visit(module: nn.Module) -> None:
         if isinstance(module, Sharded):
             if module not in collected:
-                module.draw(undrawn)
+                module.init_weights(undrawn)
         elif module in wanted and (reset := _reset_of(module)):
             # A table that is tied to this module keeps the values of its own module.
             tied = {name: t for name, t in _own(module) if isinstance(t, TableParameter)}

@@ -41,7 +41,7 @@ def foreach(name: str) -> Callable[..., Any]:
     return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
 
 
-def cpu_multiplies(dtype: torch.dtype) -> bool:
+def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
     """Whether this CPU has fast matrix products in bf16 or fp16."""
     if not torch.backends.mkldnn.is_available():
         return False

@@ -36,12 +36,11 @@ __all__ = [
     "JaggedBatch",
     "Lamb",
     "Plan",
-    "SplitMaster",
-    "clip_grad_norm_",
-    "to_torchrec_plan",
     "ShardwrightError",
+    "SplitMaster",
     "TableConfig",
     "TableOptimizer",
+    "clip_grad_norm_",
     "dense_parameters",
     "full_state_dict",
     "get_fused_optimizers",
@@ -49,6 +48,7 @@ __all__ = [
     "plan",
     "save_checkpoint",
     "shard",
+    "to_torchrec_plan",
 ]
 
 _HOMES = {

@@ -9,7 +9,7 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 
 
-def scramble_(bits: Bits) -> Bits:
+def splitmix_(bits: Bits) -> Bits:
     """SplitMix64's finaliser, in place. No two values give the same result."""
     for shift, factor in ROUNDS:
         bits ^= bits >> np.uint64(shift)
@@ -18,5 +18,5 @@ def scramble_(bits: Bits) -> Bits:
     return bits
 
 
-def scrambled(keys: NDArray[np.integer]) -> Bits:
-    return scramble_(keys.astype(np.uint64))
+def splitmix(keys: NDArray[np.integer]) -> Bits:
+    return splitmix_(keys.astype(np.uint64))

@@ -12,61 +12,63 @@ from shardwright.sharding import torch_private
 from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.plan import detect_cluster
 from shardwright.sharding.api.shard import shard
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import discover
 from shardwright.sharding.integrations.torchrec import load_torchrec
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.weights.dense import dense_parameters
 from shardwright.trainer import optim
-from shardwright.trainer.catalogue import open_setup
-from shardwright.trainer.data.sampler import Order
+from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.data.sampler import Sampler
 from shardwright.trainer.job import table_optimizers
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.runtime import devices
-from shardwright.trainer.runtime.dense_sync import Averaging
+from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES
-from shardwright.trainer.tasks.bert.spec import BertSetup
-from shardwright.trainer.tasks.click.spec import ClickSetup
+from shardwright.trainer.tasks.bert.spec import BertSpec
+from shardwright.trainer.tasks.click.spec import ClickSpec
 from shardwright.trainer.tasks.click.task import ClickTask
 from shardwright.trainer.tasks.protocol import Task
-from shardwright.trainer.tasks.spec import Setup
+from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
 
 
-def build_trainer(config: Config, ranks: Ranks, setup: Setup | None = None) -> tuple[Trainer, Plan]:
+def build_trainer(
+    config: Config, comm: Communicator, spec: TaskSpec | None = None
+) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
-    setup = setup or open_setup(config)
-    task = _task(setup, ranks)
-    plan = plan_for(config, setup, describe_cluster(config, ranks.size, detect_cluster(ranks)))
+    spec = spec or load_task_spec(config)
+    task = _task(spec, comm)
+    plan = plan_for(config, spec, describe_cluster(config, comm.size, detect_cluster(comm)))
 
-    devices.seed(ranks, config.seed)
+    devices.seed(comm, config.seed)
     model = task.build_model()
-    _convert(model, config.train, ranks.device)
-    tables = _shard(model, config, plan, ranks)
+    _convert(model, config.train, comm.device)
+    tables = _shard(model, config, plan, comm)
     task.initialise(model)
     taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
     dense = [p for p in dense_parameters(model) if id(p) not in taken]
-    averaging, groups = Averaging(model, dense, ranks), task.parameter_groups(dense)
+    dense_sync, groups = DenseGradSync(model, dense, comm), task.parameter_groups(dense)
     optimizer = CombinedOptimizer([*tables, optim.dense_optimizer(config.optim.dense, groups)])
     train = config.train
-    order = Order(setup.train_rows, train.batch_size, config.seed, train.shuffle, setup.by_blocks)
-    scheduler = optim.Scheduler(optimizer, config.optim.schedule, total_steps(config, order))
-    scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.train.precision == "fp16")
-    parts = task, model, averaging, optimizer, scheduler, scaler, order, setup.eval_rows, ranks
+    sampler = Sampler(spec.train_rows, train.batch_size, config.seed, train.shuffle, spec.by_blocks)
+    scheduler = optim.Scheduler(optimizer, config.optim.schedule, total_steps(config, sampler))
+    scaler = torch.amp.GradScaler(comm.device.type, enabled=config.train.precision == "fp16")
+    parts = task, model, dense_sync, optimizer, scheduler, scaler, sampler, spec.eval_rows, comm
     return Trainer(train, *parts, any(table.cache_rows for table in plan.tables)), plan
 
 
-def _task(setup: Setup, ranks: Ranks) -> Task[Any]:
-    if isinstance(setup, BertSetup):
+def _task(spec: TaskSpec, comm: Communicator) -> Task[Any]:
+    if isinstance(spec, BertSpec):
         from shardwright.trainer.tasks.bert.task import BertTask  # it needs the extra
 
-        return BertTask(setup, ranks)
-    assert isinstance(setup, ClickSetup)
-    return ClickTask(setup, ranks)
+        return BertTask(spec, comm)
+    assert isinstance(spec, ClickSpec)
+    return ClickTask(spec, comm)
 
 
-def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[Optimizer]:
+def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> list[Optimizer]:
     """Shard the tables under the chosen runtime, and return their optimizers."""
     rules = table_optimizers(config, [table.name for table in plan.tables])
     if config.runtime == "native":
@@ -84,14 +86,14 @@ def _shard(model: nn.Module, config: Config, plan: Plan, ranks: Ranks) -> list[O
     from shardwright.sharding.integrations.torchrec.runtime import TorchRecBags
 
     assert isinstance(model.embeddings, EmbeddingBagCollection)
-    bags = TorchRecBags(model.embeddings, plan, rules[plan.tables[0].name], ranks)
+    bags = TorchRecBags(model.embeddings, plan, rules[plan.tables[0].name], comm)
     model.add_module("embeddings", bags)
     torch_private.hide_from_ddp(model, (name for name, _ in bags.named_parameters("embeddings")))
     return [get_fused_optimizers(model), *bags.replicated_optimizers()]
 
 
-def total_steps(config: Config, order: Order) -> int:
-    return config.train.max_steps or config.train.epochs * order.steps_per_epoch
+def total_steps(config: Config, sampler: Sampler) -> int:
+    return config.train.max_steps or config.train.epochs * sampler.steps_per_epoch
 
 
 def _convert(model: nn.Module, config: Train, device: torch.device) -> None:

@@ -15,7 +15,7 @@ from shardwright.planner.specs.job import (
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.trainer import torchrec_limits
-from shardwright.trainer.tasks.spec import Setup
+from shardwright.trainer.tasks.spec import TaskSpec
 
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
 _BYTES = {"fp32": 4, "bf16": 2}
@@ -32,9 +32,9 @@ def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOpt
     return optimizers
 
 
-def _library_bytes(config: Config, setup: Setup) -> int:
-    if setup.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
-        return setup.library_bytes + COMPILER_BYTES
+def _library_bytes(config: Config, spec: TaskSpec) -> int:
+    if spec.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
+        return spec.library_bytes + COMPILER_BYTES
     return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
 
 
@@ -48,9 +48,9 @@ def _activation_share(config: Config) -> float:
     return 1.25 if emulated else 0.7
 
 
-def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
+def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     train, kinds = config.train, allowed_kinds(config.planner.sharding)
-    optimizers = table_optimizers(config, [table.name for table in setup.tables])
+    optimizers = table_optimizers(config, [table.name for table in spec.tables])
     tables = tuple(
         replace(
             table,
@@ -58,7 +58,7 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
             weight_bytes=_BYTES[train.table_precision],
             kinds=kinds,
         )
-        for table in setup.tables
+        for table in spec.tables
     )
     on_cpu = config.cluster.device == "cpu"
     fused = on_cpu and config.kernel != "portable" and train.table_precision == "fp32"
@@ -66,19 +66,19 @@ def describe_job(config: Config, setup: Setup, world_size: int) -> Job:
     gradient = _BYTES[train.dense_precision]
     per_rank = config.planner.batch_per_rank
     job = Job(
-        constrained(constrained(tables, setup.constraints), config.planner.constraints),
+        constrained(constrained(tables, spec.constraints), config.planner.constraints),
         per_rank * world_size
         if per_rank
-        else min(train.batch_size, setup.train_rows or setup.eval_rows),
+        else min(train.batch_size, spec.train_rows or spec.eval_rows),
         train.accumulation_steps,
         dense=replace(
-            setup.dense,
-            activation_bytes=setup.dense.activation_bytes * _activation_share(config),
+            spec.dense,
+            activation_bytes=spec.dense.activation_bytes * _activation_share(config),
             bytes_per_parameter=4 * (1 + states) + gradient,
             bucket_bytes=gradient,
         ),
-        data_bytes=setup.data_bytes if on_cpu else 0,
-        library_bytes=_library_bytes(config, setup),
+        data_bytes=spec.data_bytes if on_cpu else 0,
+        library_bytes=_library_bytes(config, spec),
         fused_kernels=fused,
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES[train.exchange_precision],

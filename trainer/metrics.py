@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 
 EXACT_ROWS = 2**20
 
@@ -32,17 +32,15 @@ class Auc:
         if self._unmerged > _MERGE_ROWS:
             self._merge()
 
-    def over(self, ranks: Ranks) -> float | None:
+    def over(self, comm: Communicator) -> float | None:
         """Ties count half. None if only one class is present. Collective."""
         self._merge()
         levels, weights = self._levels.pop(), self._weights.pop()
-        for source, (count,) in enumerate(ranks.exchange_numbers([[len(levels)]] * ranks.size)):
-            own = source == ranks.rank
-            self._levels.append(
-                ranks.broadcast_(levels if own else levels.new_empty(count), source)
-            )
+        for source, (count,) in enumerate(comm.all_to_all_ints([[len(levels)]] * comm.size)):
+            own = source == comm.rank
+            self._levels.append(comm.broadcast_(levels if own else levels.new_empty(count), source))
             self._weights.append(
-                ranks.broadcast_(weights if own else weights.new_empty(count, 2), source)
+                comm.broadcast_(weights if own else weights.new_empty(count, 2), source)
             )
             self._merge()
         negatives, positives = self._weights[0].unbind(1)

@@ -15,7 +15,7 @@ from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import Job
 from shardwright.trainer.job import describe_job
-from shardwright.trainer.tasks.spec import Setup
+from shardwright.trainer.tasks.spec import TaskSpec
 
 
 def describe_cluster(config: Config, world_size: int, detected: Cluster | None = None) -> Cluster:
@@ -38,7 +38,7 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
     )
 
 
-def world_size_of(config: Config, get_setup: Callable[[], Setup]) -> int:
+def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
     """For a job that torchrun has not started. `auto` is the smallest that fits."""
     wanted = config.cluster.world_size
     if isinstance(wanted, int):
@@ -47,14 +47,14 @@ def world_size_of(config: Config, get_setup: Callable[[], Setup]) -> int:
         return saved.world_size
     if wanted is None:
         return len(config.cluster.memory_per_rank or [0])
-    setup = get_setup()
+    spec = get_spec()
     found = smallest_world_size(
-        lambda size: (describe_job(config, setup, size), describe_cluster(config, size)),
+        lambda size: (describe_job(config, spec, size), describe_cluster(config, size)),
         (lambda *both: find_plan(*both) is not None) if config.cluster.disk_per_rank else fits,
     )
     if found is None:
         try:
-            plan_for(config, setup, describe_cluster(config, 1))
+            plan_for(config, spec, describe_cluster(config, 1))
         except ShardwrightError as error:
             raise ShardwrightError(
                 f"cluster.world_size=auto finds no size that fits. As it is, {error}"
@@ -72,14 +72,14 @@ def saved_plan(config: Config) -> Plan | None:
         raise ShardwrightError(f"planner.plan: {config.planner.plan}: {error}") from None
 
 
-def plan_for(config: Config, setup: Setup, cluster: Cluster) -> Plan:
-    job = describe_job(config, setup, cluster.world_size)
+def plan_for(config: Config, spec: TaskSpec, cluster: Cluster) -> Plan:
+    job = describe_job(config, spec, cluster.world_size)
     if saved := saved_plan(config):
         return adopt_plan(job, cluster, saved)
-    return make_plan(job, cluster, lambda: _lighter_jobs(config, setup, cluster.world_size))
+    return make_plan(job, cluster, lambda: _lighter_jobs(config, spec, cluster.world_size))
 
 
-def _lighter_jobs(config: Config, setup: Setup, world_size: int) -> dict[str, Job]:
+def _lighter_jobs(config: Config, spec: TaskSpec, world_size: int) -> dict[str, Job]:
     """Changes that need less memory, as overrides."""
     train, optim, planner = config.train, config.optim, config.planner
     changes = {"planner.sharding=auto": replace(config, planner=replace(planner, sharding="auto"))}
@@ -100,5 +100,5 @@ def _lighter_jobs(config: Config, setup: Setup, world_size: int) -> dict[str, Jo
     for overrides, changed in changes.items():
         with contextlib.suppress(ShardwrightError):  # it clashes with another setting
             if changed != config:
-                jobs[overrides] = describe_job(changed, setup, world_size)
+                jobs[overrides] = describe_job(changed, spec, world_size)
     return jobs

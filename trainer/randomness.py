@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.splitmix import GOLDEN, ROUNDS, Bits, scramble_
+from shardwright.splitmix import GOLDEN, ROUNDS, Bits, splitmix_
 
 Integers = NDArray[np.int64]
 
@@ -15,7 +15,7 @@ def mix(values: NDArray[np.integer], *keys: int) -> Bits:
     bits = values.astype(np.uint64)
     bits *= GOLDEN
     bits += np.uint64(_salt(keys))
-    return scramble_(bits)
+    return splitmix_(bits)
 
 
 def mix_one(*keys: int) -> int:

@@ -10,18 +10,18 @@ import psutil
 
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
-from shardwright.trainer.catalogue import open_setup
-from shardwright.trainer.checkpoint.manager import Checkpoints, Position
+from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.warm_start import warm_start
 from shardwright.trainer.monitoring.reporter import Reporter, Silent
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, peak_rss_bytes
 from shardwright.trainer.tasks.protocol import Scores
-from shardwright.trainer.tasks.spec import Setup
+from shardwright.trainer.tasks.spec import TaskSpec
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 
@@ -29,37 +29,37 @@ _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 class Run:
     """Every method is collective."""
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, comm: Communicator) -> None:
         if config.planner.batch_per_rank:
             raise ShardwrightError(
                 "planner.batch_per_rank is for the dry run: set train.batch_size"
             )
         config = torchrec_limits.without_checkpoints(config)
-        self._config, self._ranks, self._signal = config, ranks, 0
-        setup = open_setup(config)
-        if config.train.target is not None and not setup.eval_rows:
+        self._config, self._comm, self._signal = config, comm, 0
+        spec = load_task_spec(config)
+        if config.train.target is not None and not spec.eval_rows:
             raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
-        folder = RunFolder(config.run_dir) if ranks.rank == 0 else None  # before memory is taken
+        folder = RunFolder(config.run_dir) if comm.rank == 0 else None  # before memory is taken
         try:
-            self._prepare(setup, folder)
+            self._prepare(spec, folder)
         except BaseException:
             if folder:
                 folder.unlock()
             raise
 
-    def _prepare(self, setup: Setup, folder: RunFolder | None) -> None:
-        config, ranks = self._config, self._ranks
-        self._trainer, self._plan = build_trainer(config, ranks, setup)
-        path = Path(ranks.gather_json(folder and str(folder.path))[0])
-        self._steps = total_steps(config, self._trainer.order)
-        self._checkpoints = Checkpoints(config, path, self._trainer, setup)
+    def _prepare(self, spec: TaskSpec, folder: RunFolder | None) -> None:
+        config, comm = self._config, self._comm
+        self._trainer, self._plan = build_trainer(config, comm, spec)
+        path = Path(comm.all_gather_json(folder and str(folder.path))[0])
+        self._steps = total_steps(config, self._trainer.sampler)
+        self._checkpoints = Checkpoints(config, path, self._trainer, spec)
         resumed = self._checkpoints.resume()
         if resumed is None:
-            warm_start(config.checkpoint, self._trainer.model, ranks)
-        self._at = resumed or Position()
-        self._trace = path / f"trace_{ranks.rank}.json"
-        self._usage = Usage(self._trainer.model, ranks)
-        facts = self._plan, setup.train_rows, self._steps, resumed.step if resumed else None
+            warm_start(config.checkpoint, self._trainer.model, comm)
+        self._at = resumed or TrainState()
+        self._trace = path / f"trace_{comm.rank}.json"
+        self._usage = Usage(self._trainer.model, comm)
+        facts = self._plan, spec.train_rows, self._steps, resumed.step if resumed else None
         self._reporter = Reporter(config, folder, *facts) if folder else Silent()
 
     def train(self) -> int:
@@ -77,7 +77,7 @@ class Run:
             while not (self._done or stopped_by):
                 self._trace_if_due(at.step - first)
                 scores = self._step(began)
-                stopped_by, writing = self._news()
+                stopped_by, writing = self._poll_signals()
                 due = self._done or stopped_by or at.step % settings.every_steps == 0
                 with self._trainer.phases("checkpoint"):
                     if due or at.best_step == at.step:
@@ -142,14 +142,14 @@ class Run:
     def _note_signal(self, number: int, frame: object) -> None:
         self._signal = number
 
-    def _news(self) -> tuple[int, bool]:
+    def _poll_signals(self) -> tuple[int, bool]:
         """The signal that any rank has had, and whether any is still writing a checkpoint."""
         own = [
             self._signal == signal.SIGTERM,
             self._signal == signal.SIGINT,
             self._checkpoints.busy,
         ]
-        everyones = self._ranks.exchange_numbers([own] * self._ranks.size)
+        everyones = self._comm.all_to_all_ints([own] * self._comm.size)
         ended, interrupted, writing = map(any, zip(*everyones, strict=True))
         return signal.SIGTERM if ended else signal.SIGINT if interrupted else 0, bool(writing)
 
@@ -157,7 +157,7 @@ class Run:
         if self._config.watch.port is None:
             return []
         memory = psutil.Process().memory_info().rss
-        return self._ranks.gather_json(
+        return self._comm.all_gather_json(
             {"rss_bytes": memory, "phase_seconds": self._trainer.phases.seconds}
         )
 
@@ -168,7 +168,7 @@ class Run:
         summary = {
             "steps": at.step,
             "samples_per_second": at.samples / at.train_seconds,
-            "peak_rss_bytes": self._ranks.gather_json(peak_rss_bytes()),
+            "peak_rss_bytes": self._comm.all_gather_json(peak_rss_bytes()),
             "estimated_peak_bytes": [rank.peak_bytes for rank in self._plan.ranks],
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
             "best_step": at.best_step,
@@ -185,5 +185,5 @@ class Run:
         return summary
 
 
-def train(config: Config, ranks: Ranks) -> int:
-    return Run(config, ranks).train()
+def train(config: Config, comm: Communicator) -> int:
+    return Run(config, comm).train()

@@ -15,13 +15,13 @@ from torch import nn
 from shardwright.conf.schema import Train
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.api.clip import clip_grad_norm_
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim.combined import CombinedOptimizer
-from shardwright.trainer.data.sampler import Order, part
-from shardwright.trainer.monitoring.phase_timer import Phases
+from shardwright.trainer.data.sampler import Sampler, part
+from shardwright.trainer.monitoring.phase_timer import PhaseTimer
 from shardwright.trainer.optim import Scheduler
 from shardwright.trainer.runtime import devices
-from shardwright.trainer.runtime.dense_sync import Averaging
+from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES, computing_in
 from shardwright.trainer.tasks.protocol import Scores, Task
 
@@ -35,45 +35,45 @@ class Trainer:
     config: Train
     task: Task[Any]
     model: nn.Module
-    averaging: Averaging
+    dense_sync: DenseGradSync
     optimizer: CombinedOptimizer
     scheduler: Scheduler
     scaler: torch.amp.GradScaler
-    order: Order
+    sampler: Sampler
     eval_rows: int
-    ranks: Ranks
+    comm: Communicator
     prefetches: bool = False  # some tables lie on disk
     _built: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
-    phases: Phases = field(default_factory=Phases)
+    phases: PhaseTimer = field(default_factory=PhaseTimer)
 
     def step(self, step: int) -> tuple[float, int]:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
-        ranks, own_loss = self.ranks, 0.0
+        comm, own_loss = self.comm, 0.0
         with self.phases("data"):
             batches, samples = self.batches(step)
             counts = self.task.counts(batches, samples)
         # Dropout differs by rank, and a step draws the same whatever came before it.
-        devices.seed(ranks, self.order.seed, step, ranks.rank)
+        devices.seed(comm, self.sampler.seed, step, comm.rank)
         for index, batch in enumerate(batches, 1):
-            with self.averaging.during(last=index == len(batches)):
+            with self.dense_sync.during(last=index == len(batches)):
                 with (
                     self.phases("forward"),
-                    computing_in(DTYPES[self.config.precision], ranks.device),
+                    computing_in(DTYPES[self.config.precision], comm.device),
                 ):
-                    sums = self.task.loss_sums(self.averaging.model, batch)
+                    sums = self.task.loss_sums(self.dense_sync.model, batch)
                 if self.prefetches:
                     with self.phases("data"):
                         following = batches[index:] or self.batches(step + 1)[0]
                         self.task.prefetch(self.model, following[0])
                 # Gradients are averaged over ranks, and the loss is the sum of the ranks' shares.
-                terms = (each * (ranks.size / n) for each, n in zip(sums, counts, strict=True))
+                terms = (each * (comm.size / n) for each, n in zip(sums, counts, strict=True))
                 share = functools.reduce(torch.add, terms)
                 with self.phases("backward"):
                     self.scaler.scale(share).backward()
             own_loss += share.item()
         with self.phases("reduction"):
-            self.averaging.finish()
-            loss = ranks.sum_number(own_loss) / ranks.size
+            self.dense_sync.finish()
+            loss = comm.all_reduce_float(own_loss) / comm.size
         check_finite(loss, f"at step {step}")
         with self.phases("optimizer"):
             self._update()
@@ -85,11 +85,11 @@ class Trainer:
         Small batches are built for several steps at once, since most of their cost is fixed.
         """
         if step not in self._built:
-            ranks, passes, self._built = self.ranks, self.config.accumulation_steps, {}
-            steps = range(step, step + max(1, _ROWS_AT_ONCE * ranks.size // self.order.batch_size))
-            drawn = [self.order.batch(each - 1) for each in steps]
+            comm, passes, self._built = self.comm, self.config.accumulation_steps, {}
+            steps = range(step, step + max(1, _ROWS_AT_ONCE * comm.size // self.sampler.batch_size))
+            drawn = [self.sampler.batch(each - 1) for each in steps]
             parts = [
-                (part(part(rows, ranks.rank, ranks.size), index, passes), epoch)
+                (part(part(rows, comm.rank, comm.size), index, passes), epoch)
                 for epoch, rows in drawn
                 for index in range(passes)
             ]
@@ -114,14 +114,14 @@ class Trainer:
     @contextmanager
     def scoring(self) -> Iterator[Iterator[Any]]:
         """This rank's batches of the evaluation rows, with the model set up to score them."""
-        first, stop = self.order.rows, self.order.rows + self.eval_rows
+        first, stop = self.sampler.rows, self.sampler.rows + self.eval_rows
         size = math.ceil(
             min(self.config.batch_size, first or stop) / self.config.accumulation_steps
         )
         spans = (np.arange(start, min(start + size, stop)) for start in range(first, stop, size))
         self.model.eval()
-        with torch.no_grad(), computing_in(DTYPES[self.config.precision], self.ranks.device):
-            yield (self.task.batch(part(s, self.ranks.rank, self.ranks.size), 0) for s in spans)
+        with torch.no_grad(), computing_in(DTYPES[self.config.precision], self.comm.device):
+            yield (self.task.batch(part(s, self.comm.rank, self.comm.size), 0) for s in spans)
         self.model.train()
 
     def evaluate(self) -> Scores:

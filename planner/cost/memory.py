@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
-from shardwright.planner.specs.cluster import Cluster, mailbox_bytes
+from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.job import Job, TableSpec
 
 ITEMS = (
@@ -79,7 +79,7 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
     if table.cache_rows is not None:
         rows, cached = 0, min(rows, cached_rows(table.cache_rows, table.rows, shard.rows))
         buffers += 3 * (shard.touched / passes + cached / 64) * (weights + state)  # on their way
-    buffers += 48 * ids * table.indirect
+    buffers += 48 * ids * table.remapped
     return ShardMemory(
         rows * weights,
         rows * state,
@@ -121,7 +121,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     ids = sum(t.pooling + t.features for t in job.tables) * job.accumulation_steps
     mailboxes = 0
     if cluster.hardware.device == "cpu" and cluster.ranks_per_host >= world_size:
-        mailboxes = 4 * (world_size - 1) * mailbox_bytes(world_size)
+        mailboxes = 4 * (world_size - 1) * shared_memory_slot_bytes(world_size)
     # Blocks too small to be mapped leave holes in the heap, logits most, since their size varies.
     # Once the outputs are half the size that is mapped, the wider layers' blocks are mapped.
     blocks = [

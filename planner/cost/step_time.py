@@ -36,7 +36,7 @@ class CostModel:
         seconds = shard.ids * (speed.id_seconds + 2 * vector) + 2 * shard.vectors * vector
         seconds += 6 * shard.projected * shard.rows * shard.width / speed.flops
         calls = _CALLS_A_LANE * shard.table.features * passes
-        if shard.table.indirect:
+        if shard.table.remapped:
             seconds += shard.ids * (
                 2 * speed.id_seconds + (1 - hit_rate(shard.table)) * _DISK_ROW_SECONDS
             )

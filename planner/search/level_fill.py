@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from shardwright.planner.search.option_matrix import Menu
+from shardwright.planner.search.option_matrix import OptionMatrix
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 
@@ -15,20 +15,24 @@ from shardwright.planner.search.problem import Choice, Problem
 _PIECE_WEIGHTS = (1.0, 0.3, 0.01)
 
 
-def levelled(problem: Problem, menu: Menu, seconds: float, levels: int) -> list[Packing]:
+def level_fill(
+    problem: Problem, matrix: OptionMatrix, seconds: float, levels: int
+) -> list[Packing]:
     """Tries `levels` levels below `seconds` for each weight, then as many around the best."""
     found = []
     # What finds no room is borne by all ranks, so the items for which that is cheap come last.
-    least = menu.total.min(1)
-    spread = np.where(menu.seconds == 0, menu.total, np.inf).min(1)
+    least = matrix.total.min(1)
+    spread = np.where(matrix.seconds == 0, matrix.total, np.inf).min(1)
     cheap = spread < np.sort(spread)[len(spread) // 2] / 2
     orders = (
         np.lexsort((-spread, -np.log(least + 1e-300).round(2))),
         np.lexsort((-np.where(cheap, spread, least), cheap)),
     )
     for weight, order in product(_PIECE_WEIGHTS, {tuple(order.tolist()): None for order in orders}):
-        shared = menu.ranks * menu.common
-        cost = np.where(np.isfinite(menu.total), shared + weight * (menu.total - shared), np.inf)
+        shared = matrix.ranks * matrix.common
+        cost = np.where(
+            np.isfinite(matrix.total), shared + weight * (matrix.total - shared), np.inf
+        )
         preferences = [
             row.argsort(kind="stable")[: np.isfinite(row).sum()].tolist() for row in cost
         ]

@@ -9,7 +9,7 @@ _GAIN = 1e-4  # a smaller share of the slowest rank's time is not worth a move
 _PIECES_A_TRADE = 12
 
 
-def trade(packing: Packing, moves: int, *, deadline: float | None = None) -> None:
+def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) -> None:
     """Move or swap pieces off the slowest rank while that helps.
 
     With a `deadline`, off the fullest rank instead, and no rank's time may pass the deadline.
@@ -89,7 +89,7 @@ def relayout(packing: Packing, trials: int) -> bool:
     for index, _ in order:
         if trials <= 0:
             break
-        strain, limit = _strain(packing.load + packing.common_seconds), packing.seconds
+        strain, limit = _p_norm_load(packing.load + packing.common_seconds), packing.seconds
         best = former = packing.remove(index)
         load, free = packing.load + packing.common_seconds, packing.free
         least, most, tightest = float(load.min()), float(load.max()), float(free.min())
@@ -101,14 +101,14 @@ def relayout(packing: Packing, trials: int) -> bool:
             if ranks is not None and option.common_size <= tightest:
                 after = load + option.common_seconds
                 after[list(ranks)] += option.seconds
-                if after.max() <= limit and (new := _strain(after)) < strain * (1 - _GAIN):
+                if after.max() <= limit and (new := _p_norm_load(after)) < strain * (1 - _GAIN):
                     best, strain = Choice(number, ranks), new
         packing.add(index, best)
         improved |= best is not former
     return improved
 
 
-def _strain(load: np.ndarray) -> float:
+def _p_norm_load(load: np.ndarray) -> float:
     """Near the largest load, but lower when fewer ranks come close to it."""
     top = float(load.max())
     return top * float(((load / top) ** 8).sum()) ** (1 / 8) if top > 0 else 0.0

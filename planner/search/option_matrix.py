@@ -9,7 +9,7 @@ from shardwright.planner.search.problem import Option, Problem
 _CEILINGS = 96
 
 
-class Menu:
+class OptionMatrix:
     """Arrays are [items, options]. An option that is absent or can never fit costs infinity."""
 
     def __init__(self, problem: Problem) -> None:

@@ -6,10 +6,10 @@ Its effort is counted in moves and never in seconds, so every run gives the same
 from typing import NamedTuple
 
 from shardwright.planner.search.exact import BranchAndBound
-from shardwright.planner.search.greedy import construct, recipes
-from shardwright.planner.search.level_fill import levelled
-from shardwright.planner.search.local_search import relayout, trade
-from shardwright.planner.search.option_matrix import Menu
+from shardwright.planner.search.greedy import construct, strategies
+from shardwright.planner.search.level_fill import level_fill
+from shardwright.planner.search.local_search import relayout, swap_search
+from shardwright.planner.search.option_matrix import OptionMatrix
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 
@@ -32,22 +32,22 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
         return None
     if not problem.items:
         return Solution([], problem.base_seconds, problem.base_seconds)
-    menu = Menu(problem)
+    matrix = OptionMatrix(problem)
     least = (
         min(size, item.divisible.units * item.divisible.unit_size) if item.divisible else size
-        for item, size in zip(problem.items, menu.total_size.min(1), strict=True)
+        for item, size in zip(problem.items, matrix.total_size.min(1), strict=True)
     )
     if sum(least) > sum(problem.room):
         return None
-    bound = 0.0 if any_will_do else menu.lower_bound()
-    found = _first_solutions(problem, menu, bound, any_will_do)
+    bound = 0.0 if any_will_do else matrix.lower_bound()
+    found = _first_solutions(problem, matrix, bound, any_will_do)
     if (
         found
         and not any_will_do
         and found[0].seconds > bound * _CLOSE_ENOUGH
         and (levels := min(12, _LEVEL_PLACEMENTS // len(problem.items))) > 3
     ):
-        found += levelled(problem, menu, found[0].seconds, levels)
+        found += level_fill(problem, matrix, found[0].seconds, levels)
     for packing in () if any_will_do else found:
         _polish(packing, bound)
     best = min(found, key=lambda packing: packing.seconds, default=None)
@@ -58,33 +58,33 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
         return None
     if not any_will_do:
         slack = _SLACK_FOR_MEMORY * (best.seconds + problem.base_seconds)
-        trade(best, 2 * best.ranks, deadline=best.seconds + slack)
+        swap_search(best, 2 * best.ranks, deadline=best.seconds + slack)
     choices = [choice for choice in best.choices if choice is not None]
     base = problem.base_seconds
     return Solution(choices, base + best.seconds, base + min(bound, best.seconds))
 
 
 def _first_solutions(
-    problem: Problem, menu: Menu, bound: float, any_will_do: bool
+    problem: Problem, matrix: OptionMatrix, bound: float, any_will_do: bool
 ) -> list[Packing]:
     """The few best of the greedy solutions."""
     few_items = len(problem.items) <= 200
     found: list[Packing] = []
     tried, crowded = set(), False
-    for recipe in recipes(problem, menu, 12 if few_items else 4):
+    for strategy in strategies(problem, matrix, 12 if few_items else 4):
         best = found[0].seconds if found else None
         if best is not None and (
             any_will_do or best <= bound * (_CLOSE_ENOUGH if few_items else 1.02)
         ):
             break
-        key = (recipe.chosen.tobytes(), recipe.memory_weight, recipe.cold_last)
+        key = (strategy.chosen.tobytes(), strategy.memory_weight, strategy.cold_last)
         needless = best is not None and (
-            recipe.estimate >= best or (recipe.for_memory and not crowded)
+            strategy.estimate >= best or (strategy.for_memory and not crowded)
         )
         if key in tried or needless:
             continue
         tried.add(key)
-        packing = construct(problem, menu, recipe)
+        packing = construct(problem, matrix, strategy)
         crowded |= packing is None or bool((packing.free < 0.1 * packing.room).any())
         if packing is not None:
             found = sorted([*found, packing], key=lambda packing: packing.seconds)
@@ -94,7 +94,7 @@ def _first_solutions(
 
 def _polish(packing: Packing, bound: float) -> None:
     for _ in range(4):
-        trade(packing, 2 * packing.ranks + 8)
+        swap_search(packing, 2 * packing.ranks + 8)
         if packing.seconds <= bound * _CLOSE_ENOUGH or not relayout(packing, 300):
             break
 

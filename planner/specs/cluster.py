@@ -27,6 +27,6 @@ class Cluster:
         return Cluster(memory, min(per_host, world_size), self.hardware, self.disk)
 
 
-def mailbox_bytes(world_size: int) -> int:
+def shared_memory_slot_bytes(world_size: int) -> int:
     """Of one slot in shared memory. A rank of a one-host job maps four for each other rank."""
     return max(2**16, 2**21 // world_size // 4096 * 4096)

@@ -94,15 +94,15 @@ class TableSpec:
     cache_rows: int | None = None  # it lies on disk, with this many rows in memory
 
     @property
-    def indirect(self) -> bool:
+    def remapped(self) -> bool:
         """Whether a row's place in memory has to be looked up."""
         return self.dynamic is not None or self.cache_rows is not None
 
     @property
     def open_kinds(self) -> tuple[Kind, ...]:
-        return tuple(kind for kind in self.kinds if kind in WHOLE_ROWS or not self.indirect)
+        return tuple(kind for kind in self.kinds if kind in WHOLE_ROWS or not self.remapped)
 
-    def obstacle_to_indirection(self) -> str | None:
+    def obstacle_to_remapping(self) -> str | None:
         """Why it can be neither dynamic nor on disk."""
         if not set(self.kinds) & set(WHOLE_ROWS):
             return f"it must then be table_wise or row_wise, not {' or '.join(self.kinds)}"

@@ -27,7 +27,7 @@ from shardwright.planner.specs.job import (
     allowed_kinds,
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import FoundTable, by_table, discover
 from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.units import parse_size
@@ -65,7 +65,7 @@ def plan(
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     disk = parse_size(disk_per_rank) if disk_per_rank else 0
     _, tables = discover(model, integrated_forms())
-    job = describe_job(model, tables, optimizer, sharding, world_size, batch_size)
+    job = job_for_model(model, tables, optimizer, sharding, world_size, batch_size)
     wishes = {
         name: validated(Constraint, dict(wish), f"the constraint on '{name}' is malformed")
         for name, wish in (constraints or {}).items()
@@ -83,7 +83,7 @@ def table_optimizers(optimizer: Optimizers, tables: list[FoundTable]) -> dict[st
     return {table.name: chosen[table.name] for table in tables if table.weight.requires_grad}
 
 
-def describe_job(
+def job_for_model(
     model: nn.Module,
     tables: list[FoundTable],
     optimizer: Optimizers,
@@ -114,14 +114,14 @@ def describe_job(
     return Job(specs, samples, dense=DenseModel(dense), library_bytes=COMPILER_BYTES)
 
 
-def detect_cluster(ranks: Ranks) -> Cluster:
+def detect_cluster(comm: Communicator) -> Cluster:
     """The running ranks, each with its device's memory or its share of its host's. Collective."""
-    if ranks.device.type == "cpu":
+    if comm.device.type == "cpu":
         total = host_memory()
     else:
-        _, total = torch.accelerator.get_memory_info(ranks.device)
-    reports = ranks.gather_json([socket.gethostname(), str(ranks.device), total])
+        _, total = torch.accelerator.get_memory_info(comm.device)
+    reports = comm.all_gather_json([socket.gethostname(), str(comm.device), total])
     homes = [(host, device) for host, device, _ in reports]
     sharing, hosts = Counter(homes), [host for host, _, _ in reports]
     memory = tuple(size // sharing[home] for home, (_, _, size) in zip(homes, reports, strict=True))
-    return Cluster(memory, hosts.count(hosts[0]), load_hardware(None, ranks.device.type))
+    return Cluster(memory, hosts.count(hosts[0]), load_hardware(None, comm.device.type))

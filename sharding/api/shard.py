@@ -19,12 +19,12 @@ from shardwright.sharding import meta_init, torch_private
 from shardwright.sharding.api.plan import (
     Optimizers,
     Shardings,
-    describe_job,
     detect_cluster,
+    job_for_model,
     table_optimizers,
 )
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.comm.communicator import Ranks, default_device
+from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.discovery import FoundModule, FoundTable, discover
 from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.sharding.kernels.choice import fused_kernel
@@ -65,8 +65,8 @@ def shard(
         disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
     """
     present = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    ranks = Ranks(next(present, None) or default_device())
-    with ranks.failing_together():
+    comm = Communicator(next(present, None) or default_device())
+    with comm.raising_on_all_ranks():
         if plan is not None and not isinstance(plan, Plan):
             raise ShardwrightError(f"plan must be a Plan, as from Plan.from_json, not {plan!r:.80}")
         if plan is not None and sharding != "auto":
@@ -74,24 +74,24 @@ def shard(
         if exchange_dtype not in (None, torch.float32, torch.bfloat16):
             raise ShardwrightError(f"exchange_dtype must be bfloat16 or float32: {exchange_dtype}")
         modules, found = discover(model, integrated_forms())
-        job = describe_job(model, found, optimizer, sharding, ranks.size)
+        job = job_for_model(model, found, optimizer, sharding, comm.size)
         for dtype in {table.weight.dtype for table in found}:
-            fused_kernel(kernel, ranks.device, dtype)
-        to_reset = meta_init.materialise(model, [table.weight for table in found], ranks.device)
-    _check_same(ranks, "model or table optimizer", repr(job))
-    placements = _placements(plan or make_plan(job, detect_cluster(ranks)), found, ranks.size)
-    _check_same(ranks, "plan", repr(placements))
+            fused_kernel(kernel, comm.device, dtype)
+        to_reset = meta_init.materialise(model, [table.weight for table in found], comm.device)
+    _check_same(comm, "model or table optimizer", repr(job))
+    placements = _placements(plan or make_plan(job, detect_cluster(comm)), found, comm.size)
+    _check_same(comm, "plan", repr(placements))
     for spec, placement in zip(job.tables, placements, strict=True):
-        _check_indirection(spec, placement)
+        _check_remapping(spec, placement)
 
     optimizers = table_optimizers(optimizer, found)
     tables = [
-        Table(placement, table.weight.dtype, optimizers.get(table.name), ranks, table.dynamic)
+        Table(placement, table.weight.dtype, optimizers.get(table.name), comm, table.dynamic)
         for table, placement in zip(found, placements, strict=True)
     ]
-    with ranks.failing_together():
-        allocate_shards(tables, ranks, Path(disk_dir or cache_home()).expanduser())
-    on_meta = ranks.gather_json([table.weight.is_meta for table in found])[0]
+    with comm.raising_on_all_ranks():
+        allocate_shards(tables, comm, Path(disk_dir or cache_home()).expanduser())
+    on_meta = comm.all_gather_json([table.weight.is_meta for table in found])[0]
     undrawn = {table for table, empty in zip(tables, on_meta, strict=True) if empty}
     for source, table in zip(found, tables, strict=True):
         if table not in undrawn:
@@ -100,13 +100,13 @@ def shard(
     for module in modules:
         _convert(module).connect(module.path, Options(kernel, exchange_dtype))
     collected = {module.module for module in modules if module.inner}
-    meta_init.initialise(model, ranks.gather_json(to_reset)[0], undrawn, collected)
-    share_dense(model, ranks)
+    meta_init.initialise(model, comm.all_gather_json(to_reset)[0], undrawn, collected)
+    share_dense(model, comm)
     return model
 
 
-def _check_same(ranks: Ranks, what: str, description: str) -> None:
-    digests = ranks.gather_json(hashlib.sha256(description.encode()).hexdigest())
+def _check_same(comm: Communicator, what: str, description: str) -> None:
+    digests = comm.all_gather_json(hashlib.sha256(description.encode()).hexdigest())
     if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
         raise ShardwrightError(f"the {what} on rank {listing(others)} differs from that on rank 0")
 
@@ -116,22 +116,22 @@ def _placements(plan: Plan, found: list[FoundTable], world_size: int) -> list[Ta
     return plan.for_tables(shapes, world_size)
 
 
-def _check_indirection(spec: TableSpec, placement: TablePlan) -> None:
+def _check_remapping(spec: TableSpec, placement: TablePlan) -> None:
     narrow = any(shard.height and shard.width < spec.dim for shard in placement.shards)
     kind = "column_wise" if narrow else placement.sharding
     spec = replace(spec, kinds=(kind,), cache_rows=placement.cache_rows)
-    if spec.indirect and (obstacle := spec.obstacle_to_indirection()):
+    if spec.remapped and (obstacle := spec.obstacle_to_remapping()):
         raise ShardwrightError(f"table '{spec.name}' cannot be dynamic or on disk: {obstacle}")
 
 
 def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
-    ranks = table.ranks
+    comm = table.comm
     for rows in row_blocks(table.rows, table.dim):
-        if ranks.rank == 0:
-            block = weight[rows].to(ranks.device).contiguous()
+        if comm.rank == 0:
+            block = weight[rows].to(comm.device).contiguous()
         else:
-            block = torch.empty(weight[rows].shape, dtype=weight.dtype, device=ranks.device)
-        table.assign(rows.start, ranks.broadcast_(block))
+            block = torch.empty(weight[rows].shape, dtype=weight.dtype, device=comm.device)
+        table.assign(rows.start, comm.broadcast_(block))
 
 
 def _install(model: nn.Module, replacements: dict[int, TableParameter]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 
 
-def take_apart(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+def flatten_state(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     """The JSON for `state`. Its tensors go into `tensors`, under their paths."""
     if isinstance(state, Tensor):
         if tensors.setdefault(path, state) is not state:
@@ -18,14 +18,16 @@ def take_apart(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     if isinstance(state, Mapping):
         pairs = [
             [
-                take_apart(key, tensors, path),
-                take_apart(value, tensors, f"{path}/{key}".lstrip("/")),
+                flatten_state(key, tensors, path),
+                flatten_state(value, tensors, f"{path}/{key}".lstrip("/")),
             ]
             for key, value in state.items()
         ]
         return {"counter" if isinstance(state, Counter) else "dict": pairs}
     if isinstance(state, list | tuple):
-        items = [take_apart(value, tensors, f"{path}/{index}") for index, value in enumerate(state)]
+        items = [
+            flatten_state(value, tensors, f"{path}/{index}") for index, value in enumerate(state)
+        ]
         return {"tuple": items} if isinstance(state, tuple) else items
     if state is None or isinstance(state, bool | int | float | str):
         return state
@@ -35,15 +37,15 @@ def take_apart(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     )
 
 
-def put_together(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+def unflatten_state(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(outline, list):
-        return [put_together(item, tensors) for item in outline]
+        return [unflatten_state(item, tensors) for item in outline]
     if not isinstance(outline, dict):
         return outline
     ((kind, content),) = outline.items()
     if kind == "tensor":
         return tensors[content]
-    items = put_together(content, tensors)
+    items = unflatten_state(content, tensors)
     return (
         tuple(items)
         if kind == "tuple"

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_pieces
-from shardwright.sharding.checkpoint.flatten import put_together, take_apart
+from shardwright.sharding.checkpoint.flatten import flatten_state, unflatten_state
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
 from shardwright.sharding.checkpoint.pieces import to_read
 from shardwright.sharding.checkpoint.saving import state_of, unwrapped
 from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
-from shardwright.sharding.comm.communicator import Ranks, default_device
+from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -29,25 +29,25 @@ def load_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> d
     size that saved it, each rank gets its random state back. If damage is found, the error comes
     with the objects partly loaded.
     """
-    return load(Path(path), state, Ranks(default_device()))
+    return load(Path(path), state, Communicator(default_device()))
 
 
-def load(folder: Path, state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
-    with ranks.failing_together():
+def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str, Any]:
+    with comm.raising_on_all_ranks():
         manifest = read_manifest(folder)
-        if ranks.rank == 0:
+        if comm.rank == 0:
             check_assets(folder, manifest)
         for key in state.keys() - manifest["state"].keys():
             raise ShardwrightError(f"{folder} holds no '{key}'. {suggest(key, manifest['state'])}")
         present: dict[str, Tensor] = {}
         for key, value in state.items():
             if hasattr(value, "load_state_dict"):
-                take_apart(state_of(value), present, key)
-        stored, random = manifest["tensors"], f"/random/{ranks.rank}"
+                flatten_state(state_of(value), present, key)
+        stored, random = manifest["tensors"], f"/random/{comm.rank}"
         if missing := [key for key in present if key not in stored]:
             raise ShardwrightError(f"{folder} does not fit: it lacks {listing(missing)}")
         wanted = [key for key in stored if any(f"{key}/".startswith(f"{top}/") for top in state)]
-        wanted += [random] * (manifest["world_size"] == ranks.size)
+        wanted += [random] * (manifest["world_size"] == comm.size)
         tensors = {key: _target(folder, key, stored[key], present.get(key)) for key in wanted}
         streamed = {key: tensor for key, tensor in tensors.items() if is_streamed(tensor)}
         read_pieces(
@@ -58,7 +58,7 @@ def load(folder: Path, state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]
         for tensor in tensors.values():
             if isinstance(tensor, ShardedTensor):
                 tensor.table.squared_norm = None
-        loaded = {key: put_together(manifest["state"][key], tensors) for key in state}
+        loaded = {key: unflatten_state(manifest["state"][key], tensors) for key in state}
         for key, value in state.items():
             if hasattr(value, "load_state_dict"):
                 try:

@@ -22,14 +22,14 @@ from shardwright.sharding.weights.tensor import ShardedTensor
 BLOCK_VALUES = 2**20
 
 
-class Later(NamedTuple):
+class LazyChunk(NamedTuple):
     """Values that are fetched when their turn comes to be written."""
 
     shape: torch.Size
     fetch: Callable[[], Tensor]
 
 
-Part = tuple[tuple[int, ...], Tensor | Later]  # where it starts in the whole, and its values
+Part = tuple[tuple[int, ...], Tensor | LazyChunk]  # where it starts in the whole, and its values
 
 
 class Pieces(Tensor):
@@ -63,7 +63,7 @@ class Pieces(Tensor):
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None  # not by offset: shards of a stripe share a row's state
         part = self.parts[index.index][1]
-        return part.fetch() if isinstance(part, Later) else part
+        return part.fetch() if isinstance(part, LazyChunk) else part
 
 
 def to_read(tensor: Tensor) -> Pieces:
@@ -95,7 +95,7 @@ def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> Pieces:
             block = (
                 part[rows].to("cpu", copy=True)
                 if copy
-                else Later(shape, partial(part.__getitem__, rows))
+                else LazyChunk(shape, partial(part.__getitem__, rows))
             )
             blocks.append(((start[0] + rows.start, *start[1:]), block))
     return Pieces(tensor, blocks)

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.chunk_files import Chunk, write_pieces
-from shardwright.sharding.checkpoint.flatten import take_apart
+from shardwright.sharding.checkpoint.flatten import flatten_state
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
 from shardwright.sharding.checkpoint.pieces import to_write
 from shardwright.sharding.checkpoint.streamed import dynamic_pieces, is_streamed
-from shardwright.sharding.comm.communicator import Ranks, default_device
+from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.state_dict import walk
 
 
@@ -29,7 +29,7 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> N
     A value is anything with a `state_dict()`, or plain data. Each rank writes its own shards and
     its random state; all else is taken from rank 0.
     """
-    Saving(Path(path), state, Ranks(default_device())).finish()
+    Saving(Path(path), state, Communicator(default_device())).finish()
 
 
 def unwrapped(value: Any) -> Any:
@@ -47,19 +47,19 @@ class Saving:
         self,
         path: Path,
         state: Mapping[str, Any],
-        ranks: Ranks,
+        comm: Communicator,
         assets: Sequence[Path] = (),
         *,
         background: bool = False,
     ) -> None:
-        self._path, self._ranks, self._assets = path, ranks, assets
+        self._path, self._comm, self._assets = path, comm, assets
         self._partial = path.with_name(f".{path.name}.partial")
         tensors: dict[str, Tensor] = {}
-        with ranks.failing_together(), self._writing():
+        with comm.raising_on_all_ranks(), self._writing():
             self._outline = {
-                key: take_apart(state_of(value), tensors, key) for key, value in state.items()
+                key: flatten_state(state_of(value), tensors, key) for key, value in state.items()
             }
-            if ranks.rank == 0:
+            if comm.rank == 0:
                 if path.exists():
                     raise ShardwrightError(
                         f"{path} exists already: save each checkpoint under a new name"
@@ -68,10 +68,10 @@ class Saving:
                 self._partial.mkdir(parents=True)
         # A copy of a table on disk would not fit, and a dynamic one has no fixed rows to copy.
         background &= not any(is_streamed(tensor) for tensor in tensors.values())
-        pieces, notes = dynamic_pieces(tensors, ranks)
+        pieces, notes = dynamic_pieces(tensors, comm)
         for key in [key for key in tensors if key not in pieces]:
-            pieces[key] = to_write(tensors[key], first_rank=ranks.rank == 0, copy=background)
-        tensors[random := f"/random/{ranks.rank}"] = torch.get_rng_state()
+            pieces[key] = to_write(tensors[key], first_rank=comm.rank == 0, copy=background)
+        tensors[random := f"/random/{comm.rank}"] = torch.get_rng_state()
         pieces[random] = to_write(tensors[random], first_rank=True, copy=False)
         self._kinds = {
             key: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")}
@@ -80,7 +80,7 @@ class Saving:
         }
         writer = ThreadPoolExecutor(1)
         self._written: Future[dict[str, list[Chunk]]] = writer.submit(
-            write_pieces, pieces, self._partial / f"rank_{ranks.rank}.bin"
+            write_pieces, pieces, self._partial / f"rank_{comm.rank}.bin"
         )
         writer.shutdown(wait=not background)
 
@@ -91,16 +91,16 @@ class Saving:
     def finish(self) -> None:
         """Wait for all ranks' files, and make the checkpoint visible. Collective."""
         try:
-            with self._ranks.failing_together():
+            with self._comm.raising_on_all_ranks():
                 chunks = self._written.result()
                 own = {
                     key: kind | {"chunks": chunks.get(key, [])}
                     for key, kind in self._kinds.items()
-                    if key in chunks or self._ranks.rank == 0
+                    if key in chunks or self._comm.rank == 0
                 }
-            everyones = self._ranks.gather_json(own)
-            with self._ranks.failing_together(), self._writing():
-                if self._ranks.rank == 0:
+            everyones = self._comm.all_gather_json(own)
+            with self._comm.raising_on_all_ranks(), self._writing():
+                if self._comm.rank == 0:
                     self._commit(everyones)
         except ShardwrightError:
             shutil.rmtree(self._partial, ignore_errors=True)
@@ -117,7 +117,7 @@ class Saving:
             (self._partial / "assets").mkdir(exist_ok=True)
             _flush(shutil.copyfile(asset, self._partial / "assets" / asset.name))
         assets = {asset.name: file_digest(asset) for asset in self._assets}
-        content = {"world_size": self._ranks.size, "state": self._outline, "assets": assets}
+        content = {"world_size": self._comm.size, "state": self._outline, "assets": assets}
         write_manifest(self._partial, content | {"tensors": tensors})
         _flush(self._partial)
         self._partial.rename(self._path)

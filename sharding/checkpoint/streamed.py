@@ -16,9 +16,9 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.checkpoint.chunk_files import read_chunks
-from shardwright.sharding.checkpoint.pieces import BLOCK_VALUES, Later, Part, Pieces
-from shardwright.sharding.comm.communicator import Ranks
-from shardwright.sharding.storage.hash_index import Integers, Slots
+from shardwright.sharding.checkpoint.pieces import BLOCK_VALUES, LazyChunk, Part, Pieces
+from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.storage.hash_index import HashIndex, Integers
 from shardwright.sharding.storage.key_index import entries_of, places_of, table_full
 from shardwright.sharding.tables.init import Distribution
 from shardwright.sharding.tables.table import Matrix, Shard, Table
@@ -26,11 +26,11 @@ from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def is_streamed(tensor: Tensor) -> TypeGuard[ShardedTensor]:
-    return isinstance(tensor, ShardedTensor) and tensor.table.indirect and tensor.live
+    return isinstance(tensor, ShardedTensor) and tensor.table.remapped and tensor.live
 
 
 def dynamic_pieces(
-    tensors: Mapping[str, Tensor], ranks: Ranks
+    tensors: Mapping[str, Tensor], comm: Communicator
 ) -> tuple[dict[str, Pieces], dict[str, dict[str, Any]]]:
     """What to write of the dynamic tables among `tensors`, and notes on each tensor. Collective."""
     readers: dict[Table, dict[str, ShardedTensor]] = {}
@@ -41,12 +41,12 @@ def dynamic_pieces(
     notes: dict[str, dict[str, Any]] = {}
     for table, own in readers.items():
         home = f"/keys/{next(iter(own))}"
-        directories = {s: s.directory for s in table.shards.values() if s.directory}
+        key_indexes = {s: s.key_index for s in table.shards.values() if s.key_index}
         for path, waiting in ((f"{home}/waiting", True), (home, False)):
-            indexes = {s: d.index(table.clock, waiting=waiting) for s, d in directories.items()}
+            indexes = {s: d.index(table.clock, waiting=waiting) for s, d in key_indexes.items()}
             used = {shard: index.used().astype(np.int32) for shard, index in indexes.items()}
-            sizes = ranks.gather_json(sum(map(len, used.values())))
-            place = sum(sizes[: ranks.rank]), sum(sizes)
+            sizes = comm.all_gather_json(sum(map(len, used.values())))
+            place = sum(sizes[: comm.rank]), sum(sizes)
             sources = [
                 (partial(_entries, indexes[s], table.clock), rows) for s, rows in used.items()
             ]
@@ -59,7 +59,7 @@ def dynamic_pieces(
     return pieces, notes
 
 
-def _entries(index: Slots, clock: int, slots: Any) -> Tensor:
+def _entries(index: HashIndex, clock: int, slots: Any) -> Tensor:
     return torch.from_numpy(entries_of(index, clock, slots))
 
 
@@ -73,7 +73,7 @@ def _pieces(sources: Sequence[Any], top: int, total: int, width: int, dtype: tor
     for fetch, rows in sources:
         for block in row_blocks(len(rows), max(width, 8), BLOCK_VALUES):
             shape = torch.Size([block.stop - block.start, width])
-            parts.append(((top + block.start, 0), Later(shape, partial(fetch, rows[block]))))
+            parts.append(((top + block.start, 0), LazyChunk(shape, partial(fetch, rows[block]))))
         top += len(rows)
     return Pieces(torch.empty(total, width, dtype=dtype, device="meta"), parts)
 
@@ -105,26 +105,26 @@ def _load_dynamic(folder: Path, stored: dict[str, Any], path: str, tensor: Shard
         distribution, seed = stored[home]["initial"]
         table.initial = Distribution(*distribution), seed
     for shard in table.shards.values():
-        assert shard.directory is not None
+        assert shard.key_index is not None
         if tensor.field == "weight":
             waiting, admitted = (
                 (block[_owned(block, shard)] for block in _entry_blocks(folder, stored, key))
                 for key in (f"{home}/waiting", home)
             )
-            shard.directory.restore(waiting, table.clock, waiting=True)
+            shard.key_index.restore(waiting, table.clock, waiting=True)
             shard.restore_keys(admitted)
         blocks, entries = _entry_blocks(folder, stored, home), np.empty((0, 3), np.int64)
         for _, values in read_chunks(folder, path, stored[path]):
             while len(entries) < len(values):
                 entries = np.concatenate([entries, next(blocks)])
             own = _owned(entries[: len(values)], shard)
-            rows, entries = shard.directory.rows.find(entries[own, 0]), entries[len(values) :]
-            if (rows < 0).any() and shard.directory.rows.size < shard.directory.rows.capacity:
+            rows, entries = shard.key_index.rows.find(entries[own, 0]), entries[len(values) :]
+            if (rows < 0).any() and shard.key_index.rows.size < shard.key_index.rows.capacity:
                 raise ShardwrightError(
                     f"'{path}' is of keys that dynamic table '{table.name}' lacks: load the model "
                     "with its optimizer, or before it"
                 )
-            part = values[own[rows >= 0]].to(table.ranks.device)
+            part = values[own[rows >= 0]].to(table.comm.device)
             shard.matrix(tensor.field)[torch.from_numpy(rows[rows >= 0])] = part
 
 

@@ -20,10 +20,12 @@ from shardwright.sharding.comm.shared_memory import spans
 
 _SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
 
-_mailboxes: WeakKeyDictionary[object, shared_memory.Mailboxes | None] = WeakKeyDictionary()
+_mailboxes: WeakKeyDictionary[object, shared_memory.SharedMemoryTransport | None] = (
+    WeakKeyDictionary()
+)
 
 
-class Arrival:
+class Awaitable:
     """A message that may still be on its way."""
 
     def __init__(self, buffer: Tensor, finish: Callable[[], object] | None = None) -> None:
@@ -36,11 +38,11 @@ class Arrival:
         return self._buffer
 
 
-class Ranks:
+class Communicator:
     """The default process group, or this process alone if there is none or `alone` is set.
 
     CPU ranks that are all on one host exchange and sum through shared memory. Making the first
-    `Ranks` of a group finds that out, and is collective.
+    `Communicator` of a group finds that out, and is collective.
     """
 
     def __init__(self, device: torch.device, *, alone: bool = False) -> None:
@@ -48,67 +50,67 @@ class Ranks:
         self.device = device
         self.rank = dist.get_rank() if grouped else 0
         self.size = dist.get_world_size() if grouped else 1
-        self.mailboxes: shared_memory.Mailboxes | None = None
+        self.shared_memory: shared_memory.SharedMemoryTransport | None = None
         if self.size > 1 and device.type == "cpu":
             group = dist.group.WORLD
             if group not in _mailboxes:
                 timeout = torch_private.collective_timeout(group)
                 _mailboxes[group] = shared_memory.connect(
-                    self.rank, self.size, timeout, self.gather_json
+                    self.rank, self.size, timeout, self.all_gather_json
                 )
-            self.mailboxes = _mailboxes[group]
+            self.shared_memory = _mailboxes[group]
 
-    def start_exchange(
+    def all_to_all_async(
         self, message: Tensor, send: Sequence[int], receive: Sequence[int]
-    ) -> Arrival:
+    ) -> Awaitable:
         """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""
         if self.size == 1:
-            return Arrival(message)
+            return Awaitable(message)
         buffer = message.new_empty(sum(receive))
-        if self.mailboxes:
+        if self.shared_memory:
             message = message.contiguous()
             assert message.numel() == sum(send) and send[self.rank] == receive[self.rank]
             outgoing = spans(message.data_ptr(), send, message.itemsize)
-            self.mailboxes.start(
+            self.shared_memory.start(
                 outgoing, spans(buffer.data_ptr(), receive, buffer.itemsize), message, buffer
             )
-            return Arrival(buffer, self.mailboxes.finish)
+            return Awaitable(buffer, self.shared_memory.finish)
         work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
-        return Arrival(buffer, work.wait)
+        return Awaitable(buffer, work.wait)
 
-    def exchange(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
-        return self.start_exchange(message, send, receive).wait()
+    def all_to_all(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        return self.all_to_all_async(message, send, receive).wait()
 
-    def exchange_numbers(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    def all_to_all_ints(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
         """Send `rows[r]`, all of one length, to rank r. Returns what each rank sent here."""
         if self.size == 1:
             return [list(rows[0])]
         sizes = [len(rows[0])] * self.size
-        if self.mailboxes:
+        if self.shared_memory:
             arrays = [array("q", chain.from_iterable(rows)) for _ in range(2)]
             outgoing, incoming = (spans(each.buffer_info()[0], sizes, 8) for each in arrays)
-            self.mailboxes.start(outgoing, incoming, arrays)
-            self.mailboxes.finish()
+            self.shared_memory.start(outgoing, incoming, arrays)
+            self.shared_memory.finish()
             return [arrays[1][r * n : (r + 1) * n].tolist() for r, n in enumerate(sizes)]
         message = torch.tensor(rows, dtype=torch.int64, device=self.device)
-        return self.exchange(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
+        return self.all_to_all(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
 
-    def gather(self, tensor: Tensor) -> list[Tensor]:
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, flattened. Their lengths may differ."""
         send = [tensor.numel()] * self.size
-        receive = [row[0] for row in self.exchange_numbers([[size] for size in send])]
+        receive = [row[0] for row in self.all_to_all_ints([[size] for size in send])]
         message = tensor.reshape(-1).repeat(self.size)
-        return list(self.exchange(message, send, receive).split_with_sizes(receive))
+        return list(self.all_to_all(message, send, receive).split_with_sizes(receive))
 
-    def gather_json(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's value. JSON, so that no rank unpickles what another sent."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        parts = self.gather(text.to(self.device))
+        parts = self.all_gather(text.to(self.device))
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         """Replace the contiguous `tensor` by its sum over ranks, with the same bits on all."""
-        if self.mailboxes is None:
+        if self.shared_memory is None:
             if self.size > 1:
                 dist.all_reduce(tensor)
             return tensor
@@ -117,23 +119,23 @@ class Ranks:
         parts = [flat] * self.size if small else flat.tensor_split(self.size)
         own = parts[self.rank]
         terms = own.new_empty(self.size, own.numel()).unbind()
-        _swap(self.mailboxes, parts, terms)
+        _swap(self.shared_memory, parts, terms)
         torch.add(terms[0], terms[1], out=own)
         for term in terms[2:]:
             own += term
         if not small:
-            _swap(self.mailboxes, [own] * self.size, parts)
+            _swap(self.shared_memory, [own] * self.size, parts)
         return tensor
 
-    def sum_number(self, number: float) -> float:
+    def all_reduce_float(self, number: float) -> float:
         """The sum over ranks, with the same bits on all."""
-        if self.mailboxes is None:
-            return float(self.sum_(torch.tensor([number], device=self.device)))
+        if self.shared_memory is None:
+            return float(self.all_reduce_(torch.tensor([number], device=self.device)))
         (bits,) = struct.unpack("q", struct.pack("d", number))
-        everyones = self.exchange_numbers([[bits]] * self.size)
+        everyones = self.all_to_all_ints([[bits]] * self.size)
         return float(sum(struct.unpack("d", struct.pack("q", *own))[0] for own in everyones))
 
-    def max_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
@@ -145,24 +147,26 @@ class Ranks:
         return tensor
 
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def raising_on_all_ranks(self) -> Iterator[None]:
         """If the body, which holds no collective, raises our error on one rank, raise it on all."""
         failure = None
         try:
             yield
         except ShardwrightError as error:
             failure = error_to_json(error)
-        for reported in self.gather_json(failure):
+        for reported in self.all_gather_json(failure):
             if reported is not None:
                 raise error_from_json(reported)
 
 
 def _swap(
-    mailboxes: shared_memory.Mailboxes, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    shared_memory: shared_memory.SharedMemoryTransport,
+    outgoing: Sequence[Tensor],
+    incoming: Sequence[Tensor],
 ) -> None:
     sent, received = ([(t.data_ptr(), t.nbytes) for t in own] for own in (outgoing, incoming))
-    mailboxes.start(sent, received, outgoing, incoming)
-    mailboxes.finish()
+    shared_memory.start(sent, received, outgoing, incoming)
+    shared_memory.finish()
 
 
 def default_device() -> torch.device:

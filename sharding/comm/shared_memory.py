@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.planner.specs.cluster import mailbox_bytes
+from shardwright.planner.specs.cluster import shared_memory_slot_bytes
 
 _AWAKE_SECONDS = 0.02
 
@@ -72,7 +72,7 @@ class _Peer:
         return ShardwrightError(f"rank {self.rank} has exited while the others still need it")
 
 
-class Mailboxes:
+class SharedMemoryTransport:
     def __init__(self, rank: int, peers: list[_Peer]) -> None:
         self._rank, self._peers = rank, peers
         self._slot = peers[0].inbox[0].numel()
@@ -115,7 +115,7 @@ class Mailboxes:
     def _part(self, span: Span, start: int) -> Span:
         return span[0] + start, max(0, min(self._slot, span[1] - start))
 
-    def average_with_the_other(self, tensors: Sequence[Tensor]) -> None:
+    def average_pair_(self, tensors: Sequence[Tensor]) -> None:
         """Of two ranks, in place. That takes one copy, and no flat buffer on either side."""
         self.finish()
         (peer,) = self._peers
@@ -162,9 +162,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def connect(
     rank: int, size: int, timeout: float, gather: Callable[[Any], list[Any]]
-) -> Mailboxes | None:
+) -> SharedMemoryTransport | None:
     """Mailboxes between all ranks, or None on all if two cannot connect. Collective."""
-    slot = mailbox_bytes(size)
+    slot = shared_memory_slot_bytes(size)
     if not all(
         gather(hasattr(os, "memfd_create") and os.environ.get("SHARDWRIGHT_SHARED_MEMORY") != "0")
     ):
@@ -200,4 +200,4 @@ def connect(
             peers.append(_Peer(struct.unpack("i", hello)[0], link, file, slot, side=1))
     for peer in peers:
         peer.link.settimeout(timeout)
-    return Mailboxes(rank, peers)
+    return SharedMemoryTransport(rank, peers)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.sharding.comm.communicator import Arrival
+from shardwright.sharding.comm.communicator import Awaitable
 from shardwright.sharding.tables.gradient import RowGradient, coalesce
 from shardwright.sharding.tables.table import Shard
 
@@ -69,13 +69,13 @@ class BagsGradient:
     """The gradient of the pooled results of `bags`, perhaps still on its way here."""
 
     bags: Bags
-    arrival: Arrival
+    awaitable: Awaitable
     dtype: torch.dtype
 
     @cached_property
     def values(self) -> Tensor:
         """[count, all lanes' columns]"""
-        return self.arrival.wait().view(self.bags.count, self.bags.lanes.edges[-1]).to(self.dtype)
+        return self.awaitable.wait().view(self.bags.count, self.bags.lanes.edges[-1]).to(self.dtype)
 
     def vectors(self, lanes: range) -> Tensor:
         """The gradients of the bags of equally wide lanes, lane after lane: [bags, width]."""

@@ -16,7 +16,7 @@ def _layout(lanes: Lanes) -> "array[int]":
     if lanes not in _layouts:
         words = _layouts[lanes] = array("q")
         for shard, column in zip(lanes.shards, lanes.edges, strict=False):
-            state = shard.slots["sum"].matrix.data_ptr() if "sum" in shard.slots else 0
+            state = shard.views["sum"].matrix.data_ptr() if "sum" in shard.views else 0
             words.extend((shard.weight.data_ptr(), state, shard.place.width, column))
     return _layouts[lanes]
 

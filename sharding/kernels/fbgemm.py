@@ -54,8 +54,8 @@ def _layout(lanes: Lanes) -> _Layout:
         top_of = dict(zip(lanes.of_shard, tops, strict=False))
         array = functools.partial(torch.tensor, device="cpu")
         _layouts[lanes] = _Layout(
-            array([shard.slots["weight"].offset for shard in lanes.shards]),
-            array([s.slots["sum"].offset if "sum" in s.slots else 0 for s in lanes.shards]),
+            array([shard.views["weight"].offset for shard in lanes.shards]),
+            array([s.views["sum"].offset if "sum" in s.views else 0 for s in lanes.shards]),
             array(lanes.edges, dtype=torch.int32),
             array([*(top_of[shard] for shard in lanes.shards), tops[-1]]),
             array([_ON_HOST] * len(lanes.shards), dtype=torch.int32),
@@ -69,7 +69,7 @@ def pool(bags: Bags) -> Tensor:
     if not len(bags.ids):
         return torch.zeros(bags.count, lanes.edges[-1], dtype=torch.float32, device="cpu")
     pooled: Tensor = torch.ops.fbgemm.split_embedding_codegen_forward_cpu(
-        lanes.shards[0].slots["weight"].buffer,
+        lanes.shards[0].views["weight"].buffer,
         layout.weight_offsets,
         layout.column_edges,
         lanes.edges[-1],
@@ -87,18 +87,18 @@ def update(gradient: BagsGradient, lanes: range, optimizer: str, lr: float, eps:
     """Sum by row and apply the gradient of these lanes, which hold all lanes of their shards."""
     bags, layout = gradient.bags, _layout(gradient.bags.lanes)
     if bags.starts[lanes.start] == bags.starts[lanes.stop]:
-        gradient.arrival.wait()
+        gradient.awaitable.wait()
         return
     shards: list[Shard] = bags.lanes.shards[lanes.start : lanes.stop]
     own, edges = slice(lanes.start, lanes.stop), slice(lanes.start, lanes.stop + 1)
     rate = torch.tensor(lr, dtype=torch.float32, device="cpu")
     settings: tuple[object, ...] = (rate,)
     if optimizer != "sgd":
-        state = shards[0].slots["sum"].buffer
+        state = shards[0].views["sum"].buffer
         settings = (state, layout.placements[own], layout.state_offsets[own], rate, eps)
     getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{optimizer}_cpu")(
         gradient.values,
-        shards[0].slots["weight"].buffer,
+        shards[0].views["weight"].buffer,
         layout.placements[own],
         layout.weight_offsets[own],
         layout.column_edges[edges],

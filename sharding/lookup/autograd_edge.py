@@ -30,9 +30,9 @@ class TableSource(Protocol):
         """For a lookup made now, given the grad mode and which weights are frozen."""
 
 
-def anchor(parameters: Iterable[Tensor]) -> Tensor:
+def autograd_edge(parameters: Iterable[Tensor]) -> Tensor:
     """To be the first tensor among the inputs of the lookup's autograd function."""
-    tensor: Tensor = _Anchor.apply(*parameters)
+    tensor: Tensor = _AutogradEdge.apply(*parameters)
     return tensor
 
 
@@ -42,7 +42,7 @@ def wanted(ctx: Any) -> bool:
     return node is not None and torch_private.will_run(node)
 
 
-class _Anchor(torch.autograd.Function):
+class _AutogradEdge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
         return torch.empty(0, device="cpu")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.kernels import portable
 from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.lookup import locating
@@ -48,7 +48,7 @@ class Call:
     deliveries: list[tuple[Route, Delivery]]
     learning: frozenset[Table]
     weights_learn: bool  # on any rank
-    anchor: Tensor
+    autograd_edge: Tensor
     clocks: dict[Table, int]
 
     def expect_gradients(self) -> None:
@@ -62,36 +62,36 @@ class Lookup:
     def __init__(self, path: str, source: TableSource, options: Options) -> None:
         self.path, self._source = path, source
         self.tables = source.tables
-        self.ranks = self.tables[0].ranks
+        self.comm = self.tables[0].comm
         self.dtype = self.tables[0].exact_dtype
         self._key = zlib.crc32(path.encode())
         self._exchange_dtype = options.exchange_dtype or self.dtype
-        device = self.ranks.device
+        device = self.comm.device
         kernels = {fused_kernel(options.kernel, device, table.dtype) for table in self.tables}
         self.kernel = kernels.pop() if len(kernels) == 1 else None
         self._limits = np.array(
             [2**64 - 1 if t.dynamic else t.rows - 1 for t in self.tables], np.uint64
         )
-        self._indirect = list(dict.fromkeys(table for table in self.tables if table.indirect))
+        self._remapped = list(dict.fromkeys(table for table in self.tables if table.remapped))
         self.routes = []
-        for replicated, ranks in ((False, self.ranks), (True, Ranks(device, alone=True))):
+        for replicated, comm in ((False, self.comm), (True, Communicator(device, alone=True))):
             own = {i: t for i, t in enumerate(self.tables) if t.replicated == replicated}
             if own:
-                self.routes.append(Route(own, ranks, self.kernel))
+                self.routes.append(Route(own, comm, self.kernel))
 
     def wire_dtype(self, route: Route) -> torch.dtype:
-        return self._exchange_dtype if route.ranks is self.ranks else self.dtype
+        return self._exchange_dtype if route.comm is self.comm else self.dtype
 
     def begin(self, read_input: Callable[[], Sequence[Feature]], *, training: bool = True) -> Call:
         """Deliver the ids that `read_input` gives. If it or they are bad, all ranks raise."""
         call = self._deliver(read_input)
-        if self._indirect:
+        if self._remapped:
             self._locate(call, training)
         return call
 
     def prefetch(self, read_input: Callable[[], Sequence[Feature]]) -> None:
         """Have the owners start to read from disk what a later call will need. Collective."""
-        if any(table.cache_rows for table in self._indirect):
+        if any(table.cache_rows for table in self._remapped):
             with torch.no_grad():
                 locating.prefetch(self._deliver(read_input).deliveries[0][1].bags)
 
@@ -105,21 +105,21 @@ class Lookup:
             call.deliveries[0] = route, replace(delivery, bags=bags)
         except ShardwrightError as error:
             failure = error
-        own = [[table.keys_here(), table.newest_evicted_here()] for table in self._indirect]
-        notes = self.ranks.exchange_numbers([[failure is not None, *chain(*own)]] * self.ranks.size)
+        own = [[table.keys_here(), table.newest_evicted_here()] for table in self._remapped]
+        notes = self.comm.all_to_all_ints([[failure is not None, *chain(*own)]] * self.comm.size)
         failures, *columns = zip(*notes, strict=True)
-        for table, evicted in zip(self._indirect, columns[1::2], strict=True):
+        for table, evicted in zip(self._remapped, columns[1::2], strict=True):
             table.newest_evicted = max(evicted)
         if any(failures):
-            with self.ranks.failing_together():
+            with self.comm.raising_on_all_ranks():
                 if failure:
                     raise failure
         over = [
-            t for t, keys in zip(self._indirect, columns[::2], strict=True) if sum(keys) > t.rows
+            t for t, keys in zip(self._remapped, columns[::2], strict=True) if sum(keys) > t.rows
         ]
         for shard in (shard for table in over for shard in table.shards.values()):
-            assert shard.directory is not None
-            shard.directory.undo()
+            assert shard.key_index is not None
+            shard.key_index.undo()
         if over:
             raise table_full(over[0].name)
 
@@ -145,11 +145,11 @@ class Lookup:
             ]
         deliveries = []
         for route, selections in zip(self.routes, sent, strict=True):
-            if route.ranks is self.ranks:
+            if route.comm is self.comm:
                 bags, ids = [h.bags for h in headers], [h.ids for h in headers]
             else:
                 bags, ids = [len(features[0].lengths)], [sum(len(s.ids) for s in selections[0])]
-            deliveries.append((route, route.deliver(selections, weights, bags, ids)))
+            deliveries.append((route, route.input_dist(selections, weights, bags, ids)))
         weights_learn = any(header.weights_learn for header in headers)
         return Call(
             features,
@@ -157,7 +157,7 @@ class Lookup:
             learning,
             weights_learn,
             edge,
-            {t: t.clock for t in self._indirect},
+            {t: t.clock for t in self._remapped},
         )
 
     def _check_ids(self, features: Sequence[Feature]) -> None:
@@ -176,16 +176,16 @@ class Lookup:
     def _agree(
         self, features: Sequence[Feature], sent: list[list[list[Selection]]], failure: str | None
     ) -> list[_Header]:
-        ids = [0] * self.ranks.size
-        if sent and self.routes[0].ranks is self.ranks:
+        ids = [0] * self.comm.size
+        if sent and self.routes[0].comm is self.comm:
             ids = [sum(part.ids.numel() for part in parts) for parts in sent[0]]
         weights = [feature.weights for feature in features if feature.weights is not None]
         learn = torch.is_grad_enabled() and any(own.requires_grad for own in weights)
         bags = len(features[0].lengths) if features else 0
         rows = [_Header(self._key, failure is not None, bags, n, bool(weights), learn) for n in ids]
-        headers = [_Header(*row) for row in self.ranks.exchange_numbers(rows)]
+        headers = [_Header(*row) for row in self.comm.all_to_all_ints(rows)]
         if any(header.failed or header.module != self._key for header in headers):
-            reports = self.ranks.gather_json([self.path, failure])
+            reports = self.comm.all_gather_json([self.path, failure])
             calls = ", ".join(f"'{path}' on rank {r}" for r, (path, _) in enumerate(reports))
             raise ShardwrightError(
                 next(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwright.planner.plan import ShardPlan
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.kernels.bags import Bags, Lanes
 from shardwright.sharding.storage.key_index import places_of
 from shardwright.sharding.tables.table import Table
@@ -24,7 +24,7 @@ class Feature(NamedTuple):
     weights: Tensor | None
 
 
-class Lane(NamedTuple):
+class FeatureShard(NamedTuple):
     """One feature's lookups in one shard."""
 
     feature: int
@@ -56,23 +56,25 @@ class Route:
     Replicated tables have a route of their own, over this rank alone.
     """
 
-    def __init__(self, tables: dict[int, Table], ranks: Ranks, kernel: ModuleType | None) -> None:
-        self.ranks, self.tables = ranks, tables
+    def __init__(
+        self, tables: dict[int, Table], comm: Communicator, kernel: ModuleType | None
+    ) -> None:
+        self.comm, self.tables = comm, tables
         readers: dict[Table, list[int]] = {}
         for feature, table in tables.items():
             readers.setdefault(table, []).append(feature)
-        self.lanes: list[list[Lane]] = [[] for _ in range(ranks.size)]  # by owner
+        self.lanes: list[list[FeatureShard]] = [[] for _ in range(comm.size)]  # by owner
         for table, features in readers.items():
             for stripe, places in enumerate(table.stripes):
                 for place in places:
                     owner = 0 if table.replicated else place.rank
-                    self.lanes[owner] += [Lane(feature, stripe, place) for feature in features]
-        shards = [tables[lane.feature].shards[lane.place] for lane in self.lanes[ranks.rank]]
+                    self.lanes[owner] += [
+                        FeatureShard(feature, stripe, place) for feature in features
+                    ]
+        shards = [tables[lane.feature].shards[lane.place] for lane in self.lanes[comm.rank]]
         self.local = Lanes(shards, kernel)
         self._tops = {
-            table: torch.tensor(
-                [stripe[0].rows[0] for stripe in table.stripes], device=ranks.device
-            )
+            table: torch.tensor([stripe[0].rows[0] for stripe in table.stripes], device=comm.device)
             for table in readers
             if len(table.stripes) > 1
         }
@@ -80,14 +82,14 @@ class Route:
     def select(self, features: Sequence[Feature]) -> list[list[Selection]]:
         """What each lane of each owner is to get."""
         stripes = {
-            index: _by_stripe(features[index], self._tops[table], table)
+            index: _bucketize(features[index], self._tops[table], table)
             if table in self._tops
             else [Selection(features[index].ids, features[index].lengths, None)]
             for index, table in self.tables.items()
         }
         return [[stripes[lane.feature][lane.stripe] for lane in lanes] for lanes in self.lanes]
 
-    def deliver(
+    def input_dist(
         self,
         sent: list[list[Selection]],
         weights: Sequence[Tensor] | None,
@@ -125,13 +127,13 @@ class Route:
     ) -> tuple[Tensor, ...]:
         """Send each rank its flat pieces, joined. Returns each rank's message to this one."""
         flat = [piece for own in pieces for piece in own]
-        message = torch.cat(flat) if flat else torch.empty(0, device=self.ranks.device)
+        message = torch.cat(flat) if flat else torch.empty(0, device=self.comm.device)
         send = [sum(map(Tensor.numel, own)) for own in pieces]
-        return self.ranks.exchange(message.to(dtype), send, receive).split_with_sizes(receive)
+        return self.comm.all_to_all(message.to(dtype), send, receive).split_with_sizes(receive)
 
-    def answer(
+    def output_dist(
         self, delivery: Delivery, results: Sequence[Tensor], dtype: torch.dtype, *, wide: bool
-    ) -> list[tuple[Lane, Selection, Tensor]]:
+    ) -> list[tuple[FeatureShard, Selection, Tensor]]:
         """Return a result for each id to the rank that sent it: a row if `wide`, else a number.
 
         `results` has a tensor for each local lane. What comes back is listed for every lane.
@@ -140,7 +142,7 @@ class Route:
             result.split_with_sizes([counts[lane] for counts in delivery.id_counts])
             for lane, result in enumerate(results)
         ]
-        pieces = [[lane[source].view(-1) for lane in by_lane] for source in range(self.ranks.size)]
+        pieces = [[lane[source].view(-1) for lane in by_lane] for source in range(self.comm.size)]
         sizes = [
             [len(p.ids) * (lane.place.width if wide else 1) for lane, p in zip(*own, strict=True)]
             for own in zip(self.lanes, delivery.sent, strict=True)
@@ -155,7 +157,7 @@ class Route:
         ]
 
 
-def _by_stripe(feature: Feature, tops: Tensor, table: Table) -> list[Selection]:
+def _bucketize(feature: Feature, tops: Tensor, table: Table) -> list[Selection]:
     ids, lengths, _ = feature
     places = ids
     if table.dynamic:

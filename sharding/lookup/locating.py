@@ -16,7 +16,7 @@ def locate(bags: Bags, learning: frozenset[Table], *, training: bool) -> Bags:
     """`bags` with places for ids. A key without a row gets a row of zeros, and a weight of 0."""
     ids, weights = bags.ids.cpu().numpy().copy(), bags.weights
     for shard, lanes in bags.lanes.of_shard.items():
-        if shard.table.indirect and len(own := ids[bags.span(lanes)]):
+        if shard.table.remapped and len(own := ids[bags.span(lanes)]):
             own[:], absent = _places(shard, own, shard.table in learning, training)
             if len(absent) and shard.table in learning:
                 if weights is None:
@@ -31,8 +31,8 @@ def prefetch(bags: Bags) -> None:
     for shard, lanes in bags.lanes.of_shard.items():
         if shard.cache:
             rows = ids[bags.span(lanes)]
-            if shard.directory:
-                rows = (found := shard.directory.rows.find(rows))[found >= 0]
+            if shard.key_index:
+                rows = (found := shard.key_index.rows.find(rows))[found >= 0]
             shard.cache.prefetch(rows)
 
 
@@ -41,27 +41,27 @@ def _places(
 ) -> tuple[Integers, Integers]:
     """Also returns which of the ids have no row."""
     table, rows, absent, new = shard.table, ids, ids[:0], ids[:0]
-    if directory := shard.directory:
+    if key_index := shard.key_index:
         if learning and training:
-            rows, new, evicted = directory.admit(ids, table.clock, table.pinned_from)
+            rows, new, evicted = key_index.admit(ids, table.clock, table.pinned_from)
             if len(evicted) and table.squared_norm is not None:
                 shard.norm_change -= shard.squared_norm(torch.from_numpy(evicted))
         else:
-            rows = directory.rows.find(ids)
+            rows = key_index.rows.find(ids)
             if learning:  # a gradient is to come
-                directory.rows.stamps[rows[rows >= 0]] = table.clock
+                key_index.rows.stamps[rows[rows >= 0]] = table.clock
         absent = np.flatnonzero(rows < 0)
-        rows[absent] = directory.rows.capacity  # the spare row
+        rows[absent] = key_index.rows.capacity  # the spare row
     places = rows
     if shard.cache:
         try:
             places = shard.cache.slots_of(rows, table.clock, table.pinned_from, learning=learning)
         except ShardwrightError:
-            if directory and len(new):  # they would keep what their rows held before
-                directory.undo()
+            if key_index and len(new):  # they would keep what their rows held before
+                key_index.undo()
             raise
-    if directory and len(new):
-        first = draw_for_keys(*table.initial, directory.rows.keys[new], table.dim).to(table.dtype)
+    if key_index and len(new):
+        first = draw_for_keys(*table.initial, key_index.rows.keys[new], table.dim).to(table.dtype)
         shard.reset(torch.from_numpy(shard.cache.find(new) if shard.cache else new), first)
         if table.squared_norm is not None:
             shard.norm_change += float(first.double().square().sum())

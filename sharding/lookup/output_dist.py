@@ -21,7 +21,7 @@ class _Segment(NamedTuple):
     width: int
 
 
-class Assembly:
+class OutputLayout:
     """A message is flat: for each owner in turn, [bags, the columns of its lanes]."""
 
     def __init__(self, route: Route, edges: list[int], *, compiled: bool) -> None:

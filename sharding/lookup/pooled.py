@@ -17,7 +17,7 @@ from shardwright.sharding.kernels.bags import BagsGradient, ShardBags
 from shardwright.sharding.lookup.autograd_edge import TableSource, wanted
 from shardwright.sharding.lookup.base import Call, Lookup, Options
 from shardwright.sharding.lookup.input_dist import Delivery, Feature, Route
-from shardwright.sharding.lookup.output_dist import Assembly
+from shardwright.sharding.lookup.output_dist import OutputLayout
 
 
 class PooledLookup(Lookup):
@@ -33,8 +33,9 @@ class PooledLookup(Lookup):
         super().__init__(path, source, options)
         self._means = means
         self.edges = [0, *accumulate(table.dim for table in self.tables)]
-        self._assemblies = {
-            route: Assembly(route, self.edges, compiled=self.kernel is cpu) for route in self.routes
+        self._output_layouts = {
+            route: OutputLayout(route, self.edges, compiled=self.kernel is cpu)
+            for route in self.routes
         }
 
     def __call__(
@@ -44,7 +45,7 @@ class PooledLookup(Lookup):
         weights = [feature.weights for feature in call.features] if call.weights_learn else []
         if weights:  # a rank whose own weights need no gradient must still help with the others'
             weights.append(torch.empty(0, device="cpu", requires_grad=True))
-        sums: Tensor = _Pool.apply(self, call, call.anchor, *weights)
+        sums: Tensor = _Pool.apply(self, call, call.autograd_edge, *weights)
         if not any(self._means):
             return sums
         # A mean is over the whole bag, whose length only the rank that asked knows.
@@ -59,31 +60,31 @@ class PooledLookup(Lookup):
 
     def pool(self, call: Call) -> Tensor:
         count = len(call.features[0].lengths)
-        output = torch.empty(count, self.edges[-1], dtype=self.dtype, device=self.ranks.device)
+        output = torch.empty(count, self.edges[-1], dtype=self.dtype, device=self.comm.device)
         for route, delivery in call.deliveries:
             bags, kernel = delivery.bags, route.local.kernel
             pooled = kernel.pool(bags) if kernel else portable.pool(bags, self.dtype)
             at_owner, at_source = self._sizes(route, delivery, count)
             message = pooled.view(-1).to(self.wire_dtype(route))
-            self._assemblies[route].unpack(
-                route.ranks.exchange(message, at_owner, at_source), output
+            self._output_layouts[route].unpack(
+                route.comm.all_to_all(message, at_owner, at_source), output
             )
         return output
 
     def record(self, call: Call, gradient: Tensor) -> list[BagsGradient]:
         """Start sending the output's gradient to the owners, which keep it until the step."""
-        count, scale, records = len(gradient), 1 / self.ranks.size, []
+        count, scale, records = len(gradient), 1 / self.comm.size, []
         call.expect_gradients()
         for route, delivery in call.deliveries:
             at_owner, at_source = self._sizes(route, delivery, count)
-            message = self._assemblies[route].pack(gradient, scale, self.wire_dtype(route))
-            arrival = route.ranks.start_exchange(message, at_source, at_owner)
-            records.append(BagsGradient(delivery.bags, arrival, self.dtype))
+            message = self._output_layouts[route].pack(gradient, scale, self.wire_dtype(route))
+            awaitable = route.comm.all_to_all_async(message, at_source, at_owner)
+            records.append(BagsGradient(delivery.bags, awaitable, self.dtype))
             learning = [shard for shard in route.local.of_shard if shard.table in call.learning]
             for shard in learning:
                 shard.gradient.defer(ShardBags(records[-1], route.local.of_shard[shard]))
             if not learning:
-                arrival.wait()  # no step will
+                awaitable.wait()  # no step will
         return records
 
     def weights_gradients(self, call: Call, records: list[BagsGradient]) -> list[Tensor | None]:
@@ -91,20 +92,20 @@ class PooledLookup(Lookup):
         totals = [torch.zeros_like(feature.ids, dtype=self.dtype) for feature in call.features]
         for (route, delivery), record in zip(call.deliveries, records, strict=True):
             results = portable.weights_gradient(record)
-            for lane, part, values in route.answer(delivery, results, self.dtype, wide=False):
+            for lane, part, values in route.output_dist(delivery, results, self.dtype, wide=False):
                 if part.positions is None:
                     totals[lane.feature].add_(values)
                 else:
                     totals[lane.feature].index_add_(0, part.positions, values)
         return [
-            None if feature.weights is None else total.mul_(self.ranks.size)
+            None if feature.weights is None else total.mul_(self.comm.size)
             for feature, total in zip(call.features, totals, strict=True)
         ]
 
     def _sizes(self, route: Route, delivery: Delivery, count: int) -> tuple[list[int], list[int]]:
         """Values that pass between this rank and each other: as an owner, and as a source."""
         at_owner = [bags * route.local.edges[-1] for bags in delivery.bag_counts]
-        return at_owner, [count * width for width in self._assemblies[route].widths]
+        return at_owner, [count * width for width in self._output_layouts[route].widths]
 
 
 class _Pool(torch.autograd.Function):

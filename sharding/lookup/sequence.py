@@ -14,7 +14,7 @@ from shardwright.sharding.lookup.input_dist import Delivery, Feature, Route
 from shardwright.sharding.tables.gradient import coalesce
 
 
-class UnpooledLookup(Lookup):
+class SequenceLookup(Lookup):
     """Returns [ids, dim] for each feature. The row `padding`, if any, gets no gradient."""
 
     def __init__(
@@ -26,7 +26,7 @@ class UnpooledLookup(Lookup):
     def __call__(self, read_ids: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, ...]:
         # To the routes, a rank's ids for a feature are one bag.
         call = self.begin(lambda: [Feature(i, i.new_tensor([len(i)]), None) for i in read_ids()])
-        vectors: tuple[Tensor, ...] = _Fetch.apply(self, call, call.anchor)
+        vectors: tuple[Tensor, ...] = _Fetch.apply(self, call, call.autograd_edge)
         return vectors
 
     def fetch(self, call: Call) -> tuple[Tensor, ...]:
@@ -36,7 +36,7 @@ class UnpooledLookup(Lookup):
         )
         for route, delivery in call.deliveries:
             rows = rows_of(delivery.bags)
-            for lane, part, values in route.answer(
+            for lane, part, values in route.output_dist(
                 delivery, rows, self.wire_dtype(route), wide=True
             ):
                 columns = outputs[lane.feature][:, slice(*lane.place.columns)]
@@ -48,7 +48,7 @@ class UnpooledLookup(Lookup):
 
     def record(self, call: Call, gradients: Sequence[Tensor]) -> None:
         call.expect_gradients()
-        scaled = [gradient.to(self.dtype) / self.ranks.size for gradient in gradients]
+        scaled = [gradient.to(self.dtype) / self.comm.size for gradient in gradients]
         for route, delivery in call.deliveries:
             arrived = self._send_back(route, delivery, scaled)
             lanes = zip(route.local.shards, _lane_ids(delivery), arrived, strict=True)
@@ -90,7 +90,9 @@ def _lane_ids(delivery: Delivery) -> list[Tensor]:
 
 class _Fetch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, lookup: UnpooledLookup, call: Call, anchor: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, lookup: SequenceLookup, call: Call, autograd_edge: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.lookup, ctx.call = lookup, call
         return lookup.fetch(call)
 

@@ -16,7 +16,7 @@ from shardwright.sharding import torch_private
 from shardwright.sharding.lookup.base import Options
 from shardwright.sharding.lookup.input_dist import Feature
 from shardwright.sharding.lookup.pooled import PooledLookup
-from shardwright.sharding.lookup.sequence import UnpooledLookup
+from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.modules.collection import EmbeddingBagCollection, dynamic_of
 from shardwright.sharding.modules.jagged import Jagged, as_ids
 from shardwright.sharding.tables.keyed_state import assign_keyed
@@ -51,7 +51,7 @@ class Sharded:
         """Work out the routes, once the weights are sharded."""
         raise NotImplementedError
 
-    def draw(self, wanted: set[Table]) -> None:
+    def init_weights(self, wanted: set[Table]) -> None:
         """Give first values to those of its tables that are `wanted`. Collective."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class _ShardedLeaf(Sharded, nn.Module):
                 raise ShardwrightError(f"{option} is not supported on a sharded table")
         yield Use(module, None)
 
-    def draw(self, wanted: set[Table]) -> None:
+    def init_weights(self, wanted: set[Table]) -> None:
         if parameter_of(self).table in wanted:
             cast(Leaf, self).reset_parameters()
 
@@ -95,7 +95,7 @@ class _ShardedLeaf(Sharded, nn.Module):
     def _fill_padding_idx_with_zero(self) -> None:
         if self.padding_idx is not None:
             table = parameter_of(self).table
-            table.assign(self.padding_idx, torch.zeros(1, table.dim, device=table.ranks.device))
+            table.assign(self.padding_idx, torch.zeros(1, table.dim, device=table.comm.device))
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         if metadata.get("assign_to_params_buffers"):
@@ -110,7 +110,7 @@ class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
     replaces = nn.Embedding
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = UnpooledLookup(
+        self._lookup = SequenceLookup(
             path, ModuleWeights([parameter_of(self)]), self.padding_idx, options
         )
 
@@ -182,11 +182,11 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
         means = [table.pooling == "mean" for table in self.feature_configs]
         self._lookup = PooledLookup(path, ModuleWeights(parameters), means, options)
 
-    def draw(self, wanted: set[Table]) -> None:
-        seed = self._lookup.ranks.gather_json(self.seed)[0]
+    def init_weights(self, wanted: set[Table]) -> None:
+        seed = self._lookup.comm.all_gather_json(self.seed)[0]
         for config in self.configs:
             if (table := parameter_of(self.bag(config.name)).table) in wanted:
-                table.draw(*self.initial(config, seed))
+                table.init_weights(*self.initial(config, seed))
 
     def forward(self, batch: Jagged) -> Tensor:
         pooled = self._lookup(lambda: self.read(batch), training=self.training)

@@ -66,7 +66,7 @@ def rate(table: Table) -> float:
 def _sgd(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
     for group, block in _each_block(shards):
         table, direction = block.shard.table, block.decayed_gradient()
-        if "momentum_buffer" in block.shard.slots:
+        if "momentum_buffer" in block.shard.views:
             share = 1 if table.steps == 1 else 1 - group["dampening"]
             buffer = block.read("momentum_buffer").mul_(group["momentum"])
             block.write("momentum_buffer", buffer.add_(direction, alpha=share))
@@ -111,13 +111,13 @@ def _row_squares(tables: Sequence[Table]) -> dict[Shard, Tensor]:
     stripes = [(table, stripe) for table in tables for stripe in table.stripes if len(stripe) > 1]
     if not stripes:
         return {}
-    ranks = tables[0].ranks
+    comm = tables[0].comm
     dtype = torch.float64 if any(t.dtype == torch.float64 for t in tables) else torch.float32
-    nothing = torch.empty(0, dtype=dtype, device=ranks.device)
-    outgoing: list[list[Tensor]] = [[] for _ in range(ranks.size)]
+    nothing = torch.empty(0, dtype=dtype, device=comm.device)
+    outgoing: list[list[Tensor]] = [[] for _ in range(comm.size)]
     shared: list[tuple[list[Shard], list[int], int]] = []
     for table, stripe in stripes:
-        if own := [table.shards[place] for place in stripe if place.rank == ranks.rank]:
+        if own := [table.shards[place] for place in stripe if place.rank == comm.rank]:
             squares = torch.stack([_own_squares(shard, nothing) for shard in own]).sum(0)
             holders = sorted({place.rank for place in stripe})
             shared.append((own, holders, len(squares)))
@@ -126,7 +126,7 @@ def _row_squares(tables: Sequence[Table]) -> dict[Shard, Tensor]:
     sizes = [[len(part) for part in parts] for parts in outgoing]
     totals = [sum(own_sizes) for own_sizes in sizes]
     message = torch.cat([nothing, *(part for parts in outgoing for part in parts)])
-    arrived = ranks.exchange(message, totals, totals).split_with_sizes(totals)
+    arrived = comm.all_to_all(message, totals, totals).split_with_sizes(totals)
     incoming = [iter(m.split_with_sizes(own)) for m, own in zip(arrived, sizes, strict=True)]
     result: dict[Shard, Tensor] = {}
     for own, holders, _ in shared:
@@ -188,9 +188,9 @@ def _over_ranks(parts: dict[Table, float]) -> dict[Table, float]:
     """Each table's sum of the ranks' parts. Collective, unless there are no tables."""
     if not parts:
         return {}
-    ranks = next(iter(parts)).ranks
+    comm = next(iter(parts)).comm
     counted = [part if table.counted_here else 0.0 for table, part in parts.items()]
-    sums = ranks.sum_(torch.tensor(counted, dtype=torch.float64, device=ranks.device))
+    sums = comm.all_reduce_(torch.tensor(counted, dtype=torch.float64, device=comm.device))
     return dict(zip(parts, sums.tolist(), strict=True))
 
 

@@ -27,7 +27,7 @@ def step_tables(tables: Sequence[Table]) -> None:
                     f"table '{table.name}' has been given a momentum, but no state for it. Pass "
                     "momentum= to its TableOptimizer, or cycle_momentum=False to the scheduler."
                 )
-            if table.indirect and table.optimizer.moves_all_rows(table.group):
+            if table.remapped and table.optimizer.moves_all_rows(table.group):
                 raise ShardwrightError(
                     f"table '{table.name}' is dynamic or on disk, so its optimizer needs lazy=True"
                 )
@@ -60,7 +60,7 @@ def _fusable(shard: Shard, optimizer: str) -> ShardBags | None:
         and bags.gradient.bags.lanes.kernel is not None
         and optimizer in FUSED_RULES
         and not group["weight_decay"]
-        and "momentum_buffer" not in shard.slots
+        and "momentum_buffer" not in shard.views
         and (optimizer != "rowwise_adagrad" or shard.place.width == shard.table.dim)
     ):
         return bags

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.storage.hash_index import Integers, Slots
+from shardwright.sharding.storage.hash_index import HashIndex, Integers
 
 Records = NDArray[np.uint8]  # [rows, bytes]: a row's weights and optimizer state, side by side
 
@@ -44,7 +44,7 @@ class Cache:
         self._name, self.matrices, self._backing = name, matrices, backing
         spans = pairwise(record_bytes(matrices))
         self._spans = {field: slice(*span) for field, span in zip(matrices, spans, strict=True)}
-        self._slots = Slots(len(matrices["weight"]))  # a count of 1 marks a changed row
+        self._slots = HashIndex(len(matrices["weight"]))  # a count of 1 marks a changed row
         self._ahead: tuple[Integers, Future[Records]] | None = None
         self._writes: list[Future[None]] = []
         self.lookups = self.misses = 0  # in training

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.splitmix import scrambled
+from shardwright.splitmix import splitmix
 
 Integers = NDArray[np.int64]
 
@@ -11,8 +11,8 @@ _END, _FREE = -1, -2
 _EVICTED_AT_ONCE = 64  # one slot in this many
 
 
-class Slots:
-    """A hash table whose chains run through arrays. It takes `planner.memory.SLOT_BYTES` a slot."""
+class HashIndex:
+    """A hash table whose chains run through arrays. A slot takes the planner's `SLOT_BYTES`."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size = capacity, 0
@@ -82,7 +82,7 @@ class Slots:
         return np.concatenate([*chosen, np.flatnonzero(open_)])
 
     def _chains(self, keys: Integers) -> Integers:
-        bits = scrambled(keys) >> np.uint64(32)
+        bits = splitmix(keys) >> np.uint64(32)
         bits *= np.uint64(len(self._heads))
         bits >>= np.uint64(32)
         return bits.view(np.int64)

@@ -7,15 +7,15 @@ import numpy as np
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
-from shardwright.sharding.storage.hash_index import Integers, Slots
-from shardwright.splitmix import scrambled
+from shardwright.sharding.storage.hash_index import HashIndex, Integers
+from shardwright.splitmix import splitmix
 
 _MOST_SIGHTINGS = 2**31 - 1
 
 
 def places_of(keys: Integers, rows: int) -> Integers:
     """A key belongs to the stripe that holds this row of the table."""
-    return (scrambled(keys) % np.uint64(rows)).view(np.int64)
+    return (splitmix(keys) % np.uint64(rows)).view(np.int64)
 
 
 class Found(NamedTuple):
@@ -24,13 +24,13 @@ class Found(NamedTuple):
     evicted: Integers
 
 
-class Directory:
+class KeyIndex:
     """Time is the table's clock, which counts optimizer steps. So the passes of a step are one."""
 
     def __init__(self, name: str, capacity: int, rule: Dynamic) -> None:
         self._name, self._rule = name, rule
-        self.rows = Slots(capacity)
-        self._waiting = Slots(capacity if rule.admit_after > 1 else 1)  # keys not yet admitted
+        self.rows = HashIndex(capacity)
+        self._waiting = HashIndex(capacity if rule.admit_after > 1 else 1)  # keys not yet admitted
         self._sighted: list[Integers] = []
         self._sighted_at = 0
         self._last_new = np.empty(0, np.int64)
@@ -102,7 +102,7 @@ class Directory:
         self.rows.remove(self._last_new)
         self._last_new = self._last_new[:0]
 
-    def index(self, clock: int, *, waiting: bool) -> Slots:
+    def index(self, clock: int, *, waiting: bool) -> HashIndex:
         """Of the keys that have rows, or of those that wait. The present step does not count."""
         if waiting and clock != self._sighted_at:
             self._settle()
@@ -125,12 +125,12 @@ class Directory:
             index.stamps[slots], index.counts[slots] = clock - block[:, 1], block[:, 2]
 
 
-def entries_of(index: Slots, clock: int, slots: Integers) -> Integers:
+def entries_of(index: HashIndex, clock: int, slots: Integers) -> Integers:
     """[slots, 3]: the key, the steps since it was seen, and its sightings."""
     return np.stack([index.keys[slots], clock - index.stamps[slots], index.counts[slots]], 1)
 
 
-def _count(index: Slots, slots: Integers) -> None:
+def _count(index: HashIndex, slots: Integers) -> None:
     distinct, counts = np.unique(slots, return_counts=True)
     index.counts[distinct] = np.minimum(index.counts[distinct] + counts, _MOST_SIGHTINGS)
 

@@ -21,7 +21,7 @@ class Request(NamedTuple):
     width: int
 
 
-class Slot(NamedTuple):
+class BufferView(NamedTuple):
     """A matrix, and the flat buffer that it is a view of."""
 
     matrix: Tensor
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         return int(self.matrix.storage_offset())
 
 
-def allocate(requests: Sequence[Request], device: torch.device) -> list[Slot]:
+def allocate(requests: Sequence[Request], device: torch.device) -> list[BufferView]:
     """An uninitialised slot for each request."""
     ends: Counter[tuple[str, torch.dtype]] = Counter()
     starts = []
@@ -45,7 +45,7 @@ def allocate(requests: Sequence[Request], device: torch.device) -> list[Slot]:
     slots = []
     for (pool, dtype, height, width), start in zip(requests, starts, strict=True):
         buffer = buffers[pool, dtype]
-        slots.append(Slot(buffer[start : start + height * width].view(height, width), buffer))
+        slots.append(BufferView(buffer[start : start + height * width].view(height, width), buffer))
     return slots
 
 

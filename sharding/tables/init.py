@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwright.planner.plan import Range
 from shardwright.sharding import extension
-from shardwright.splitmix import GOLDEN, scramble_, scrambled
+from shardwright.splitmix import GOLDEN, splitmix, splitmix_
 
 _BLOCK_VALUES = 2**16  # each block of rows has a random stream of its own
 
@@ -63,8 +63,8 @@ def draw_for_keys(
 ) -> Tensor:
     """A row in fp32 for each key, from a uniform distribution. 64 random bits make two values."""
     assert distribution.shape == "uniform"
-    starts = scramble_(scrambled(keys) + np.uint64(seed))
-    bits = scramble_(starts[:, None] + np.arange(1, (dim + 3) // 2, dtype=np.uint64) * GOLDEN)
+    starts = splitmix_(splitmix(keys) + np.uint64(seed))
+    bits = splitmix_(starts[:, None] + np.arange(1, (dim + 3) // 2, dtype=np.uint64) * GOLDEN)
     values = (bits.view(np.uint32)[:, :dim] >> np.uint32(8)).view(np.int32).astype(np.float32)
     values *= distribution.scale / 2**24
     values += distribution.shift

@@ -11,15 +11,17 @@ from shardwright.sharding.tables.table import Table
 
 def gather_keyed(table: Table, field: str, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """On the CPU of every rank. Collective."""
-    device = table.ranks.device
+    device = table.comm.device
     keys = [torch.empty(0, dtype=torch.int64, device=device)]
     values = [torch.empty(0, width, dtype=dtype, device=device)]
     for shard in table.shards.values():
-        assert shard.directory is not None
-        used = shard.directory.rows.used()
-        keys.append(torch.from_numpy(shard.directory.rows.keys[used]).to(device))
+        assert shard.key_index is not None
+        used = shard.key_index.rows.used()
+        keys.append(torch.from_numpy(shard.key_index.rows.keys[used]).to(device))
         values.append(shard.matrix(field)[torch.from_numpy(used)])
-    all_keys, rows = (torch.cat(table.ranks.gather(torch.cat(own))).cpu() for own in (keys, values))
+    all_keys, rows = (
+        torch.cat(table.comm.all_gather(torch.cat(own))).cpu() for own in (keys, values)
+    )
     ordered, order = all_keys.sort()
     return ordered, rows.view(-1, width)[order]
 
@@ -37,9 +39,9 @@ def assign_keyed(table: Table, keys: Tensor, weights: Tensor) -> None:
     listed, table.squared_norm = keys.cpu().numpy(), None
     places = places_of(listed, table.rows)
     for place, shard in table.shards.items():
-        assert shard.directory is not None
+        assert shard.key_index is not None
         own = np.flatnonzero((place.rows[0] <= places) & (places < place.rows[1]))
-        shard.directory.restore([], table.clock, waiting=True)
+        shard.key_index.restore([], table.clock, waiting=True)
         shard.restore_keys([np.stack([listed[own], np.ones_like(own), np.zeros_like(own)], 1)])
-        rows = shard.directory.rows.find(listed[own])
+        rows = shard.key_index.rows.find(listed[own])
         shard.assign("weight", torch.from_numpy(rows[rows >= 0]), weights[own[rows >= 0]])

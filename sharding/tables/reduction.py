@@ -16,21 +16,21 @@ def reduce_replicated(tables: Sequence[Table]) -> None:
     Small tables share one all-reduce. Large ones send the rows touched.
     """
     waiting = [
-        t for t in tables if t.replicated and t.has_gradient and not t.reduced and t.ranks.size > 1
+        t for t in tables if t.replicated and t.has_gradient and not t.reduced and t.comm.size > 1
     ]
     dense = [part for t in waiting if t.small for part in _own_gradient(t).as_dense()]
     if dense:
-        flat = waiting[0].ranks.sum_(torch.cat([part.view(-1) for part in dense]))
+        flat = waiting[0].comm.all_reduce_(torch.cat([part.view(-1) for part in dense]))
         summed = flat.split_with_sizes([part.numel() for part in dense])
         for part, total in zip(dense, summed, strict=True):
             part.copy_(total.view_as(part))
     for table in waiting:
         table.reduced = True
         if table.dense_gradient and not table.small:
-            table.ranks.sum_(_own_gradient(table).as_dense()[0])
+            table.comm.all_reduce_(_own_gradient(table).as_dense()[0])
         elif not table.small:
             gradient = _own_gradient(table)
-            rows, values = map(table.ranks.gather, gradient.as_rows())
+            rows, values = map(table.comm.all_gather, gradient.as_rows())
             gradient.clear()
             for their_rows, their_values in zip(rows, values, strict=True):
                 gradient.add_rows(RowGradient(their_rows, their_values.view(-1, table.dim)))
@@ -44,8 +44,8 @@ def _own_gradient(table: Table) -> ShardGradient:
 def gradient_norms(tables: Sequence[Table], order: float) -> Tensor:
     """The norm of each table's whole gradient, in fp64, the same on all ranks. Collective."""
     reduce_replicated(tables)
-    ranks = tables[0].ranks
-    parts = torch.zeros(len(tables), dtype=torch.float64, device=ranks.device)
+    comm = tables[0].comm
+    parts = torch.zeros(len(tables), dtype=torch.float64, device=comm.device)
     for index, table in enumerate(tables):
         for shard in table.shards.values() if table.counted_here else ():
             values = shard.gradient.as_rows().values
@@ -58,7 +58,9 @@ def gradient_norms(tables: Sequence[Table], order: float) -> Tensor:
                 parts[index] = torch.maximum(parts[index], largest)
             else:
                 parts[index] += by_row.pow(order).sum()
-    return ranks.max_(parts) if order == math.inf else ranks.sum_(parts).pow(1 / order)
+    return (
+        comm.all_reduce_max_(parts) if order == math.inf else comm.all_reduce_(parts).pow(1 / order)
+    )
 
 
 def scale_gradient(table: Table, factor: Tensor | float) -> None:

@@ -12,13 +12,13 @@ from shardwright.planner.plan import ShardPlan, TablePlan, cached_rows
 from shardwright.planner.specs.job import Dynamic
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.storage.cache import Cache, CachedMatrix, record_bytes
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.hash_index import Integers
-from shardwright.sharding.storage.key_index import Directory
+from shardwright.sharding.storage.key_index import KeyIndex
 from shardwright.sharding.tables import split_bf16
-from shardwright.sharding.tables.buffers import Slot
+from shardwright.sharding.tables.buffers import BufferView
 from shardwright.sharding.tables.gradient import ShardGradient
 from shardwright.sharding.tables.init import Distribution, draw_rows
 
@@ -37,19 +37,19 @@ class Shard:
     holds only some rows, and `matrix` has all. With a `directory`, rows belong to keys.
     """
 
-    def __init__(self, table: "Table", place: ShardPlan, slots: dict[str, Slot]) -> None:
-        self.table, self.place, self.slots = table, place, slots
+    def __init__(self, table: "Table", place: ShardPlan, slots: dict[str, BufferView]) -> None:
+        self.table, self.place, self.views = table, place, slots
         self.weight = slots["weight"].matrix
         self.gradient = ShardGradient(self.weight, table.exact_dtype, dense=table.small)
         self.height = table.stored_rows(place)
         self.cache: Cache | None = None
-        self.directory: Directory | None = None
+        self.key_index: KeyIndex | None = None
         if table.dynamic:
-            self.directory = Directory(table.name, self.height - 1, table.dynamic)
+            self.key_index = KeyIndex(table.name, self.height - 1, table.dynamic)
         self.norm_change = 0.0  # of the squared weights, by keys that came and went
 
     def spill(self, folder: Path) -> None:
-        matrices = {name: slot.matrix for name, slot in self.slots.items()}
+        matrices = {name: slot.matrix for name, slot in self.views.items()}
         file = RowFile(folder, self.table.name, self.height, record_bytes(matrices)[-1])
         self.cache = Cache(self.table.name, matrices, file)
         for name in self.table.state_layout():
@@ -59,26 +59,26 @@ class Shard:
 
     def matrix(self, name: str) -> Matrix:
         return (
-            CachedMatrix(self.cache, name, self.height) if self.cache else self.slots[name].matrix
+            CachedMatrix(self.cache, name, self.height) if self.cache else self.views[name].matrix
         )
 
     def assign(self, name: str, rows: Index, values: Tensor) -> None:
         """As `write`, for any rows of `matrix`."""
-        for part, own in self._parts(name, values.to(self.table.ranks.device)):
+        for part, own in self._parts(name, values.to(self.table.comm.device)):
             matrix = self.matrix(part)
             matrix[rows] = own.to(matrix.dtype)
 
     def squared_norm(self, rows: Tensor | None = None) -> float:
         """Of the weights of these rows of `matrix`, or of all that are in use."""
-        if rows is None and self.directory:
-            rows = torch.from_numpy(self.directory.rows.used())
+        if rows is None and self.key_index:
+            rows = torch.from_numpy(self.key_index.rows.used())
         total = 0.0
         for block in row_blocks(
             self.height if rows is None else len(rows), self.place.width, 2**18
         ):
             own = block if rows is None else rows[block]
             values = self.matrix("weight")[own]
-            if LOWER_HALF in self.slots:
+            if LOWER_HALF in self.views:
                 values = split_bf16.join(values, self.matrix(LOWER_HALF)[own])
             total += float(values.square().sum(1).sum(dtype=torch.float64))
         return total
@@ -87,34 +87,34 @@ class Shard:
         """Give rows in memory these weights, and the optimizer state of a new row."""
         rows = rows.to(self.weight.device)
         for name in self.table.state_layout():
-            self.slots[name].matrix.index_fill_(0, rows, self.table.first_state(name))
+            self.views[name].matrix.index_fill_(0, rows, self.table.first_state(name))
         self.weight.index_copy_(0, rows, weights.to(self.weight))
 
     def restore_keys(self, entries: Iterable[Integers]) -> None:
         """See `Directory.restore`. The keys' rows get the optimizer state of new ones."""
-        assert self.directory is not None
-        self.directory.restore(entries, self.table.clock)
-        used = torch.from_numpy(self.directory.rows.used())
+        assert self.key_index is not None
+        self.key_index.restore(entries, self.table.clock)
+        used = torch.from_numpy(self.key_index.rows.used())
         for name in self.table.state_layout():
             for block in row_blocks(len(used), self.place.width):
                 self.assign(name, used[block], torch.tensor(self.table.first_state(name)))
 
     def read(self, name: str, rows: Index) -> Tensor:
         """Rows of a state or, at full precision, of "weight". After a change, `write` them."""
-        values = _take(self.slots[name].matrix, rows)
-        if name == "weight" and LOWER_HALF in self.slots:
+        values = _take(self.views[name].matrix, rows)
+        if name == "weight" and LOWER_HALF in self.views:
             return split_bf16.join(values, self.read(LOWER_HALF, rows))
         return values
 
     def write(self, name: str, rows: Index, values: Tensor) -> None:
         for part, own in self._parts(name, values):
             if isinstance(rows, slice):
-                self.slots[part].matrix[rows] = own
+                self.views[part].matrix[rows] = own
             else:
-                self.slots[part].matrix.index_copy_(0, rows, own)
+                self.views[part].matrix.index_copy_(0, rows, own)
 
     def _parts(self, name: str, values: Tensor) -> Iterable[tuple[str, Tensor]]:
-        if name == "weight" and LOWER_HALF in self.slots and values.dtype != self.weight.dtype:
+        if name == "weight" and LOWER_HALF in self.views and values.dtype != self.weight.dtype:
             return zip((name, LOWER_HALF), split_bf16.split(values.float()), strict=True)
         return [(name, values)]
 
@@ -131,22 +131,22 @@ class Table:
         plan: TablePlan,
         dtype: torch.dtype,
         optimizer: TableOptimizer | None,
-        ranks: Ranks,
+        comm: Communicator,
         dynamic: Dynamic | None = None,
     ) -> None:
         self.name, self.rows, self.dim = plan.name, plan.rows, plan.dim
         self.dtype = dtype
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # of sums and state
         self.optimizer = optimizer  # None: frozen
-        self.ranks = ranks
+        self.comm = comm
         self.replicated = plan.sharding == "replicated"
         # A replicated table is, to each rank, one stripe of one shard: its own copy.
-        own_copy = ShardPlan(ranks.rank, (0, plan.rows), (0, plan.dim))
+        own_copy = ShardPlan(comm.rank, (0, plan.rows), (0, plan.dim))
         self.stripes = [[own_copy]] if self.replicated else plan.stripes()
         self.small = optimizer is not None and plan.rows <= optimizer.dense_rows
         self.shards: dict[ShardPlan, Shard] = {}
         self.dynamic, self.cache_rows = dynamic, plan.cache_rows
-        self.indirect = dynamic is not None or plan.cache_rows is not None
+        self.remapped = dynamic is not None or plan.cache_rows is not None
         self.initial = (
             Distribution("uniform", 0, 0),
             0,
@@ -166,7 +166,7 @@ class Table:
     @property
     def counted_here(self) -> bool:
         """Whether this rank's shards count in a sum over ranks. Copies count once."""
-        return not self.replicated or self.ranks.rank == 0
+        return not self.replicated or self.comm.rank == 0
 
     def state_layout(self) -> dict[str, tuple[torch.dtype, bool]]:
         """Each state's dtype, and whether it has one value for a whole row."""
@@ -192,17 +192,17 @@ class Table:
             if self.cache_rows is None
             else cached_rows(self.cache_rows, self.rows, place.height)
         )
-        if self.indirect and (rows if self.dynamic else held) > _MOST_INDEXED_ROWS:
+        if self.remapped and (rows if self.dynamic else held) > _MOST_INDEXED_ROWS:
             raise ShardwrightError(
                 f"table '{self.name}' may index {_MOST_INDEXED_ROWS:,} rows in a shard: split it"
             )
         return min(rows, held)
 
     def keys_here(self) -> int:
-        return sum(shard.directory.rows.size for shard in self.shards.values() if shard.directory)
+        return sum(shard.key_index.rows.size for shard in self.shards.values() if shard.key_index)
 
     def newest_evicted_here(self) -> int:
-        stores = (s for shard in self.shards.values() for s in (shard.cache, shard.directory))
+        stores = (s for shard in self.shards.values() for s in (shard.cache, shard.key_index))
         return max((store.newest_evicted for store in stores if store), default=-1)
 
     @property
@@ -212,7 +212,7 @@ class Table:
 
     def expect_gradient(self, *, dense: bool = False, looked_up_at: int | None = None) -> None:
         """Called on every rank before a backward pass adds to the shards' gradients."""
-        if self.indirect and looked_up_at is not None:
+        if self.remapped and looked_up_at is not None:
             self.gradient_since = min(self.pinned_from, looked_up_at)
             if self.newest_evicted >= looked_up_at:
                 raise ShardwrightError(
@@ -221,7 +221,7 @@ class Table:
                 )
         if self.reduced:  # the next reduction would count what is there once for each rank
             for shard in self.shards.values():
-                shard.gradient.as_rows().values.div_(self.ranks.size)
+                shard.gradient.as_rows().values.div_(self.comm.size)
         self.has_gradient, self.reduced = True, False
         self.dense_gradient |= dense
 
@@ -242,7 +242,7 @@ class Table:
                 local = slice(start - place.rows[0], stop - place.rows[0])
                 shard.assign("weight", local, part)
 
-    def draw(self, distribution: Distribution, seed: int) -> None:
+    def init_weights(self, distribution: Distribution, seed: int) -> None:
         self.squared_norm = None
         if self.dynamic:
             self.initial = distribution, seed

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardwright.sharding import torch_private
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -24,10 +24,10 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 @torch.no_grad()
-def share_dense(model: nn.Module, ranks: Ranks) -> None:
+def share_dense(model: nn.Module, comm: Communicator) -> None:
     """Overwrite dense parameters and buffers with rank 0's, but for sparse ones. Collective."""
-    for tensor in chain(dense_parameters(model), model.buffers()) if ranks.size > 1 else ():
+    for tensor in chain(dense_parameters(model), model.buffers()) if comm.size > 1 else ():
         if tensor.layout == torch.strided:
             # An expanded dimension is one value, which cannot be written many times over.
             own = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-            own.copy_(ranks.broadcast_(own.to(ranks.device).contiguous()))
+            own.copy_(comm.broadcast_(own.to(comm.device).contiguous()))

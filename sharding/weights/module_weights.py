@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardwright.sharding import torch_private
-from shardwright.sharding.lookup.autograd_edge import GradientTargets, anchor
+from shardwright.sharding.lookup.autograd_edge import GradientTargets, autograd_edge
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.parameter import TableParameter
 
@@ -23,6 +23,6 @@ class ModuleWeights:
             learning = frozenset(p.table for p in self._parameters if p.learns())
         if learning not in self._targets:
             with torch.inference_mode(False):  # the edge is kept for later calls
-                edge = anchor(p for p in self._parameters if p.table in learning)
+                edge = autograd_edge(p for p in self._parameters if p.table in learning)
             self._targets[learning] = GradientTargets(learning, edge)
         return self._targets[learning]

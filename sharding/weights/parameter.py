@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
-from shardwright.sharding.lookup.autograd_edge import anchor
-from shardwright.sharding.lookup.tied_linear import project
+from shardwright.sharding.lookup.autograd_edge import autograd_edge
+from shardwright.sharding.lookup.tied_linear import tied_linear
 from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.tensor import ShardedTensor, first_of
@@ -61,11 +61,11 @@ class TableParameter(ShardedTensor, nn.Parameter):
         if func is F.linear:
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
             if isinstance(weight := given["weight"], TableParameter):
-                return project(
+                return tied_linear(
                     weight.table,
                     given["input"],
                     given.get("bias"),
-                    anchor([weight] * weight.learns()),
+                    autograd_edge([weight] * weight.learns()),
                 )
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -92,7 +92,7 @@ class TableGradient(Tensor):
 
     def __new__(cls, table: Table) -> Self:
         self = torch_private.wrapper_tensor(
-            cls, (table.rows, table.dim), table.dtype, table.ranks.device
+            cls, (table.rows, table.dim), table.dtype, table.comm.device
         )
         self.table = table
         return self

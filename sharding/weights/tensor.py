@@ -42,7 +42,7 @@ class ShardedTensor(Tensor):
     ) -> Self:
         dtype, by_row = table.state_layout().get(field, (table.dtype, False))
         shape = (table.rows, 1 if by_row else table.dim)
-        self = torch_private.wrapper_tensor(cls, shape, dtype, table.ranks.device)
+        self = torch_private.wrapper_tensor(cls, shape, dtype, table.comm.device)
         self.table, self.field, self.live = table, field, pieces is None
         own = {place: shard.matrix(field) for place, shard in table.shards.items()}
         self.pieces = own if pieces is None else pieces
@@ -66,7 +66,7 @@ class ShardedTensor(Tensor):
 
     def whole(self) -> Tensor:
         """The whole tensor, on the CPU of every rank. Collective."""
-        ranks = self.table.ranks
+        comm = self.table.comm
         if self.table.dynamic:
             return gather_keyed(self.table, self.field, self.shape[1], self.dtype)[1]
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -76,11 +76,11 @@ class ShardedTensor(Tensor):
                 target.copy_(self.pieces[place][:])
                 continue
             for rows in row_blocks(*target.shape):
-                if place.rank == ranks.rank:
+                if place.rank == comm.rank:
                     block = self.pieces[place][rows]
                 else:
-                    block = torch.empty(target[rows].shape, dtype=self.dtype, device=ranks.device)
-                target[rows] = ranks.broadcast_(block, place.rank)
+                    block = torch.empty(target[rows].shape, dtype=self.dtype, device=comm.device)
+                target[rows] = comm.broadcast_(block, place.rank)
         return whole
 
     @classmethod
@@ -141,11 +141,11 @@ class ShardedTensor(Tensor):
         first, second = list(given) + [0.0, 1.0][len(given) :]
         generator = options.get("generator")
         seed = draw_seed() if generator is None else torch.randint(2**62, (), generator=generator)
-        shared = self.table.ranks.broadcast_(torch.tensor([int(seed)], device=self.device))
+        shared = self.table.comm.broadcast_(torch.tensor([int(seed)], device=self.device))
         if normal:
-            self.table.draw(Distribution("normal", first, second), int(shared))
+            self.table.init_weights(Distribution("normal", first, second), int(shared))
         else:
-            self.table.draw(Distribution("uniform", first, second - first), int(shared))
+            self.table.init_weights(Distribution("uniform", first, second - first), int(shared))
         return self
 
     def _refuse(self, what: str) -> NoReturn:

@@ -10,7 +10,7 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.launch import plan as plan_command
 from shardwright.planner.specs.hardware import load_hardware, presets
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from tests.support.commands import BIN, call, summary
 from tests.support.scenario import KINDS
@@ -18,19 +18,19 @@ from tests.trainer.test_trainer import CPU, SMALL
 
 
 def counted_and_predicted(rank, size, overrides):
-    trainer, plan = build_trainer(load_config(overrides), Ranks(CPU))
-    counted, original = [], Ranks.start_exchange
+    trainer, plan = build_trainer(load_config(overrides), Communicator(CPU))
+    counted, original = [], Communicator.all_to_all_async
 
     def counting(self, message, send, receive):
         if message.is_floating_point():
             counted.append((sum(send) - send[self.rank]) * message.element_size())
         return original(self, message, send, receive)
 
-    Ranks.start_exchange = counting
+    Communicator.all_to_all_async = counting
     try:
         trainer.step(1)
     finally:
-        Ranks.start_exchange = original
+        Communicator.all_to_all_async = original
     assert sum(counted) == plan.ranks[rank].exchange_bytes
     return sum(counted)
 
@@ -47,7 +47,7 @@ def test_what_is_planned_for_adam_is_held():
     table, adam = torch.nn.Embedding(10**6, 64, device="meta"), sw.TableOptimizer("adam", lr=1)
     items = sw.plan(table, optimizer=adam, world_size=1).ranks[0].items
     (shard,) = sw.shard(table, optimizer=adam).weight.table.shards.values()
-    held = sum(slot.buffer.nbytes for slot in shard.slots.values())
+    held = sum(slot.buffer.nbytes for slot in shard.views.values())
     assert items["weights"] + items["optimizer_state"] == held == 768_000_000
 
 
@@ -56,12 +56,12 @@ def test_what_is_planned_for_a_bf16_table_is_held(rule):
     table, optimizer = torch.nn.Embedding(100, 6).bfloat16(), sw.TableOptimizer(rule, lr=1)
     items = sw.plan(table, optimizer=optimizer, world_size=1).ranks[0].items
     (shard,) = sw.shard(table, optimizer=optimizer).weight.table.shards.values()
-    held = sum(slot.matrix.nbytes for slot in shard.slots.values())
+    held = sum(slot.matrix.nbytes for slot in shard.views.values())
     assert items["weights"] + items["optimizer_state"] == held
 
 
 def test_the_dense_model_is_planned_with_its_gradients_and_adams_moments():
-    trainer, plan = build_trainer(load_config(SMALL), Ranks(CPU))
+    trainer, plan = build_trainer(load_config(SMALL), Communicator(CPU))
     weights = sum(parameter.nbytes for parameter in sw.dense_parameters(trainer.model))
     assert plan.ranks[0].items["dense_model"] == 4 * weights
 

@@ -20,7 +20,7 @@ from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import preset
 from shardwright.planner.specs.job import KINDS as ALL_KINDS
 from shardwright.planner.specs.job import Job, TableSpec, Update
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
 from tests.support.scenario import KINDS
 
@@ -100,8 +100,8 @@ def test_container_limits(membership, file, tmp_path):
 
 def planned(*overrides):
     config = load_config(overrides)
-    setup = open_setup(config)
-    return plan_for(config, setup, describe_cluster(config, world_size_of(config, lambda: setup)))
+    spec = load_task_spec(config)
+    return plan_for(config, spec, describe_cluster(config, world_size_of(config, lambda: spec)))
 
 
 @pytest.mark.parametrize("seed", range(0, 200, 5))

@@ -143,7 +143,7 @@ def test_a_frozen_table_has_no_optimizer_state():
     table, adam = nn.Embedding.from_pretrained(torch.ones(9, 2)), sw.TableOptimizer("adam", lr=1)
     assert sw.plan(table, optimizer=adam, world_size=1).ranks[0].items["optimizer_state"] == 0
     sw.shard(table, optimizer=adam)
-    assert [list(shard.slots) for shard in table.weight.table.shards.values()] == [["weight"]]
+    assert [list(shard.views) for shard in table.weight.table.shards.values()] == [["weight"]]
     assert not table(torch.tensor([1])).requires_grad
 
 

@@ -16,7 +16,7 @@ import shardwright as sw
 from shardwright.sharding import extension
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
-from shardwright.sharding.storage.hash_index import Slots
+from shardwright.sharding.storage.hash_index import HashIndex
 from shardwright.sharding.tables.init import draw_for_keys
 from tests.support import reference
 from tests.support.reference import assert_same_state
@@ -400,7 +400,7 @@ def test_the_disk_works_without_compiled_code(monkeypatch):
 
 @given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(-20, 20), max_size=9)), max_size=25))
 def test_slots_behave_like_a_dictionary(changes):
-    slots, expected = Slots(12), {}
+    slots, expected = HashIndex(12), {}
     for adding, keys in changes:
         if adding:
             new = sorted(keys - expected.keys())[: 12 - len(expected)]

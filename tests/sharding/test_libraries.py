@@ -71,7 +71,7 @@ def test_fast_products_are_reported_for_the_types_that_onednn_accepts(dtype):
         accepted = True
     except RuntimeError:
         accepted = False
-    assert torch_private.cpu_multiplies(dtype) == accepted
+    assert torch_private.cpu_has_fast_matmul(dtype) == accepted
 
 
 @pytest.mark.parametrize("fast", ["bf16", "fp16"])
@@ -80,8 +80,8 @@ def test_each_narrow_type_is_asked_about_by_its_own_name(fast, monkeypatch):
     for name in ("bf16", "fp16"):
         answer = name == fast
         monkeypatch.setattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", lambda a=answer: a)
-    assert torch_private.cpu_multiplies(torch.bfloat16) == (fast == "bf16")
-    assert torch_private.cpu_multiplies(torch.float16) == (fast == "fp16")
+    assert torch_private.cpu_has_fast_matmul(torch.bfloat16) == (fast == "bf16")
+    assert torch_private.cpu_has_fast_matmul(torch.float16) == (fast == "fp16")
 
 
 def test_torch_function_modes_can_be_turned_off():

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim import lamb, rules
 from shardwright.sharding.tables import gradient
 from shardwright.sharding.tables.table import Shard
@@ -195,14 +195,14 @@ def test_a_rule_for_each_table_and_torchs_own_clipping(pool, sharding):
 
 def count_reductions(rank, size):
     model = sw.shard(Pair(), optimizer=sw.TableOptimizer("sgd", lr=1), sharding="replicated")
-    calls, original = [], Ranks.sum_
-    Ranks.sum_ = lambda self, tensor: (calls.append(1), original(self, tensor))[1]
+    calls, original = [], Communicator.all_reduce_
+    Communicator.all_reduce_ = lambda self, tensor: (calls.append(1), original(self, tensor))[1]
     try:
         for _ in range(4):
             model(IDS).backward()
         sw.get_fused_optimizers(model).step()
     finally:
-        Ranks.sum_ = original
+        Communicator.all_reduce_ = original
     return len(calls)
 
 

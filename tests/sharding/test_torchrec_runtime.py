@@ -7,7 +7,7 @@ from torchrec.distributed.shard import shard_modules
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from tests.sharding.test_drop_in import SGD, bags, sequences
 from tests.support.scenario import KINDS
@@ -17,7 +17,7 @@ TORCHREC = [*SMALL, "model.dim=8", "data.table_rows=[300,40,5]", "runtime=torchr
 
 
 def losses(rank, size, overrides):
-    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     return [*(trainer.step(step)[0] for step in range(1, 6)), *trainer.evaluate().values()]
 
 
@@ -45,7 +45,7 @@ def test_trains_as_the_native_runtime_does(pool, size, sharding):
 )
 def test_what_it_cannot_do_is_refused(override, named):
     with pytest.raises(sw.ShardwrightError, match=f"runtime=torchrec cannot run {named}"):
-        build_trainer(load_config([*TORCHREC, override]), Ranks(CPU))
+        build_trainer(load_config([*TORCHREC, override]), Communicator(CPU))
 
 
 def test_plans_that_it_cannot_run_are_refused():

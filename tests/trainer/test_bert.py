@@ -11,9 +11,9 @@ import transformers
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.text.tokenizing import tokenize
 from shardwright.trainer.tasks.bert import hub
 from tests.support.commands import call, shardwright, summary
@@ -56,7 +56,7 @@ def settings(corpus, *more):
 
 
 def train(rank, size, overrides):
-    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     start = sw.full_state_dict(trainer.model)
     losses = [trainer.step(step)[0] for step in range(1, 6)]
     return start, losses, sw.full_state_dict(trainer.model), trainer.evaluate()
@@ -76,7 +76,7 @@ def their_loss(model, batch):
 
 @pytest.fixture(scope="module")
 def expected(corpus):
-    ours, _ = build_trainer(load_config(settings(corpus)), Ranks(CPU))
+    ours, _ = build_trainer(load_config(settings(corpus)), Communicator(CPU))
     start, model = (
         sw.full_state_dict(ours.model),
         transformers.BertForPreTraining(ours.model.config),
@@ -90,13 +90,13 @@ def expected(corpus):
     for step, factor in enumerate([1 / 2, 1, 1, 2 / 3, 1 / 3]):
         for group in optimizer.param_groups:
             group["lr"] = 0.01 * factor
-        loss = their_loss(model, ours.task.batch(*ours.order.batch(step)[::-1]))
+        loss = their_loss(model, ours.task.batch(*ours.sampler.batch(step)[::-1]))
         optimizer.zero_grad()
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 1
         optimizer.step()
         losses.append(loss.item())
-    held = ours.task.batch(np.arange(ours.eval_rows) + ours.order.rows, 0)
+    held = ours.task.batch(np.arange(ours.eval_rows) + ours.sampler.rows, 0)
     return start, losses, model.state_dict(), their_loss(model.eval(), held).item()
 
 
@@ -131,10 +131,10 @@ def test_narrow_types_follow_fp32(pool, corpus, expected, narrow):
 
 
 def first_loss(rank, size, overrides):
-    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     shards = trainer.model.get_input_embeddings().weight.table.shards
     assert [place.height for place in shards] == [15261]
-    return trainer.step(1)[0], trainer.task.batch(trainer.order.batch(0)[1], 0)
+    return trainer.step(1)[0], trainer.task.batch(trainer.sampler.batch(0)[1], 0)
 
 
 def test_pretrained_base_has_transformers_own_loss(pool, tmp_path):
@@ -154,7 +154,7 @@ def test_pretrained_base_has_transformers_own_loss(pool, tmp_path):
 
 
 def test_masking_depends_on_seed_epoch_and_sample_only(corpus):
-    data = open_setup(load_config(settings(corpus))).data
+    data = load_task_spec(load_config(settings(corpus))).data
     rows = np.arange(data.train_rows)
     whole, width = data.take(rows, 3), 24
     for row in (0, 7, len(rows) - 1):
@@ -169,14 +169,16 @@ def test_masking_depends_on_seed_epoch_and_sample_only(corpus):
 
 
 def test_the_trainer_masks_each_epoch_anew(corpus):
-    trainer, _ = build_trainer(load_config(settings(corpus, "train.shuffle=false")), Ranks(CPU))
+    trainer, _ = build_trainer(
+        load_config(settings(corpus, "train.shuffle=false")), Communicator(CPU)
+    )
     (first,), _ = trainer.batches(1)
-    (second,), _ = trainer.batches(1 + trainer.order.steps_per_epoch)
+    (second,), _ = trainer.batches(1 + trainer.sampler.steps_per_epoch)
     assert first.masked.tolist() != second.masked.tolist()
 
 
 def test_accuracies_are_shares_of_masked_tokens_and_of_rows(corpus):
-    trainer, _ = build_trainer(load_config(settings(corpus)), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(settings(corpus)), Communicator(CPU))
     batch = trainer.task.batch(np.arange(20), 0)
     commonest = batch.targets.mode().values
 
@@ -225,13 +227,15 @@ def test_a_tokenizer_that_does_not_fit(corpus, tmp_path):
         "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abc"])
     )
     with pytest.raises(sw.ShardwrightError, match=r"does not fit the model: it has 8 tokens, .* 6"):
-        open_setup(load_config(settings(corpus, f"model.pretrained={tmp_path}")))
+        load_task_spec(load_config(settings(corpus, f"model.pretrained={tmp_path}")))
 
 
 def test_the_dry_run_counts_the_real_parameters_without_torch(corpus):
     config = load_config(settings(corpus))
-    model = build_trainer(config, Ranks(CPU))[0].model
-    assert open_setup(config).dense.parameters == sum(p.numel() for p in sw.dense_parameters(model))
+    model = build_trainer(config, Communicator(CPU))[0].model
+    assert load_task_spec(config).dense.parameters == sum(
+        p.numel() for p in sw.dense_parameters(model)
+    )
     script = "import sys; from shardwright.launch import plan; plan.main(sys.argv[1:]); "
     shown = call(
         sys.executable, "-c", script + "assert 'torch' not in sys.modules", *settings(corpus)
@@ -242,7 +246,7 @@ def test_the_dry_run_counts_the_real_parameters_without_torch(corpus):
 def test_without_the_extra_the_install_command_is_given(corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(sw.ShardwrightError, match="pip install"):
-        open_setup(load_config(settings(corpus)))
+        load_task_spec(load_config(settings(corpus)))
 
 
 def test_a_run_stops_at_its_target(corpus, tmp_path):

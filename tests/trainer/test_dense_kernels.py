@@ -54,21 +54,23 @@ def test_layers_against_fp64(samples, widths, bias):
     torch.testing.assert_close(*results, atol=1e-6 * max(samples, *widths), rtol=1e-5)
 
 
-def select_bf16_route(route, monkeypatch):
-    if route == cpu_kernels.BF16:
+def select_bf16_route(kernel, monkeypatch):
+    if kernel == cpu_kernels.BF16:
         flags = set(Path("/proc/cpuinfo").read_text().split())
         if "amx_bf16" in flags or not {"avx512_bf16", "avx512_vbmi2"} <= flags:
             pytest.skip("this CPU leaves bf16 to torch, or has no instructions for it")
-    monkeypatch.setattr(torch_private, "cpu_multiplies", lambda dtype: route == cpu_kernels.BF16)
+    monkeypatch.setattr(
+        torch_private, "cpu_has_fast_matmul", lambda dtype: kernel == cpu_kernels.BF16
+    )
 
 
 @pytest.fixture(
     params=[cpu_kernels.EMULATED_BF16, cpu_kernels.BF16], ids=["emulated", "instructions"]
 )
-def bf16_route(request, monkeypatch):
+def bf16_kernel(request, monkeypatch):
     select_bf16_route(request.param, monkeypatch)
     with torch.autocast("cpu", torch.bfloat16):
-        assert cpu_kernels.route_for(torch.ones(1)) == request.param
+        assert cpu_kernels.mlp_kernel_for(torch.ones(1)) == request.param
 
 
 @pytest.mark.parametrize("narrow", [False, True])
@@ -80,7 +82,7 @@ def test_nan_survives_the_relu(narrow):
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(sizes, st.lists(sizes, min_size=2, max_size=4), st.sampled_from([-999, 0, 999]))
-def test_bf16_layers_bit_for_bit(bf16_route, samples, widths, shift):
+def test_bf16_layers_bit_for_bit(bf16_kernel, samples, widths, shift):
     """Sums of whole numbers are exact in any order, which leaves only the rounding to bf16."""
 
     def whole(*shape):
@@ -106,7 +108,7 @@ def test_bf16_layers_bit_for_bit(bf16_route, samples, widths, shift):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
-def test_rounded_layers_are_those_of_autocast(bf16_route):
+def test_rounded_layers_are_those_of_autocast(bf16_kernel):
     results = []
     for compiled in (True, False):
         torch.manual_seed(0)
@@ -154,12 +156,12 @@ def test_mlp():
     params=[cpu_kernels.FP32, cpu_kernels.EMULATED_BF16, cpu_kernels.BF16],
     ids=["fp32", "emulated", "instructions"],
 )
-def route(request, monkeypatch):
+def kernel(request, monkeypatch):
     """Runs the test under the autocast that selects this route."""
     if request.param.rounded:
         select_bf16_route(request.param, monkeypatch)
     with torch.autocast("cpu", torch.bfloat16, enabled=request.param.rounded, cache_enabled=False):
-        assert cpu_kernels.route_for(torch.ones(1)) == request.param
+        assert cpu_kernels.mlp_kernel_for(torch.ones(1)) == request.param
         yield request.param
 
 
@@ -202,7 +204,7 @@ def mlp_pair(widths):
 
 @pytest.mark.parametrize("payload", NAN_BITS)
 @pytest.mark.parametrize(("samples", "widths"), [(3, [2, 5, 4, 3]), (131, [13, 131, 67, 9])])
-def test_layers_give_nan_where_torch_does(route, samples, widths, payload):
+def test_layers_give_nan_where_torch_does(kernel, samples, widths, payload):
     """Each layer's first unit is always 0, and its last never is."""
     ours, plain = mlp_pair(widths)
     for layer in ours:
@@ -222,7 +224,7 @@ def test_layers_give_nan_where_torch_does(route, samples, widths, payload):
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
-def test_a_weight_that_meets_only_zeros(route, value):
+def test_a_weight_that_meets_only_zeros(kernel, value):
     """Its column is NaN. The other columns, computed without skipping, are as they were."""
     ours, _ = mlp_pair([3, 601, 131])
     for parameter in ours.parameters():  # sums of whole numbers are exact in any order
@@ -253,7 +255,7 @@ def test_interaction_gives_nan_where_torch_does(features, dim, payload):
 
 
 @pytest.mark.parametrize("leading", [(), (1, 1), (4, 6), (6, 6), (2, 3, 5), (3, 0)], ids=str)
-def test_leading_dimensions_are_those_of_sequential(route, leading):
+def test_leading_dimensions_are_those_of_sequential(kernel, leading):
     ours, _ = mlp_pair([6, 9, 4])
     for parameter in ours.parameters():  # small whole numbers are exact in bf16 too
         parameter.data = torch.randint(-1, 2, parameter.shape).float()
@@ -265,6 +267,6 @@ def test_leading_dimensions_are_those_of_sequential(route, leading):
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (12,), (4, 5), (4, 12), (4, 6, 1), (4, 6, 3)], ids=str)
-def test_a_wrong_last_dimension_raises(route, shape):
+def test_a_wrong_last_dimension_raises(kernel, shape):
     with pytest.raises(RuntimeError, match=r"cannot be multiplied|at least 1D"):
         Mlp([6, 9, 4])(torch.ones(shape))

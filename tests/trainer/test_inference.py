@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.launch import report
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.tasks.click import standalone
@@ -72,7 +72,7 @@ def trained(pool, tmp_path_factory):
 
 
 def predict(rank, size, overrides):
-    scoring.predict(load_config(overrides), Ranks(CPU))
+    scoring.predict(load_config(overrides), Communicator(CPU))
 
 
 def predicted(pool, size, folder, file):
@@ -158,9 +158,9 @@ def test_transformers_loads_an_exported_bert(pool, corpus, tmp_path, capsys):
         folder, output_loading_info=True
     )
     assert not any(loading.values())
-    ours = scoring._restored(load_config([f"run_dir={tmp_path}"]), Ranks(CPU), labelled=True)
+    ours = scoring._restored(load_config([f"run_dir={tmp_path}"]), Communicator(CPU), labelled=True)
     held, expected = (
-        ours.task.batch(np.arange(ours.eval_rows) + ours.order.rows, 0),
+        ours.task.batch(np.arange(ours.eval_rows) + ours.sampler.rows, 0),
         summary(tmp_path)["eval"],
     )
     assert test_bert.their_loss(model.eval(), held).item() == pytest.approx(
@@ -169,14 +169,15 @@ def test_transformers_loads_an_exported_bert(pool, corpus, tmp_path, capsys):
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(corpus.read_text().splitlines()[0])[
         "input_ids"
     ]
-    stored = ours.task._setup.data
+    stored = ours.task._spec.data
     assert tokens == [
         stored.special["cls"],
         *stored._tokens[: len(tokens) - 2],
         stored.special["sep"],
     ]
     scoring.evaluate(
-        load_config([f"run_dir={tmp_path}/best", f"input={corpus}", "output=json"]), Ranks(CPU)
+        load_config([f"run_dir={tmp_path}/best", f"input={corpus}", "output=json"]),
+        Communicator(CPU),
     )
     assert json.loads(capsys.readouterr().out)["rows"] >= stored.train_rows
 

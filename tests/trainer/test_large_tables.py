@@ -17,8 +17,8 @@ from shardwright.planner.cost.memory import SLOT_BYTES
 from shardwright.planner.io.terminal import headlines
 from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding.state_dict import table_parameters
-from shardwright.sharding.storage.hash_index import Slots
-from shardwright.trainer.catalogue import open_setup
+from shardwright.sharding.storage.hash_index import HashIndex
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import _skew
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.planning import describe_cluster, plan_for
@@ -44,7 +44,7 @@ ON_DISK = [
 
 def dry_run(*overrides, size=2):
     config = load_config(overrides)
-    return plan_for(config, open_setup(config), describe_cluster(config, size))
+    return plan_for(config, load_task_spec(config), describe_cluster(config, size))
 
 
 def test_tables_spill_only_when_allowed_and_needed():
@@ -95,9 +95,9 @@ def test_the_estimate_counts_the_index_of_a_dynamic_table(admit_after, indexes):
     (parameter,) = table_parameters(sw.shard(model, optimizer=rule)).values()
     (shard,) = parameter.table.shards.values()
     assert items["weights"] + items["optimizer_state"] == sum(
-        s.matrix.nbytes for s in shard.slots.values()
+        s.matrix.nbytes for s in shard.views.values()
     )
-    arrays = [a for a in vars(Slots(10_000)).values() if isinstance(a, np.ndarray)]
+    arrays = [a for a in vars(HashIndex(10_000)).values() if isinstance(a, np.ndarray)]
     assert sum(array.nbytes for array in arrays) == 10_000 * SLOT_BYTES
     assert items["key_index"] == indexes * 10_000 * SLOT_BYTES
 
@@ -129,7 +129,7 @@ def test_a_dynamic_run_fills_up_resumes_larger_and_exports_its_keys(pool, tmp_pa
 DIES_WHILE_WRITING = """
 import os, sys
 from shardwright.launch import train
-from shardwright.sharding.stores.disk import RowFile
+from shardwright.sharding.storage.disk import RowFile
 write = RowFile.write
 def dying(self, rows, records):
     write(self, rows[: len(rows) // 2], records[: len(rows) // 2])

@@ -14,7 +14,7 @@ from torchrec.modules.crossnet import LowRankCrossNet
 from benchmarks.criteo_text import write_criteo
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
-from shardwright.trainer.catalogue import open_setup
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.planning import describe_cluster, plan_for
 from tests.support.commands import BIN, metrics, shardwright, summary
@@ -157,7 +157,7 @@ PRESETS = {
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_plans_at_full_size_and_trains_capped(preset, pool, day, tmp_path):
     config = load_config([f"+experiment={preset}", "cluster.hardware=a100_80gb"])
-    plan = plan_for(config, open_setup(config), describe_cluster(config, 16))
+    plan = plan_for(config, load_task_spec(config), describe_cluster(config, 16))
     assert sum(table.rows for table in plan.tables) == PRESETS[preset]
     assert ({t.sharding for t in plan.tables} == {"column_wise"}) == preset.endswith("lamb")
     small = [

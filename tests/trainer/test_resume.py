@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.checkpoint import manifest
-from shardwright.sharding.checkpoint.flatten import take_apart
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.checkpoint.flatten import flatten_state
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, saved_steps
@@ -35,7 +35,7 @@ LONGER = [
 
 def whole_state(trainer):
     tensors = {}
-    take_apart(
+    flatten_state(
         {"model": trainer.model.state_dict(), "optimizer": trainer.optimizer.state_dict()}, tensors
     )
     whole = {
@@ -49,7 +49,7 @@ def whole_state(trainer):
 
 
 def after_five_steps(rank, size, overrides):
-    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     for step in range(1, 6):
         trainer.step(step)
     return whole_state(trainer)
@@ -57,7 +57,7 @@ def after_five_steps(rank, size, overrides):
 
 def run(rank, size, overrides):
     """Trains to the end, and returns the state that it started from."""
-    job = Run(load_config(overrides), Ranks(CPU))
+    job = Run(load_config(overrides), Communicator(CPU))
     start = whole_state(job._trainer)
     assert job.train() == 0
     return start
@@ -112,7 +112,7 @@ def finished(pool, tmp_path):
 
 def refusal(rank, size, overrides):
     with pytest.raises(sw.ShardwrightError) as caught:
-        Run(load_config(overrides), Ranks(CPU))
+        Run(load_config(overrides), Communicator(CPU))
     return str(caught.value)
 
 
@@ -165,7 +165,7 @@ def test_a_resumed_run_takes_its_rates_from_the_new_config(pool, finished):
 
 
 def run_with_aucs(rank, size, overrides, aucs):
-    job = Run(load_config(overrides), Ranks(CPU))
+    job = Run(load_config(overrides), Communicator(CPU))
     evaluate, remaining = job._trainer.evaluate, iter(aucs)
     job._trainer.evaluate = lambda: evaluate() | {"auc": next(remaining)}
     job.train()
@@ -282,6 +282,6 @@ def test_loading_runs_no_pickle(tmp_path, monkeypatch):
 
 
 def test_a_background_copy_is_planned():
-    _, plan = build_trainer(load_config(["checkpoint.background=true"]), Ranks(CPU))
+    _, plan = build_trainer(load_config(["checkpoint.background=true"]), Communicator(CPU))
     items = plan.ranks[0].items
     assert items["checkpoint_copy"] > items["weights"] + items["optimizer_state"]

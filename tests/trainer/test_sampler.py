@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from shardwright.conf.compose import load_config
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
-from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS, Order, shuffled_by_blocks
+from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS, Sampler, shuffled_by_blocks
 
 
 @given(st.integers(1, 3000), st.integers(1, 700), st.integers(0, 9))
 def test_an_epoch_visits_each_row_once(rows, batch_size, seed):
-    order = Order(rows, batch_size, seed, shuffle=True)
+    order = Sampler(rows, batch_size, seed, shuffle=True)
     steps = order.steps_per_epoch
     first, second = (
         np.concatenate([order.batch(epoch * steps + step)[1] for step in range(steps)]).tolist()
@@ -27,7 +27,7 @@ def test_a_long_epoch_visits_each_row_once_in_an_order_set_by_the_seed(by_blocks
     """There are more rows than are shuffled at a time."""
 
     def first_epoch(seed):
-        order = Order(140_001, 3000, seed, shuffle=True, by_blocks=by_blocks)
+        order = Sampler(140_001, 3000, seed, shuffle=True, by_blocks=by_blocks)
         return np.concatenate([order.batch(step)[1] for step in range(order.steps_per_epoch)])
 
     np.testing.assert_array_equal(np.sort(first_epoch(0)), np.arange(140_001))

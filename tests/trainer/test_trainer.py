@@ -9,12 +9,12 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer, total_steps
-from shardwright.trainer.data.sampler import Order
+from shardwright.trainer.data.sampler import Sampler
 from shardwright.trainer.metrics import Auc
 from shardwright.trainer.runtime import devices
-from shardwright.trainer.tasks.click.spec import click_setup
+from shardwright.trainer.tasks.click.spec import click_spec
 from shardwright.trainer.tasks.click.task import ClickTask
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 from tests.support.scenario import KINDS
@@ -36,15 +36,15 @@ SMALL = [
 
 
 def train(rank, size, overrides):
-    trainer, _ = build_trainer(load_config(overrides), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     losses = [trainer.step(step)[0] for step in range(1, 6)]
     return losses, sw.full_state_dict(trainer.model), trainer.evaluate()
 
 
 def train_plainly(overrides, clip=None):
     config = load_config([*overrides, "kernel=portable"])
-    task = ClickTask(click_setup(config), Ranks(CPU))
-    devices.seed(Ranks(CPU), config.seed)
+    task = ClickTask(click_spec(config), Communicator(CPU))
+    devices.seed(Communicator(CPU), config.seed)
     model = task.build_model(tables_device="cpu")
     dense = [p for name, p in model.named_parameters() if "embeddings" not in name]
     optimizers = [
@@ -52,7 +52,7 @@ def train_plainly(overrides, clip=None):
         RowwiseAdagrad(model.embeddings.parameters(), lr=config.optim.tables.lr, eps=1e-3),
     ]
     warm_ups = [torch.optim.lr_scheduler.LinearLR(o, 0.5, total_iters=1) for o in optimizers]
-    order, losses = Order(152, 50, config.seed, shuffle=True), []
+    order, losses = Sampler(152, 50, config.seed, shuffle=True), []
     for step in range(5):
         labels, *inputs, _ = task.batch(order.batch(step)[1], 0)
         loss = torch.nn.BCEWithLogitsLoss()(model(*inputs), labels)
@@ -112,7 +112,7 @@ def split_auc(rank, size, scores, labels):
     own = slice(*[0, 0, 10, 700, len(scores)][rank : rank + 2])
     auc = Auc(len(scores))
     auc.add(scores[own], labels[own], torch.ones(len(labels))[own])
-    return auc.over(Ranks(CPU))
+    return auc.over(Communicator(CPU))
 
 
 def test_auc_with_ties_and_empty_ranks(pool):
@@ -131,7 +131,7 @@ def test_weighted_auc_of_many_rows_keeps_few_scores():
     for batch in zip(*(each.split(50_000) for each in (scores, labels, weights)), strict=True):
         auc.add(*batch)
     expected = roc_auc_score(labels, scores, sample_weight=weights)
-    assert auc.over(Ranks(CPU)) == pytest.approx(expected, abs=1e-6)
+    assert auc.over(Communicator(CPU)) == pytest.approx(expected, abs=1e-6)
     assert len(auc._levels[0]) < 30_000
 
 
@@ -190,7 +190,7 @@ def test_narrow_types_follow_fp32(pool, overrides):
 
 def test_a_table_can_have_its_own_optimizer():
     exceptions = ["+optim.per_table.cat_1={name:sgd,lr:0.5}", "+optim.per_table.cat_2.lr=0.1"]
-    trainer, _ = build_trainer(load_config([*SMALL, *exceptions]), Ranks(CPU))
+    trainer, _ = build_trainer(load_config([*SMALL, *exceptions]), Communicator(CPU))
     groups = trainer.optimizer.param_groups[:3]
     assert [(g["initial_lr"], g.get("eps")) for g in groups] == [
         (0.02, 1e-3),
@@ -201,21 +201,21 @@ def test_a_table_can_have_its_own_optimizer():
 
 def test_the_order_of_rows_follows_the_config():
     def first_rows(*overrides):
-        trainer, _ = build_trainer(load_config([*SMALL, *overrides]), Ranks(CPU))
-        return trainer.order.batch(0)[1].tolist()
+        trainer, _ = build_trainer(load_config([*SMALL, *overrides]), Communicator(CPU))
+        return trainer.sampler.batch(0)[1].tolist()
 
     assert first_rows("train.shuffle=false") == list(range(50))
     assert first_rows("seed=1") != first_rows("seed=2")
 
 
 def test_epochs_set_the_steps_unless_max_steps_does():
-    order = Order(152, 50, seed=0, shuffle=True)
+    order = Sampler(152, 50, seed=0, shuffle=True)
     assert total_steps(load_config(["train.epochs=3"]), order) == 12
     assert total_steps(load_config(["train.epochs=3", "train.max_steps=5"]), order) == 5
 
 
 def test_the_model_is_in_eval_mode_for_evaluation_alone():
-    trainer, _ = build_trainer(load_config(SMALL), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(SMALL), Communicator(CPU))
     modes = []
     trainer.model.register_forward_pre_hook(lambda model, inputs: modes.append(model.training))
     trainer.evaluate()
@@ -224,7 +224,7 @@ def test_the_model_is_in_eval_mode_for_evaluation_alone():
 
 
 def random_draws_of_two_steps(rank, size):
-    trainer, _ = build_trainer(load_config(SMALL), Ranks(CPU))
+    trainer, _ = build_trainer(load_config(SMALL), Communicator(CPU))
     draws = []
     trainer.model.register_forward_pre_hook(lambda *_: draws.append(torch.rand(1).item()))
     for step in (1, 2):
@@ -242,7 +242,7 @@ def test_the_evaluation_loss_is_a_mean_by_the_held_out_rows_own_weights(tmp_path
     (tmp_path / "held").write_text("y,id,w\n0,0,2\n1,0,7\n1,1,3\n")
     keys = ["data=table", "data.label=y", "data.categorical=id", "data.weight=w"]
     paths = [f"data.path={tmp_path}/train", f"data.eval_path={tmp_path}/held"]
-    trainer, _ = build_trainer(load_config([*keys, *paths]), Ranks(CPU))
+    trainer, _ = build_trainer(load_config([*keys, *paths]), Communicator(CPU))
     labels, *inputs, _ = trainer.task.batch(np.arange(2, 5), 0)
     scores = trainer.model(*inputs).detach().double().sigmoid()
     expected = log_loss(labels, scores, sample_weight=[2, 7, 3])

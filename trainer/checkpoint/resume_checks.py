@@ -6,9 +6,9 @@ from pathlib import Path
 from shardwright.conf.compose import flat_fields, from_fields, to_fields
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, listing
-from shardwright.trainer.checkpoint.saved_runs import run_facts
+from shardwright.trainer.checkpoint.saved_runs import run_metadata
 from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.tasks.spec import Setup
+from shardwright.trainer.tasks.spec import TaskSpec
 
 _FIXED = (
     "seed",
@@ -27,13 +27,13 @@ _FREE = ("data.path", "data.eval_path", "data.cache_dir", "data.skip_malformed",
 _OF_CAPACITY = ("max_table_rows", "eviction")
 
 
-def check_same_run(checkpoint: Path, config: Config, setup: Setup, run: Path) -> None:
-    facts = run_facts(checkpoint)
+def check_same_run(checkpoint: Path, config: Config, spec: TaskSpec, run: Path) -> None:
+    facts = run_metadata(checkpoint)
     saved, now = (
         flat_fields(to_fields(from_fields(facts["config"]))),
         flat_fields(to_fields(config)),
     )
-    dynamic = any(table.dynamic for table in setup.tables)
+    dynamic = any(table.dynamic for table in spec.tables)
     changes = [
         f"{key} was {saved.get(key)} and is now {value}"
         for key, value in now.items()
@@ -42,7 +42,7 @@ def check_same_run(checkpoint: Path, config: Config, setup: Setup, run: Path) ->
         and key not in _FREE
         and saved.get(key) != value
     ]
-    if not changes and facts["data"] != setup.digest and not _as_in_format_1(checkpoint, setup):
+    if not changes and facts["data"] != spec.digest and not _as_in_format_1(checkpoint, spec):
         changes = [f"the data in data.path ({now.get('data.path')}) or data.eval_path has changed"]
     if changes:
         raise ShardwrightError(
@@ -51,13 +51,13 @@ def check_same_run(checkpoint: Path, config: Config, setup: Setup, run: Path) ->
         )
 
 
-def _as_in_format_1(checkpoint: Path, setup: Setup) -> bool:
+def _as_in_format_1(checkpoint: Path, spec: TaskSpec) -> bool:
     """Whether the data is that of a run on format 1, whose digest is of files of another layout."""
-    if not setup.by_blocks:
+    if not spec.by_blocks:
         return False
     from shardwright.trainer.data.click.encode.writing import read_vocabulary  # it loads Arrow
 
-    folders = checkpoint / "assets", setup.assets[0].parent
+    folders = checkpoint / "assets", spec.assets[0].parent
     before, now = map(read_encoding, folders)
     return (
         before.format_version == 1

@@ -27,13 +27,13 @@ def find_checkpoint(name: str, key: str) -> Path:
     best = path.name == "best" and not path.exists()
     if steps := saved_steps(path.parent if best else path):
         last = steps[max(steps)]
-        return steps.get(run_facts(last)["position"]["best_step"], last) if best else last
+        return steps.get(run_metadata(last)["position"]["best_step"], last) if best else last
     if (path / "checkpoint.json").exists():
         return path
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")
 
 
-def run_facts(checkpoint: Path) -> dict[str, Any]:
+def run_metadata(checkpoint: Path) -> dict[str, Any]:
     """The position, config and data digest that the trainer saved."""
     outline = read_manifest(checkpoint)["state"].get("run")
     if outline is None:

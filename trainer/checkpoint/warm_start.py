@@ -10,19 +10,19 @@ from torch import nn
 
 from shardwright.conf.schema import CheckpointConfig
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.tensor import read_own_rows
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
 
 
-def warm_start(config: CheckpointConfig, model: nn.Module, ranks: Ranks) -> None:
+def warm_start(config: CheckpointConfig, model: nn.Module, comm: Communicator) -> None:
     """Collective."""
     if config.warm_start:
         from shardwright.sharding.checkpoint.loading import load  # slow to import
 
-        load(find_checkpoint(config.warm_start, "checkpoint.warm_start"), {"model": model}, ranks)
+        load(find_checkpoint(config.warm_start, "checkpoint.warm_start"), {"model": model}, comm)
     tables = {p.table.name: p.table for p in table_parameters(model).values()}
     for name, file in config.tables.items():
         if name not in tables:

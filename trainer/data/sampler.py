@@ -14,7 +14,7 @@ _STRETCH = 2**15  # positions shuffled at a time, to spread the fixed cost over 
 
 
 @dataclass(frozen=True)
-class Order:
+class Sampler:
     """Every epoch visits each row once. Its last batch may be short."""
 
     rows: int
@@ -37,10 +37,10 @@ class Order:
 
 
 @functools.lru_cache(maxsize=1)
-def _stretch(order: Order, epoch: int, start: int, length: int) -> Integers:
-    positions = np.arange(start, min(start + length, order.rows))
-    shuffled = shuffled_by_blocks if order.by_blocks else permute
-    return shuffled(positions, order.rows, order.seed, epoch) if order.shuffle else positions
+def _stretch(sampler: Sampler, epoch: int, start: int, length: int) -> Integers:
+    positions = np.arange(start, min(start + length, sampler.rows))
+    shuffled = shuffled_by_blocks if sampler.by_blocks else permute
+    return shuffled(positions, sampler.rows, sampler.seed, epoch) if sampler.shuffle else positions
 
 
 def shuffled_by_blocks(positions: Integers, size: int, *keys: int) -> Integers:

@@ -12,7 +12,7 @@ from shardwright.conf.schema import (
 )
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
-from shardwright.trainer.checkpoint.saved_runs import run_facts
+from shardwright.trainer.checkpoint.saved_runs import run_metadata
 from shardwright.trainer.inference.destination import destination, source_checkpoint
 from shardwright.trainer.tasks.bert.export import export_bert
 from shardwright.trainer.tasks.click.export import export_clicks
@@ -21,7 +21,7 @@ from shardwright.trainer.tasks.click.table_file import write_table
 
 def export(given: Config) -> Path:
     checkpoint = source_checkpoint(given)
-    manifest, config = read_manifest(checkpoint), from_fields(run_facts(checkpoint)["config"])
+    manifest, config = read_manifest(checkpoint), from_fields(run_metadata(checkpoint)["config"])
     check_assets(checkpoint, manifest)
 
     def read(name: str) -> Tensor:

@@ -10,10 +10,10 @@ from shardwright.conf.compose import from_fields
 from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.checkpoint.loading import load
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
-from shardwright.trainer.catalogue import open_setup
-from shardwright.trainer.checkpoint.saved_runs import run_facts
+from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.checkpoint.saved_runs import run_metadata
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.inference.destination import destination, source_checkpoint
 from shardwright.trainer.monitoring.progress import describe_scores
@@ -21,9 +21,9 @@ from shardwright.trainer.tasks.click.task import ClickTask
 from shardwright.trainer.trainer import Trainer
 
 
-def evaluate(config: Config, ranks: Ranks) -> int:
-    scores = _restored(config, ranks, labelled=True).evaluate()
-    if ranks.rank == 0:
+def evaluate(config: Config, comm: Communicator) -> int:
+    scores = _restored(config, comm, labelled=True).evaluate()
+    if comm.rank == 0:
         print(
             json.dumps(scores)
             if config.output == "json"
@@ -32,17 +32,17 @@ def evaluate(config: Config, ranks: Ranks) -> int:
     return 0
 
 
-def predict(config: Config, ranks: Ranks) -> int:
+def predict(config: Config, comm: Communicator) -> int:
     """One probability for each input row, in input order."""
-    trainer = _restored(config, ranks, labelled=False)
+    trainer = _restored(config, comm, labelled=False)
     if not isinstance(trainer.task, ClickTask):
         raise ShardwrightError(
             "predict is for click models: export BERT, and use it in transformers"
         )
     with trainer.scoring() as batches:
         logits = (trainer.model(batch.numeric, batch.ids) for batch in batches)
-        gathered = (torch.cat(ranks.gather(own.sigmoid())) for own in logits)
-        if ranks.rank:
+        gathered = (torch.cat(comm.all_gather(own.sigmoid())) for own in logits)
+        if comm.rank:
             for _ in gathered:
                 pass
             return 0
@@ -54,10 +54,10 @@ def predict(config: Config, ranks: Ranks) -> int:
     return 0
 
 
-def _restored(given: Config, ranks: Ranks, *, labelled: bool) -> Trainer:
+def _restored(given: Config, comm: Communicator, *, labelled: bool) -> Trainer:
     """The saved model, with the given files as its evaluation rows, or else its held-out ones."""
     checkpoint: Path = source_checkpoint(given)
-    config = from_fields(run_facts(checkpoint)["config"])
+    config = from_fields(run_metadata(checkpoint)["config"])
     reuse = Reuse(checkpoint / "assets", scoring=given.input is not None, labelled=labelled)
     data = config.data
     if given.input is not None:
@@ -74,9 +74,9 @@ def _restored(given: Config, ranks: Ranks, *, labelled: bool) -> Trainer:
         disk = {key: getattr(config.cluster, key) for key in ("disk_per_rank", "disk_dir")}
         kept["cluster"] = replace(kept["cluster"], **disk)
     config = replace(config, data=data, optim=optim, **kept)
-    setup = open_setup(config, reuse)
-    if not setup.eval_rows:
+    spec = load_task_spec(config, reuse)
+    if not spec.eval_rows:
         raise ShardwrightError("this run held no rows out: give input=FILE")
-    trainer, _ = build_trainer(config, ranks, setup)
-    load(checkpoint, {"model": trainer.model}, ranks)
+    trainer, _ = build_trainer(config, comm, spec)
+    load(checkpoint, {"model": trainer.model}, comm)
     return trainer

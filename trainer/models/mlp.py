@@ -21,32 +21,36 @@ class Mlp(nn.ModuleList):
 
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
-        if self._compiled and (route := cpu_kernels.route_for(values)):
+        if self._compiled and (kernel := cpu_kernels.mlp_kernel_for(values)):
             layers = cast("Iterable[nn.Linear]", self)
             parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
             # An input of another width goes on to nn.Linear, which raises torch's usual error.
             if values.shape[-1:] == parameters[0].shape[1:]:
-                return _compiled_forward(route, values, parameters)
+                return _compiled_forward(kernel, values, parameters)
         for layer in self:
             values = layer(values).relu_()
         return values
 
 
-def _compiled_forward(route: cpu_kernels.Route, values: Tensor, parameters: list[Tensor]) -> Tensor:
+def _compiled_forward(
+    kernel: cpu_kernels.MlpKernel, values: Tensor, parameters: list[Tensor]
+) -> Tensor:
     """The kernels take [samples, width], so all leading dimensions count as samples."""
     if values.dim() != 2:
-        matrix = _compiled_forward(route, values.reshape(-1, values.shape[-1]), parameters)
+        matrix = _compiled_forward(kernel, values.reshape(-1, values.shape[-1]), parameters)
         return matrix.view(*values.shape[:-1], -1)
     with torch_private.no_torch_functions():
-        output: Tensor = _Layers.apply(route, values.contiguous(), *parameters)
+        output: Tensor = _Layers.apply(kernel, values.contiguous(), *parameters)
     return output
 
 
 class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: cpu_kernels.Route, values: Tensor, *parameters: Tensor) -> Tensor:
-        output, hidden = cpu_kernels.mlp(values, parameters, route)
-        ctx.route = route
+    def forward(
+        ctx: Any, kernel: cpu_kernels.MlpKernel, values: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        output, hidden = cpu_kernels.mlp(values, parameters, kernel)
+        ctx.kernel = kernel
         ctx.save_for_backward(values, output, hidden, *parameters)
         return output
 
@@ -56,6 +60,6 @@ class _Layers(torch.autograd.Function):
         values, output, hidden, *parameters = ctx.saved_tensors
         of_values = torch.empty_like(values) if ctx.needs_input_grad[1] else None
         rest = cpu_kernels.mlp_backward(
-            values, parameters, (output, hidden), ctx.route, gradient, of_values
+            values, parameters, (output, hidden), ctx.kernel, gradient, of_values
         )
         return None, of_values, *rest

@@ -12,7 +12,7 @@ from shardwright.errors import ShardwrightError
 PHASES = ("data", "forward", "backward", "reduction", "optimizer", "evaluation", "checkpoint")
 
 
-class Phases:
+class PhaseTimer:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self._profile: torch.profiler.profile | None = None

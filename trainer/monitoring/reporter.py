@@ -31,7 +31,7 @@ class Silent:
 
     def step(self, step: int, loss: float, samples: int, seconds: float) -> None: ...
 
-    def log(self, step: int, loss: float, scores: Scores | None, ranks: list[Any]) -> None: ...
+    def log(self, step: int, loss: float, scores: Scores | None, comm: list[Any]) -> None: ...
 
     def finish(self, summary: dict[str, Any]) -> None: ...
 
@@ -91,13 +91,13 @@ class Reporter(Silent):
     def step(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._display.advance(step, loss, samples, seconds)
 
-    def log(self, step: int, loss: float, scores: Scores | None, ranks: list[Any]) -> None:
+    def log(self, step: int, loss: float, scores: Scores | None, comm: list[Any]) -> None:
         record = {"step": step, "loss": loss, "time": time.time()}
         self._folder.log(record | {"eval": scores} if scores else record)
         _, rate, left = self._display.recent(step)
         if self._endpoint:
             pace = {"steps": self._steps, "samples_per_second": rate, "seconds_left": left}
-            self._endpoint.status = record | pace | {"ranks": ranks}
+            self._endpoint.status = record | pace | {"ranks": comm}
         if self._events:
             measured = {f"eval/{k}": v for k, v in (scores or {}).items() if isinstance(v, float)}
             self._events.add(

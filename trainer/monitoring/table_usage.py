@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from shardwright.planner.plan import Plan
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.tables.table import Table
 
@@ -14,9 +14,9 @@ _TABLES_SHOWN = 8
 
 
 class Usage:
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._tables = [p.table for p in table_parameters(model).values() if p.table.indirect]
-        self._ranks = ranks
+    def __init__(self, model: nn.Module, comm: Communicator) -> None:
+        self._tables = [p.table for p in table_parameters(model).values() if p.table.remapped]
+        self._comm = comm
         self.start_last_tenth()
 
     def start_last_tenth(self) -> None:
@@ -26,7 +26,7 @@ class Usage:
         """By table. Collective."""
         own = [[_counts(t), before] for t, before in zip(self._tables, self._before, strict=True)]
         expected, found = {table.name: table.hit_rate for table in plan.tables}, {}
-        totals = np.sum(self._ranks.gather_json(own), 0)
+        totals = np.sum(self._comm.all_gather_json(own), 0)
         for table, (now, before) in zip(self._tables, totals, strict=True):
             facts: dict[str, Any] = {"rows": table.rows}
             if table.dynamic:

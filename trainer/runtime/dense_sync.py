@@ -7,24 +7,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 
 
-class Averaging:
+class DenseGradSync:
     """Call `model`, run each backward pass within `during`, and `finish` after the last.
 
     Over a network, DistributedDataParallel overlaps the sums with backward. Through shared memory
     there is nothing to wait for, and summing them all at the end is quicker.
     """
 
-    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], ranks: Ranks) -> None:
-        self.model, self._ranks = model, ranks
+    def __init__(
+        self, model: nn.Module, parameters: list[nn.Parameter], comm: Communicator
+    ) -> None:
+        self.model, self._comm = model, comm
         self._parameters = [each for each in parameters if each.requires_grad]
-        if ranks.mailboxes:
-            sizes = [parameter.numel() * (ranks.size > 2) for parameter in self._parameters]
+        if comm.shared_memory:
+            sizes = [parameter.numel() * (comm.size > 2) for parameter in self._parameters]
             self._flat = self._parameters[0].new_zeros(sum(sizes))
             self._parts = self._flat.split_with_sizes(sizes)
-        elif ranks.size > 1:
+        elif comm.size > 1:
             self.model = DistributedDataParallel(
                 model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
             )
@@ -35,13 +37,13 @@ class Averaging:
         return nullcontext()
 
     def finish(self) -> None:
-        ranks = self._ranks
-        if ranks.mailboxes is None:
+        comm = self._comm
+        if comm.shared_memory is None:
             return
         gradients = [cast(Tensor, parameter.grad) for parameter in self._parameters]
-        if ranks.size == 2:
-            ranks.mailboxes.average_with_the_other(gradients)
+        if comm.size == 2:
+            comm.shared_memory.average_pair_(gradients)
             return
         for parameter, gradient, part in zip(self._parameters, gradients, self._parts, strict=True):
-            parameter.grad = torch.mul(gradient, 1 / ranks.size, out=part.view_as(gradient))
-        ranks.sum_(self._flat)
+            parameter.grad = torch.mul(gradient, 1 / comm.size, out=part.view_as(gradient))
+        comm.all_reduce_(self._flat)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardwright.conf.schema import ClusterConfig
 from shardwright.errors import ShardwrightError
 from shardwright.host import own_cores
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.randomness import mix_one
 
 
@@ -36,7 +36,7 @@ def open_store() -> dist.Store:
     return dist.PrefixStore(f"shardwright/{token}", store)
 
 
-def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
+def join(config: ClusterConfig, store: dist.Store | None) -> Communicator:
     """With no store, this process trains alone."""
     device = _device(config.device)
     torch.set_num_threads(config.threads_per_rank or _threads())
@@ -61,13 +61,13 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Ranks:
         world_size=world_size,
         timeout=timedelta(seconds=config.timeout_seconds),
     )
-    return Ranks(device)
+    return Communicator(device)
 
 
-def seed(ranks: Ranks, *keys: int) -> None:
+def seed(comm: Communicator, *keys: int) -> None:
     """Seed torch's generators, on the CPU and on the device, from these numbers."""
     value = mix_one(*keys)
-    if ranks.device.type == "cpu":
+    if comm.device.type == "cpu":
         torch.default_generator.manual_seed(value)  # torch.manual_seed takes a hundred times longer
     else:
         torch.manual_seed(value)

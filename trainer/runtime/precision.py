@@ -20,7 +20,7 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     if dtype == torch.float32:
         yield
         return
-    emulate = device.type == "cpu" and not torch_private.cpu_multiplies(dtype)
+    emulate = device.type == "cpu" and not torch_private.cpu_has_fast_matmul(dtype)
     with torch.autocast(device.type, dtype), _WideProducts(dtype) if emulate else nullcontext():
         yield
 

@@ -14,7 +14,7 @@ from shardwright.trainer.data.files import assets_of
 
 
 @dataclass(frozen=True)
-class Setup:
+class TaskSpec:
     """The sizes of a model and its data."""
 
     tables: tuple[TableSpec, ...]

@@ -11,7 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.lookup.base import Options
 from shardwright.sharding.lookup.input_dist import Feature
 from shardwright.sharding.lookup.pooled import PooledLookup
-from shardwright.sharding.lookup.sequence import UnpooledLookup
+from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.modules.jagged import read_features
 from shardwright.sharding.modules.sharded import Sharded, Use, parameter_of
 from shardwright.sharding.tables.table import Table
@@ -39,7 +39,7 @@ class _Collection(Sharded):
                     raise ShardwrightError(f"table '{config.name}' sets {option}: not supported")
             yield Use(leaf, config.name, len(config.feature_names))
 
-    def draw(self, wanted: set[Table]) -> None:
+    def init_weights(self, wanted: set[Table]) -> None:
         for config, leaf in _tables(self):
             if parameter_of(leaf).table in wanted:
                 config.init_fn(leaf.weight)
@@ -85,7 +85,7 @@ class ShardedEmbeddingCollection(torchrec.EmbeddingCollection, _Collection):  # 
     replaces = torchrec.EmbeddingCollection
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = UnpooledLookup(path, ModuleWeights(self._prepare()), None, options)
+        self._lookup = SequenceLookup(path, ModuleWeights(self._prepare()), None, options)
 
     def forward(self, features: Any) -> dict[str, Any]:
         batch = maybe_td_to_kjt(features, None)

@@ -13,7 +13,7 @@ from torchrec.distributed.shard import shard_modules
 
 from shardwright.planner.plan import Plan
 from shardwright.planner.specs.optimizer import TableOptimizer
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.modules.jagged import JaggedBatch
@@ -31,10 +31,14 @@ class TorchRecBags(nn.Module):
     """Stands in for `source`, which may be on the meta device, with the same first values."""
 
     def __init__(
-        self, source: EmbeddingBagCollection, plan: Plan, optimizer: TableOptimizer, ranks: Ranks
+        self,
+        source: EmbeddingBagCollection,
+        plan: Plan,
+        optimizer: TableOptimizer,
+        comm: Communicator,
     ) -> None:
         super().__init__()
-        self._ranks, self._features = ranks, source.feature_names
+        self._comm, self._features = comm, source.feature_names
         logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # a note to TorchRec
         configs = [
             torchrec.EmbeddingBagConfig(
@@ -57,7 +61,7 @@ class TorchRecBags(nn.Module):
         }
         sharder = EmbeddingBagCollectionSharder(fused_params=options)
         self.bags = shard_modules(
-            bags, device=ranks.device, plan=to_torchrec_plan(plan, bags), sharders=[sharder]
+            bags, device=comm.device, plan=to_torchrec_plan(plan, bags), sharders=[sharder]
         )
         self._replicated = [table.name for table in plan.tables if table.sharding == "replicated"]
         self._draw(source)
@@ -83,7 +87,9 @@ class TorchRecBags(nn.Module):
     def forward(self, batch: JaggedBatch) -> Tensor:
         # Its row-wise exchange fails on unequal or empty batches, so empty bags even them out.
         count, keys = batch.stride(), batch.keys()
-        padded = int(self._ranks.max_(torch.tensor([max(count, 1)], device=self._ranks.device)))
+        padded = int(
+            self._comm.all_reduce_max_(torch.tensor([max(count, 1)], device=self._comm.device))
+        )
         lengths = F.pad(batch.lengths().view(len(keys), count), (0, padded - count)).flatten()
         pooled = self.bags(torchrec.KeyedJaggedTensor(keys, batch.values(), lengths=lengths))
         return torch.cat([pooled[name] for name in self._features], 1)[:count]  # it reorders them

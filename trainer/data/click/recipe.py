@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwright.conf.schema import ClickFiles, ColumnException, IdKind, TableData, Transform
+from shardwright.conf.schema import ClickFiles, ColumnOverride, IdKind, TableData, Transform
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import Eviction
 
@@ -89,7 +89,7 @@ def recipe_for(config: ClickFiles, roles: Roles, *, labelled: bool = True) -> Re
     for name, count in Counter(filter(None, named)).items():
         if count > 1:
             raise ShardwrightError(f"column '{name}' is named twice in the data keys")
-    wishes = dict.fromkeys(roles.columns, ColumnException())
+    wishes = dict.fromkeys(roles.columns, ColumnOverride())
     for name, wish in config.per_column.items():
         if name not in wishes:
             raise ShardwrightError(
@@ -129,7 +129,7 @@ def recipe_for(config: ClickFiles, roles: Roles, *, labelled: bool = True) -> Re
     return Recipe(label, threshold, weight or None, numeric, features, keys | roles.columns)
 
 
-def _check_applies(name: str, wish: ColumnException, roles: Roles) -> None:
+def _check_applies(name: str, wish: ColumnOverride, roles: Roles) -> None:
     for key, value in vars(wish).items():
         for_numbers = key in ("transform", "buckets")
         misplaced = key == "value_separator" and name not in roles.multi_valued
@@ -139,7 +139,7 @@ def _check_applies(name: str, wish: ColumnException, roles: Roles) -> None:
             )
 
 
-def _tables(config: ClickFiles, wishes: dict[str, ColumnException]) -> dict[str, IdTable]:
+def _tables(config: ClickFiles, wishes: dict[str, ColumnOverride]) -> dict[str, IdTable]:
     """The table of each id column. What one column asks of a shared table holds for all."""
     homes = {column: _module_name(wish.table or column) for column, wish in wishes.items()}
     tables = {}

@@ -18,7 +18,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, companions
 from shardwright.trainer.data.formats.delimited import Delimited, Row
 from shardwright.trainer.data.formats.parquet import numbered
-from shardwright.trainer.data.formats.source import Batch, Block, plain
+from shardwright.trainer.data.formats.source import Block, ColumnBatch, plain
 
 _ROWS_A_BLOCK = 2**15
 
@@ -84,7 +84,7 @@ class Arrays:
             share = min(1, (start + _ROWS_A_BLOCK) / self._dense.rows)
             yield Block(share, partial(self._parse, start, positions))
 
-    def _parse(self, start: int, positions: list[int]) -> Batch:
+    def _parse(self, start: int, positions: list[int]) -> ColumnBatch:
         dense, *rest = (
             m.read(start, _ROWS_A_BLOCK) for m in (self._dense, *self._ids, *self._labels)
         )

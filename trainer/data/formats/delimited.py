@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of, newlines
-from shardwright.trainer.data.formats.source import MAX_COLUMNS, Batch, Block, plain
+from shardwright.trainer.data.formats.source import MAX_COLUMNS, Block, ColumnBatch, plain
 
 SEPARATORS = (",", "\t", ";", "::", "|", " ")
 
@@ -129,7 +129,7 @@ class Delimited:
         number = lines.first + lines.text.count(b"\n", 0, start)
         return f"line {number}"
 
-    def _parse(self, lines: Lines, positions: list[int]) -> Batch:
+    def _parse(self, lines: Lines, positions: list[int]) -> ColumnBatch:
         text, separator = as_utf8(lines.text), self.separator
         if len(separator.encode()) > 1:
             text, separator = text.replace(separator.encode(), _STAND_IN.encode()), _STAND_IN
@@ -167,7 +167,7 @@ class Delimited:
                 f"{row.text[:80].replace(separator, self.separator)!r}"
             )
         columns = [column.combine_chunks() for column in table.columns]
-        return Batch(columns, place, len(malformed), fault, self.separator == ";")
+        return ColumnBatch(columns, place, len(malformed), fault, self.separator == ";")
 
     def _read(
         self,

@@ -13,7 +13,7 @@ import pyarrow.json
 
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of
-from shardwright.trainer.data.formats.source import Batch, Block, plain
+from shardwright.trainer.data.formats.source import Block, ColumnBatch, plain
 
 _LINES_SEEN = 5000
 
@@ -55,7 +55,7 @@ def _fields(line: str) -> dict[str, object]:
     return value if isinstance(value, dict) else {}
 
 
-def _parse(lines: Lines, schema: pa.Schema) -> Batch:
+def _parse(lines: Lines, schema: pa.Schema) -> ColumnBatch:
     texts = pc.split_pattern(pa.array([as_utf8(lines.text)]).view(pa.string()), "\n").flatten()
     numbers = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(texts), ""))
     quoted = pc.replace_substring_regex(texts.take(numbers), _TEXT_OR_BARE, r'"\1\2"')
@@ -66,7 +66,7 @@ def _parse(lines: Lines, schema: pa.Schema) -> Batch:
         shown = texts[numbers[index]].as_py()[:80]
         fault = f"line {numbers[index] + lines.first}: {reason}, in {shown!r}"
     columns = [column.combine_chunks() for column in table.columns]
-    return Batch(columns, lambda row: f"line {kept[row]}", len(faults), fault)
+    return ColumnBatch(columns, lambda row: f"line {kept[row]}", len(faults), fault)
 
 
 def _tables(

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from shardwright.trainer.data.formats.source import Batch, Block
+from shardwright.trainer.data.formats.source import Block, ColumnBatch
 
 _VALUES_A_BLOCK = 2**21
 
@@ -41,5 +41,5 @@ def _plain(column: pa.Array) -> pa.Array:
     return column.cast(wider.get(column.type, column.type))
 
 
-def numbered(columns: list[pa.Array], rows_before: int) -> Batch:
-    return Batch(columns, lambda row: f"row {rows_before + row + 1}")
+def numbered(columns: list[pa.Array], rows_before: int) -> ColumnBatch:
+    return ColumnBatch(columns, lambda row: f"row {rows_before + row + 1}")

@@ -14,7 +14,7 @@ from shardwright.errors import ShardwrightError, suggest
 MAX_COLUMNS = 10_000
 
 
-class Batch(NamedTuple):
+class ColumnBatch(NamedTuple):
     columns: list[pa.Array]
     place: Callable[[int], str]  # of a row in its file, as "line 12"
     malformed: int = 0  # rows that could not be split into columns, and are not among these
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 class Block(NamedTuple):
     share: float  # of the file, up to the block's end
-    parse: Callable[[], Batch]
+    parse: Callable[[], ColumnBatch]
 
 
 class Source(Protocol):

@@ -18,7 +18,7 @@ from rich.progress import Progress
 
 from shardwright.errors import ShardwrightError, error_from_json
 from shardwright.host import cache_home, own_cores
-from shardwright.trainer.data.prepare.task_queue import REFUSED, Workshop, cannot_write
+from shardwright.trainer.data.prepare.task_queue import REFUSED, FileTaskQueue, cannot_write
 
 _BYTES_A_WORKER = 2**23  # less input is done before another worker has started
 _QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 2, 10
@@ -48,14 +48,14 @@ def prepared(
     folder = cache / f"{_key(order)}-{_key(stamps)}"
     if folder.exists():
         return folder
-    workshop = Workshop(folder)
+    queue = FileTaskQueue(folder)
     wanted = 1 + sum(size for size, _ in stamps) // _BYTES_A_WORKER if shared else 1
     try:
         for begun in cache.glob(f"{_key(order)}-*.partial"):
-            if begun != workshop.scratch:  # on files that have changed since
+            if begun != queue.scratch:  # on files that have changed since
                 shutil.rmtree(begun, ignore_errors=True)
         cache.mkdir(parents=True, exist_ok=True)
-        _work(workshop, module, [request, list(map(str, files))], min(wanted, own_cores()))
+        _work(queue, module, [request, list(map(str, files))], min(wanted, own_cores()))
     except OSError as error:
         raise cannot_write(cache, error) from None
     return folder
@@ -65,8 +65,8 @@ def _key(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _work(workshop: Workshop, module: str, order: object, count: int) -> None:
-    command = [sys.executable, "-m", module, str(workshop.folder)]
+def _work(queue: FileTaskQueue, module: str, order: object, count: int) -> None:
+    command = [sys.executable, "-m", module, str(queue.folder)]
     # Arrow's own allocator hands each block's memory back, and then faults it in anew.
     environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
@@ -84,7 +84,7 @@ def _work(workshop: Workshop, module: str, order: object, count: int) -> None:
             assert worker.stdin is not None
             worker.stdin.write(json.dumps(order).encode() + b"\n")
             worker.stdin.flush()
-        display = stack.enter_context(_Display(workshop))
+        display = stack.enter_context(_Display(queue))
         while workers:
             time.sleep(0.02)
             display.update()
@@ -108,16 +108,16 @@ def _check(status: int, said: IO[bytes]) -> None:
 class _Display(ExitStack):
     """On the first rank's standard error: a bar on a terminal, and plain lines elsewhere."""
 
-    def __init__(self, workshop: Workshop) -> None:
+    def __init__(self, queue: FileTaskQueue) -> None:
         super().__init__()
-        self._workshop, self._console = workshop, Console(stderr=True, highlight=False)
+        self._queue, self._console = queue, Console(stderr=True, highlight=False)
         self._due = time.monotonic() + _QUIET_SECONDS
         self._bar: Progress | None = None
 
     def update(self) -> None:
         if time.monotonic() < self._due or os.environ.get("RANK", "0") != "0":
             return
-        if (progress := self._workshop.progress()) is None:
+        if (progress := self._queue.progress()) is None:
             return
         title, share = f"Preparing the data: {progress[0]}", progress[1]
         if not self._console.is_terminal:

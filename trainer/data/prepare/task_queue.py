@@ -24,7 +24,7 @@ from shardwright.trainer.runtime.process import keep_freed_memory
 REFUSED = 3  # the exit status of a worker that met bad input
 
 
-class Workshop:
+class FileTaskQueue:
     """Files written to `output` become `folder` at `finish`. The rest of `scratch` then goes."""
 
     def __init__(self, folder: Path) -> None:
@@ -93,13 +93,13 @@ class Workshop:
         partial.replace(self.scratch / name)
 
 
-def run(build: Callable[[Any, list[Path], Workshop], None], order: Any, folder: Path) -> None:
+def run(build: Callable[[Any, list[Path], FileTaskQueue], None], order: Any, folder: Path) -> None:
     """Work on `folder` until it exists. `order` is the request and the files."""
-    workshop = Workshop(folder)
+    queue = FileTaskQueue(folder)
     try:
-        workshop.output.mkdir(parents=True, exist_ok=True)
-        build(order[0], list(map(Path, order[1])), workshop)
-        workshop.finish()
+        queue.output.mkdir(parents=True, exist_ok=True)
+        build(order[0], list(map(Path, order[1])), queue)
+        queue.finish()
     except Exception as error:
         if folder.exists():  # another worker has finished, and has cleared up under this one
             return
@@ -108,10 +108,10 @@ def run(build: Callable[[Any, list[Path], Workshop], None], order: Any, folder: 
         raise
     finally:
         if folder.exists():
-            shutil.rmtree(workshop.scratch, ignore_errors=True)
+            shutil.rmtree(queue.scratch, ignore_errors=True)
 
 
-def serve(build: Callable[[Any, list[Path], Workshop], None]) -> None:
+def serve(build: Callable[[Any, list[Path], FileTaskQueue], None]) -> None:
     """The main function of a worker that `cache.prepared` starts."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     keep_freed_memory()

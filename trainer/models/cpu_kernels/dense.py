@@ -13,7 +13,7 @@ from shardwright.sharding import extension, torch_private
 MODULE = "shardwright.trainer.models.cpu_kernels._dense_fp32"
 
 
-class Route(NamedTuple):
+class MlpKernel(NamedTuple):
     """A way to compute an MLP. Its input, output, parameters and gradients are always in fp32."""
 
     module: str
@@ -21,9 +21,9 @@ class Route(NamedTuple):
     hidden: torch.dtype
 
 
-FP32 = Route(MODULE, False, torch.float32)
-EMULATED_BF16 = Route(MODULE, True, torch.float32)
-BF16 = Route("shardwright.trainer.models.cpu_kernels._mlp_bf16", True, torch.bfloat16)
+FP32 = MlpKernel(MODULE, False, torch.float32)
+EMULATED_BF16 = MlpKernel(MODULE, True, torch.float32)
+BF16 = MlpKernel("shardwright.trainer.models.cpu_kernels._mlp_bf16", True, torch.bfloat16)
 
 
 def serves(values: Tensor) -> bool:
@@ -31,7 +31,7 @@ def serves(values: Tensor) -> bool:
     return plain and values.numel() > 0 and extension.load(MODULE) is not None
 
 
-def route_for(values: Tensor) -> Route | None:
+def mlp_kernel_for(values: Tensor) -> MlpKernel | None:
     """The route for this CPU and the current autocast, or None where torch's ops are to be used."""
     if not serves(values):
         return None
@@ -39,17 +39,19 @@ def route_for(values: Tensor) -> Route | None:
         return FP32
     if torch.get_autocast_dtype("cpu") != torch.bfloat16:
         return None
-    if not torch_private.cpu_multiplies(torch.bfloat16):
+    if not torch_private.cpu_has_fast_matmul(torch.bfloat16):
         return EMULATED_BF16
     return BF16 if extension.load(BF16.module) else None
 
 
-def mlp(inputs: Tensor, parameters: Sequence[Tensor], route: Route) -> tuple[Tensor, Tensor]:
+def mlp(inputs: Tensor, parameters: Sequence[Tensor], kernel: MlpKernel) -> tuple[Tensor, Tensor]:
     """The output, and the hidden layers' values. `parameters` are each weight and bias in turn."""
     samples, widths = inputs.shape[0], [bias.shape[0] for bias in parameters[1::2]]
     output = inputs.new_empty(samples, widths[-1])
-    hidden = inputs.new_empty(samples * sum(widths[:-1]), dtype=route.hidden)
-    _call(route.module, "mlp_forward", *_layers(inputs, parameters, hidden, output), route.rounded)
+    hidden = inputs.new_empty(samples * sum(widths[:-1]), dtype=kernel.hidden)
+    _call(
+        kernel.module, "mlp_forward", *_layers(inputs, parameters, hidden, output), kernel.rounded
+    )
     return output, hidden
 
 
@@ -57,7 +59,7 @@ def mlp_backward(
     inputs: Tensor,
     parameters: Sequence[Tensor],
     results: tuple[Tensor, Tensor],
-    route: Route,
+    kernel: MlpKernel,
     gradient: Tensor,
     of_inputs: Tensor | None,
 ) -> list[Tensor]:
@@ -65,7 +67,7 @@ def mlp_backward(
     gradients = [torch.empty_like(parameter) for parameter in parameters]
     layers = _layers(inputs, parameters, *results[::-1])
     rest = gradient.contiguous(), _addresses(gradients), of_inputs
-    _call(route.module, "mlp_backward", *layers, route.rounded, *rest)
+    _call(kernel.module, "mlp_backward", *layers, kernel.rounded, *rest)
     return gradients
 
 

@@ -9,7 +9,7 @@ from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text.masked import MaskedText, open_text
 from shardwright.trainer.tasks.bert import hub
-from shardwright.trainer.tasks.spec import Setup, files_of
+from shardwright.trainer.tasks.spec import TaskSpec, files_of
 from shardwright.units import MIB
 
 # Hidden size, layers, heads, dropout. Tiny is that of Turc et al. (2019), without its dropout.
@@ -20,13 +20,13 @@ _MOST_PADDING_ROWS = 128  # a vocabulary is often rounded up to a multiple of 8,
 
 
 @dataclass(frozen=True)
-class BertSetup(Setup):
+class BertSpec(TaskSpec):
     data: MaskedText
     architecture: dict[str, Any]  # the arguments of transformers' BertConfig
     pretrained: str | None
 
 
-def bert_setup(config: Config, reuse: Reuse | None = None) -> BertSetup:
+def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:
     model, text = config.model, config.data
     assert isinstance(model, BertModel) and isinstance(text, TextData)
     hub.require_transformers()
@@ -61,7 +61,7 @@ def bert_setup(config: Config, reuse: Reuse | None = None) -> BertSetup:
     )
     dense = _dense(architecture, length, masked)
     sizes = data.train_rows, data.eval_rows, data.resident_bytes
-    return BertSetup(
+    return BertSpec(
         tables,
         dense,
         *sizes,

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.bert import hub
 from shardwright.trainer.tasks.bert.model import build_bert, draw_words, load_weights
-from shardwright.trainer.tasks.bert.spec import BertSetup
+from shardwright.trainer.tasks.bert.spec import BertSpec
 from shardwright.trainer.tasks.protocol import Scores
 
 
@@ -28,15 +28,15 @@ class BertBatch(NamedTuple):
 class BertTask:
     target_metric = "accuracy"
 
-    def __init__(self, setup: BertSetup, ranks: Ranks) -> None:
-        self._setup, self._ranks = setup, ranks
+    def __init__(self, spec: BertSpec, comm: Communicator) -> None:
+        self._spec, self._comm = spec, comm
 
     def build_model(self) -> nn.Module:
-        return build_bert(self._setup.architecture)
+        return build_bert(self._spec.architecture)
 
     def initialise(self, model: nn.Module) -> None:
-        if self._setup.pretrained:
-            load_weights(model, hub.model_file(self._setup.pretrained, "model.safetensors"))
+        if self._spec.pretrained:
+            load_weights(model, hub.model_file(self._spec.pretrained, "model.safetensors"))
         else:
             draw_words(model)
 
@@ -48,15 +48,15 @@ class BertTask:
         ]
 
     def batch(self, rows: Integers, epoch: int) -> BertBatch:
-        tokens, segments, lengths, *answers = self._setup.data.take(rows, epoch)
+        tokens, segments, lengths, *answers = self._spec.data.take(rows, epoch)
         if not len(rows):  # transformers fails on an empty batch, so it gets a row with no answers
             tokens, segments = (
-                np.full((1, 1), self._setup.data.special["pad"]),
+                np.full((1, 1), self._spec.data.special["pad"]),
                 np.zeros((1, 1), np.int64),
             )
         attended = np.arange(tokens.shape[1]) < lengths[:, None]
         tensors = [
-            torch.from_numpy(a).to(self._ranks.device)
+            torch.from_numpy(a).to(self._comm.device)
             for a in (tokens, segments, attended, *answers)
         ]
         return BertBatch(
@@ -70,32 +70,30 @@ class BertTask:
         """Its tables are never on disk."""
 
     def counts(self, batches: Sequence[BertBatch], samples: int) -> Sequence[float]:
-        own = torch.tensor(
-            [sum(len(batch.targets) for batch in batches)], device=self._ranks.device
-        )
-        return [int(self._ranks.sum_(own)), samples]
+        own = torch.tensor([sum(len(batch.targets) for batch in batches)], device=self._comm.device)
+        return [int(self._comm.all_reduce_(own)), samples]
 
     def loss_sums(self, model: nn.Module, batch: BertBatch) -> Sequence[Tensor]:
         return [F.cross_entropy(*pair, reduction="sum") for pair in _predictions(model, batch)]
 
     def evaluate(self, model: nn.Module, batches: Iterable[BertBatch]) -> Scores:
-        device = self._ranks.device
+        device = self._comm.device
         sums = torch.zeros(2, 3, dtype=torch.float64, device=device)  # a task's loss, hits, count
-        seen = torch.zeros(self._setup.data.vocabulary_size, dtype=torch.int64, device=device)
+        seen = torch.zeros(self._spec.data.vocabulary_size, dtype=torch.int64, device=device)
         for batch in batches:
             seen += torch.bincount(batch.targets, minlength=len(seen))
             for own, (logits, answers) in zip(sums, _predictions(model, batch), strict=True):
                 own[0] += F.cross_entropy(logits, answers, reduction="sum")
                 own[1] += (logits.argmax(1) == answers).sum()
                 own[2] += len(answers)
-        (loss, hits, tokens), (pair_loss, pair_hits, rows) = self._ranks.sum_(sums).tolist()
+        (loss, hits, tokens), (pair_loss, pair_hits, rows) = self._comm.all_reduce_(sums).tolist()
         return {
             "rows": int(rows),
             "loss": loss / tokens,
             "auc": None,
             "accuracy": hits / tokens,
             "unigram_entropy": float(
-                torch.special.entr(self._ranks.sum_(seen).double() / tokens).sum()
+                torch.special.entr(self._comm.all_reduce_(seen).double() / tokens).sum()
             ),
             "next_sentence_loss": pair_loss / rows,
             "next_sentence_accuracy": pair_hits / rows,

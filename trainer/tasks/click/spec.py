@@ -10,11 +10,11 @@ from shardwright.trainer.data.click.rows import ClickData, ClickShape
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.tasks.spec import Setup, files_of
+from shardwright.trainer.tasks.spec import TaskSpec, files_of
 
 
 @dataclass(frozen=True)
-class ClickSetup(Setup):
+class ClickSpec(TaskSpec):
     data: ClickData
     model: ClickModel
     compiled: bool  # whether the dense part may use our compiled kernels
@@ -49,7 +49,7 @@ def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
     return DenseModel(parameters, activation_bytes=4 * values, flops=flops)
 
 
-def click_setup(config: Config, reuse: Reuse | None = None) -> ClickSetup:
+def click_spec(config: Config, reuse: Reuse | None = None) -> ClickSpec:
     model, source = config.model, config.data
     assert isinstance(model, ClickModel) and not isinstance(source, TextData)
     data: ClickData = (
@@ -74,4 +74,4 @@ def click_setup(config: Config, reuse: Reuse | None = None) -> ClickSetup:
     stored = files_of(data.folder) if isinstance(data, PreparedClicks) else {}
     stored["by_blocks"] = isinstance(data, PreparedClicks)
     sizes = shape.train_rows, shape.eval_rows, shape.resident_bytes
-    return ClickSetup(tables, dense, *sizes, data, model, compiled, **stored)
+    return ClickSpec(tables, dense, *sizes, data, model, compiled, **stored)

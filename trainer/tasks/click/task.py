@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardwright.conf.schema import ClickModel, Dcnv2Model
-from shardwright.sharding.comm.communicator import Ranks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.modules.collection import (
     DynamicTableConfig,
     EmbeddingBagCollection,
@@ -24,7 +24,7 @@ from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.click.model import Dlrm
-from shardwright.trainer.tasks.click.spec import ClickSetup, mlp_widths
+from shardwright.trainer.tasks.click.spec import ClickSpec, mlp_widths
 from shardwright.trainer.tasks.protocol import Scores
 
 
@@ -62,10 +62,10 @@ def build_model(
 class ClickTask:
     target_metric = "auc"
 
-    def __init__(self, setup: ClickSetup, ranks: Ranks) -> None:
-        self._config, self._data, self._compiled = setup.model, setup.data, setup.compiled
-        self._ranks = ranks
-        self._names = [feature.name for feature in setup.data.shape.features]
+    def __init__(self, spec: ClickSpec, comm: Communicator) -> None:
+        self._config, self._data, self._compiled = spec.model, spec.data, spec.compiled
+        self._comm = comm
+        self._names = [feature.name for feature in spec.data.shape.features]
 
     def build_model(self, tables_device: str = "meta") -> nn.Module:
         return build_model(self._config, self._data.shape, tables_device, compiled=self._compiled)
@@ -92,7 +92,7 @@ class ClickTask:
         return ClickBatch(self._tensor(labels), self._tensor(numeric), jagged, weighed)
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._ranks.device)
+        return torch.from_numpy(array).to(self._comm.device)
 
     def prefetch(self, model: nn.Module, batch: ClickBatch) -> None:
         cast(Dlrm, model).embeddings.prefetch(batch.ids)
@@ -105,16 +105,16 @@ class ClickTask:
 
     def evaluate(self, model: nn.Module, batches: Iterable[ClickBatch]) -> Scores:
         auc = Auc(self._data.shape.eval_rows)
-        sums = torch.zeros(3, dtype=torch.float64, device=self._ranks.device)
+        sums = torch.zeros(3, dtype=torch.float64, device=self._comm.device)
         for labels, numeric, ids, given in batches:
             logits = model(numeric, ids)
             weights = (torch.ones_like(labels) if given is None else given).double()
             auc.add(logits, labels, weights)
             loss = _loss(logits.double(), labels.double(), weights)
             sums += torch.stack([loss, weights.sum(), loss.new_tensor(len(labels))])
-        total, weight, rows = self._ranks.sum_(sums).tolist()
+        total, weight, rows = self._comm.all_reduce_(sums).tolist()
         scores: Scores = {"rows": int(rows), "loss": total / (weight or 1)}
-        scores["auc"] = auc.over(self._ranks)
+        scores["auc"] = auc.over(self._comm)
         if scores["auc"] is None:
             scores["note"] = "no AUC, since all evaluation rows have the same label"
         return scores

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwright.splitmix import GOLDEN, scramble_
+from shardwright.splitmix import GOLDEN, splitmix_
 from shardwright.trainer.data.click.encode.values import holds
 from shardwright.trainer.randomness import Integers
 
@@ -46,13 +46,13 @@ def _hashes(words: pa.Array) -> Integers:
     at_each_byte: NDArray[np.uint64] = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
     masks = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
     if lengths.max() <= 8:  # the same as below, and much quicker
-        sums = scramble_((at_each_byte[edges[:-1]] & masks.take(lengths)) + GOLDEN)
-        return scramble_(sums + lengths.view(np.uint64)).view(np.int64)
+        sums = splitmix_((at_each_byte[edges[:-1]] & masks.take(lengths)) + GOLDEN)
+        return splitmix_(sums + lengths.view(np.uint64)).view(np.int64)
     counts = np.maximum(1, (lengths + 7) // 8)
     firsts = np.cumsum(counts) - counts
     places = np.arange(counts.sum()) - np.repeat(firsts, counts)
     groups = at_each_byte[np.repeat(edges[:-1], counts) + 8 * places]
     groups &= masks[np.minimum(8, np.repeat(lengths, counts) - 8 * places)]
     groups += (places + 1).astype(np.uint64) * GOLDEN
-    sums = np.add.reduceat(scramble_(groups), firsts) + lengths.astype(np.uint64)
-    return scramble_(sums).view(np.int64)
+    sums = np.add.reduceat(splitmix_(groups), firsts) + lengths.astype(np.uint64)
+    return splitmix_(sums).view(np.int64)

@@ -23,11 +23,11 @@ from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import MAX_ROWS
-from shardwright.splitmix import scrambled
+from shardwright.splitmix import splitmix
 from shardwright.trainer.data.click.encode import values
 from shardwright.trainer.data.click.encode.keys import keys_of
 from shardwright.trainer.data.click.recipe import IdColumn, Recipe
-from shardwright.trainer.data.formats.source import Batch
+from shardwright.trainer.data.formats.source import ColumnBatch
 
 SKETCH_KEYS = 4096  # the least scrambled keys, from which the number of distinct ones follows
 SKIPPING_ADVICE = ". To leave such rows out, set data.skip_malformed=true."
@@ -49,7 +49,9 @@ class _BadColumnError(Exception):
     """Its arguments are the column's name and the `BadValueError`."""
 
 
-def parse(path: Path, batch: Batch, recipe: Recipe, *, skip: bool, counts: bool = False) -> Piece:
+def parse(
+    path: Path, batch: ColumnBatch, recipe: Recipe, *, skip: bool, counts: bool = False
+) -> Piece:
     """With `skip`, bad rows are left out and counted. With `counts`, numbers should be whole."""
     advice = SKIPPING_ADVICE * bool(recipe.label)
     if batch.malformed and not skip:
@@ -148,7 +150,7 @@ def _ids(column: pa.Array, feature: IdColumn, piece: Piece) -> dict[str, Any]:
         column = pc.utf8_slice_codeunits(values.canonical(column), -feature.last_characters)
     ids, table = values.as_ids(column, feature.separator), feature.table
     keys, plain = keys_of(ids.words)
-    spread, counts = scrambled(keys), np.bincount(ids.codes, minlength=len(keys))
+    spread, counts = splitmix(keys), np.bincount(ids.codes, minlength=len(keys))
     if ids.lengths is None:
         arrays, empty = {}, counts[np.flatnonzero(pc.equal(ids.words, values.EMPTY))]
     else:

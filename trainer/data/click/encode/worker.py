@@ -25,10 +25,10 @@ from shardwright.trainer.data.click.rows import held_out
 from shardwright.trainer.data.formats.detect import open_source
 from shardwright.trainer.data.formats.source import Block, Source, find_columns, plain, reading
 from shardwright.trainer.data.prepare.arrays import save_arrays
-from shardwright.trainer.data.prepare.task_queue import Workshop, serve
+from shardwright.trainer.data.prepare.task_queue import FileTaskQueue, serve
 
 
-def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> None:
+def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> None:
     config: ClickFiles = TypeAdapter(AnyClickFiles).validate_python(request["config"])
     assets = Path(request["assets"]) if "assets" in request else None
     labelled = request.get("labelled", True)
@@ -36,7 +36,7 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
         "input" if request.get("scoring") else "data.path": files[: request["train_files"]],
         "data.eval_path": files[request["train_files"] :],
     }
-    found = workshop.once("roles", partial(_survey, config, groups, assets, labelled))
+    found = queue.once("roles", partial(_survey, config, groups, assets, labelled))
     chosen = Roles(**{role: tuple(names) for role, names in found["roles"].items()})
     recipe = recipe_for(config, chosen, labelled=labelled)
     if assets:
@@ -45,7 +45,7 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
     readable = {
         key: [files[number] for number in numbers] for key, numbers in found["files"].items()
     }
-    reader = _Reader(config, recipe, workshop, [path for own in readable.values() for path in own])
+    reader = _Reader(config, recipe, queue, [path for own in readable.values() for path in own])
     pieces = reader.read()
     sizes = dict.fromkeys(groups, 0)
     group_of_file = [key for key, paths in readable.items() for _ in paths]
@@ -67,15 +67,15 @@ def encode(request: dict[str, Any], files: list[Path], workshop: Workshop) -> No
     eval_rows = sizes["data.eval_path"] or (
         rows if request.get("scoring") else held_out(rows, config.eval_fraction)
     )
-    parts = list(_parts(workshop, pieces, rows - eval_rows))
-    encoding, distinct = Writer(recipe, chosen, parts, workshop, assets).write()
+    parts = list(_parts(queue, pieces, rows - eval_rows))
+    encoding, distinct = Writer(recipe, chosen, parts, queue, assets).write()
 
     def describe() -> None:
         text = summary.describe(recipe, encoding, distinct, list(pieces.values()), found)
-        (workshop.output / "summary.txt").write_text(text, encoding="utf-8")
+        (queue.output / "summary.txt").write_text(text, encoding="utf-8")
 
-    workshop.once("summary", describe)
-    workshop.undigested = "meta.json", "summary.txt"
+    queue.once("summary", describe)
+    queue.undigested = "meta.json", "summary.txt"
 
 
 def _survey(
@@ -124,12 +124,12 @@ def _within(recipe: Recipe, rows: dict[str, int]) -> Recipe:
     return replace(recipe, features=features)
 
 
-def _parts(workshop: Workshop, pieces: dict[str, Any], train_rows: int) -> Iterator[Part]:
+def _parts(queue: FileTaskQueue, pieces: dict[str, Any], train_rows: int) -> Iterator[Part]:
     start = bag_start = 0
     for task, facts in pieces.items():
         if rows := facts["rows"]:
             own = min(rows, max(0, train_rows - start))
-            yield Part(task, workshop.scratch / task, start, rows, own, bag_start)
+            yield Part(task, queue.scratch / task, start, rows, own, bag_start)
             start, bag_start = start + rows, bag_start + facts["bag_ids"]
 
 
@@ -137,28 +137,28 @@ class _Reader:
     """A worker first takes files that no other has, and then helps with the blocks of theirs."""
 
     def __init__(
-        self, config: ClickFiles, recipe: Recipe, workshop: Workshop, files: list[Path]
+        self, config: ClickFiles, recipe: Recipe, queue: FileTaskQueue, files: list[Path]
     ) -> None:
-        self._config, self._recipe, self._workshop, self._files = config, recipe, workshop, files
+        self._config, self._recipe, self._queue, self._files = config, recipe, queue, files
         self._edges = [0, *accumulate(path.stat().st_size for path in files)]
 
     def read(self) -> dict[str, Any]:
         """The facts of every piece, by task, in the order of the rows."""
-        workshop, numbers = self._workshop, range(len(self._files))
+        queue, numbers = self._queue, range(len(self._files))
         sweeps = {f"file_{number}": partial(self._sweep, number) for number in numbers}
         for task, sweep in sweeps.items():
-            workshop.attempt(task, sweep)
+            queue.attempt(task, sweep)
         for task, sweep in sweeps.items():
-            if not workshop.done(task):
+            if not queue.done(task):
                 sweep()
         pieces = {}
         for task, sweep in sweeps.items():
-            for piece in workshop.once(task, sweep):
+            for piece in queue.once(task, sweep):
                 try:
-                    workshop.attempt(piece, _abandoned, wait=True)
+                    queue.attempt(piece, _abandoned, wait=True)
                 except _AbandonedError:
                     sweep(wait=True)
-                pieces[piece] = workshop.result(piece)
+                pieces[piece] = queue.result(piece)
         return pieces
 
     def _sweep(self, number: int, *, wait: bool = False) -> list[str]:
@@ -168,10 +168,10 @@ class _Reader:
         for index, block in enumerate(self._blocks(path, source)):
             tasks.append(f"piece_{number}_{index}")
             parse = partial(self._parse, number, block, tasks[-1])
-            self._workshop.attempt(tasks[-1], parse, wait=wait)
+            self._queue.attempt(tasks[-1], parse, wait=wait)
             start, stop = self._edges[number : number + 2]
             share = (start + block.share * (stop - start)) / self._edges[-1]
-            self._workshop.report("reading", share)
+            self._queue.report("reading", share)
         return tasks
 
     def _blocks(self, path: Path, source: Source) -> Iterator[Block]:
@@ -188,7 +188,7 @@ class _Reader:
                 skip=config.skip_malformed,
                 counts=config.name == "criteo",
             )
-        save_arrays(piece.arrays, self._workshop.scratch / task)
+        save_arrays(piece.arrays, self._queue.scratch / task)
         judged = task == "piece_0_0" and config.name == "table"
         return vars(replace(piece, arrays={})) | {
             "file": number,

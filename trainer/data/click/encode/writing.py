@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
-from shardwright.splitmix import scrambled
+from shardwright.splitmix import splitmix
 from shardwright.trainer.data.click.encode import fitting, values
 from shardwright.trainer.data.click.encode.fitting import Part
 from shardwright.trainer.data.click.encode.keys import keys_of
@@ -27,7 +27,7 @@ from shardwright.trainer.data.click.prepared import (
 from shardwright.trainer.data.click.recipe import IdTable, Recipe, Roles
 from shardwright.trainer.data.click.rows import ClickShape, IdFeature
 from shardwright.trainer.data.prepare.arrays import SavedArrays, save_arrays
-from shardwright.trainer.data.prepare.task_queue import Workshop
+from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 from shardwright.trainer.data.sampler import BLOCK_ROWS
 
 _ROOM_TO_GROW = 1.25  # of a dynamic table without a given capacity, over the keys that were seen
@@ -58,10 +58,10 @@ class Writer:
         recipe: Recipe,
         roles: Roles,
         parts: Sequence[Part],
-        workshop: Workshop,
+        queue: FileTaskQueue,
         assets: Path | None,
     ) -> None:
-        self._recipe, self._roles, self._parts, self._workshop = recipe, roles, parts, workshop
+        self._recipe, self._roles, self._parts, self._queue = recipe, roles, parts, queue
         self._assets, self._earlier = assets, read_encoding(assets) if assets else None
         self._numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
@@ -69,13 +69,13 @@ class Writer:
 
     def write(self) -> tuple[Encoding, dict[str, int]]:
         """Returns the encoding, and the number of distinct ids of each table."""
-        workshop = self._workshop
+        queue = self._queue
         tasks = {f"table_{n}": partial(self._table, table) for table, n in self._numbers.items()}
-        workshop.share("counting ids", {"rows": self._rows, **tasks})
-        tables = {table.name: workshop.result(f"table_{n}") for table, n in self._numbers.items()}
-        workshop.once("encoding", partial(self._describe, workshop.result("rows"), tables))
-        encoding = read_encoding(workshop.output)
-        workshop.share(
+        queue.share("counting ids", {"rows": self._rows, **tasks})
+        tables = {table.name: queue.result(f"table_{n}") for table, n in self._numbers.items()}
+        queue.once("encoding", partial(self._describe, queue.result("rows"), tables))
+        encoding = read_encoding(queue.output)
+        queue.share(
             "writing", {f"{p.task}_written": partial(self._write, p, encoding) for p in self._parts}
         )
         return encoding, {name: facts["distinct"] for name, facts in tables.items()}
@@ -97,8 +97,8 @@ class Writer:
         return {"rows": rows or int(distinct * _ROOM_TO_GROW) + 64, "distinct": distinct}
 
     def _vocabulary(self, table: IdTable, readers: dict[int, bool]) -> int:
-        number, workshop = self._numbers[table], self._workshop
-        file = workshop.output / f"vocabulary_{number}.arrow"
+        number, queue = self._numbers[table], self._queue
+        file = queue.output / f"vocabulary_{number}.arrow"
         if self._assets:
             if not (self._assets / file.name).exists():
                 raise ShardwrightError(
@@ -113,10 +113,10 @@ class Writer:
         keys = np.full(len(words) + 1, 2**64 - 1, np.uint64)  # the last ends every search
         for start in range(0, len(words), 2**18):
             own = keys_of(values.canonical(words[start : start + 2**18]))[0]
-            keys[start : start + len(own)] = scrambled(own)
+            keys[start : start + len(own)] = splitmix(own)
         order = np.argsort(keys)
         index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
-        save_arrays(index, workshop.scratch / f"index_{number}")
+        save_arrays(index, queue.scratch / f"index_{number}")
         return len(words)
 
     def _rows(self) -> dict[str, Any]:
@@ -184,7 +184,7 @@ class Writer:
         )
         row_bytes = encoding.record.itemsize + listed * np.dtype(encoding.id_type).itemsize
         shape = replace(shape, resident_bytes=int(min(rows, HELD_BLOCKS * BLOCK_ROWS) * row_bytes))
-        (self._workshop.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
+        (self._queue.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
 
     def _write(self, part: Part, encoding: Encoding) -> None:
         piece, records = SavedArrays(part.path), np.zeros(part.rows, encoding.record)
@@ -204,9 +204,7 @@ class Writer:
             for own, sizes, at in zip(ids[singles:], lengths.T, starts.T, strict=True):
                 bags[np.repeat(at - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(own))] = own
         for name, array, start in (("rows", records, part.start), ("bags", bags, part.bag_start)):
-            descriptor = os.open(
-                self._workshop.output / f"{name}.bin", os.O_RDWR | os.O_CREAT, 0o666
-            )
+            descriptor = os.open(self._queue.output / f"{name}.bin", os.O_RDWR | os.O_CREAT, 0o666)
             with open(descriptor, "r+b") as file:
                 file.seek(start * array.itemsize)
                 file.write(array.view(np.uint8).data)
@@ -218,7 +216,7 @@ class Writer:
             return np.where(np.isnan(ids), 0, edges.searchsorted(ids, "right") + 1)
         if table.ids != "vocabulary":
             return np.asarray(ids)
-        lookup = SavedArrays(self._workshop.scratch / f"index_{self._numbers[table]}")
+        lookup = SavedArrays(self._queue.scratch / f"index_{self._numbers[table]}")
         known, rows = lookup["keys"], lookup["rows"]
         keys = piece[f"keys_{index}"]
         places, row_of_word = known.searchsorted(keys), np.empty(len(keys), encoding.id_type)
