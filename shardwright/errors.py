@@ -37,3 +37,8 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 rank` and `1,200 ranks`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
