@@ -67,6 +67,13 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    folders = "benchmarks|conf|launch|planner|sharding|tests|trainer"
+    paths = re.findall(rf"`((?:{folders})/[\w./]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_config_reference_is_the_config():
     conf, page = ROOT / "conf", (ROOT / "docs/config.md").read_text()
     assert (conf / "config.yaml").read_text().partition("\n\n")[2] in page
