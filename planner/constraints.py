@@ -26,6 +26,7 @@ class Constraint:
     cache_rows: Annotated[int, Field(ge=1, lt=2**40)] | None = None  # puts the table on disk
 
     def applied(self, table: TableSpec) -> TableSpec:
+        """The table with this constraint written into it."""
         if self.sharding is not None:
             try:
                 kinds = {kind: None for name in self.sharding for kind in allowed_kinds(name)}
@@ -42,8 +43,11 @@ class Constraint:
 def constrained(
     tables: Sequence[TableSpec], constraints: Mapping[str, Constraint]
 ) -> tuple[TableSpec, ...]:
+    """The tables, each with the constraint of its name applied."""
     names = {table.name for table in tables}
-    for name in constraints.keys() - names:
+    unknown = constraints.keys() - names
+    if unknown:
+        name = next(iter(unknown))
         raise ShardwrightError(
             f"a constraint names '{name}', which is no table. {suggest(name, sorted(names))}"
         )
@@ -80,7 +84,8 @@ def units(
 def _contradiction(table: TableSpec, world_size: int) -> str | None:
     if not table.kinds or table.ranks == ():
         return "is allowed no sharding or no rank"
-    if table.remapped and (obstacle := table.obstacle_to_remapping()):
+    obstacle = table.obstacle_to_remapping() if table.remapped else None
+    if obstacle:
         return f"cannot be {'dynamic' if table.dynamic else 'on disk'}: {obstacle}"
     for rank in table.ranks or ():
         if not 0 <= rank < world_size:
@@ -94,16 +99,16 @@ def _contradiction(table: TableSpec, world_size: int) -> str | None:
 
 def check_honoured(specs: Sequence[TableSpec], tables: Sequence[TablePlan]) -> None:
     """Refuse a given plan that breaks a constraint."""
-    homes: dict[str, set[int]] = {}
+    group_ranks: dict[str, set[int]] = {}
     for spec, table in zip(specs, tables, strict=True):
         ranks = {shard.rank for shard in table.shards}
-        home = homes.setdefault(spec.group, set()) if spec.group else set()
-        home |= ranks
+        if spec.group:
+            group_ranks.setdefault(spec.group, set()).update(ranks)
         if table.sharding not in spec.kinds:
             problem = f"is {table.sharding}, but only {listing(spec.kinds)} is allowed"
         elif spec.ranks is not None and not ranks <= set(spec.ranks):
             problem = f"lies outside the ranks that it is pinned to, {list(spec.ranks)}"
-        elif spec.group and len(home) > 1:
+        elif spec.group and len(group_ranks[spec.group]) > 1:
             problem = f"does not lie on one rank with all of group '{spec.group}'"
         else:
             continue

@@ -21,53 +21,65 @@ _ROUNDING_BYTES = 16
 
 class Layout(NamedTuple):
     kind: Kind
-    stripes: int = 1
+    stripes: int = 1  # ranges of rows
     strips: int = 1  # ranges of columns
     one_host: bool = False
 
 
+class _Unit(NamedTuple):
+    """A table or a group. `layouts[i]` is what `item.options[i]` prices."""
+
+    tables: list[TableSpec]
+    layouts: list[Layout]
+    item: Item
+
+
 class Layouts:
-    """The search problem of a job."""
+    """The search problem of a job, with an item for each table or group."""
 
     def __init__(self, job: Job, cluster: Cluster, costs: CostModel) -> None:
-        self._job, self._cluster, self._costs = job, cluster, costs
+        self._job = job
+        self._cluster = cluster
+        self._costs = costs
         self._column_unit = _TORCHREC_WIDTH if job.uniform_shards else 1
-        self._split_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
-        self._units = [
-            ([replace(t, kinds=t.open_kinds) if t.remapped else t for t in tables], ranks)
-            for tables, ranks in constraints.units(job.tables, cluster.world_size)
-        ]
-        known: dict[tuple[object, ...], tuple[list[Layout], Item]] = {}  # many tables are alike
-        self._priced = []
-        for tables, ranks in self._units:
+        self._column_wise_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
+        self._units: list[_Unit] = []
+        priced: dict[tuple[object, ...], tuple[list[Layout], Item]] = {}  # many tables are alike
+        for members, ranks in constraints.units(job.tables, cluster.world_size):
+            tables = [replace(t, kinds=t.open_kinds) if t.remapped else t for t in members]
             key = (ranks, *(replace(table, name="") for table in tables))
-            if key not in known:
-                known[key] = self._price(tables, ranks)
-            self._priced.append(known[key])
+            if key not in priced:
+                priced[key] = self._price(tables, ranks)
+            layouts, item = priced[key]
+            self._units.append(_Unit(tables, layouts, item))
 
     def problem(self, rank_memory: tuple[int, ...] | None = None) -> Problem:
         common = sum(memory.common_memory(self._job, self._cluster).values())
         room = tuple(size - common for size in rank_memory or self._cluster.memory)
-        items = tuple(item for _, item in self._priced)
+        items = tuple(unit.item for unit in self._units)
         return Problem(items, room, self._cluster.ranks_per_host, self._costs.base_seconds())
 
     def tables(self, choices: list[Choice]) -> list[TablePlan]:
-        placed = {
-            table.name: self._shards(table, layouts, choice)
-            for (tables, _), (layouts, _), choice in zip(
-                self._units, self._priced, choices, strict=True
-            )
-            for table in tables
-        }
-        return [placed[table.name] for table in self._job.tables]
+        """The shards that the search's choices stand for, in the order of the job's tables."""
+        plans = {}
+        for unit, choice in zip(self._units, choices, strict=True):
+            for table in unit.tables:
+                plans[table.name] = self._shards(table, unit.layouts, choice)
+        return [plans[table.name] for table in self._job.tables]
 
     def _price(
         self, tables: list[TableSpec], ranks: tuple[int, ...] | None
     ) -> tuple[list[Layout], Item]:
         table = tables[0]
         if table.group:
-            parts = [self._option(member, Layout("table_wise")) for member in tables]
-            whole = Option(1, *(sum(part[field] for part in parts) for field in range(1, 5)))  # type: ignore[arg-type]
+            members = [self._option(member, Layout("table_wise")) for member in tables]
+            whole = Option(
+                count=1,
+                seconds=sum(member.seconds for member in members),
+                size=sum(member.size for member in members),
+                common_seconds=sum(member.common_seconds for member in members),
+                common_size=sum(member.common_size for member in members),
+            )
             return [Layout("table_wise")], Item((whole,), None, ranks)
         layouts = list(self._layouts(table, len(ranks or self._cluster.memory)))
         options = tuple(self._option(table, layout) for layout in layouts)
@@ -76,30 +88,33 @@ class Layouts:
 
     def _stripes(self, table: TableSpec) -> Divisible:
         """A stripe's costs are linear in its rows, so two stripes give them all."""
-        least, most = (self._piece(table, rows, table.dim) for rows in (1, table.rows - 1))
-        seconds, size, common_seconds, common_size = (
-            (most[field] - least[field]) / (table.rows - 2) for field in range(1, 5)
-        )
-        spare = own_spare = _ROUNDING_BYTES
+        least = self._piece(table, 1, table.dim)
+        most = self._piece(table, table.rows - 1, table.dim)
+        span = table.rows - 2
+        spare = _ROUNDING_BYTES
         if table.remapped:  # caches come in whole rows, and the room for keys grows as a root
-            rows = 2 + (7 * math.isqrt(table.rows) + 24 if table.dynamic else 0)
-            own_spare += rows * (sum(memory.row_bytes(table, table.dim)) + 4 * memory.SLOT_BYTES)
-        piece = least._replace(size=least.size + own_spare, common_size=least.common_size + spare)
+            spare_rows = 2
+            if table.dynamic:
+                spare_rows += 7 * math.isqrt(table.rows) + 24
+            spare += spare_rows * (sum(memory.row_bytes(table, table.dim)) + 4 * memory.SLOT_BYTES)
+        piece = least._replace(
+            size=least.size + spare, common_size=least.common_size + _ROUNDING_BYTES
+        )
         return Divisible(
-            table.rows,
-            piece,
-            seconds,
-            max(size, 1),
-            table.rows * common_seconds,
-            table.rows * common_size,
+            units=table.rows,
+            piece=piece,
+            unit_seconds=(most.seconds - least.seconds) / span,
+            unit_size=max((most.size - least.size) / span, 1),
+            common_seconds=table.rows * ((most.common_seconds - least.common_seconds) / span),
+            common_size=table.rows * ((most.common_size - least.common_size) / span),
         )
 
     def _layouts(self, table: TableSpec, ranks: int) -> Iterator[Layout]:
-        kinds, cluster = table.kinds, self._cluster
-        most_stripes, most_strips = (
-            min(ranks, table.rows),
-            min(ranks, table.dim // self._column_unit),
-        )
+        """The layouts worth pricing, for a table that may use this many ranks."""
+        kinds = table.kinds
+        cluster = self._cluster
+        most_stripes = min(ranks, table.rows)
+        most_strips = min(ranks, table.dim // self._column_unit)
         if "table_wise" in kinds:
             yield Layout("table_wise")
             if cluster.world_size == 1:  # all kinds come to the same
@@ -109,12 +124,13 @@ class Layouts:
         if "row_wise" in kinds:
             # Asked for by name, it means all ranks.
             everywhere = kinds == ("row_wise",) or self._job.uniform_shards
-            for count in [most_stripes] if everywhere else _counts(most_stripes):
+            counts = [most_stripes] if everywhere else _counts(most_stripes)
+            for count in counts:
                 yield Layout("row_wise", stripes=count)
         if "column_wise" in kinds:
             by_row = table.update is not None and table.update.state_per_row
             # Asked for by name, it means enough pieces for all ranks.
-            fewest = -(-ranks // self._split_tables) if kinds == ("column_wise",) else 1
+            fewest = -(-ranks // self._column_wise_tables) if kinds == ("column_wise",) else 1
             fewest = min(fewest, most_strips)
             for count in sorted({max(count, fewest) for count in _counts(most_strips)}):
                 yield Layout("column_wise", strips=count)
@@ -122,33 +138,50 @@ class Layouts:
                     yield Layout("column_wise", strips=count, one_host=True)
         if "grid" in kinds:
             powers = [2**exponent for exponent in range(1, ranks.bit_length())]
-            pairs = product(
-                (n for n in powers if n <= most_stripes), (n for n in powers if n <= most_strips)
-            )
-            grids = [Layout("grid", *pair) for pair in pairs if pair[0] * pair[1] <= ranks]
-            yield from grids or [Layout("grid")] * (kinds == ("grid",))
+            grids = [
+                Layout("grid", stripes, strips)
+                for stripes, strips in product(powers, powers)
+                if stripes <= most_stripes and strips <= most_strips and stripes * strips <= ranks
+            ]
+            yield from grids
+            if not grids and kinds == ("grid",):
+                yield Layout("grid")
 
     def _option(self, table: TableSpec, layout: Layout) -> Option:
         """All pieces are priced as the largest."""
         if layout.kind == "replicated":
-            shard = traffic(self._job, self._cluster.world_size, table, table.rows, table.dim, True)
-            size = sum(memory.shard_memory(self._job, self._cluster.world_size, shard))
-            return Option(0, 0, 0, self._costs.owner_seconds(shard), size)
+            world_size = self._cluster.world_size
+            shard = traffic(self._job, world_size, table, table.rows, table.dim, replicated=True)
+            return Option(
+                count=0,
+                seconds=0,
+                size=0,
+                common_seconds=self._costs.owner_seconds(shard),
+                common_size=sum(memory.shard_memory(self._job, world_size, shard)),
+            )
+        height = -(-table.rows // layout.stripes)
         width = -(-table.dim // self._column_unit // layout.strips) * self._column_unit
-        piece = self._piece(table, -(-table.rows // layout.stripes), width, layout.one_host)
+        piece = self._piece(table, height, width, layout.one_host)
         count = layout.stripes * layout.strips
-        common = count * piece.common_seconds, count * piece.common_size
-        return Option(count, piece.seconds, piece.size, *common, layout.one_host)
+        return Option(
+            count=count,
+            seconds=piece.seconds,
+            size=piece.size,
+            common_seconds=count * piece.common_seconds,
+            common_size=count * piece.common_size,
+            one_host=layout.one_host,
+        )
 
     def _piece(self, table: TableSpec, rows: int, width: int, one_host: bool = False) -> Option:
-        job, ranks = self._job, self._cluster.world_size
-        shard = traffic(job, ranks, table, rows, width, False)
+        """The costs of one shard of `rows` x `width`."""
+        world_size = self._cluster.world_size
+        shard = traffic(self._job, world_size, table, rows, width, replicated=False)
         return Option(
-            1,
-            self._costs.owner_seconds(shard, one_host=one_host),
-            sum(memory.shard_memory(job, ranks, shard)),
-            self._costs.source_seconds(shard),
-            memory.source_memory(job, ranks, shard),
+            count=1,
+            seconds=self._costs.owner_seconds(shard, one_host=one_host),
+            size=sum(memory.shard_memory(self._job, world_size, shard)),
+            common_seconds=self._costs.source_seconds(shard),
+            common_size=memory.source_memory(self._job, world_size, shard),
         )
 
     def _shards(self, table: TableSpec, layouts: list[Layout], choice: Choice) -> TablePlan:
@@ -160,18 +193,24 @@ class Layouts:
             )
             heights = dict(zip(choice.ranks, choice.units, strict=True))
             rows = list(pairwise(accumulate((heights[rank] for rank in ranks), initial=0)))
-        elif (kind := layouts[choice.option].kind) == "replicated":
+        elif layouts[choice.option].kind == "replicated":
+            kind = "replicated"
             ranks = list(range(self._cluster.world_size))
             rows = [(0, table.rows)] * len(ranks)
         else:
-            _, stripes, strips, _ = layouts[choice.option]
+            layout = layouts[choice.option]
+            kind = layout.kind
             # TorchRec's stripes, unless they would leave a rank without one.
-            if len(rows := block_ranges(table.rows, stripes)) < stripes:
-                rows = even_ranges(table.rows, stripes)
+            rows = block_ranges(table.rows, layout.stripes)
+            if len(rows) < layout.stripes:
+                rows = even_ranges(table.rows, layout.stripes)
             unit = self._column_unit
-            columns = [(a * unit, b * unit) for a, b in even_ranges(table.dim // unit, strips)]
-        pieces = zip(ranks, product(rows, columns), strict=True)
-        shards = tuple(ShardPlan(rank, *piece) for rank, piece in pieces)
+            strips = even_ranges(table.dim // unit, layout.strips)
+            columns = [(start * unit, stop * unit) for start, stop in strips]
+        shards = tuple(
+            ShardPlan(rank, row_range, column_range)
+            for rank, (row_range, column_range) in zip(ranks, product(rows, columns), strict=True)
+        )
         return TablePlan(table.name, table.rows, table.dim, kind, shards, table.cache_rows)
 
 

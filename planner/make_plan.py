@@ -35,30 +35,36 @@ def find_plan(
 
 
 def _with_disk(job: Job, cluster: Cluster) -> Iterator[Job]:
-    """As it is, then with tables spilled. The search ignores disks, so both also come striped."""
-    yield from dict.fromkeys((job, _in_stripes(job)))
-    if cached := spilled(job, cluster, fits):
-        yield cached
-        striped = replace(
-            job,
-            tables=tuple(
-                replace(table, kinds=other.kinds)
-                for table, other in zip(job.tables, _in_stripes(cached).tables, strict=True)
-            ),
-        )
-        if cached := spilled(striped, cluster, fits):
-            yield cached
+    """The job as it is, then with tables spilled to disk.
 
-
-def _in_stripes(job: Job) -> Job:
-    """With the tables that are on disk spread evenly over the ranks."""
+    The search ignores disks, so both also come with their tables on disk sharded row-wise.
+    """
+    yield job
+    striped = _stripe_disk_tables(job)
+    if striped != job:
+        yield striped
+    cached = spilled(job, cluster, fits)
+    if cached is None:
+        return
+    yield cached
+    # Spill anew, with the tables that went to disk held to row-wise sharding.
     tables = tuple(
-        replace(t, kinds=("row_wise",))
-        if t.cache_rows and "row_wise" in t.kinds and not t.group
-        else t
-        for t in job.tables
+        replace(table, kinds=striped_table.kinds)
+        for table, striped_table in zip(job.tables, _stripe_disk_tables(cached).tables, strict=True)
     )
-    return replace(job, tables=tables)
+    cached = spilled(replace(job, tables=tables), cluster, fits)
+    if cached is not None:
+        yield cached
+
+
+def _stripe_disk_tables(job: Job) -> Job:
+    """The job with the tables that are on disk spread evenly over the ranks."""
+    tables = []
+    for table in job.tables:
+        if table.cache_rows and "row_wise" in table.kinds and not table.group:
+            table = replace(table, kinds=("row_wise",))
+        tables.append(table)
+    return replace(job, tables=tuple(tables))
 
 
 def _refuse_disk(job: Job) -> None:
@@ -90,7 +96,8 @@ def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostMode
 def _evener_memory(plan: Plan) -> list[tuple[int, ...]]:
     """Limits between the ranks' mean fullness and the fullest's, if those are far apart."""
     shares = [rank.peak_bytes / rank.memory_bytes for rank in plan.ranks]
-    mean, most = sum(shares) / len(shares), max(shares)
+    mean = sum(shares) / len(shares)
+    most = max(shares)
     limits = [mean * 1.05, (mean + most) / 2] if most > 1.15 * mean else []
     return [tuple(int(rank.memory_bytes * limit) for rank in plan.ranks) for limit in limits]
 
@@ -112,7 +119,8 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     specs = (replace(s, cache_rows=t.cache_rows) for s, t in zip(job.tables, tables, strict=True))
     job = replace(job, tables=tuple(specs))
     plan = estimate(job, cluster, CostModel(job, cluster), tables)
-    if (disk := max(rank.disk_bytes for rank in plan.ranks)) > cluster.disk:
+    disk = max(rank.disk_bytes for rank in plan.ranks)
+    if disk > cluster.disk:
         raise ShardwrightError(
             f"the plan puts {format_size(disk)} on a rank's disk: raise cluster.disk_per_rank"
         )
@@ -122,7 +130,8 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
             t.name: sum(s.height * s.width for s in t.shards if s.rank == worst.rank)
             for t in tables
         }
-        largest = sorted(filter(values.__getitem__, values), key=lambda name: -values[name])
+        held = [name for name, count in values.items() if count]
+        largest = sorted(held, key=lambda name: -values[name])
         raise ShardwrightError(
             f"the plan does not fit: rank {worst.rank} needs {format_size(worst.peak_bytes)} "
             f"and is {format_size(worst.peak_bytes - worst.memory_bytes)} short. It holds "

@@ -61,9 +61,11 @@ class TablePlan:
 
     def check(self, world_size: int) -> None:
         """Refuse shards that miss a value, hold it twice, or name no rank."""
-        problem = self._misplaced(world_size) or (
-            self._not_copies(world_size) if self.sharding == "replicated" else self._not_tiling()
-        )
+        problem = self._misplaced(world_size)
+        if problem is None and self.sharding == "replicated":
+            problem = self._not_copies(world_size)
+        elif problem is None:
+            problem = self._not_tiling()
         if problem:
             raise ShardwrightError(f"the plan for table '{self.name}' {problem}")
 
@@ -130,7 +132,7 @@ class Plan:
 
     @property
     def step_seconds(self) -> float:
-        """The slowest rank's, as the cost model has it."""
+        """The slowest rank's step time, as the cost model has it."""
         return max((rank.step_seconds for rank in self.ranks), default=0.0)
 
     def for_tables(self, shapes: dict[str, tuple[int, int]], world_size: int) -> list[TablePlan]:
@@ -161,12 +163,13 @@ class Plan:
     def to_json(self) -> str:
         """The plan as JSON, a line for each table and rank."""
         fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
-        lines = [
-            f' "{key}": [\n  ' + ",\n  ".join(map(json.dumps, value)) + "\n ]"
-            if isinstance(value, tuple)
-            else f' "{key}": {json.dumps(value)}'
-            for key, value in fields.items()
-        ]
+        lines = []
+        for key, value in fields.items():
+            if isinstance(value, tuple):
+                entries = ",\n  ".join(map(json.dumps, value))
+                lines.append(f' "{key}": [\n  {entries}\n ]')
+            else:
+                lines.append(f' "{key}": {json.dumps(value)}')
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
     @staticmethod
@@ -181,7 +184,8 @@ class Plan:
             raise ShardwrightError(
                 f"the plan has format_version {version}, and we read up to {FORMAT_VERSION}"
             )
-        if isinstance(ranks := fields.get("ranks"), list):
+        ranks = fields.get("ranks")
+        if isinstance(ranks, list):
             fields.setdefault("world_size", len(ranks))
         plan = validated(Plan, fields, "the plan is malformed")
         if not 1 <= plan.world_size <= MAX_RANKS:

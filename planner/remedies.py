@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from shardwright.errors import ShardwrightError, listing
+from shardwright.errors import ShardwrightError, counted, listing
 from shardwright.planner.cost import memory
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
@@ -27,68 +27,86 @@ def smallest_world_size(
     pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
     room = max(cluster.memory) + cluster.disk
     least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / room))
-    return _first(lambda size: enough(*at(size)), least, MAX_RANKS)
+    return _first_that_holds(lambda size: enough(*at(size)), least, MAX_RANKS)
 
 
 def smallest_memory(job: Job, cluster: Cluster) -> int:
     """Bytes a rank that fit, in whole MiB, where a thousandth less does not."""
-    layouts, ranks = Layouts(job, cluster, CostModel(job, cluster)), cluster.world_size
+    layouts = Layouts(job, cluster, CostModel(job, cluster))
+    ranks = cluster.world_size
     in_memory = replace(job, tables=tuple(t for t in job.tables if t.cache_rows is None))
-    least = sum(_table_bytes(in_memory).values()) // ranks + sum(
-        memory.common_memory(job, cluster).values()
-    )
+    common = sum(memory.common_memory(job, cluster).values())
+    least = sum(_table_bytes(in_memory).values()) // ranks + common
     step = MIB * max(1, least // MIB // 1000)
 
     def enough(steps: int) -> bool:
         return solve(layouts.problem((steps * step,) * ranks), any_will_do=True) is not None
 
-    found = _first(enough, max(1, least // step), 2**80)
-    assert found is not None
-    return found * step
+    step_count = _first_that_holds(enough, max(1, least // step), 2**80)
+    assert step_count is not None
+    return step_count * step
 
 
-def _first(holds: Callable[[int], bool], least: int, most: int) -> int | None:
-    """Gallops up from `least`, then bisects."""
-    below, above, stride = least - 1, least, max(1, least // 32)
+def _first_that_holds(holds: Callable[[int], bool], least: int, most: int) -> int | None:
+    """The first value from `least` to `most` that `holds`. Gallops up, then bisects."""
+    below = least - 1
+    above = least
+    stride = max(1, least // 32)
     while above > most or not holds(above):
         if above >= most:
             return None
-        below, above, stride = above, min(above + stride, most), stride * 3
+        below = above
+        above = min(above + stride, most)
+        stride *= 3
     while above - below > 1:
         middle = (below + above) // 2
-        below, above = (below, middle) if holds(middle) else (middle, above)
+        if holds(middle):
+            above = middle
+        else:
+            below = middle
     return above
 
 
 def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job], disk: int) -> ShardwrightError:
-    """With `disk` bytes of disk for each rank it would fit, unless that is 0."""
-    on_disk = [f"cluster.disk_per_rank={-(-disk // MIB)}MiB"] * bool(disk)
-    if on_disk and cluster.disk:
+    """The error for a job that does not fit.
+
+    With `disk` bytes of disk for each rank it would fit, unless that is 0. `lighter` maps an
+    override to the job that it would give.
+    """
+    disk_remedy = f"cluster.disk_per_rank={-(-disk // MIB)}MiB"
+    if disk and cluster.disk:
         return ShardwrightError(
-            f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: {on_disk[0]}"
+            f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: {disk_remedy}"
         )
-    size, have, needed = cluster.world_size, min(cluster.memory), smallest_memory(job, cluster)
-    tables, common = _table_bytes(job), memory.common_memory(job, cluster)
+    available = min(cluster.memory)
+    needed = smallest_memory(job, cluster)
+    tables = _table_bytes(job)
+    common = memory.common_memory(job, cluster)
     largest = sorted(tables, key=lambda name: -tables[name])
-    others = sorted(
+    common_items = sorted(
         (item for item in common if common[item] >= MIB), key=lambda item: -common[item]
     )
     remedies = [f"cluster.memory_per_rank={needed // MIB}MiB"]
     if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks))):
-        remedies.append(f"cluster.world_size={more} cluster.memory_per_rank={_exactly(have)}")
+        remedies.append(
+            f"cluster.world_size={more} cluster.memory_per_rank={_format_exact_size(available)}"
+        )
     remedies += [change for change, other in lighter.items() if fits(other, cluster)]
-    remedies += on_disk
-    span, shortfall = format_size(have), f"a rank is {format_size(max(needed - have, 1))} short"
-    if max(cluster.memory) > have:
+    if disk:
+        remedies.append(disk_remedy)
+    span = format_size(available)
+    shortfall = f"a rank is {format_size(max(needed - available, 1))} short"
+    if max(cluster.memory) > available:
         span += f" to {format_size(max(cluster.memory))}"
-        lack = max(sum(common.values()) - have, size * needed - sum(cluster.memory), 1)
-        shortfall = f"they are about {format_size(lack)} short"
+        total_needed = cluster.world_size * needed
+        missing = max(sum(common.values()) - available, total_needed - sum(cluster.memory), 1)
+        shortfall = f"they are about {format_size(missing)} short"
     return ShardwrightError(
-        f"no plan fits {size:,} rank{'s' * (size > 1)} of {span}: {shortfall}.\n"
+        f"no plan fits {counted(cluster.world_size, 'rank')} of {span}: {shortfall}.\n"
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
         + listing(f"{name} {format_size(tables[name])}" for name in largest)
         + ".\nEvery rank also needs: "
-        + listing(f"{item.replace('_', ' ')} {format_size(common[item])}" for item in others)
+        + listing(f"{item.replace('_', ' ')} {format_size(common[item])}" for item in common_items)
         + ".\nEach of these fits:"
         + "".join(f"\n  {remedy}" for remedy in remedies)
     )
@@ -100,7 +118,7 @@ def _table_bytes(job: Job) -> dict[str, int]:
     }
 
 
-def _exactly(size: int) -> str:
+def _format_exact_size(size: int) -> str:
     for unit, factor in (("GiB", 2**30), ("GB", 10**9), ("MiB", MIB), ("MB", 10**6)):
         if size % factor == 0:
             return f"{size // factor}{unit}"

@@ -25,7 +25,10 @@ def spilled(job: Job, cluster: Cluster, fits: Callable[[Job, Cluster], bool]) ->
     roomy = replace(cluster, memory=tuple(int(size * _FILLED) for size in cluster.memory))
     for _ in range(16):
         middle = (low + high) / 2
-        low, high = (low, middle) if fits(_at_price(job, middle), roomy) else (middle, high)
+        if fits(_at_price(job, middle), roomy):
+            high = middle
+        else:
+            low = middle
     return _at_price(job, high)
 
 
@@ -35,17 +38,16 @@ def least_cache(job: Job, table: TableSpec) -> int:
 
 
 def _at_price(job: Job, log_price: float) -> Job:
-    return replace(job, tables=tuple(_cached(job, table, 2**log_price) for table in job.tables))
+    return replace(job, tables=tuple(_with_cache(job, table, 2**log_price) for table in job.tables))
 
 
-def _cached(job: Job, table: TableSpec, price: float) -> TableSpec:
+def _with_cache(job: Job, table: TableSpec, price: float) -> TableSpec:
     if table.cache_rows is not None or table.obstacle_to_remapping():
         return table
-    size = sum(row_bytes(table, table.dim))
-    chance = price * (size + SLOT_BYTES) / max(table.pooling, 1e-9)
+    row_size = sum(row_bytes(table, table.dim))
+    cached_row_size = row_size + SLOT_BYTES
+    chance = price * cached_row_size / max(table.pooling, 1e-9)
     rows = max(least_cache(job, table), int(popularity(table.rows, table.skew).rows_above(chance)))
-    return (
-        table
-        if rows * (size + SLOT_BYTES) >= table.rows * size
-        else replace(table, cache_rows=rows)
-    )
+    if rows * cached_row_size >= table.rows * row_size:
+        return table
+    return replace(table, cache_rows=rows)

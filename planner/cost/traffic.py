@@ -22,7 +22,9 @@ class Traffic(NamedTuple):
 def traffic(
     job: Job, world_size: int, table: TableSpec, rows: int, width: int, replicated: bool
 ) -> Traffic:
-    share, everyones = rows / table.rows, job.batch_size * table.pooling
+    """The work of a shard of `rows` x `width`, or of one copy if it is `replicated`."""
+    share = rows / table.rows
+    global_ids = job.batch_size * table.pooling
     samples = job.batch_size / world_size if replicated else job.batch_size
     # Any stripe may be the one that holds the most frequent id.
     hottest = table.skew.hottest if table.skew else 0
@@ -42,10 +44,21 @@ def traffic(
         and not table.projected
         and not (replicated and world_size > 1)
     )
-    touched = (
-        0 if update is None else rows if table.projected else table.distinct(everyones) * share
-    )
-    vectors = samples * table.features if table.pooled else ids
+    touched: float
+    if update is None:
+        touched = 0
+    elif table.projected:
+        touched = rows
+    else:
+        touched = table.distinct(global_ids) * share
     return Traffic(
-        table, rows, width, replicated, ids, vectors, samples * table.projected, touched, fused
+        table=table,
+        rows=rows,
+        width=width,
+        replicated=replicated,
+        ids=ids,
+        vectors=samples * table.features if table.pooled else ids,
+        projected=samples * table.projected,
+        touched=touched,
+        fused=fused,
     )

@@ -37,8 +37,11 @@ def grid(titles: list[str], rows: list[list[str]], wide: int | None = None) -> s
     """A table of cells that are HTML already. Column `wide` takes the spare width."""
 
     def line(tag: str, cells: list[str]) -> str:
-        marked = (f"<{tag}{' class=wide' * (i == wide)}>{c}</{tag}>" for i, c in enumerate(cells))
-        return f"<tr>{''.join(marked)}</tr>\n"
+        html = ""
+        for column, cell in enumerate(cells):
+            attribute = " class=wide" if column == wide else ""
+            html += f"<{tag}{attribute}>{cell}</{tag}>"
+        return f"<tr>{html}</tr>\n"
 
     body = "".join(line("td", row) for row in rows)
     return f"<div class=scroll><table>{line('th', titles)}{body}</table></div>"
@@ -48,7 +51,8 @@ def memory_section(plan: Plan, measured: list[int] | None = None) -> str:
     legend = " ".join(
         f'<span><i class="{item}"></i>{item.replace("_", " ")}</span>' for item in ITEMS
     )
-    scale, rows = max(rank.peak_bytes for rank in plan.ranks), []
+    scale = max(rank.peak_bytes for rank in plan.ranks)
+    rows = []
     for rank in plan.ranks:
         bar = "".join(
             f'<i class="{item}" style="width:{rank.items.get(item, 0) / scale:.2%}" '
@@ -56,54 +60,38 @@ def memory_section(plan: Plan, measured: list[int] | None = None) -> str:
             for item in ITEMS
         )
         share = f"{rank.peak_bytes / rank.memory_bytes:.0%} of {format_size(rank.memory_bytes)}"
-        cells = format_size(rank.peak_bytes), share, milliseconds(rank.step_seconds)
-        rows.append([str(rank.rank), f"<div class=bar>{bar}</div>", *cells])
+        cells = [str(rank.rank), f"<div class=bar>{bar}</div>", format_size(rank.peak_bytes)]
         if measured:
             peak = measured[rank.rank]
-            rows[-1].insert(3, f"{format_size(peak)} ({rank.peak_bytes / peak - 1:+.1%})")
-    table = grid(
-        [
-            "rank",
-            "memory by item",
-            "estimated peak",
-            *["measured (error)"] * bool(measured),
-            "of its memory",
-            "step",
-        ],
-        rows,
-        wide=1,
-    )
-    return f"<h2>Memory</h2><p class=legend>{legend}</p>{table}"
+            cells.append(f"{format_size(peak)} ({rank.peak_bytes / peak - 1:+.1%})")
+        rows.append([*cells, share, milliseconds(rank.step_seconds)])
+    titles = ["rank", "memory by item", "estimated peak"]
+    if measured:
+        titles.append("measured (error)")
+    titles += ["of its memory", "step"]
+    return f"<h2>Memory</h2><p class=legend>{legend}</p>{grid(titles, rows, wide=1)}"
 
 
 def shard_section(plan: Plan) -> str:
     cached = any(table.cache_rows for table in plan.tables)
-    rows = [
-        [
+    titles = ["table", "rows", "dim", "sharding", "shards", "ranks"]
+    if cached:
+        titles.append("on disk, with a cache of")
+    rows = []
+    for table in plan.tables:
+        cells = [
             escape(table.name),
             f"{table.rows:,}",
             str(table.dim),
             layout_name(table),
             f"<div class=map>{_shards(table)}</div>",
             rank_list(shard.rank for shard in table.shards),
-            *[cache_note(table)] * cached,
         ]
-        for table in plan.tables
-    ]
+        if cached:
+            cells.append(cache_note(table))
+        rows.append(cells)
     note = "A table's rows run across, and its columns down. Each colour and number is a rank."
-    return f"<h2>Shard map</h2><p>{note}</p>" + grid(
-        [
-            "table",
-            "rows",
-            "dim",
-            "sharding",
-            "shards",
-            "ranks",
-            *["on disk, with a cache of"] * cached,
-        ],
-        rows,
-        wide=4,
-    )
+    return f"<h2>Shard map</h2><p>{note}</p>{grid(titles, rows, wide=4)}"
 
 
 def _shards(table: TablePlan) -> str:
@@ -113,13 +101,15 @@ def _shards(table: TablePlan) -> str:
 
 
 def _shard(table: TablePlan, shard: ShardPlan) -> str:
-    across, down = shard.height / table.rows, shard.width / table.dim
-    place = (
+    across = shard.height / table.rows
+    down = shard.width / table.dim
+    style = (
         f"left:{shard.rows[0] / table.rows:.2%};top:{shard.columns[0] / table.dim:.2%};"
         f"width:{across:.2%};height:{down:.2%};"
         f"background:hsl({shard.rank * 137.5 % 360 + 210:.0f} 55% 72%)"
     )
-    (top, bottom), (left, right) = shard.rows, shard.columns
+    top, bottom = shard.rows
+    left, right = shard.columns
     hint = f"rank {shard.rank}: rows [{top:,}, {bottom:,}), columns [{left}, {right})"
     label = shard.rank if across >= _LABELLED_SHARE and down > 0.3 else ""
-    return f'<b style="{place}" title="{hint}">{label}</b>'
+    return f'<b style="{style}" title="{hint}">{label}</b>'

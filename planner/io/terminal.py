@@ -8,12 +8,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shardwright.errors import counted
 from shardwright.planner.cost.memory import ITEMS
 from shardwright.planner.plan import Plan, RankPlan, TablePlan
 from shardwright.units import format_size
 
-_MOST_TABLES, _MOST_RANKS, _BAR = 40, 16, 10
-_OWN_ITEMS = {
+_MOST_TABLES = 40
+_MOST_RANKS = 16
+_BAR_WIDTH = 10
+# Column titles for the memory items that differ by rank. The rare ones show only where used.
+_USUAL_ITEMS = {
     "weights": "weights",
     "optimizer_state": "optimizer",
     "gradients": "gradients",
@@ -30,9 +34,9 @@ def describe(plan: Plan, source: str) -> Group:
         parts.append(
             f"These are the fullest of {len(plan.ranks):,} ranks; the least peak is {least}."
         )
-    common = (i for i in ITEMS if i not in _OWN_ITEMS | _RARE_ITEMS)
+    common = [item for item in ITEMS if item not in _USUAL_ITEMS | _RARE_ITEMS]
     included = ", ".join(
-        f"{i.replace('_', ' ')} {format_size(plan.ranks[0].items[i])}" for i in common
+        f"{item.replace('_', ' ')} {format_size(plan.ranks[0].items[item])}" for item in common
     )
     parts += [f"Each peak includes: {included}.", "", *headlines(plan), Text(f"Speeds: {source}.")]
     return Group(*parts)
@@ -51,7 +55,7 @@ def headlines(plan: Plan) -> list[str]:
         )
     return [
         f"Tables: {kinds}." + (f" Ranks that hold none: {idle:,}." if idle else ""),
-        f"It fits {plan.world_size:,} rank{'s' * (plan.world_size > 1)}: the fullest needs "
+        f"It fits {counted(plan.world_size, 'rank')}: the fullest needs "
         f"{format_size(fullest.peak_bytes)} of {format_size(fullest.memory_bytes)}.",
         *_disk_headline(plan),
         time,
@@ -59,11 +63,12 @@ def headlines(plan: Plan) -> list[str]:
 
 
 def _disk_headline(plan: Plan) -> list[str]:
-    if not (count := sum(table.cache_rows is not None for table in plan.tables)):
+    count = sum(table.cache_rows is not None for table in plan.tables)
+    if not count:
         return []
     most = format_size(max(rank.disk_bytes for rank in plan.ranks))
     return [
-        f"On disk: {count:,} table{'s' * (count > 1)}, up to {most} a rank. Hit rates are those "
+        f"On disk: {counted(count, 'table')}, up to {most} a rank. Hit rates are those "
         "of a warm cache."
     ]
 
@@ -81,9 +86,16 @@ def compare(plans: Mapping[int, tuple[int, Plan | None]]) -> Table:
         if plan is None:
             table.add_row(f"{size:,}", f"{batch:,}", "", "does not fit")
             continue
-        fullest, seconds = max(plan.ranks, key=_fullness), plan.step_seconds
-        cells = format_size(fullest.peak_bytes), _bar(fullest), milliseconds(seconds), _gap(plan)
-        table.add_row(f"{size:,}", f"{batch:,}", *cells, f"{batch / max(seconds, 1e-12):,.0f}")
+        fullest = max(plan.ranks, key=_fullness)
+        table.add_row(
+            f"{size:,}",
+            f"{batch:,}",
+            format_size(fullest.peak_bytes),
+            _bar(fullest),
+            milliseconds(plan.step_seconds),
+            _gap(plan),
+            f"{batch / max(plan.step_seconds, 1e-12):,.0f}",
+        )
     return table
 
 
@@ -96,7 +108,9 @@ def _grid(*titles: str, text: tuple[str, ...] = ()) -> Table:
 
 def _tables(plan: Plan) -> Group:
     cached = any(table.cache_rows for table in plan.tables)
-    titles = "table", "rows", "dim", "sharding", "ranks", *["on disk, with a cache of"] * cached
+    titles = ["table", "rows", "dim", "sharding", "ranks"]
+    if cached:
+        titles.append("on disk, with a cache of")
     grid = _grid(*titles, text=("table", "sharding", "ranks"))
     shown = plan.tables
     if len(shown) > _MOST_TABLES:
@@ -104,19 +118,26 @@ def _tables(plan: Plan) -> Group:
     for table in shown:
         ranks = rank_list(shard.rank for shard in table.shards)
         name = "".join(c if c.isprintable() else "?" for c in table.name)
-        cells = f"{table.rows:,}", str(table.dim), layout_name(table), ranks
-        grid.add_row(Text(name), *cells, *[cache_note(table)] * cached)
-    rest = len(plan.tables) - len(shown)
-    return Group(
-        grid, *[f"and {rest:,} smaller tables: output=json or output=html has all."] * bool(rest)
-    )
+        cells = [f"{table.rows:,}", str(table.dim), layout_name(table), ranks]
+        if cached:
+            cells.append(cache_note(table))
+        grid.add_row(Text(name), *cells)
+    hidden = len(plan.tables) - len(shown)
+    if hidden:
+        return Group(grid, f"and {hidden:,} smaller tables: output=json or output=html has all.")
+    return Group(grid)
 
 
 def _ranks(plan: Plan) -> Table:
-    columns = {title: [item] for item, title in _OWN_ITEMS.items()}
-    if rare := [item for item in _RARE_ITEMS if any(rank.items[item] for rank in plan.ranks)]:
-        tables, buffers = [*_OWN_ITEMS][:2], [*_OWN_ITEMS][2:]  # joined, to fit 80 columns
-        columns = {"tables": tables, **{_RARE_ITEMS[i]: [i] for i in rare}, "buffers": buffers}
+    rare = [item for item in _RARE_ITEMS if any(rank.items[item] for rank in plan.ranks)]
+    if rare:  # the usual items are joined in pairs, to fit 80 columns
+        columns = {
+            "tables": ["weights", "optimizer_state"],
+            **{_RARE_ITEMS[item]: [item] for item in rare},
+            "buffers": ["gradients", "exchange_buffers"],
+        }
+    else:
+        columns = {title: [item] for item, title in _USUAL_ITEMS.items()}
     grid = _grid("rank", *columns, "peak", "of memory")
     fullest = sorted(plan.ranks, key=_fullness, reverse=True)[:_MOST_RANKS]
     for rank in sorted(fullest, key=lambda rank: rank.rank):
@@ -130,32 +151,35 @@ def _fullness(rank: RankPlan) -> float:
 
 
 def _bar(rank: RankPlan) -> str:
-    filled = max(1, round(_BAR * _fullness(rank)))
-    return f"{'█' * filled}{'░' * (_BAR - filled)} {_fullness(rank):4.0%}"
+    filled = max(1, round(_BAR_WIDTH * _fullness(rank)))
+    return f"{'█' * filled}{'░' * (_BAR_WIDTH - filled)} {_fullness(rank):4.0%}"
 
 
 def _gap(plan: Plan) -> str:
-    return (
-        f"{plan.step_seconds / plan.lower_bound_seconds - 1:.1%}"
-        if plan.lower_bound_seconds
-        else ""
-    )
+    if not plan.lower_bound_seconds:
+        return ""
+    return f"{plan.step_seconds / plan.lower_bound_seconds - 1:.1%}"
 
 
 def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
+    if seconds >= 0.1:
+        decimals = 0
+    elif seconds >= 0.01:
+        decimals = 1
+    else:
+        decimals = 2
+    return f"{seconds * 1e3:,.{decimals}f} ms"
 
 
 def layout_name(table: TablePlan) -> str:
     """`row_wise x4`, or `grid 2x8` for two stripes of eight pieces."""
-    count, stripes = len(table.shards), len({shard.rows for shard in table.shards})
+    count = len(table.shards)
     if table.sharding == "replicated" or count == 1:
         return table.sharding
-    return (
-        f"grid {stripes}x{count // stripes}"
-        if table.sharding == "grid"
-        else f"{table.sharding} x{count}"
-    )
+    if table.sharding == "grid":
+        stripes = len({shard.rows for shard in table.shards})
+        return f"grid {stripes}x{count // stripes}"
+    return f"{table.sharding} x{count}"
 
 
 def rank_list(ranks: Iterable[int], most: int = 4) -> str:
@@ -167,4 +191,6 @@ def rank_list(ranks: Iterable[int], most: int = 4) -> str:
         else:
             runs.append([rank, rank])
     names = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return ", ".join(names[:most] + ["..."] * (len(names) > most))
+    if len(names) > most:
+        names = [*names[:most], "..."]
+    return ", ".join(names)

@@ -15,9 +15,9 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.constraints import Constraint
 from shardwright.planner.specs.job import MAX_TABLES, TableSpec
 
-_NEEDED = ("name", "rows", "dim")
+_REQUIRED = ("name", "rows", "dim")
 _CONSTRAINTS = ("sharding", "ranks", "group")
-_FIELDS = (*_NEEDED, "pooling", *_CONSTRAINTS)
+_FIELDS = (*_REQUIRED, "pooling", *_CONSTRAINTS)
 _LINES_BEFORE_HEADER = 20
 
 
@@ -41,19 +41,25 @@ def read_workload(path: str) -> tuple[tuple[TableSpec, ...], dict[str, Constrain
             raise ShardwrightError(
                 f"{len(entries):,} tables are more than the limit of {MAX_TABLES:,}"
             )
-        parsed = [_table(entry, number) for number, entry in enumerate(entries, 1)]
-        *others, last = (table for table, _ in parsed)
-        if last.name.lower().startswith(("total", "sum")) and last.rows == sum(
-            t.rows for t in others
-        ):
-            raise ShardwrightError(f"'{last.name}' is the sum of the tables above it: remove it")
+        parsed = [_parse_table(entry, number) for number, entry in enumerate(entries, 1)]
+        tables = tuple(table for table, _ in parsed)
+        _refuse_total_row(tables)
     except ShardwrightError as error:
         raise ShardwrightError(f"planner.tables: {path}: {error}") from None
-    return tuple(table for table, _ in parsed), {t.name: wish for t, wish in parsed if wish}
+    return tables, {table.name: constraint for table, constraint in parsed if constraint}
+
+
+def _refuse_total_row(tables: tuple[TableSpec, ...]) -> None:
+    """A spreadsheet's last line may be the sum of the others."""
+    *others, last = tables
+    named_as_total = last.name.lower().startswith(("total", "sum"))
+    if named_as_total and last.rows == sum(table.rows for table in others):
+        raise ShardwrightError(f"'{last.name}' is the sum of the tables above it: remove it")
 
 
 def _entries(text: str, path: str) -> list[Any]:
-    if (rows := _delimited(text)) is not None:
+    rows = _csv_entries(text)
+    if rows is not None:
         return rows
     try:
         if text.lstrip().startswith(("{", "[")) and not path.lower().endswith((".yaml", ".yml")):
@@ -70,32 +76,30 @@ def _entries(text: str, path: str) -> list[Any]:
     return tables
 
 
-def _delimited(text: str) -> list[dict[str, str]] | None:
+def _csv_entries(text: str) -> list[dict[str, str]] | None:
     """The rows of a CSV file, or None if no early line is the header of one."""
     lines = text.splitlines(keepends=True)
     for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
-        for delimiter in ",;\t|" if len(line) < 10_000 else "":
-            header = [
-                title.strip().lower() for title in next(csv.reader([line], delimiter=delimiter), [])
-            ]
-            if len(set(header) & set(_NEEDED)) < 2:
+        if len(line) >= 10_000:
+            continue
+        for delimiter in ",;\t|":
+            titles = next(csv.reader([line], delimiter=delimiter), [])
+            header = [title.strip().lower() for title in titles]
+            if len(set(header) & set(_REQUIRED)) < 2:
                 continue
             for title in _FIELDS:
                 if header.count(title) > 1:
                     raise ShardwrightError(f"it has {header.count(title)} columns named '{title}'")
+            body = io.StringIO("".join(lines[number + 1 :]), newline="")
             try:
-                rows = list(
-                    csv.reader(
-                        io.StringIO("".join(lines[number + 1 :]), newline=""), delimiter=delimiter
-                    )
-                )
+                rows = list(csv.reader(body, delimiter=delimiter))
             except csv.Error as error:
                 raise ShardwrightError(f"it is not valid CSV: {error}") from None
-            return [_entry(header, row, delimiter) for row in rows if any(map(str.strip, row))]
+            return [_csv_entry(header, row, delimiter) for row in rows if any(map(str.strip, row))]
     return None
 
 
-def _entry(header: list[str], row: list[str], delimiter: str) -> dict[str, str]:
+def _csv_entry(header: list[str], row: list[str], delimiter: str) -> dict[str, str]:
     if any(map(str.strip, row[len(header) :])):
         raise ShardwrightError(
             f"the row {delimiter.join(row)[:80]!r} has more fields than the header"
@@ -106,7 +110,7 @@ def _entry(header: list[str], row: list[str], delimiter: str) -> dict[str, str]:
     return entry
 
 
-def _table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
+def _parse_table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
     if not isinstance(entry, dict):
         raise ShardwrightError(f"table {number} must have a name, rows and dim")
     fields = {str(key).strip().lower(): value for key, value in entry.items() if value is not None}
@@ -116,21 +120,25 @@ def _table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
     label = f"table '{name}'"
     for key in fields.keys() - set(_FIELDS):  # other keys are notes, unless they look like slips
         unused = [field for field in _FIELDS if field not in fields]
-        for near in difflib.get_close_matches(key, unused, 1, cutoff=0.8) or filter(
-            key.startswith, unused
-        ):
-            raise ShardwrightError(f"{label} has the unknown key '{key}'. Did you mean '{near}'?")
-    rows, dim = (_number(fields.get(key), f"{label}: {key}", whole=True) for key in ("rows", "dim"))
-    pooling = _number(fields.get("pooling", 1), f"{label}: pooling", whole=False)
-    wishes = {key: fields[key] for key in _CONSTRAINTS if key in fields}
-    for key in wishes.keys() - {"group"}:
-        if isinstance(wishes[key], str):
-            wishes[key] = re.split(r"[\s,;|]+", wishes[key].strip())
-    constraint = validated(Constraint, wishes, f"{label} is malformed") if wishes else None
+        near = difflib.get_close_matches(key, unused, n=1, cutoff=0.8)
+        if not near:
+            near = [field for field in unused if key.startswith(field)]
+        if near:
+            raise ShardwrightError(
+                f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
+            )
+    rows = _parse_number(fields.get("rows"), f"{label}: rows", whole=True)
+    dim = _parse_number(fields.get("dim"), f"{label}: dim", whole=True)
+    pooling = _parse_number(fields.get("pooling", 1), f"{label}: pooling", whole=False)
+    placement = {key: fields[key] for key in _CONSTRAINTS if key in fields}
+    for key in placement.keys() - {"group"}:
+        if isinstance(placement[key], str):
+            placement[key] = re.split(r"[\s,;|]+", placement[key].strip())
+    constraint = validated(Constraint, placement, f"{label} is malformed") if placement else None
     return TableSpec(str(name).strip(), int(rows), int(dim), float(pooling)), constraint
 
 
-def _number(value: object, label: str, *, whole: bool) -> Decimal:
+def _parse_number(value: object, label: str, *, whole: bool) -> Decimal:
     if value is None:
         raise ShardwrightError(f"{label} is missing")
     text = str(value).strip() if isinstance(value, str | int | float) else type(value).__name__

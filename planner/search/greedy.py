@@ -10,15 +10,15 @@ from shardwright.planner.search.option_matrix import OptionMatrix
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 
-_ALTERNATIVES = 6  # options that an item tries when its own finds no room
+_ALTERNATIVES = 6  # options that an item tries when its chosen one finds no room
 _RETRIES = 4
 
 
 class GreedyStrategy(NamedTuple):
     chosen: NDArray[np.intp]  # an option for each item
-    estimate: float
+    estimate: float  # seconds that no placement of these options beats
     memory_weight: float  # how much even memory counts beside even time
-    for_memory: bool = True
+    for_memory: bool = True  # worth trying only when memory is short
     cold_last: bool = False  # items that are large but cheap come last, cut to fill what is left
 
 
@@ -30,12 +30,23 @@ def strategies(problem: Problem, matrix: OptionMatrix, most: int) -> Iterator[Gr
     def promising(
         count: int, largest: float = np.inf, price: float = 0
     ) -> list[tuple[NDArray[np.intp], float]]:
-        ceilings = matrix.ceilings()[:: 1 if largest == np.inf else 4]
-        picks = {c.tobytes(): c for c in (matrix.choose(top, largest, price) for top in ceilings)}
-        rated = sorted(((c, matrix.estimate(c)) for c in picks.values()), key=lambda pair: pair[1])
+        """`count` choices of options, each with its estimate. See `OptionMatrix.choose`."""
+        ceilings = matrix.ceilings()
+        if largest != np.inf:
+            ceilings = ceilings[::4]
+        distinct = {}
+        for ceiling in ceilings:
+            chosen = matrix.choose(ceiling, largest, price)
+            distinct[chosen.tobytes()] = chosen
+        rated = [(chosen, matrix.estimate(chosen)) for chosen in distinct.values()]
+        rated.sort(key=lambda pair: pair[1])
         # A smaller largest piece packs better than its estimate says, so keep some of those too.
-        finer = [matrix.choose(rated[0][1] * share, largest, price) for share in (0.5, 0.25, 0.12)]
-        return [rated[0], *((c, matrix.estimate(c)) for c in finer), *rated[1:]][:count]
+        _, best_estimate = rated[0]
+        finer = []
+        for share in (0.5, 0.25, 0.12):
+            chosen = matrix.choose(best_estimate * share, largest, price)
+            finer.append((chosen, matrix.estimate(chosen)))
+        return [rated[0], *finer, *rated[1:]][:count]
 
     for chosen, estimate in promising(most):
         yield GreedyStrategy(chosen, estimate, 0.02 if pressure < 0.5 else 1, for_memory=False)
@@ -46,16 +57,20 @@ def strategies(problem: Problem, matrix: OptionMatrix, most: int) -> Iterator[Gr
     cheapest = np.nan_to_num(matrix.total.min(1), posinf=0).sum() / sum(problem.room)
     for price in (cheapest, 30 * cheapest):
         for chosen, estimate in promising(2, room, price):
-            yield GreedyStrategy(chosen, estimate, 1, cold_last=True)
+            yield GreedyStrategy(chosen, estimate, memory_weight=1, cold_last=True)
     leanest = np.where(np.isfinite(matrix.total), matrix.total_size, np.inf).argmin(1)
-    yield GreedyStrategy(leanest, 0, 100)
-    yield GreedyStrategy(leanest, 0, 100, cold_last=True)
+    yield GreedyStrategy(leanest, estimate=0, memory_weight=100)
+    yield GreedyStrategy(leanest, estimate=0, memory_weight=100, cold_last=True)
 
 
 def construct(problem: Problem, matrix: OptionMatrix, strategy: GreedyStrategy) -> Packing | None:
-    """A later item may add bytes to all ranks, also full ones. Those are then set aside at once."""
-    reserve = float(matrix.common_size[np.arange(len(strategy.chosen)), strategy.chosen].sum())
-    reserve = 0.0 if strategy.cold_last else reserve
+    """Place all items by the strategy, or return None.
+
+    A later item may add bytes to all ranks, also full ones. A retry reserves those from the start.
+    """
+    reserve = 0.0
+    if not strategy.cold_last:
+        reserve = float(matrix.common_size[np.arange(len(strategy.chosen)), strategy.chosen].sum())
     for _ in range(_RETRIES):
         packing = _place_all(problem, matrix, strategy, reserve)
         if packing is None or packing.free.min() >= 0:
@@ -67,9 +82,14 @@ def construct(problem: Problem, matrix: OptionMatrix, strategy: GreedyStrategy) 
 def _place_all(
     problem: Problem, matrix: OptionMatrix, strategy: GreedyStrategy, reserve: float
 ) -> Packing | None:
-    packing, at = Packing(problem), (np.arange(len(strategy.chosen)), strategy.chosen)
-    seconds, size = np.nan_to_num(matrix.seconds[at], posinf=0), matrix.size[at]
-    total, total_size = np.nan_to_num(matrix.total[at], posinf=0), matrix.total_size[at]
+    """One greedy pass, which keeps `reserve` bytes of every rank for the common sizes."""
+    packing = Packing(problem)
+    chosen = (np.arange(len(strategy.chosen)), strategy.chosen)
+    # These four are [items].
+    seconds = np.nan_to_num(matrix.seconds[chosen], posinf=0)
+    size = matrix.size[chosen]
+    total = np.nan_to_num(matrix.total[chosen], posinf=0)
+    total_size = matrix.total_size[chosen]
     time_scale = max(total.sum() / packing.ranks, 1e-30)
     size_scale = np.maximum(packing.room * min(1, total_size.sum() / packing.room.sum()), 1)
     size_scale /= np.sqrt(strategy.memory_weight)
@@ -79,31 +99,38 @@ def _place_all(
         cold = total_size / total_size.sum() > total / max(total.sum(), 1e-300)
         cold &= [item.divisible is not None for item in problem.items]
         bulk = np.where(cold, total / np.maximum(total_size, 1), bulk)
-    freedom = np.array([len(item.ranks or problem.room) for item in problem.items])
-    for index in np.lexsort((-bulk, freedom, cold)).tolist():
-        item, own = problem.items[index], int(strategy.chosen[index])
+    allowed_ranks = np.array([len(item.ranks or problem.room) for item in problem.items])
+    # Cold items come last. Otherwise the most tightly pinned come first, and then the bulkiest.
+    for index in np.lexsort((-bulk, allowed_ranks, cold)).tolist():
+        item = problem.items[index]
+        preferred = int(strategy.chosen[index])
         free = packing.room - packing.used - max(reserve, packing.common_size)
         choice = None
-        for option in _options_to_try(matrix, index, own, float(free.max()), cold[index]):
+        for option in _options_to_try(matrix, index, preferred, float(free.max()), cold[index]):
             piece = item.options[option]
             # What the piece adds to the sums of squares of time and of memory.
             cost = packing.load * (piece.seconds / time_scale**2 + 1e-9)
             cost += (packing.used + piece.size / 2) * piece.size / size_scale**2
-            if (ranks := packing.best_ranks(index, piece, cost, free)) is not None:
+            ranks = packing.best_ranks(index, piece, cost, free)
+            if ranks is not None:
                 choice = Choice(option, ranks)
                 break
-        if (choice := choice or packing.fill(index, free)) is None:
+        if choice is None:
+            choice = packing.fill(index, free)
+        if choice is None:
             return None
         packing.add(index, choice)
     return packing
 
 
 def _options_to_try(
-    matrix: OptionMatrix, index: int, own: int, room: float, cold: bool
+    matrix: OptionMatrix, index: int, preferred: int, room: float, cold: bool
 ) -> Iterator[int]:
-    if np.isfinite(matrix.total[index, own]):
-        yield own
+    if np.isfinite(matrix.total[index, preferred]):
+        yield preferred
     if not cold:
         totals = np.where(matrix.size[index] <= room, matrix.total[index], np.inf)
         cheapest = totals.argsort(kind="stable")[:_ALTERNATIVES]
-        yield from (int(o) for o in cheapest if o != own and np.isfinite(totals[o]))
+        for option in cheapest:
+            if option != preferred and np.isfinite(totals[option]):
+                yield int(option)

@@ -1,6 +1,6 @@
 """Solutions that fill ranks to a level, each item taking the cheapest option that stays under it.
 
-Unlike a recipe, this gives equal items different options where they do not divide among the ranks.
+Unlike the greedy search, it gives equal items different options if they do not divide among ranks.
 """
 
 from itertools import product
@@ -19,7 +19,7 @@ def level_fill(
     problem: Problem, matrix: OptionMatrix, seconds: float, levels: int
 ) -> list[Packing]:
     """Tries `levels` levels below `seconds` for each weight, then as many around the best."""
-    found = []
+    packings = []
     # What finds no room is borne by all ranks, so the items for which that is cheap come last.
     least = matrix.total.min(1)
     spread = np.where(matrix.seconds == 0, matrix.total, np.inf).min(1)
@@ -28,7 +28,8 @@ def level_fill(
         np.lexsort((-spread, -np.log(least + 1e-300).round(2))),
         np.lexsort((-np.where(cheap, spread, least), cheap)),
     )
-    for weight, order in product(_PIECE_WEIGHTS, {tuple(order.tolist()): None for order in orders}):
+    distinct_orders = dict.fromkeys(tuple(order.tolist()) for order in orders)
+    for weight, order in product(_PIECE_WEIGHTS, distinct_orders):
         shared = matrix.ranks * matrix.common
         cost = np.where(
             np.isfinite(matrix.total), shared + weight * (matrix.total - shared), np.inf
@@ -36,23 +37,30 @@ def level_fill(
         preferences = [
             row.argsort(kind="stable")[: np.isfinite(row).sum()].tolist() for row in cost
         ]
-        best, centre, reach = None, seconds * 0.55, seconds * 0.45
+        best = None
+        centre = seconds * 0.55
+        reach = seconds * 0.45
         for _ in range(2):
             for level in np.linspace(centre - reach, centre + reach, levels):
                 packing = _fill_to(problem, order, preferences, level)
                 if packing is not None and (best is None or packing.seconds < best.seconds):
                     best = packing
-            centre, reach = float(best.load.max()) if best else centre, 2 * reach / levels
-        found += [best] if best else []
-    return sorted(found, key=lambda packing: packing.seconds)[:3]
+            if best is not None:
+                centre = float(best.load.max())
+            reach = 2 * reach / levels
+        if best is not None:
+            packings.append(best)
+    return sorted(packings, key=lambda packing: packing.seconds)[:3]
 
 
 def _fill_to(
     problem: Problem, order: tuple[int, ...], preferences: list[list[int]], level: float
 ) -> Packing | None:
+    """Give each item, in `order`, the first of its `preferences` that stays under `level`."""
     packing = Packing(problem)
     for index in order:
-        free, lowest = packing.free, packing.load.min()
+        free = packing.free
+        lowest = packing.load.min()
         for number in preferences[index]:
             option = problem.items[index].options[number]
             if lowest + option.seconds > level and option.count:

@@ -1,4 +1,6 @@
-"""Local search: trade pieces between ranks, and lay single items out anew."""
+"""Local search: swap pieces between ranks, and lay single items out anew."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -6,7 +8,17 @@ from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice
 
 _GAIN = 1e-4  # a smaller share of the slowest rank's time is not worth a move
-_PIECES_A_TRADE = 12
+_CANDIDATES_PER_SWAP = 12  # pieces of the worst rank that one move considers
+
+
+class _Pieces(NamedTuple):
+    """Each array is [pieces]."""
+
+    items: np.ndarray
+    ranks: np.ndarray
+    seconds: np.ndarray
+    sizes: np.ndarray
+    host_bound: np.ndarray  # the piece must stay on its host
 
 
 def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) -> None:
@@ -14,8 +26,9 @@ def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) 
 
     With a `deadline`, off the fullest rank instead, and no rank's time may pass the deadline.
     """
-    items, ranks, seconds, sizes, bound = _pieces(packing)
-    real = len(items) - packing.ranks
+    items, ranks, seconds, sizes, host_bound = _pieces(packing)
+    real_pieces = len(items) - packing.ranks
+    # [items + 1, ranks]: where a piece of the item may move. The last row is for the empty pieces.
     allowed = np.ones((len(packing.choices) + 1, packing.ranks), dtype=bool)
     for index, (item, choice) in enumerate(
         zip(packing.problem.items, packing.choices, strict=True)
@@ -26,44 +39,52 @@ def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) 
     hosts = np.arange(packing.ranks) // packing.problem.ranks_per_host
     room = packing.room - packing.common_size
     if deadline is None:
-        level, amount, scale = packing.load, seconds, np.ones(packing.ranks)
+        level = packing.load
+        amount = seconds
+        scale = np.ones(packing.ranks)
     else:
-        level, amount, scale = packing.used, sizes, np.maximum(room, 1)
+        level = packing.used
+        amount = sizes
+        scale = np.maximum(room, 1)
     latest = np.inf if deadline is None else deadline - packing.common_seconds
     for _ in range(moves):
         worst = int((level / scale).argmax())
-        own = np.flatnonzero(ranks[:real] == worst)
-        if len(own) > _PIECES_A_TRADE:
-            own = own[amount[own].argsort()][:: -(-len(own) // _PIECES_A_TRADE)]
-        if not len(own):
+        candidates = np.flatnonzero(ranks[:real_pieces] == worst)
+        if len(candidates) > _CANDIDATES_PER_SWAP:
+            stride = -(-len(candidates) // _CANDIDATES_PER_SWAP)
+            candidates = candidates[amount[candidates].argsort()][::stride]
+        if not len(candidates):
             break
-        # [own piece, partner]: what the partner's rank gains in the exchange.
-        time, size = seconds[own, None] - seconds, sizes[own, None] - sizes
+        # [candidates, pieces]: what the partner piece's rank gains in the swap.
+        time = seconds[candidates, None] - seconds
+        size = sizes[candidates, None] - sizes
         shift = time if deadline is None else size
-        possible = allowed[items[own, None], ranks] & allowed[items, worst] & (shift > 0)
-        possible &= (size <= (room - packing.used)[ranks]) & (-size <= (room - packing.used)[worst])
+        possible = allowed[items[candidates, None], ranks] & allowed[items, worst] & (shift > 0)
+        free = room - packing.used
+        possible &= (size <= free[ranks]) & (-size <= free[worst])
         possible &= (packing.load[ranks] + time <= latest) & (packing.load[worst] - time <= latest)
-        possible &= ~(bound[own, None] | bound) | (hosts[ranks] == hosts[worst])
+        possible &= ~(host_bound[candidates, None] | host_bound) | (hosts[ranks] == hosts[worst])
         after = np.maximum(
             (level[worst] - shift) / scale[worst], (level[ranks] + shift) / scale[ranks]
         )
         row, partner = np.unravel_index(np.where(possible, after, np.inf).argmin(), after.shape)
-        if not possible[row, partner] or after[row, partner] > level[worst] / scale[worst] * (
-            1 - _GAIN
-        ):
+        must_reach = level[worst] / scale[worst] * (1 - _GAIN)
+        if not possible[row, partner] or after[row, partner] > must_reach:
             break
         target = int(ranks[partner])
-        for piece, old, new in ((own[row], worst, target), (partner, target, worst)):
-            if piece < real:
-                index, ranks[piece] = int(items[piece]), new
+        for piece, old, new in ((candidates[row], worst, target), (partner, target, worst)):
+            if piece < real_pieces:
+                index = int(items[piece])
+                ranks[piece] = new
                 choice = packing.remove(index)
                 moved = tuple(new if rank == old else rank for rank in choice.ranks)
                 packing.add(index, choice._replace(ranks=moved))
-                allowed[index, old], allowed[index, new] = True, False
+                allowed[index, old] = True
+                allowed[index, new] = False
 
 
-def _pieces(packing: Packing) -> tuple[np.ndarray, ...]:
-    """Each piece's item, rank, seconds, size and whether it is bound to its host.
+def _pieces(packing: Packing) -> _Pieces:
+    """The pieces of all items.
 
     An empty piece on each rank follows, so that a move is a swap too.
     """
@@ -76,23 +97,27 @@ def _pieces(packing: Packing) -> tuple[np.ndarray, ...]:
         else:
             rows += [(index, r, option.seconds, option.size, option.one_host) for r in choice.ranks]
     rows += [(len(packing.choices), rank, 0, 0, 0) for rank in range(packing.ranks)]
-    items, ranks, all_seconds, all_sizes, bound = np.array(rows, dtype=np.float64).T.copy()
-    return items.astype(int), ranks.astype(int), all_seconds, all_sizes, bound.astype(bool)
+    items, ranks, all_seconds, all_sizes, host_bound = np.array(rows, dtype=np.float64).T.copy()
+    return _Pieces(
+        items.astype(int), ranks.astype(int), all_seconds, all_sizes, host_bound.astype(bool)
+    )
 
 
 def relayout(packing: Packing, trials: int) -> bool:
     """Give items, those on the slowest rank first, any better option or ranks. True if one did."""
-    improved, worst = False, int(packing.load.argmax())
-    order = sorted(
-        enumerate(packing.choices), key=lambda c: c[1] is None or worst not in c[1].ranks
-    )
-    for index, _ in order:
+    improved = False
+    worst = int(packing.load.argmax())
+    on_worst = [choice is not None and worst in choice.ranks for choice in packing.choices]
+    for index in sorted(range(len(on_worst)), key=lambda index: not on_worst[index]):
         if trials <= 0:
             break
-        strain, limit = _p_norm_load(packing.load + packing.common_seconds), packing.seconds
+        best_norm = _p_norm_load(packing.load + packing.common_seconds)
+        limit = packing.seconds
         best = former = packing.remove(index)
-        load, free = packing.load + packing.common_seconds, packing.free
-        least, most, tightest = float(load.min()), float(load.max()), float(free.min())
+        load = packing.load + packing.common_seconds
+        free = packing.free
+        least, most = float(load.min()), float(load.max())
+        tightest = float(free.min())
         for number, option in enumerate(packing.problem.items[index].options):
             if max(most, least + option.seconds) + option.common_seconds > limit * (1 + 1e-12):
                 continue
@@ -101,14 +126,18 @@ def relayout(packing: Packing, trials: int) -> bool:
             if ranks is not None and option.common_size <= tightest:
                 after = load + option.common_seconds
                 after[list(ranks)] += option.seconds
-                if after.max() <= limit and (new := _p_norm_load(after)) < strain * (1 - _GAIN):
-                    best, strain = Choice(number, ranks), new
+                if after.max() <= limit:
+                    norm = _p_norm_load(after)
+                    if norm < best_norm * (1 - _GAIN):
+                        best = Choice(number, ranks)
+                        best_norm = norm
         packing.add(index, best)
-        improved |= best is not former
+        if best is not former:
+            improved = True
     return improved
 
 
 def _p_norm_load(load: np.ndarray) -> float:
-    """Near the largest load, but lower when fewer ranks come close to it."""
+    """Near the largest of `load` [ranks], but lower when fewer ranks come close to it."""
     top = float(load.max())
     return top * float(((load / top) ** 8).sum()) ** (1 / 8) if top > 0 else 0.0

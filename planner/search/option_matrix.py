@@ -10,19 +10,26 @@ _CEILINGS = 96
 
 
 class OptionMatrix:
-    """Arrays are [items, options]. An option that is absent or can never fit costs infinity."""
+    """Arrays are [items, options]. An option that is absent or can never fit costs infinity.
+
+    `seconds` and `size` are those of one piece, `common` (seconds) and `common_size` fall on every
+    rank, and `total` (seconds) and `total_size` are sums over all ranks.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.ranks = len(problem.room)
         longest = max(1, *(len(item.options) for item in problem.items))
-        absent = (Option(1, np.inf, np.inf),)
+        absent = Option(count=1, seconds=np.inf, size=np.inf)
         distinct: dict[int, Floats] = {}
-        for options in (item.options for item in problem.items):
-            if id(options) not in distinct:
-                distinct[id(options)] = np.array(options + absent * (longest - len(options)), float)
+        for item in problem.items:
+            if id(item.options) not in distinct:
+                padding = (absent,) * (longest - len(item.options))
+                distinct[id(item.options)] = np.array(item.options + padding, float)
+        # [items, options, fields of Option]
         table = np.stack([distinct[id(item.options)] for item in problem.items])
         count, seconds, self.size, self.common, self.common_size, _ = np.moveaxis(table, 2, 0)
         self.total_size = count * self.size + self.ranks * self.common_size
+        # The room of the tightest rank that an option needs, if it gets the roomiest ones.
         roomiest = np.sort(problem.room)[::-1][(count.astype(int) - 1).clip(0, self.ranks - 1)]
         possible = self.size + self.common_size <= roomiest
         self.seconds = np.where(possible, seconds, np.inf)
@@ -35,14 +42,15 @@ class OptionMatrix:
         values = values[values >= least[np.isfinite(least)].max(initial=0)]
         if len(values) > _CEILINGS:
             grid = np.geomspace(max(values[0], values[-1] * 1e-6), values[-1], _CEILINGS)
-            at = values.searchsorted(grid).clip(0, len(values) - 1)
-            values = values[np.unique([0, *at, len(values) - 1])]
+            positions = values.searchsorted(grid).clip(0, len(values) - 1)
+            values = values[np.unique([0, *positions, len(values) - 1])]
         return values if len(values) else np.zeros(1)
 
     def choose(self, ceiling: float, largest: float = np.inf, price: float = 0) -> NDArray[np.intp]:
         """For each item, the option of least total cost with pieces inside both limits.
 
-        Where none is, the one that exceeds them least. A byte costs `price` seconds.
+        The limits are `ceiling` seconds and `largest` bytes. Where no option is inside, the one
+        that exceeds them least. A byte costs `price` seconds. Returns option numbers, [items].
         """
         excess = np.maximum(self.seconds / max(ceiling, 1e-300), 1)
         if largest < np.inf:
@@ -53,7 +61,7 @@ class OptionMatrix:
         return chosen
 
     def estimate(self, chosen: NDArray[np.intp]) -> float:
-        """No placement of these options is faster than this."""
+        """No placement of the options `chosen` [items] is faster than this."""
         seconds, common, total = (
             np.nan_to_num(values[np.arange(len(chosen)), chosen], posinf=0)
             for values in (self.seconds, self.common, self.total)
@@ -66,13 +74,16 @@ class OptionMatrix:
         A solution's largest piece lies between two ceilings. It then takes at least the lower one
         plus the least common time under the upper, and at least the mean of the least total.
         """
-        ceilings, bounds = self.ceilings(), []
+        ceilings = self.ceilings()
+        bounds = []
         values = np.unique(self.seconds)
         floors = [ceilings[0], *values[values.searchsorted(ceilings[:-1], "right")]]
         for floor, ceiling in zip(floors, ceilings, strict=True):
             common, total = (
-                np.nan_to_num(np.where(self.seconds <= ceiling, v, np.inf).min(1), posinf=0).sum()
-                for v in (self.common, self.total)
+                np.nan_to_num(
+                    np.where(self.seconds <= ceiling, costs, np.inf).min(1), posinf=0
+                ).sum()
+                for costs in (self.common, self.total)
             )
             bounds.append(max(floor + common, total / self.ranks))
         return float(min(bounds))

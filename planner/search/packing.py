@@ -9,18 +9,24 @@ Floats = NDArray[np.float64]
 
 
 class Packing:
-    """Loads and sizes by rank, apart from those that all ranks bear alike."""
+    """A solution under construction. An item's entry in `choices` is None until it is placed.
+
+    `room` (bytes), `load` (seconds) and `used` (bytes) are [ranks]. What all ranks bear alike is
+    kept apart from them, in `common_seconds` and `common_size`.
+    """
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.ranks = problem, len(problem.room)
+        self.problem = problem
+        self.ranks = len(problem.room)
         self.room = np.array(problem.room, dtype=np.float64)
-        self.load, self.used = np.zeros(self.ranks), np.zeros(self.ranks)
+        self.load = np.zeros(self.ranks)
+        self.used = np.zeros(self.ranks)
         self.common_seconds = self.common_size = 0.0
         self.choices: list[Choice | None] = [None] * len(problem.items)
 
     @property
     def seconds(self) -> float:
-        """Of the slowest rank, without the problem's base."""
+        """The slowest rank's time, without the problem's base."""
         return float(self.load.max()) + self.common_seconds
 
     @property
@@ -28,6 +34,7 @@ class Packing:
         return self.room - self.used - self.common_size
 
     def allowed(self, index: int) -> NDArray[np.bool_]:
+        """A mask [ranks] of those that may hold the item's pieces."""
         ranks = self.problem.items[index].ranks
         mask = np.full(self.ranks, ranks is None)
         mask[list(ranks or ())] = True
@@ -35,12 +42,13 @@ class Packing:
 
     def add(self, index: int, choice: Choice) -> None:
         self.choices[index] = choice
-        self._book(index, choice, 1)
+        self._update_totals(index, choice, 1)
 
     def remove(self, index: int) -> Choice:
-        choice, self.choices[index] = self.choices[index], None
+        choice = self.choices[index]
+        self.choices[index] = None
         assert choice is not None
-        self._book(index, choice, -1)
+        self._update_totals(index, choice, -1)
         return choice
 
     def pieces(self, index: int, choice: Choice) -> tuple[Option, Floats | float, Floats | float]:
@@ -49,18 +57,23 @@ class Packing:
         if choice.option is not None:
             option = item.options[choice.option]
             return option, option.seconds, option.size
-        assert item.divisible is not None
-        (_, piece, unit_seconds, unit_size, seconds, size), count = (
-            item.divisible,
-            len(choice.ranks),
-        )
+        divisible = item.divisible
+        assert divisible is not None
+        piece = divisible.piece
+        count = len(choice.ranks)
         units = np.array(choice.units, dtype=np.float64)
-        whole = Option(
-            count, 0, 0, seconds + count * piece.common_seconds, size + count * piece.common_size
+        option = Option(
+            count,
+            seconds=0,
+            size=0,
+            common_seconds=divisible.common_seconds + count * piece.common_seconds,
+            common_size=divisible.common_size + count * piece.common_size,
         )
-        return whole, piece.seconds + units * unit_seconds, piece.size + units * unit_size
+        seconds = piece.seconds + units * divisible.unit_seconds
+        sizes = piece.size + units * divisible.unit_size
+        return option, seconds, sizes
 
-    def _book(self, index: int, choice: Choice, sign: int) -> None:
+    def _update_totals(self, index: int, choice: Choice, sign: int) -> None:
         option, seconds, size = self.pieces(index, choice)
         ranks = choice.ranks[0] if option.count == 1 and not choice.units else list(choice.ranks)
         self.load[ranks] += sign * seconds
@@ -71,17 +84,21 @@ class Packing:
     def best_ranks(
         self, index: int, option: Option, cost: Floats, free: Floats
     ) -> tuple[int, ...] | None:
-        """The ranks of least `cost` among those that have room for a piece, if there are enough."""
+        """The ranks of least `cost` among those that have room for a piece, if there are enough.
+
+        `cost` and `free` (bytes) are [ranks].
+        """
         if not option.count:
             return ()
         cost = np.where(free >= option.size, cost, np.inf)
         if self.problem.items[index].ranks is not None:
             cost[~self.allowed(index)] = np.inf
         if option.one_host:
-            width = self.problem.ranks_per_host
-            hosts = np.append(cost, [np.inf] * (-self.ranks % width)).reshape(-1, width)
+            per_host = self.problem.ranks_per_host
+            padding = [np.inf] * (-self.ranks % per_host)
+            hosts = np.append(cost, padding).reshape(-1, per_host)  # [hosts, ranks_per_host]
             host = np.sort(hosts, axis=1)[:, option.count - 1].argmin()
-            ranks = host * width + hosts[host].argsort(kind="stable")[: option.count]
+            ranks = host * per_host + hosts[host].argsort(kind="stable")[: option.count]
             cost = hosts.ravel()
         elif option.count == 1:
             ranks = np.array([cost.argmin()])
@@ -95,12 +112,13 @@ class Packing:
         divisible = self.problem.items[index].divisible
         if divisible is None:
             return None
-        holds = np.floor((free - divisible.piece.size) / divisible.unit_size).clip(0)
-        holds[~self.allowed(index)] = 0
-        order = (-holds).argsort(kind="stable")
-        count = int(holds[order].cumsum().searchsorted(divisible.units)) + 1
+        capacity = np.floor((free - divisible.piece.size) / divisible.unit_size).clip(0)
+        capacity[~self.allowed(index)] = 0
+        order = (-capacity).argsort(kind="stable")
+        count = int(capacity[order].cumsum().searchsorted(divisible.units)) + 1
         if count > self.ranks:
             return None
-        ranks, units = order[:count], holds[order[:count]].astype(np.int64)
+        ranks = order[:count]
+        units = capacity[ranks].astype(np.int64)
         units[-1] = divisible.units - units[:-1].sum()
         return Choice(None, tuple(ranks.tolist()), tuple(units.tolist()))

@@ -34,6 +34,8 @@ class Divisible(NamedTuple):
 
 @dataclass(frozen=True)
 class Item:
+    """What the search places as one: a table, or a group of tables."""
+
     options: tuple[Option, ...]
     divisible: Divisible | None = None
     ranks: tuple[int, ...] | None = None  # those that may hold its pieces; None for all
@@ -41,6 +43,8 @@ class Item:
 
 @dataclass(frozen=True)
 class Problem:
+    """Place every item within the ranks' room, so that the slowest rank is as fast as can be."""
+
     items: tuple[Item, ...]
     room: tuple[float, ...]  # bytes, by rank
     ranks_per_host: int

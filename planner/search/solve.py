@@ -33,24 +33,17 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
     if not problem.items:
         return Solution([], problem.base_seconds, problem.base_seconds)
     matrix = OptionMatrix(problem)
-    least = (
-        min(size, item.divisible.units * item.divisible.unit_size) if item.divisible else size
-        for item, size in zip(problem.items, matrix.total_size.min(1), strict=True)
-    )
-    if sum(least) > sum(problem.room):
+    if _least_total_size(problem, matrix) > sum(problem.room):
         return None
     bound = 0.0 if any_will_do else matrix.lower_bound()
-    found = _first_solutions(problem, matrix, bound, any_will_do)
-    if (
-        found
-        and not any_will_do
-        and found[0].seconds > bound * _CLOSE_ENOUGH
-        and (levels := min(12, _LEVEL_PLACEMENTS // len(problem.items))) > 3
-    ):
-        found += level_fill(problem, matrix, found[0].seconds, levels)
-    for packing in () if any_will_do else found:
-        _polish(packing, bound)
-    best = min(found, key=lambda packing: packing.seconds, default=None)
+    packings = _first_solutions(problem, matrix, bound, any_will_do)
+    if packings and not any_will_do:
+        levels = min(12, _LEVEL_PLACEMENTS // len(problem.items))
+        if packings[0].seconds > bound * _CLOSE_ENOUGH and levels > 3:
+            packings += level_fill(problem, matrix, packings[0].seconds, levels)
+        for packing in packings:
+            _polish(packing, bound)
+    best = min(packings, key=lambda packing: packing.seconds, default=None)
     settled = best is not None and (any_will_do or best.seconds <= bound * _CLOSE_ENOUGH)
     if not settled and len(problem.items) <= _SMALL_ITEMS and len(problem.room) <= _SMALL_RANKS:
         best = _exact(problem, best)
@@ -64,18 +57,29 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
     return Solution(choices, base + best.seconds, base + min(bound, best.seconds))
 
 
+def _least_total_size(problem: Problem, matrix: OptionMatrix) -> float:
+    """Bytes over all ranks, if every item takes its smallest layout."""
+    sizes = []
+    for item, size in zip(problem.items, matrix.total_size.min(1), strict=True):
+        if item.divisible:
+            size = min(size, item.divisible.units * item.divisible.unit_size)
+        sizes.append(size)
+    return float(sum(sizes))
+
+
 def _first_solutions(
     problem: Problem, matrix: OptionMatrix, bound: float, any_will_do: bool
 ) -> list[Packing]:
     """The few best of the greedy solutions."""
     few_items = len(problem.items) <= 200
-    found: list[Packing] = []
-    tried, crowded = set(), False
+    keep = 3 if few_items else 1
+    good_enough = bound * (_CLOSE_ENOUGH if few_items else 1.02)
+    packings: list[Packing] = []
+    tried = set()
+    crowded = False  # some strategy has run out of memory, or nearly
     for strategy in strategies(problem, matrix, 12 if few_items else 4):
-        best = found[0].seconds if found else None
-        if best is not None and (
-            any_will_do or best <= bound * (_CLOSE_ENOUGH if few_items else 1.02)
-        ):
+        best = packings[0].seconds if packings else None
+        if best is not None and (any_will_do or best <= good_enough):
             break
         key = (strategy.chosen.tobytes(), strategy.memory_weight, strategy.cold_last)
         needless = best is not None and (
@@ -85,11 +89,11 @@ def _first_solutions(
             continue
         tried.add(key)
         packing = construct(problem, matrix, strategy)
-        crowded |= packing is None or bool((packing.free < 0.1 * packing.room).any())
+        if packing is None or (packing.free < 0.1 * packing.room).any():
+            crowded = True
         if packing is not None:
-            found = sorted([*found, packing], key=lambda packing: packing.seconds)
-            del found[3 if few_items else 1 :]
-    return found
+            packings = sorted([*packings, packing], key=lambda packing: packing.seconds)[:keep]
+    return packings
 
 
 def _polish(packing: Packing, bound: float) -> None:
@@ -100,8 +104,11 @@ def _polish(packing: Packing, bound: float) -> None:
 
 
 def _exact(problem: Problem, known: Packing | None) -> Packing | None:
-    limits = (known.seconds, _BRANCHES) if known else (float("inf"), _BRANCHES_FOR_ANY_PLAN)
-    choices = BranchAndBound(problem, *limits).solve()
+    if known is None:
+        search = BranchAndBound(problem, seconds=float("inf"), budget=_BRANCHES_FOR_ANY_PLAN)
+    else:
+        search = BranchAndBound(problem, seconds=known.seconds, budget=_BRANCHES)
+    choices = search.solve()
     if choices is None:
         return known
     packing = Packing(problem)

@@ -28,5 +28,5 @@ class Cluster:
 
 
 def shared_memory_slot_bytes(world_size: int) -> int:
-    """Of one slot in shared memory. A rank of a one-host job maps four for each other rank."""
+    """The size of a shared-memory slot. A rank of a one-host job maps four for each other rank."""
     return max(2**16, 2**21 // world_size // 4096 * 4096)

@@ -36,7 +36,10 @@ class Update:
 
     @property
     def state_per_value(self) -> int:
-        return {"adagrad": 1, "adam": 2, "lamb": 2}.get(self.name, int(self.momentum))
+        """The numbers of optimizer state for each weight."""
+        if self.name in ("adam", "lamb"):
+            return 2
+        return 1 if self.name == "adagrad" or self.momentum else 0
 
     @property
     def state_per_row(self) -> int:
@@ -55,9 +58,9 @@ class Skew:
 
 @dataclass(frozen=True)
 class Dynamic:
-    """Of a table that gives rows to keys as they come."""
+    """The settings of a table that gives rows to keys as they come."""
 
-    admit_after: int = 1  # sightings
+    admit_after: int = 1  # occurrences of a key
     eviction: Eviction | None = None
 
     def __post_init__(self) -> None:
@@ -67,7 +70,7 @@ class Dynamic:
             raise ShardwrightError(f"admit_after must be 1 or more, not {self.admit_after}")
 
     def rows_for(self, height: int, table_rows: int) -> int:
-        """That a stripe holds. Without eviction it has room for more than its share of the keys."""
+        """The rows that a stripe holds. Without eviction, more than its share of the keys."""
         if self.eviction:
             return height
         return min(table_rows, height + 7 * math.isqrt(height) + 24)
@@ -100,6 +103,7 @@ class TableSpec:
 
     @property
     def open_kinds(self) -> tuple[Kind, ...]:
+        """Those of `kinds` that it can take: a remapped table keeps its rows whole."""
         return tuple(kind for kind in self.kinds if kind in WHOLE_ROWS or not self.remapped)
 
     def obstacle_to_remapping(self) -> str | None:

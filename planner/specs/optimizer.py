@@ -49,7 +49,9 @@ class TableOptimizer:
     ) -> None:
         if name not in _DEFAULTS:
             raise ShardwrightError(f"unknown table optimizer '{name}'. {suggest(name, _DEFAULTS)}")
-        for key in settings.keys() - _DEFAULTS[name].keys():
+        unknown = settings.keys() - _DEFAULTS[name].keys()
+        if unknown:
+            key = next(iter(unknown))
             raise ShardwrightError(
                 f"table optimizer '{name}' has no setting '{key}'. {suggest(key, _DEFAULTS[name])}"
             )
