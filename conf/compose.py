@@ -39,23 +39,28 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     try:
         return _with_workload_batch(_CONFIG.validate_python(fields), overrides)
     except ValidationError as error:
-        first = error.errors()[0]
-        parts = [part for part in first["loc"] if isinstance(part, str) and part.isidentifier()]
-        if parts[1:] and parts[0] in GROUPS and parts[1] in options(parts[0]):
-            del parts[1]  # the tag of the union
-        key = ".".join(parts)
-        if first["type"] == "unexpected_keyword_argument":
-            raise _unknown_key(key) from None
-        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        if isinstance(first["input"], dict) and first["type"] == "value_error":
-            raise ShardwrightError(reason) from None  # about several keys, which it names
-        raise ShardwrightError(f"{key}={first['input']} is not valid: {reason}") from None
+        raise _explain_invalid(error) from None
+
+
+def _explain_invalid(error: ValidationError) -> ShardwrightError:
+    """Pydantic's first complaint, in terms of the config's keys."""
+    first = error.errors()[0]
+    path = [name for name in first["loc"] if isinstance(name, str) and name.isidentifier()]
+    if len(path) > 1 and path[0] in GROUPS and path[1] in options(path[0]):
+        del path[1]  # the tag of the union
+    key = ".".join(path)
+    if first["type"] == "unexpected_keyword_argument":
+        return _unknown_key(key)
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    if isinstance(first["input"], dict) and first["type"] == "value_error":
+        return ShardwrightError(reason)  # about several keys, which it names
+    return ShardwrightError(f"{key}={first['input']} is not valid: {reason}")
 
 
 def _with_workload_batch(config: Config, overrides: Sequence[str]) -> Config:
     """A file of tables has no batch size of its own, and the trainer's default is for a laptop."""
-    given = config.planner.batch_per_rank or any("train.batch_size=" in word for word in overrides)
-    if config.planner.tables is None or given:
+    sets_batch_size = any("train.batch_size=" in override for override in overrides)
+    if config.planner.tables is None or config.planner.batch_per_rank or sets_batch_size:
         return config
     return replace(config, planner=replace(config.planner, batch_per_rank=SAMPLES_PER_RANK))
 
@@ -66,15 +71,15 @@ def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictC
         with initialize_config_module("shardwright.conf", version_base="1.3"):
             return compose("config", list(map(_quoted, overrides)), return_hydra_config=with_hydra)
     except HydraException as error:
-        raise _explain(error) from None
+        raise _explain_hydra_error(error) from None
 
 
 def _quoted(override: str) -> str:
     """Hydra takes an accent, a bracket or a semicolon only in quotes, which shells swallow."""
     key, _, value = override.partition("=")
-    if re.search(r"['\"{}]|^\[.*\[", value) or not re.search(
-        r"[^ -~]|[();#&!~=]|.\[|^,$|^\[.*\][^\]]", value
-    ):
+    has_hydra_syntax = re.search(r"['\"{}]|^\[.*\[", value)  # quotes, braces or nested lists
+    needs_quotes = re.search(r"[^ -~]|[();#&!~=]|.\[|^,$|^\[.*\][^\]]", value)
+    if has_hydra_syntax or not needs_quotes:
         return override
     if value.startswith("[") and value.endswith("]"):
         return key + "=['" + re.sub(r"\s*,\s*", "','", value[1:-1].strip()) + "']"
@@ -91,11 +96,11 @@ def from_fields(fields: dict[str, Any]) -> Config:
     return _CONFIG.validate_python(_merged(OmegaConf.to_container(compose_yaml(groups)), fields))
 
 
-def _merged(defaults: Any, given: Any) -> Any:
+def _merged(defaults: Any, stored: Any) -> Any:
     """Not OmegaConf.merge, which would take a stored "${...}" for an interpolation."""
-    if not (isinstance(defaults, dict) and isinstance(given, dict)):
-        return given
-    return defaults | {key: _merged(defaults.get(key), value) for key, value in given.items()}
+    if not (isinstance(defaults, dict) and isinstance(stored, dict)):
+        return stored
+    return defaults | {key: _merged(defaults.get(key), value) for key, value in stored.items()}
 
 
 def to_yaml(config: Config) -> str:
@@ -108,7 +113,7 @@ def options(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
-def _explain(error: HydraException) -> ShardwrightError:
+def _explain_hydra_error(error: HydraException) -> ShardwrightError:
     message = str(error)
     if isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).partition("/")
@@ -137,22 +142,30 @@ def _unknown_key(key: str) -> ShardwrightError:
         return ShardwrightError(
             f"a table's or column's own settings are added with a plus: +{key}=..."
         )
+    known_keys = _known_keys()
+    if known_keys.get(key):
+        return ShardwrightError(f"{key} applies only with {' or '.join(known_keys[key])}")
+    last_name = key.rpartition(".")[2]
+    same_name = [known for known in known_keys if known.endswith(f".{last_name}")]
+    advice = f"Did you mean '{same_name[0]}'?" if len(same_name) == 1 else suggest(key, known_keys)
+    return ShardwrightError(f"unknown key '{key}'. {advice}")
+
+
+def _known_keys() -> dict[str, list[str]]:
+    """Each dotted key, and the choices such as `model=dcnv2` that bring it. Empty if common."""
     folder = resources.files("shardwright.conf")
     common = yaml.safe_load(folder.joinpath("config.yaml").read_text())
     del common["defaults"]
-    homes: dict[str, list[str]] = {known: [] for known in (*flat_fields(common), *GROUPS)}
+    choices: dict[str, list[str]] = {key: [] for key in (*flat_fields(common), *GROUPS)}
     for group in ("data", "model"):
         for option in options(group):
-            fields = yaml.safe_load(folder.joinpath(group, f"{option}.yaml").read_text())
-            if "name" not in fields.get(group, fields):  # a variant of another option
+            document = yaml.safe_load(folder.joinpath(group, f"{option}.yaml").read_text())
+            fields = document.get(group, document)
+            if "name" not in fields:  # a variant of another option
                 continue
-            for known in flat_fields(fields.get(group, fields), f"{group}."):
-                homes.setdefault(known, []).append(f"{group}={option}")
-    if homes.get(key):
-        return ShardwrightError(f"{key} applies only with {' or '.join(homes[key])}")
-    same_name = [known for known in homes if known.endswith("." + key.rpartition(".")[2])]
-    advice = f"Did you mean '{same_name[0]}'?" if len(same_name) == 1 else suggest(key, homes)
-    return ShardwrightError(f"unknown key '{key}'. {advice}")
+            for key in flat_fields(fields, f"{group}."):
+                choices.setdefault(key, []).append(f"{group}={option}")
+    return choices
 
 
 def flat_fields(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
