@@ -52,12 +52,16 @@ def main(argv: Sequence[str]) -> int:
 def examine() -> Findings:
     versions = {}
     for name in ("shardwright", "torch", "fbgemm-gpu-cpu", "fbgemm-gpu", "torchrec"):
-        if found := next(iter(metadata.distributions(name=name)), None):
-            versions[name] = found.version
+        distribution = next(iter(metadata.distributions(name=name)), None)
+        if distribution:
+            versions[name] = distribution.version
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
     gpu = bool(probe.stdout) and json.loads(probe.stdout.splitlines()[0])["gpu"]
-    last_line = (probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"])[-1]
-    return Findings(versions, gpu, last_line[:300] if probe.returncode else None)
+    failure = None
+    if probe.returncode:
+        lines = probe.stderr.strip().splitlines()
+        failure = lines[-1][:300] if lines else f"exit status {probe.returncode}"
+    return Findings(versions, gpu, failure)
 
 
 def diagnose(findings: Findings) -> str | None:
@@ -76,14 +80,17 @@ def diagnose(findings: Findings) -> str | None:
         problem = f"{pair}: fbgemm-gpu is the CUDA build, which does not load on a host with no GPU"
     else:
         problem = f"{pair} does not work: {findings.failure}"
-    wanted = "fbgemm-gpu" if findings.gpu and "fbgemm-gpu" in builds else "fbgemm-gpu-cpu"
+    right_build = "fbgemm-gpu" if findings.gpu and "fbgemm-gpu" in builds else "fbgemm-gpu-cpu"
     return (
         f"{problem}. To mend it:\n  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu\n"
-        f"  pip install torch=={TORCH} {wanted}=={FBGEMM}"
+        f"  pip install torch=={TORCH} {right_build}=={FBGEMM}"
     )
 
 
 def _made_for(fbgemm: str, torch: str) -> bool:
     """FBGEMM 1.N is built for torch 2.(N + 5). Other schemes, such as nightlies, pass."""
-    major, minor, *_ = [*fbgemm.split("."), ""]
-    return major != "1" or not minor.isdigit() or torch.startswith(f"2.{int(minor) + 5}.")
+    major, _, after_major = fbgemm.partition(".")
+    minor = after_major.partition(".")[0]
+    if major != "1" or not minor.isdigit():
+        return True
+    return torch.startswith(f"2.{int(minor) + 5}.")

@@ -12,14 +12,15 @@ from shardwright.errors import ShardwrightError
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_PATIENCE = timedelta(seconds=10)
+_TIMEOUT = timedelta(seconds=10)
 
 
 def describe(error: BaseException) -> str:
     """One line for a user's mistake, and a traceback for ours."""
     if isinstance(error, ShardwrightError):
         return f"error: {error}"
-    if isinstance(error, RuntimeError) and "gloo" in (text := str(error)):
+    if isinstance(error, RuntimeError) and "gloo" in str(error):
+        text = str(error)  # gloo's errors differ only in their text
         if "Timed out" in text:
             return (
                 "error: a rank has stalled: no answer within cluster.timeout_seconds. Look for a "
@@ -38,23 +39,22 @@ def report(error: BaseException, store: "Store | None" = None) -> None:
     When a rank fails, the others fail next, for want of it. And torchrun ends all ranks as soon as
     one exits, so none leaves before the message is out.
     """
-    message, host = describe(error), os.environ.get("GROUP_RANK", "0")
-    speaks = True
+    message = describe(error)
+    host = os.environ.get("GROUP_RANK", "0")
+    first_on_host = True
     if store is not None:
         with contextlib.suppress(RuntimeError):  # the store has gone with its host
             message = store.compare_set("failure", "", message).decode()
-            speaks = store.add(f"failed/{host}", 1) == 1
-    if speaks:
+            first_on_host = store.add(f"failed/{host}", 1) == 1
+    if first_on_host:
         print(message, file=sys.stderr, flush=True)
     if store is not None:
         with contextlib.suppress(RuntimeError):
-            if speaks:
+            if first_on_host:
                 store.set(f"reported/{host}", "")
-            store.wait([f"reported/{host}"], _PATIENCE)
+            store.wait([f"reported/{host}"], _TIMEOUT)
             if store.add("informed", 1) == int(os.environ["WORLD_SIZE"]):
                 store.set("all informed", "")
-            if (
-                os.environ["RANK"] == "0"
-                and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            ):
-                store.wait(["all informed"], _PATIENCE / 5)  # the store lives in this process
+            agent_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            if os.environ["RANK"] == "0" and not agent_has_store:
+                store.wait(["all informed"], _TIMEOUT / 5)  # the store lives in this process

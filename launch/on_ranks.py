@@ -17,11 +17,12 @@ def under_torchrun() -> bool:
 
 
 def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> int:
-    """`work` is module:function, which takes the config and the ranks, and returns the status.
+    """Run `work`, a module:function that takes the config and a communicator, and gives a status.
 
     It is imported late, since torch takes seconds and --help or a mistyped key should not.
     """
-    launched, store = under_torchrun(), None
+    launched = under_torchrun()
+    store = None
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # else a lost rank prints a C++ stack
     gc.disable()  # imports take a fifth longer with it, and leave little garbage
     try:
@@ -36,10 +37,12 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
             raise ShardwrightError(
                 "planner.tables and several world sizes are for `shardwright plan`"
             )
-        if not launched and (count := _ranks_to_start(config)) > 1:
-            from shardwright.launch.torchrun import start_ranks
+        if not launched:
+            count = _ranks_to_start(config)
+            if count > 1:
+                from shardwright.launch.torchrun import start_ranks
 
-            return start_ranks(f"shardwright.launch.{command}", count, argv)
+                return start_ranks(f"shardwright.launch.{command}", count, argv)
         from shardwright.trainer.runtime import devices
 
         function = pkgutil.resolve_name(work)

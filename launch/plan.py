@@ -27,7 +27,8 @@ def main(argv: Sequence[str]) -> int:
         _sweep(config, spec, config.cluster.world_size)
         return 0
     cluster = describe_cluster(config, world_size_of(config, lambda: spec))
-    plan, source = plan_for(config, spec, cluster), cluster.hardware.source
+    plan = plan_for(config, spec, cluster)
+    source = cluster.hardware.source
     if config.output == "text":
         Console(highlight=False).print(describe(plan, source))
     else:
@@ -46,6 +47,5 @@ def _sweep(config: Config, spec: TaskSpec, sizes: tuple[int, ...]) -> None:
     if config.output == "text":
         Console(highlight=False).print(compare(plans))
     else:
-        print(
-            "[" + ",".join(plan.to_json() if plan else "null" for _, plan in plans.values()) + "]"
-        )
+        documents = [plan.to_json() if plan else "null" for _, plan in plans.values()]
+        print("[" + ",".join(documents) + "]")

@@ -18,15 +18,20 @@ def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
     logging.disable(logging.CRITICAL)
     try:
         # Loopback, so that it also works on a laptop whose own name does not resolve.
-        place = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        run.run(run.parse_args([*place, f"--nproc-per-node={count}", "-m", module, *argv]))
+        rendezvous = [
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ]
+        run.run(run.parse_args([*rendezvous, f"--nproc-per-node={count}", "-m", module, *argv]))
     except ChildFailedError as error:
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
         for stopped in (128 + signal.SIGTERM, 128 + signal.SIGINT):
             if stopped in codes.values():
                 return stopped
         if 1 not in codes.values():  # no rank has said why
-            rank, code = error.get_first_failure()[0], error.get_first_failure()[1].exitcode
+            rank, first_failure = error.get_first_failure()
+            code = first_failure.exitcode
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
             hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             raise ShardwrightError(f"rank {rank} was ended {how}{hint}") from None
