@@ -51,7 +51,7 @@ __all__ = [
     "to_torchrec_plan",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "CombinedOptimizer": "sharding.optim.combined",
     "DynamicTableConfig": "sharding.modules.collection",
     "EmbeddingBagCollection": "sharding.modules.collection",
@@ -75,9 +75,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'shardwright' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"shardwright.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"shardwright.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

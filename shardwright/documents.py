@@ -22,9 +22,9 @@ def read_text(name: str, key: str) -> str:
         raise ShardwrightError(f"{key}: cannot read '{name}': {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise ShardwrightError(f"{key}: '{name}' is larger than {MAX_BYTES // 2**20} MiB")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         return content.decode("cp1252", "replace")
 
@@ -36,4 +36,6 @@ def validated(kind: type[_T], fields: object, complaint: str) -> _T:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        raise ShardwrightError(f"{complaint}{where and ' at '}{where}: {first['msg']}") from None
+        if where:
+            complaint += f" at {where}"
+        raise ShardwrightError(f"{complaint}: {first['msg']}") from None

@@ -35,8 +35,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def listing(names: Iterable[str], most: int = 5) -> str:
     """The first few names, and a count of the rest."""
     names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text
 
 
 def counted(count: int, noun: str) -> str:

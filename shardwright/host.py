@@ -10,7 +10,8 @@ def host_memory(root: Path = Path("/")) -> int:
     """Bytes of memory on this host, or the limit of our container where that is lower."""
     limits = [psutil.virtual_memory().total]
     membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    for line in lines:
         _, controllers, group = line.split(":", 2)
         if controllers == "":
             mount, name = root / "sys/fs/cgroup", "memory.max"
@@ -19,8 +20,10 @@ def host_memory(root: Path = Path("/")) -> int:
         else:
             continue
         folder = Path(group.lstrip("/"))
-        for limit in (mount / level / name for level in (folder, *folder.parents)):
-            if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        for level in (folder, *folder.parents):
+            limit_file = mount / level / name
+            text = limit_file.read_text().strip() if limit_file.exists() else ""
+            if text.isdigit():
                 limits.append(int(text))
     return min(limits)
 
@@ -30,6 +33,6 @@ def cache_home() -> Path:
 
 
 def own_cores() -> int:
-    """An equal share among the ranks of this host."""
+    """This rank's number of cores: an equal share among the ranks of this host."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -19,4 +19,5 @@ def splitmix_(bits: Bits) -> Bits:
 
 
 def splitmix(keys: NDArray[np.integer]) -> Bits:
+    """The hash of each key, in a new array of the same shape."""
     return splitmix_(keys.astype(np.uint64))

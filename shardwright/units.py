@@ -24,5 +24,10 @@ def format_size(size: float) -> str:
         if abs(size) < 1000 or unit == "PiB":
             break
         size /= 1024
-    decimals = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
+    if unit == "B" or abs(size) >= 100:
+        decimals = 0
+    elif abs(size) >= 10:
+        decimals = 1
+    else:
+        decimals = 2
     return f"{size:.{decimals}f} {unit}"
