@@ -19,13 +19,13 @@ class CombinedOptimizer(Optimizer):
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self.optimizers = tuple(optimizers)
-        parameters = [id(p) for group in self.param_groups for p in group["params"]]
-        if len(set(parameters)) < len(parameters):
+        parameter_ids = [id(p) for group in self.param_groups for p in group["params"]]
+        if len(set(parameter_ids)) < len(parameter_ids):
             raise ShardwrightError(
                 "a parameter is in two of the optimizers. Give the dense optimizer "
                 "dense_parameters(model), not model.parameters()."
             )
-        # Sets up the hooks as __init__ would, which insists on owning the groups.
+        # Optimizer.__init__ insists on owning the groups. __setstate__ sets up the same hooks.
         self.__setstate__({"defaults": shared_defaults(self.param_groups)})
 
     @property
@@ -65,8 +65,10 @@ class CombinedOptimizer(Optimizer):
 
 def shared_defaults(groups: list[dict[str, Any]]) -> dict[str, Any]:
     """The settings that all groups have. Schedulers look here for momentum or betas to cycle."""
+    if not groups:
+        return {}
     return {
         key: value
-        for key, value in (groups[0] if groups else {}).items()
+        for key, value in groups[0].items()
         if key not in ("params", "param_names") and all(key in group for group in groups)
     }

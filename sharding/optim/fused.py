@@ -19,14 +19,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(self, parameters: dict[str, TableParameter]) -> None:
         self._by_path = parameters
         self._tables = [parameter.table for parameter in parameters.values()]
-        # As __init__ would, without importing torch's compiler. Schedulers need at least one group.
+        # __setstate__ does the work of Optimizer.__init__ without importing torch's compiler.
+        # The empty group stays if there are no tables, since schedulers need at least one.
         groups = [{"params": [], "lr": 0.0}]
         self.__setstate__({"defaults": {}, "state": defaultdict(dict), "param_groups": groups})
         for path, parameter in parameters.items():
             table = parameter.table
             table.group.update(params=[parameter], param_names=[path])
-            self.state[parameter] = {n: ShardedTensor(table, n) for n in table.state_layout()}
-        self.param_groups = [table.group for table in self._tables] or self.param_groups
+            self.state[parameter] = {
+                name: ShardedTensor(table, name) for name in table.state_layout()
+            }
+        if self._tables:
+            self.param_groups = [table.group for table in self._tables]
         self.defaults = shared_defaults(self.param_groups)
 
     @torch.no_grad()
@@ -44,37 +48,36 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """State has the tables' global shapes, and is sharded like them."""
-        return {
-            "state": {
-                path: {
-                    "step": parameter.table.steps,
-                    "squared_norm": parameter.table.squared_norm
-                    or parameter.table.saved_squared_norm,
-                    **self.state[parameter],
-                }
-                for path, parameter in self._by_path.items()
-            },
-            "param_groups": [
-                {**parameter.table.group, "params": [path], "param_names": [path]}
-                for path, parameter in self._by_path.items()
-            ],
-        }
+        state = {}
+        param_groups = []
+        for path, parameter in self._by_path.items():
+            table = parameter.table
+            state[path] = {
+                "step": table.steps,
+                "squared_norm": table.squared_norm or table.saved_squared_norm,
+                **self.state[parameter],
+            }
+            param_groups.append({**table.group, "params": [path], "param_names": [path]})
+        return {"state": state, "param_groups": param_groups}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes whole tensors, or those of `state_dict()` under the same plan."""
         saved = state_dict["state"]
-        if differing := sorted(map(str, saved.keys() ^ self._by_path.keys())):
+        differing = sorted(map(str, saved.keys() ^ self._by_path.keys()))
+        if differing:
             raise ShardwrightError(f"the saved optimizer differs in tables: {listing(differing)}")
         for path, parameter in self._by_path.items():
-            wanted = {name: tuple(value.shape) for name, value in self.state[parameter].items()}
-            given = {
-                name: tuple(v.shape)
-                for name, v in saved[path].items()
-                if isinstance(v, torch.Tensor) and name != "step"
+            expected = {name: tuple(value.shape) for name, value in self.state[parameter].items()}
+            actual = {
+                name: tuple(value.shape)
+                for name, value in saved[path].items()
+                if isinstance(value, torch.Tensor) and name != "step"
             }
-            if given != wanted:
-                raise ShardwrightError(f"'{path}' needs optimizer state {wanted}, but got {given}")
+            if actual != expected:
+                raise ShardwrightError(
+                    f"'{path}' needs optimizer state {expected}, but got {actual}"
+                )
         for path, parameter in self._by_path.items():
             parameter.table.steps = int(saved[path]["step"])
             parameter.table.saved_squared_norm = saved[path].get("squared_norm")

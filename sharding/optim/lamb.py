@@ -43,31 +43,36 @@ class Lamb(torch.optim.Optimizer):
         return loss
 
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        """One LAMB step for `weights`, which are on one device and all have gradients."""
         states = [self.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:
                 zeros = torch.zeros_like(weight)
                 state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
             state["step"] += 1
-        first, second = group["betas"]
+        beta1, beta2 = group["betas"]
         gradients = [weight.grad for weight in weights]
-        means, squares = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
-        foreach("lerp_")(means, gradients, 1 - first)
-        foreach("mul_")(squares, second)
-        foreach("addcmul_")(squares, gradients, gradients, 1 - second)
+        exp_avgs = [state["exp_avg"] for state in states]
+        exp_avg_sqs = [state["exp_avg_sq"] for state in states]
+        foreach("lerp_")(exp_avgs, gradients, 1 - beta1)
+        foreach("mul_")(exp_avg_sqs, beta2)
+        foreach("addcmul_")(exp_avg_sqs, gradients, gradients, 1 - beta2)
 
-        directions = foreach("sqrt")(squares)
-        foreach("div_")(directions, [math.sqrt(1 - second ** state["step"]) for state in states])
+        # Adam's bias-corrected exp_avg / (sqrt(exp_avg_sq) + eps), with one temporary a tensor.
+        directions = foreach("sqrt")(exp_avg_sqs)
+        foreach("div_")(directions, [math.sqrt(1 - beta2 ** state["step"]) for state in states])
         foreach("add_")(directions, group["eps"])
-        foreach("mul_")(directions, [1 - first ** state["step"] for state in states])
+        foreach("mul_")(directions, [1 - beta1 ** state["step"] for state in states])
         foreach("reciprocal_")(directions)
-        foreach("mul_")(directions, means)
+        foreach("mul_")(directions, exp_avgs)
         if group["weight_decay"]:
             foreach("add_")(directions, weights, alpha=group["weight_decay"])
 
-        above, below = (torch.stack(foreach("norm")(each)) for each in (weights, directions))
-        trust = torch.where((above > 0) & (below > 0), above / below, 1.0)
-        foreach("mul_")(directions, trust.unbind())
+        weight_norms = torch.stack(foreach("norm")(weights))
+        direction_norms = torch.stack(foreach("norm")(directions))
+        both_positive = (weight_norms > 0) & (direction_norms > 0)
+        trust_ratios = torch.where(both_positive, weight_norms / direction_norms, 1.0)
+        foreach("mul_")(directions, trust_ratios.unbind())
         foreach("add_")(weights, directions, alpha=-group["lr"])
 
 
@@ -79,7 +84,8 @@ def bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         values += tensor.numel()
         if bundle and (values > _BUNDLE_VALUES or tensor.device != bundle[0].device):
             yield bundle
-            bundle, values = [], tensor.numel()
+            bundle = []
+            values = tensor.numel()
         bundle.append(tensor)
     if bundle:
         yield bundle

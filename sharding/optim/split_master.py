@@ -19,32 +19,36 @@ class SplitMaster(Optimizer):
     >>> model = model.bfloat16()
     >>> dense = sw.SplitMaster(sw.dense_parameters(model), torch.optim.AdamW, lr=1e-3)
 
-    A parameter is the upper half of an fp32 number, and this keeps the lower half. In a step they
-    are joined, updated and split again, a few tensors at a time.
+    A parameter is the upper half of an fp32 number, and this optimizer keeps the lower half. In a
+    step the halves are joined, updated and split again, a few tensors at a time.
     """
 
     def __init__(
         self, params: ParamsT, optimizer: Callable[..., Optimizer], **settings: Any
     ) -> None:
+        # By parameter: the fp32 tensor that the inner optimizer steps. It has data only in a step.
         self._masters: dict[Tensor, Tensor] = {}
-        self._lower: dict[Tensor, Tensor] = {}
+        self._lower_halves: dict[Tensor, Tensor] = {}
         self._inner: Optimizer | None = None
         super().__init__(params, {})
-        self._inner = optimizer([self._mirror(group) for group in self.param_groups], **settings)
+        self._inner = optimizer(
+            [self._master_group(group) for group in self.param_groups], **settings
+        )
         self.defaults = self._inner.defaults
         _copy_settings(self._inner.param_groups, self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if self._inner is not None:
-            self._inner.add_param_group(self._mirror(param_group))
+            self._inner.add_param_group(self._master_group(param_group))
 
-    def _mirror(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _master_group(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Set up the masters of a group's parameters. Returns the group for the inner optimizer."""
         for parameter in group["params"]:
             if parameter.dtype != torch.bfloat16:
                 raise ShardwrightError(f"SplitMaster takes bf16 parameters, not {parameter.dtype}")
-            self._masters[parameter] = _hollow(parameter)
-            self._lower[parameter] = torch.zeros_like(parameter, dtype=torch.int16)
+            self._masters[parameter] = _placeholder(parameter)
+            self._lower_halves[parameter] = torch.zeros_like(parameter, dtype=torch.int16)
         return group | {"params": [self._masters[parameter] for parameter in group["params"]]}
 
     @torch.no_grad()
@@ -55,35 +59,41 @@ class SplitMaster(Optimizer):
         _copy_settings(self.param_groups, self._inner.param_groups)
         for bundle in bundles(p for p in self._masters if p.grad is not None):
             for parameter in bundle:
-                master, gradient = self._masters[parameter], parameter.grad
-                master.data = split_bf16.join(parameter, self._lower[parameter])
+                master = self._masters[parameter]
+                gradient = parameter.grad
+                master.data = split_bf16.join(parameter, self._lower_halves[parameter])
                 master.grad = None if gradient is None else gradient.float()
-            self._inner.step()  # it passes over parameters that have no gradient
+            self._inner.step()  # masters outside this bundle have no gradient, and are skipped
             for parameter in bundle:
                 master = self._masters[parameter]
-                upper, self._lower[parameter] = split_bf16.split(master)
+                upper, lower = split_bf16.split(master)
+                self._lower_halves[parameter] = lower
                 parameter.copy_(upper)
-                master.grad, master.data = None, _hollow(parameter)
+                master.grad = None
+                master.data = _placeholder(parameter)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         assert self._inner is not None
         _copy_settings(self.param_groups, self._inner.param_groups)
-        return self._inner.state_dict() | {"lower_halves": list(self._lower.values())}
+        return self._inner.state_dict() | {"lower_halves": list(self._lower_halves.values())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         assert self._inner is not None
         self._inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         _copy_settings(self._inner.param_groups, self.param_groups)
-        for lower, saved in zip(self._lower.values(), state_dict["lower_halves"], strict=True):
+        for lower, saved in zip(
+            self._lower_halves.values(), state_dict["lower_halves"], strict=True
+        ):
             lower.copy_(saved)
 
 
-def _hollow(parameter: Tensor) -> Tensor:
+def _placeholder(parameter: Tensor) -> Tensor:
     """An fp32 tensor of the same shape that takes no memory."""
     return torch.zeros((), dtype=torch.float32, device=parameter.device).expand(parameter.shape)
 
 
 def _copy_settings(sources: list[dict[str, Any]], targets: list[dict[str, Any]]) -> None:
+    """Copy everything but the parameters from each source group to its target group."""
     for source, target in zip(sources, targets, strict=True):
         target.update(source, params=target["params"])
