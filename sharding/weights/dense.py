@@ -12,22 +12,24 @@ from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters of a sharded model that are no tables, for an ordinary optimizer.
+    """The parameters of a sharded model that are not tables, for an ordinary optimizer.
 
     >>> dense = torch.optim.AdamW(sw.dense_parameters(model))
     """
     for parameter in model.parameters():
-        if not isinstance(parameter, ShardedTensor) and not torch_private.updated_in_backward(
-            parameter
-        ):
-            yield parameter
+        if isinstance(parameter, ShardedTensor) or torch_private.updated_in_backward(parameter):
+            continue
+        yield parameter
 
 
 @torch.no_grad()
-def share_dense(model: nn.Module, comm: Communicator) -> None:
-    """Overwrite dense parameters and buffers with rank 0's, but for sparse ones. Collective."""
-    for tensor in chain(dense_parameters(model), model.buffers()) if comm.size > 1 else ():
+def broadcast_dense(model: nn.Module, comm: Communicator) -> None:
+    """Overwrite dense parameters and buffers with rank 0's, skipping sparse ones. Collective."""
+    if comm.size == 1:
+        return
+    for tensor in chain(dense_parameters(model), model.buffers()):
         if tensor.layout == torch.strided:
-            # An expanded dimension is one value, which cannot be written many times over.
-            own = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-            own.copy_(comm.broadcast_(own.to(comm.device).contiguous()))
+            # An expanded dimension (stride 0) is one value, which cannot be written many times.
+            index = tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())
+            unexpanded = tensor[index]
+            unexpanded.copy_(comm.broadcast_(unexpanded.to(comm.device).contiguous()))

@@ -19,6 +19,7 @@ class ModuleWeights:
         self._targets: dict[frozenset[Table], GradientTargets] = {}
 
     def gradient_targets(self) -> GradientTargets:
+        """The tables that a lookup made now must record gradients for, and the edge to them."""
         with torch_private.plain_torch_functions():
             learning = frozenset(p.table for p in self._parameters if p.learns())
         if learning not in self._targets:

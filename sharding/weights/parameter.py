@@ -13,27 +13,27 @@ from shardwright.sharding.lookup.autograd_edge import autograd_edge
 from shardwright.sharding.lookup.tied_linear import tied_linear
 from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.tensor import ShardedTensor, first_of
+from shardwright.sharding.weights.tensor import ShardedTensor, first_instance
 
 aten = torch.ops.aten
 
 
 class TableParameter(ShardedTensor, nn.Parameter):
-    """Stands where the table's weight stood, under its name and with its global shape."""
+    """Replaces a table's weight in its module, with the same name and global shape [rows, dim]."""
 
     def __init__(self, table: Table) -> None:
         self.requires_grad_(table.optimizer is not None)
-        self._handle = TableGradient(table)
+        self._grad_handle = TableGradient(table)
 
     @property
     def grad(self) -> Tensor | None:
-        return self._handle if self.table.has_gradient else None
+        return self._grad_handle if self.table.has_gradient else None
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is None:
             self.table.clear_gradient()
-        elif value is not self._handle:
+        elif value is not self._grad_handle:
             self._refuse("setting its gradient")
 
     @property
@@ -59,14 +59,12 @@ class TableParameter(ShardedTensor, nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear:
-            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-            if isinstance(weight := given["weight"], TableParameter):
-                return tied_linear(
-                    weight.table,
-                    given["input"],
-                    given.get("bias"),
-                    autograd_edge([weight] * weight.learns()),
-                )
+            arguments = dict(zip(("input", "weight", "bias"), args, strict=False))
+            arguments.update(kwargs or {})
+            weight = arguments["weight"]
+            if isinstance(weight, TableParameter):
+                edge = autograd_edge([weight] if weight.learns() else [])
+                return tied_linear(weight.table, arguments["input"], arguments.get("bias"), edge)
         return super().__torch_function__(func, types, args, kwargs)
 
     def learns(self) -> bool:
@@ -117,9 +115,9 @@ class TableGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self = first_of(TableGradient, (args, kwargs))
+        self = first_instance(TableGradient, (args, kwargs))
         table, op = self.table, func.overloadpacket
-        if self is args[0] and first_of(TableGradient, args[1:]) is None:
+        if self is args[0] and first_instance(TableGradient, args[1:]) is None:
             if op is aten.detach:
                 return TableGradient(table)
             if op is aten.zero_:
@@ -127,10 +125,11 @@ class TableGradient(Tensor):
                 table.has_gradient = True
                 return self
             if op in (aten.mul_, aten.div_) and torch.as_tensor(args[1]).numel() == 1:
-                scale_gradient(table, args[1] if op is aten.mul_ else 1 / args[1])
+                factor = args[1] if op is aten.mul_ else 1 / args[1]
+                scale_gradient(table, factor)
                 return self
             if op is aten.linalg_vector_norm and len(args) <= 2:
-                order = float(args[1]) if args[1:] else 2.0
+                order = float(args[1]) if len(args) > 1 else 2.0
                 return gradient_norms([table], order)[0].to(table.exact_dtype)
         raise ShardwrightError(
             f"the gradient of table '{table.name}' is sharded, so {func} is not possible. Give "

@@ -1,6 +1,7 @@
 """A tensor with a table's global shape, of which this rank holds some rectangles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NoReturn, Self
 
 import torch
@@ -18,34 +19,41 @@ aten = torch.ops.aten
 
 
 def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
-    """Set this rank's shards from a source of whole rows, asking for no others."""
+    """Set this rank's shards from `read`, which maps a slice of n rows to their weights [n, dim].
+
+    `read` is asked only for rows that this rank holds.
+    """
     table.squared_norm = None  # also on a rank that holds none of it
-    for top, bottom in {place.rows for place in table.shards}:
-        for rows in row_blocks(bottom - top, table.dim):
-            table.assign(top + rows.start, read(slice(top + rows.start, top + rows.stop)))
+    for start, stop in {placement.rows for placement in table.shards}:
+        for block in row_blocks(stop - start, table.dim):
+            rows = slice(start + block.start, start + block.stop)
+            table.assign(rows.start, read(rows))
 
 
 class ShardedTensor(Tensor):
     """The weights of a table, or one of its optimizer states, as in a `state_dict()`.
 
     It can be copied to (from a whole tensor, or one sharded alike), filled, cloned and gathered.
-    Row-wise state has shape [rows, 1]; every shard of a stripe holds the same copy of it.
+    Row-wise state has shape [rows, 1]; shards that hold the same rows (a stripe) each have a copy.
     """
 
     table: Table
     field: str  # "weight", or the name of a state
-    pieces: dict[ShardPlan, Matrix]
+    pieces: dict[ShardPlan, Matrix]  # this rank's shards, each [shard rows, shard columns]
     live: bool  # the pieces are the table's own memory, not a clone
 
     def __new__(
         cls, table: Table, field: str = "weight", pieces: dict[ShardPlan, Matrix] | None = None
     ) -> Self:
-        dtype, by_row = table.state_layout().get(field, (table.dtype, False))
-        shape = (table.rows, 1 if by_row else table.dim)
+        dtype, row_wise = table.state_layout().get(field, (table.dtype, False))
+        shape = (table.rows, 1 if row_wise else table.dim)
         self = torch_private.wrapper_tensor(cls, shape, dtype, table.comm.device)
-        self.table, self.field, self.live = table, field, pieces is None
-        own = {place: shard.matrix(field) for place, shard in table.shards.items()}
-        self.pieces = own if pieces is None else pieces
+        self.table = table
+        self.field = field
+        self.live = pieces is None
+        if pieces is None:
+            pieces = {placement: shard.matrix(field) for placement, shard in table.shards.items()}
+        self.pieces = pieces
         return self
 
     def __init__(self, *args: Any) -> None:
@@ -61,26 +69,28 @@ class ShardedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         self._refuse("pickling, which would save this rank's part alone,")
 
-    def columns_of(self, place: ShardPlan) -> slice:
-        return slice(*place.columns) if self.shape[1] == self.table.dim else slice(0, 1)
+    def columns_of(self, placement: ShardPlan) -> slice:
+        """The columns of this tensor that the shard at `placement` holds."""
+        return slice(*placement.columns) if self.shape[1] == self.table.dim else slice(0, 1)
 
     def whole(self) -> Tensor:
         """The whole tensor, on the CPU of every rank. Collective."""
         comm = self.table.comm
         if self.table.dynamic:
-            return gather_keyed(self.table, self.field, self.shape[1], self.dtype)[1]
+            _, values = gather_keyed(self.table, self.field, self.shape[1], self.dtype)
+            return values
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        for place in (place for stripe in self.table.stripes for place in stripe):
-            target = whole[slice(*place.rows), self.columns_of(place)]
+        for placement in chain.from_iterable(self.table.stripes):
+            target = whole[slice(*placement.rows), self.columns_of(placement)]
             if self.table.replicated:
-                target.copy_(self.pieces[place][:])
+                target.copy_(self.pieces[placement][:])
                 continue
             for rows in row_blocks(*target.shape):
-                if place.rank == comm.rank:
-                    block = self.pieces[place][rows]
+                if placement.rank == comm.rank:
+                    block = self.pieces[placement][rows]
                 else:
                     block = torch.empty(target[rows].shape, dtype=self.dtype, device=comm.device)
-                target[rows] = comm.broadcast_(block, place.rank)
+                target[rows] = comm.broadcast_(block, placement.rank)
         return whole
 
     @classmethod
@@ -92,60 +102,69 @@ class ShardedTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self = first_of(ShardedTensor, (args, kwargs))
+        self = first_instance(ShardedTensor, (args, kwargs))
         if self is args[0]:
             if func in (aten.detach.default, aten.alias.default):
                 return ShardedTensor(self.table, self.field, None if self.live else self.pieces)
-            if self.table.dynamic and not (func is aten.copy_.default and self._is(args[1])):
+            copy_to_itself = func is aten.copy_.default and self._aliases(args[1])
+            if self.table.dynamic and not copy_to_itself:
                 self._refuse(f"{func}, on a dynamic table,")
             if func is aten.clone.default:
                 copies: dict[ShardPlan, Matrix] = {
-                    place: piece[:].clone() for place, piece in self.pieces.items()
+                    placement: piece[:].clone() for placement, piece in self.pieces.items()
                 }
                 return ShardedTensor(self.table, self.field, copies)
             if func is aten.copy_.default:
                 return self._copy(args[1])
             if func in (aten.zero_.default, aten.fill_.Scalar):
-                value = torch.tensor(args[1] if args[1:] else 0, dtype=self.table.exact_dtype)
-                return self._copy(value)
-            drawn = func in (aten.normal_.default, aten.uniform_.default)
-            if drawn and self.live and self.field == "weight":
-                return self._draw(func is aten.normal_.default, args[1:], kwargs or {})
+                value = args[1] if len(args) > 1 else 0
+                return self._copy(torch.tensor(value, dtype=self.table.exact_dtype))
+            is_random_fill = func in (aten.normal_.default, aten.uniform_.default)
+            if is_random_fill and self.live and self.field == "weight":
+                generator = (kwargs or {}).get("generator")
+                return self._init_random(_distribution_of(func, args[1:]), generator)
         self._refuse(str(func))
 
-    def _is(self, other: object) -> bool:
-        same = isinstance(other, ShardedTensor) and other.live and self.live
-        return same and all(getattr(other, key) == getattr(self, key) for key in ("table", "field"))
+    def _aliases(self, other: object) -> bool:
+        """Whether `other` and this tensor are both the live memory of one field of one table."""
+        return (
+            isinstance(other, ShardedTensor)
+            and other.live
+            and self.live
+            and other.table == self.table
+            and other.field == self.field
+        )
 
     def _copy(self, source: Tensor) -> Self:
+        """`copy_` from a tensor sharded alike, or one that broadcasts to the global shape."""
         if isinstance(source, ShardedTensor):
             if (
                 source.table.stripes != self.table.stripes
                 or source.table.dynamic != self.table.dynamic
             ):
                 self._refuse("copying from a table under another plan")
-            parts = source.pieces
+            source_shards = source.pieces
         else:
             whole = source.expand(self.shape)
-            parts = {p: whole[slice(*p.rows), self.columns_of(p)] for p in self.pieces}
-        for place, part in () if self._is(source) else parts.items():
-            if not self.live:
-                self.pieces[place][:] = part[:]
-                continue
-            for rows in row_blocks(part.shape[0], part.shape[1]):
-                self.table.shards[place].assign(self.field, rows, part[rows])
+            source_shards = {
+                placement: whole[slice(*placement.rows), self.columns_of(placement)]
+                for placement in self.pieces
+            }
+        if not self._aliases(source):
+            for placement, values in source_shards.items():
+                if self.live:
+                    for rows in row_blocks(values.shape[0], values.shape[1]):
+                        self.table.shards[placement].assign(self.field, rows, values[rows])
+                else:
+                    self.pieces[placement][:] = values[:]
         self.table.squared_norm = None
         return self
 
-    def _draw(self, normal: bool, given: Any, options: dict[str, Any]) -> Self:
-        first, second = list(given) + [0.0, 1.0][len(given) :]
-        generator = options.get("generator")
+    def _init_random(self, distribution: Distribution, generator: torch.Generator | None) -> Self:
+        """Fill the weights from `distribution`, with the seed that rank 0 draws. Collective."""
         seed = draw_seed() if generator is None else torch.randint(2**62, (), generator=generator)
-        shared = self.table.comm.broadcast_(torch.tensor([int(seed)], device=self.device))
-        if normal:
-            self.table.init_weights(Distribution("normal", first, second), int(shared))
-        else:
-            self.table.init_weights(Distribution("uniform", first, second - first), int(shared))
+        shared_seed = self.table.comm.broadcast_(torch.tensor([int(seed)], device=self.device))
+        self.table.init_weights(distribution, int(shared_seed))
         return self
 
     def _refuse(self, what: str) -> NoReturn:
@@ -157,7 +176,16 @@ class ShardedTensor(Tensor):
         )
 
 
-def first_of(kind: type, nested: Any) -> Any:
+def _distribution_of(func: Any, args: Sequence[float]) -> Distribution:
+    """The distribution that `normal_(mean=0, std=1)` or `uniform_(low=0, high=1)` asks for."""
+    mean_or_low = args[0] if len(args) > 0 else 0.0
+    std_or_high = args[1] if len(args) > 1 else 1.0
+    if func is aten.normal_.default:
+        return Distribution("normal", mean_or_low, std_or_high)
+    return Distribution("uniform", mean_or_low, std_or_high - mean_or_low)
+
+
+def first_instance(kind: type, nested: Any) -> Any:
     """The first instance of `kind` in nested lists, tuples and dicts, or None."""
     if isinstance(nested, kind):
         return nested
@@ -165,6 +193,7 @@ def first_of(kind: type, nested: Any) -> Any:
         nested = list(nested.values())
     if isinstance(nested, list | tuple):
         for item in nested:
-            if (found := first_of(kind, item)) is not None:
-                return found
+            instance = first_instance(kind, item)
+            if instance is not None:
+                return instance
     return None
