@@ -1,4 +1,4 @@
-"""Several tables of bags behind one call, which `shard` turns into one exchange."""
+"""Several EmbeddingBag tables behind one call, which `shard` turns into one all-to-all."""
 
 import hashlib
 from collections import Counter
@@ -47,10 +47,10 @@ class DynamicTableConfig(TableConfig):
 
     >>> DynamicTableConfig("user", 10**6, 16, admit_after=2, eviction="lru")
 
-    `rows` is its capacity. A key counts as zeros until it has a row, which it gets once it has been
-    seen `admit_after - 1` times in earlier steps. A full table evicts by `lru` or `lfu`, or raises.
-    Under `eval()` or `no_grad()` nothing is inserted. It works once `shard` has been called, also
-    in a single process.
+    `rows` is its capacity. `admit_after=3` gives a key a row at its third occurrence: exactly, once
+    earlier steps have seen it `admit_after - 1` times. Until then the key counts as zeros. A full
+    table evicts by `lru` or `lfu`, or raises. Under `eval()` or `no_grad()` nothing is inserted.
+    The table works once `shard` has been called, also in a single process.
     """
 
     _: KW_ONLY
@@ -63,11 +63,10 @@ class DynamicTableConfig(TableConfig):
 
 
 def dynamic_of(table: TableConfig) -> Dynamic | None:
-    return (
-        Dynamic(table.admit_after, table.eviction)
-        if isinstance(table, DynamicTableConfig)
-        else None
-    )
+    """The admission and eviction settings of a dynamic table, or None for an ordinary one."""
+    if isinstance(table, DynamicTableConfig):
+        return Dynamic(table.admit_after, table.eviction)
+    return None
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -99,15 +98,20 @@ class EmbeddingBagCollection(nn.Module):
             if not name or "." in name:
                 raise ShardwrightError(f"a table's name must be text without a dot, not '{name}'")
         self.configs = tuple(tables)
-        self.feature_names = [name for t in tables for name in t.features or [t.name]]
-        self.feature_configs = [t for t in tables for _ in t.features or [t.name]]
+        self.feature_names: list[str] = []
+        self.feature_configs: list[TableConfig] = []  # the table that each feature reads
+        for table in tables:
+            for name in table.features or [table.name]:
+                self.feature_names.append(name)
+                self.feature_configs.append(table)
         self.seed = draw_seed()
         self.tables = nn.Module()
         for table in tables:
-            home = "meta" if dynamic_of(table) else device
-            weight = torch.empty(table.rows, table.dim, device=home, dtype=dtype)
-            for top, block in () if weight.is_meta else self._initial_rows(table):
-                weight[top : top + len(block)] = block
+            weight_device = "meta" if dynamic_of(table) else device
+            weight = torch.empty(table.rows, table.dim, device=weight_device, dtype=dtype)
+            if not weight.is_meta:
+                for start, block in self._initial_rows(table):
+                    weight[start : start + len(block)] = block
             bag = nn.EmbeddingBag.from_pretrained(weight, freeze=False, mode=table.pooling)
             # Not add_module, which refuses names such as "type" that are also methods of Module.
             self.tables._modules[table.name] = bag
@@ -117,15 +121,18 @@ class EmbeddingBagCollection(nn.Module):
         return cast(nn.EmbeddingBag, self.tables._modules[name])
 
     def initial(self, table: TableConfig, seed: int) -> tuple[Distribution, int]:
-        """The distribution and the seed of a table's first values."""
+        """The distribution and the seed of a table's initial values."""
         digest = hashlib.blake2b(f"{seed}/{table.name}".encode(), digest_size=8).digest()
         bound = table.init_std * 3**0.5
         return Distribution("uniform", -bound, 2 * bound), int.from_bytes(digest)
 
     def _initial_rows(self, table: TableConfig) -> Iterator[tuple[int, Tensor]]:
-        return draw_rows(*self.initial(table, self.seed), (0, table.rows), table.dim)
+        """A table's initial values in blocks: a block's first row, and its [block rows, dim]."""
+        distribution, seed = self.initial(table, self.seed)
+        return draw_rows(distribution, seed, (0, table.rows), table.dim)
 
     def read(self, batch: Jagged) -> list[Feature]:
+        """The batch's features, checked and in the order of `feature_names`."""
         features = read_features(batch, self.feature_names)
         for feature, table in zip(features, self.feature_configs, strict=True):
             if feature.weights is not None and table.pooling == "mean":
@@ -138,12 +145,14 @@ class EmbeddingBagCollection(nn.Module):
         """Start to read the rows of the next batch, for tables that lie on disk. Collective."""
 
     def forward(self, batch: Jagged) -> Tensor:
-        for table in filter(dynamic_of, self.configs):
-            raise ShardwrightError(f"table '{table.name}' is dynamic: call shard() on the model")
-        pooled = [
-            self.bag(table.name)(ids, lengths.cumsum(0) - lengths, weights)
-            for (ids, lengths, weights), table in zip(
-                self.read(batch), self.feature_configs, strict=True
-            )
-        ]
+        """Returns [samples, sum of the features' dims], in the order of `feature_names`."""
+        for table in self.configs:
+            if dynamic_of(table):
+                raise ShardwrightError(
+                    f"table '{table.name}' is dynamic: call shard() on the model"
+                )
+        pooled = []
+        for feature, table in zip(self.read(batch), self.feature_configs, strict=True):
+            offsets = feature.lengths.cumsum(0) - feature.lengths
+            pooled.append(self.bag(table.name)(feature.ids, offsets, feature.weights))
         return torch.cat(pooled, 1)

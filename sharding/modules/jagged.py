@@ -17,13 +17,17 @@ class JaggedBatch:
 
     >>> JaggedBatch(["user", "tags"], torch.tensor([7, 9, 1, 4]), torch.tensor([1, 1, 2, 0]))
 
-    `values` and `lengths` run through all samples of the first key, then of the next.
+    `values` [ids] and `lengths` [keys * samples] run through all samples of the first key, then of
+    the next. `weights` [ids] has a weight for each value.
     """
 
     def __init__(
         self, keys: Sequence[str], values: Tensor, lengths: Tensor, weights: Tensor | None = None
     ) -> None:
-        self._keys, self._values, self._lengths, self._weights = keys, values, lengths, weights
+        self._keys = keys
+        self._values = values
+        self._lengths = lengths
+        self._weights = weights
 
     def keys(self) -> list[str]:
         return list(self._keys)
@@ -47,7 +51,7 @@ class JaggedBatch:
 
 
 class Jagged(Protocol):
-    """Our batch, or TorchRec's."""
+    """A `JaggedBatch`, or TorchRec's KeyedJaggedTensor."""
 
     def keys(self) -> list[str]: ...
     def values(self) -> Tensor: ...
@@ -56,23 +60,36 @@ class Jagged(Protocol):
 
 
 def read_features(batch: Jagged, names: Sequence[str], *, weighted: bool = True) -> list[Feature]:
-    """The named features of a batch, once its parts are seen to agree."""
-    keys, ids, lengths = batch.keys(), as_ids(batch.values()), as_ids(batch.lengths(), "lengths")
+    """The features `names` of a batch, after checking that its tensors agree in size.
+
+    Each has ids [its ids], lengths [samples] and, if `weighted` and the batch has any, weights
+    [its ids].
+    """
+    keys = batch.keys()
+    ids = as_ids(batch.values())
+    lengths = as_ids(batch.lengths(), "lengths")
     weights = batch.weights_or_none() if weighted else None
     if not keys or lengths.numel() % len(keys):
         raise ShardwrightError(f"the batch has {lengths.numel()} lengths for {len(keys)} keys")
     lengths = lengths.reshape(len(keys), lengths.numel() // len(keys))
-    counts = lengths.sum(1).tolist()
+    id_counts = lengths.sum(1).tolist()
     if lengths.numel() and lengths.min() < 0:
         raise ShardwrightError(f"the batch has a bag of length {int(lengths.min())}")
-    if ids.shape != (sum(counts),) or (weights is not None and weights.shape != ids.shape):
-        raise ShardwrightError(
-            f"the batch's lengths sum to {sum(counts)}, but its values have shape {list(ids.shape)}"
-            + ("" if weights is None else f" and its weights {list(weights.shape)}")
+    if ids.shape != (sum(id_counts),) or (weights is not None and weights.shape != ids.shape):
+        message = (
+            f"the batch's lengths sum to {sum(id_counts)}, "
+            f"but its values have shape {list(ids.shape)}"
         )
-    weights_by_key = [None] * len(keys) if weights is None else weights.split_with_sizes(counts)
-    parts = zip(ids.split_with_sizes(counts), lengths.unbind(), weights_by_key, strict=True)
-    features = {key: Feature(*part) for key, part in zip(keys, parts, strict=True)}
+        if weights is not None:
+            message += f" and its weights {list(weights.shape)}"
+        raise ShardwrightError(message)
+    ids_by_key = ids.split_with_sizes(id_counts)
+    lengths_by_key = lengths.unbind()
+    weights_by_key = [None] * len(keys) if weights is None else weights.split_with_sizes(id_counts)
+    features = {
+        key: Feature(ids_by_key[index], lengths_by_key[index], weights_by_key[index])
+        for index, key in enumerate(keys)
+    }
     for name in names:
         if name not in features:
             raise ShardwrightError(f"the batch has no feature '{name}'. {suggest(name, keys)}")
@@ -80,6 +97,7 @@ def read_features(batch: Jagged, names: Sequence[str], *, weighted: bool = True)
 
 
 def as_ids(tensor: Tensor, what: str = "ids") -> Tensor:
+    """An int32 or int64 tensor as contiguous int64 of the same shape. Errors call it `what`."""
     if tensor.dtype not in (torch.int32, torch.int64):
         raise ShardwrightError(f"{what} must be int32 or int64, not {tensor.dtype}")
     return tensor.long().contiguous()

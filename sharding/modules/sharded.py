@@ -27,7 +27,7 @@ from shardwright.sharding.weights.parameter import TableParameter
 Leaf = nn.Embedding | nn.EmbeddingBag
 
 
-class Use(NamedTuple):
+class TableUse(NamedTuple):
     """How a module reads one table."""
 
     leaf: Leaf  # the module that holds the weight
@@ -38,50 +38,52 @@ class Use(NamedTuple):
 
 
 class Sharded:
-    """What `shard` asks of a sharded form."""
+    """What `shard` asks of a sharded form: the class that takes the place of `replaces`."""
 
     replaces: ClassVar[type[nn.Module]]
 
     @staticmethod
-    def uses(module: Any) -> Iterator[Use]:
+    def uses(module: Any) -> Iterator[TableUse]:
         """The tables of an unsharded module. Raises for an option that cannot be honoured."""
         raise NotImplementedError
 
     def connect(self, path: str, options: Options) -> None:
-        """Work out the routes, once the weights are sharded."""
+        """Build the module's lookup, once the weights are sharded."""
         raise NotImplementedError
 
-    def init_weights(self, wanted: set[Table]) -> None:
-        """Give first values to those of its tables that are `wanted`. Collective."""
+    def init_weights(self, uninitialised: set[Table]) -> None:
+        """Initialise those of the module's tables that are in `uninitialised`. Collective."""
         raise NotImplementedError
 
 
 def parameter_of(leaf: nn.Module) -> TableParameter:
+    """The weight of an Embedding or EmbeddingBag that has been sharded."""
     return cast(TableParameter, leaf.weight)
 
 
 class _ShardedLeaf(Sharded, nn.Module):
+    """What the sharded Embedding and EmbeddingBag have in common."""
+
     padding_idx: int | None
 
     @staticmethod
-    def uses(module: Leaf) -> Iterator[Use]:
-        refused = {
+    def uses(module: Leaf) -> Iterator[TableUse]:
+        has_hooks = torch_private.has_hooks(module.weight)
+        unsupported = {
             "max_norm": module.max_norm is not None,
             "scale_grad_by_freq": module.scale_grad_by_freq,
             "mode='max'": getattr(module, "mode", None) == "max",
             "a parametrised weight": "weight" not in dict(module.named_parameters(recurse=False)),
-            "a gradient hook or apply_optimizer_in_backward": torch_private.has_hooks(
-                module.weight
-            ),
+            "a gradient hook or apply_optimizer_in_backward": has_hooks,
             "dtype float16 (use bfloat16)": module.weight.dtype == torch.float16,
         }
-        for option, present in refused.items():
+        for option, present in unsupported.items():
             if present:
                 raise ShardwrightError(f"{option} is not supported on a sharded table")
-        yield Use(module, None)
+        yield TableUse(module, name=None)
 
-    def init_weights(self, wanted: set[Table]) -> None:
-        if parameter_of(self).table in wanted:
+    def init_weights(self, uninitialised: set[Table]) -> None:
+        if parameter_of(self).table in uninitialised:
             cast(Leaf, self).reset_parameters()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -97,13 +99,14 @@ class _ShardedLeaf(Sharded, nn.Module):
             table = parameter_of(self).table
             table.assign(self.padding_idx, torch.zeros(1, table.dim, device=table.comm.device))
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
         if metadata.get("assign_to_params_buffers"):
             raise ShardwrightError("load_state_dict(assign=True) would replace a sharded table")
-        if (table := parameter_of(self).table).dynamic and f"{prefix}keys" in state:
+        table = parameter_of(self).table
+        if table.dynamic and f"{prefix}keys" in state:
             assign_keyed(table, state.pop(f"{prefix}keys"), state[f"{prefix}weight"])
-            state[f"{prefix}weight"] = self.weight
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+            state[f"{prefix}weight"] = self.weight  # loaded above: this makes the copy a no-op
+        super()._load_from_state_dict(state, prefix, metadata, *args)
 
 
 class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
@@ -115,6 +118,7 @@ class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Ids of any shape [...] give vectors [..., dim]. Collective."""
         (vectors,) = self._lookup(lambda: [as_ids(input).view(-1)])
         return vectors.view(*input.shape, self.embedding_dim)
 
@@ -130,51 +134,62 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Ids [bags, bag size], or [ids] with `offsets`, give [bags, dim]. Collective."""
         pooled = self._lookup(
             lambda: [self._read(input, offsets, per_sample_weights)], training=self.training
         )
         return pooled.to(self._lookup.tables[0].dtype)
 
     def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Feature:
+        """The arguments of `forward` as a feature: ids [ids] without padding, lengths [bags]."""
         if input.is_nested:
             raise ShardwrightError("a sharded EmbeddingBag takes ids and offsets, not nested input")
         if weights is not None and (self.mode != "sum" or weights.shape != input.shape):
             raise ShardwrightError("per_sample_weights need mode='sum' and the shape of the ids")
         ids = as_ids(input).view(-1)
-        if input.dim() == 2 and offsets is None:
-            edges = torch.arange(len(input) + 1, device=ids.device) * input.shape[1]
-        elif input.dim() == 1 and offsets is not None and offsets.dim() == 1:
-            edges = as_ids(offsets, "offsets")
-            if not self.include_last_offset:
-                edges = torch.cat([edges, edges.new_tensor([len(ids) if len(edges) else 0])])
-            if not len(edges) or edges[0] != 0 or edges[-1] > len(ids) or (edges.diff() < 0).any():
-                raise ShardwrightError(
-                    f"offsets must start at 0, never fall, and stay within the {len(ids)} ids"
-                )
-        else:
-            raise ShardwrightError("an EmbeddingBag takes 2-D ids, or 1-D ids with 1-D offsets")
-        kept: Tensor | slice = slice(int(edges[-1]))
+        boundaries = self._bag_boundaries(input, offsets)
+        kept: Tensor | slice = slice(int(boundaries[-1]))
         if self.padding_idx is not None:  # padding is in no sum, and no mean counts it
             kept = (ids[kept] != self.padding_idx).nonzero().view(-1)
-            edges = torch.searchsorted(kept, edges)
-        return Feature(
-            ids[kept], edges.diff(), None if weights is None else weights.flatten()[kept]
-        )
+            boundaries = torch.searchsorted(kept, boundaries)
+        kept_weights = None if weights is None else weights.flatten()[kept]
+        return Feature(ids[kept], boundaries.diff(), kept_weights)
+
+    def _bag_boundaries(self, input: Tensor, offsets: Tensor | None) -> Tensor:
+        """[bags + 1]: where each bag starts in the flattened ids, and where the last one ends."""
+        if input.dim() == 2 and offsets is None:
+            return torch.arange(len(input) + 1, device=input.device) * input.shape[1]
+        if input.dim() != 1 or offsets is None or offsets.dim() != 1:
+            raise ShardwrightError("an EmbeddingBag takes 2-D ids, or 1-D ids with 1-D offsets")
+        id_count = len(input)
+        boundaries = as_ids(offsets, "offsets")
+        if not self.include_last_offset:
+            end = id_count if len(boundaries) else 0
+            boundaries = torch.cat([boundaries, boundaries.new_tensor([end])])
+        if (
+            not len(boundaries)
+            or boundaries[0] != 0
+            or boundaries[-1] > id_count
+            or (boundaries.diff() < 0).any()
+        ):
+            raise ShardwrightError(
+                f"offsets must start at 0, never fall, and stay within the {id_count} ids"
+            )
+        return boundaries
 
 
 class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
     replaces = EmbeddingBagCollection
 
     @staticmethod
-    def uses(module: EmbeddingBagCollection) -> Iterator[Use]:
+    def uses(module: EmbeddingBagCollection) -> Iterator[TableUse]:
         for table in module.configs:
-            features = len(table.features) or 1
-            yield Use(
-                module.bag(table.name),
-                table.name,
-                features,
-                table.ids_per_sample,
-                dynamic_of(table),
+            yield TableUse(
+                leaf=module.bag(table.name),
+                name=table.name,
+                features=len(table.features) or 1,
+                ids_per_sample=table.ids_per_sample,
+                dynamic=dynamic_of(table),
             )
 
     def connect(self, path: str, options: Options) -> None:
@@ -182,13 +197,16 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
         means = [table.pooling == "mean" for table in self.feature_configs]
         self._lookup = PooledLookup(path, ModuleWeights(parameters), means, options)
 
-    def init_weights(self, wanted: set[Table]) -> None:
-        seed = self._lookup.comm.all_gather_json(self.seed)[0]
+    def init_weights(self, uninitialised: set[Table]) -> None:
+        seed = self._lookup.comm.all_gather_json(self.seed)[0]  # every rank uses rank 0's
         for config in self.configs:
-            if (table := parameter_of(self.bag(config.name)).table) in wanted:
-                table.init_weights(*self.initial(config, seed))
+            table = parameter_of(self.bag(config.name)).table
+            if table in uninitialised:
+                distribution, table_seed = self.initial(config, seed)
+                table.init_weights(distribution, table_seed)
 
     def forward(self, batch: Jagged) -> Tensor:
+        """Returns [this rank's samples, sum of the features' dims]. Collective."""
         pooled = self._lookup(lambda: self.read(batch), training=self.training)
         return pooled.to(self._lookup.tables[0].dtype)
 
