@@ -4,6 +4,6 @@ from collections.abc import Iterator
 
 
 def row_blocks(rows: int, width: int, values: int = 2**21) -> Iterator[slice]:
-    """Slices of about `values` values."""
-    height = max(1, values // width)
-    return (slice(top, min(top + height, rows)) for top in range(0, rows, height))
+    """Slices that cut the rows of a [rows, width] matrix into blocks of about `values` values."""
+    block_rows = max(1, values // width)
+    return (slice(start, min(start + block_rows, rows)) for start in range(0, rows, block_rows))

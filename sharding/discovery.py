@@ -14,77 +14,94 @@ from shardwright.sharding.modules.sharded import (
     ShardedEmbedding,
     ShardedEmbeddingBag,
     ShardedEmbeddingBagCollection,
+    TableUse,
 )
 
 _T = TypeVar("_T")
 
-_OWN_FORMS = (ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection)
+_BUILTIN_FORMS = (ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection)
 
 
 @dataclass(frozen=True)
-class FoundModule:
+class DiscoveredModule:
+    """An embedding module of the model, and the sharded class that will replace its class."""
+
     path: str
     module: nn.Module
     form: type[Sharded]
-    inner: bool  # a table's own module inside a collection
+    in_collection: bool  # it holds the weight of one table of a collection
 
 
 @dataclass(eq=False)
-class FoundTable:
-    """One weight, however many modules read it."""
+class DiscoveredTable:
+    """One embedding weight, however many modules read it."""
 
     name: str
-    weight: nn.Parameter
+    weight: nn.Parameter  # [rows, dim]
     pooled: bool
-    paths: list[str] = field(default_factory=list)  # of the modules that hold it
+    paths: list[str] = field(default_factory=list)  # of the modules that hold the weight
     features: int = 0
     ids_per_sample: float = 0
-    tied: bool = False  # it is also the weight of a linear layer
+    tied: bool = False  # the weight is also that of a linear layer
     dynamic: Dynamic | None = None
 
 
 def discover(
     model: nn.Module, other_forms: Sequence[type[Sharded]] = ()
-) -> tuple[list[FoundModule], list[FoundTable]]:
+) -> tuple[list[DiscoveredModule], list[DiscoveredTable]]:
     """The modules to shard, outermost first, and their tables.
 
     A table is named by its collection where that name is unique, else by its module's path.
     `other_forms` are the sharded forms of other libraries' modules.
     """
     paths = {module: path for path, module in model.named_modules()}
-    modules: list[FoundModule] = []
-    tables: dict[int, FoundTable] = {}
-    collected: set[nn.Module] = set()
+    modules: list[DiscoveredModule] = []
+    tables: dict[int, DiscoveredTable] = {}  # by the id of the weight
+    seen_leaves: set[nn.Module] = set()
     for module, path in paths.items():
         try:
-            form = _sharded_form(module, (*_OWN_FORMS, *other_forms))
+            form = _sharded_form(module, (*_BUILTIN_FORMS, *other_forms))
             uses = list(form.uses(module)) if form else []
         except ShardwrightError as error:
             raise ShardwrightError(f"cannot shard '{path or 'the model'}': {error}") from None
         if form is None:
             continue
-        modules.append(FoundModule(path, module, form, module in collected))
-        for leaf, name, features, ids_per_sample, dynamic in () if module in collected else uses:
-            collected.add(leaf)
-            assert isinstance(leaf.weight, nn.Parameter)
-            new = FoundTable(
-                name or paths[leaf] or "weight", leaf.weight, isinstance(leaf, nn.EmbeddingBag)
-            )
-            table = tables.setdefault(id(leaf.weight), new)
-            table.paths.append(paths[leaf])
-            table.dynamic = table.dynamic or dynamic
-            table.features += features
-            table.ids_per_sample += features if ids_per_sample is None else ids_per_sample
-    counts = Counter(table.name for table in tables.values())
-    linear = {id(module.weight) for module in paths if isinstance(module, nn.Linear)}
+        in_collection = module in seen_leaves
+        modules.append(DiscoveredModule(path, module, form, in_collection))
+        if in_collection:  # the collection's uses have counted this module's table
+            continue
+        for use in uses:
+            seen_leaves.add(use.leaf)
+            _record_use(tables, use, paths[use.leaf])
+
+    name_counts = Counter(table.name for table in tables.values())
+    linear_weight_ids = {id(module.weight) for module in paths if isinstance(module, nn.Linear)}
     for table in tables.values():
-        table.tied = id(table.weight) in linear
-        if counts[table.name] > 1:
+        table.tied = id(table.weight) in linear_weight_ids
+        if name_counts[table.name] > 1:
             table.name = table.paths[0]
     return modules, list(tables.values())
 
 
+def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: str) -> None:
+    """Add `use` to its table's totals. The first use of a weight adds the table to `tables`."""
+    weight = use.leaf.weight
+    assert isinstance(weight, nn.Parameter)
+    if id(weight) not in tables:
+        tables[id(weight)] = DiscoveredTable(
+            name=use.name or leaf_path or "weight",
+            weight=weight,
+            pooled=isinstance(use.leaf, nn.EmbeddingBag),
+        )
+    table = tables[id(weight)]
+    table.paths.append(leaf_path)
+    table.dynamic = table.dynamic or use.dynamic
+    table.features += use.features
+    table.ids_per_sample += use.features if use.ids_per_sample is None else use.ids_per_sample
+
+
 def _sharded_form(module: nn.Module, forms: Sequence[type[Sharded]]) -> type[Sharded] | None:
+    """The class among `forms` that replaces `module`, or None if it is no embedding module."""
     if isinstance(module, Sharded):
         raise ShardwrightError("it is sharded already")
     if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -102,25 +119,29 @@ def _sharded_form(module: nn.Module, forms: Sequence[type[Sharded]]) -> type[Sha
     return None
 
 
-def by_table(
-    setting: _T | Mapping[str, _T], tables: list[FoundTable], argument: str, default: _T | None
+def setting_by_table(
+    setting: _T | Mapping[str, _T], tables: list[DiscoveredTable], argument: str, default: _T | None
 ) -> dict[str, _T]:
     """A setting given for all tables, or by table name or module path, as a dict by table name.
 
-    Without a `default`, a dict must cover every table that is not frozen.
+    Without a `default`, a dict must cover every table that is not frozen. `argument` is the
+    name of the setting, for error messages.
     """
     if not isinstance(setting, Mapping):
         return {table.name: setting for table in tables}
-    names = {alias: table.name for table in tables for alias in (*table.paths, table.name)}
+    name_by_alias = {alias: table.name for table in tables for alias in (*table.paths, table.name)}
     for key in setting:
-        if key not in names:
+        if key not in name_by_alias:
             raise ShardwrightError(
                 f"{argument} names '{key}', which is no table of the model. "
                 + suggest(str(key), (table.name for table in tables))
             )
-    chosen = {names[key]: value for key, value in setting.items()}
+    by_name = {name_by_alias[key]: value for key, value in setting.items()}
     if default is not None:
-        return {table.name: chosen.get(table.name, default) for table in tables}
-    if missing := [t.name for t in tables if t.name not in chosen and t.weight.requires_grad]:
+        return {table.name: by_name.get(table.name, default) for table in tables}
+    missing = [
+        table.name for table in tables if table.name not in by_name and table.weight.requires_grad
+    ]
+    if missing:
         raise ShardwrightError(f"{argument} has no entry for the tables {listing(missing)}")
-    return chosen
+    return by_name

@@ -1,4 +1,4 @@
-"""Loads our C code. An install without a compiler has none, and takes the portable paths."""
+"""Loads the C extensions. An install without a compiler has none, and uses portable code."""
 
 import ctypes
 import functools
@@ -17,27 +17,37 @@ Argument: TypeAlias = "Tensor | array[Any] | int | None"
 def load(module: str) -> ctypes.CDLL | None:
     """The extension's functions, if it was built and this CPU can run it."""
     spec = find_spec(module)
+    if spec is None or not spec.origin:
+        return None
     try:
-        library = ctypes.CDLL(spec.origin) if spec and spec.origin else None
+        library = ctypes.CDLL(spec.origin)
     except OSError:  # built for another system
         return None
-    return library if library and library.usable() else None
+    return library if library.usable() else None
 
 
 def call(module: str, name: str, *arguments: Argument) -> None:
-    """Every argument is a 64-bit word. Tensors and arrays go by their address."""
-    if _function(module, name, len(arguments))(*map(word, arguments)):
+    """Call the C function `name` of the extension `module`, with each argument as a 64-bit word."""
+    function = _function(module, name, len(arguments))
+    out_of_memory = function(*map(word, arguments))
+    if out_of_memory:
         raise MemoryError(f"no memory for the scratch space of the kernel '{name}'")
 
 
 def word(argument: Argument) -> int:
-    if argument is None or isinstance(argument, int):
-        return argument or 0
-    return argument.buffer_info()[0] if isinstance(argument, array) else argument.data_ptr()
+    """An argument as C receives it: tensors and arrays by their address, and None as NULL."""
+    if argument is None:
+        return 0
+    if isinstance(argument, int):
+        return argument
+    if isinstance(argument, array):
+        address, _ = argument.buffer_info()
+        return address
+    return argument.data_ptr()
 
 
 @functools.cache
-def _function(module: str, name: str, arguments: int) -> Any:
+def _function(module: str, name: str, argument_count: int) -> Any:
     function = getattr(load(module), name)
-    function.argtypes = [ctypes.c_int64] * arguments
+    function.argtypes = [ctypes.c_int64] * argument_count
     return function

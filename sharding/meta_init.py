@@ -1,4 +1,4 @@
-"""Memory and first values for a model that was built on the meta device."""
+"""Memory and initial values for a model that was built on the meta device."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -13,62 +13,92 @@ from shardwright.sharding.weights.parameter import TableParameter
 
 
 def materialise(model: nn.Module, tables: list[nn.Parameter], device: torch.device) -> list[str]:
-    """Give memory to all on the meta device but `tables`. Returns the modules to be reset."""
-    skipped, to_reset = {id(table) for table in tables}, []
-    empty = {}
+    """Replace every parameter and buffer on the meta device, except `tables`, with zeros.
+
+    Returns the paths of the modules that `initialise` must reset.
+    """
+    table_ids = {id(table) for table in tables}
+    paths_to_reset = []
+    meta_tensors: dict[nn.Module, list[tuple[str, Tensor]]] = {}
     for path, module in model.named_modules():
-        empty[module] = [
-            (name, t) for name, t in _own(module) if t.is_meta and id(t) not in skipped
+        tensors = [
+            (name, tensor)
+            for name, tensor in _direct_tensors(module)
+            if tensor.is_meta and id(tensor) not in table_ids
         ]
-        if empty[module] and _reset_of(module) is None:
+        meta_tensors[module] = tensors
+        can_reset = _reset_method(module) is not None
+        if tensors and not can_reset:
+            name, _ = tensors[0]
             raise ShardwrightError(
-                f"'{empty[module][0][0]}' of '{path or 'the model'}' is on the meta device, and "
+                f"'{name}' of '{path or 'the model'}' is on the meta device, and "
                 f"{type(module).__name__} has no reset_parameters() to give it values. Build only "
                 "the tables on the meta device."
             )
-        if empty[module] or (
-            _reset_of(module) and {p.is_meta for p in module.parameters()} == {True}
-        ):
-            to_reset.append(path)
-    real: dict[Tensor, Tensor] = {}
-    for module, tensors in empty.items():
+        if tensors or (can_reset and _has_only_meta_parameters(module)):
+            paths_to_reset.append(path)
+
+    replacements: dict[Tensor, Tensor] = {}  # so that a tensor shared by modules stays shared
+    for module, tensors in meta_tensors.items():
         for name, tensor in tensors:
-            new = torch.zeros_like(tensor, device=device)
+            zeros = torch.zeros_like(tensor, device=device)
             if isinstance(tensor, nn.Parameter):
-                new = nn.Parameter(new, tensor.requires_grad)
-            setattr(module, name, real.setdefault(tensor, new))
-    return to_reset
+                zeros = nn.Parameter(zeros, tensor.requires_grad)
+            setattr(module, name, replacements.setdefault(tensor, zeros))
+    return paths_to_reset
 
 
 def initialise(
-    model: nn.Module, to_reset: list[str], undrawn: set[Table], collected: set[nn.Module]
+    model: nn.Module,
+    paths_to_reset: list[str],
+    uninitialised: set[Table],
+    collection_leaves: set[nn.Module],
 ) -> None:
-    """Children first, as in construction, so that a parent's reset has the last word. Collective.
+    """Reset the modules at `paths_to_reset`, and initialise the `uninitialised` tables. Collective.
 
-    The `collected` modules are drawn by the collection that holds them.
+    Children go first, as in construction, so that a parent's reset overrides theirs. The modules
+    in `collection_leaves` are skipped: the collection that holds them initialises their tables.
     """
-    wanted = {module for path, module in model.named_modules() if path in to_reset}
+    modules_to_reset = {module for path, module in model.named_modules() if path in paths_to_reset}
 
     def visit(module: nn.Module) -> None:
         if isinstance(module, Sharded):
-            if module not in collected:
-                module.init_weights(undrawn)
-        elif module in wanted and (reset := _reset_of(module)):
-            # A table that is tied to this module keeps the values of its own module.
-            tied = {name: t for name, t in _own(module) if isinstance(t, TableParameter)}
-            for name, table in tied.items():
-                setattr(module, name, nn.Parameter(torch.empty(table.shape, device="meta")))
-            reset()
-            for name, table in tied.items():
-                setattr(module, name, table)
+            if module not in collection_leaves:
+                module.init_weights(uninitialised)
+        elif module in modules_to_reset:
+            _reset_except_tied_tables(module)
 
     model.apply(visit)
 
 
-def _own(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def _reset_except_tied_tables(module: nn.Module) -> None:
+    """Reset `module`. A table that is tied to it keeps the values from its embedding module."""
+    reset = _reset_method(module)
+    if reset is None:
+        return
+    tied = {
+        name: tensor
+        for name, tensor in _direct_tensors(module)
+        if isinstance(tensor, TableParameter)
+    }
+    for name, table in tied.items():
+        setattr(module, name, nn.Parameter(torch.empty(table.shape, device="meta")))
+    reset()
+    for name, table in tied.items():
+        setattr(module, name, table)
+
+
+def _has_only_meta_parameters(module: nn.Module) -> bool:
+    """Whether `module` and its children have parameters, all of them on the meta device."""
+    on_meta = [parameter.is_meta for parameter in module.parameters()]
+    return bool(on_meta) and all(on_meta)
+
+
+def _direct_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The named parameters and buffers of `module`, without those of its children."""
     return chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
 
 
-def _reset_of(module: nn.Module) -> Callable[[], None] | None:
-    """MultiheadAttention and its kin have the underscore."""
+def _reset_method(module: nn.Module) -> Callable[[], None] | None:
+    """The module's `reset_parameters`. MultiheadAttention and others name it with an underscore."""
     return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))

@@ -13,7 +13,7 @@ from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module, with the prefix of its keys without the wrappers of DDP and compile."""
+    """Every module with its state-dict prefix, skipping the wrappers of DDP and torch.compile."""
     while isinstance(module, DistributedDataParallel) or torch_private.is_compiled(module):
         module = next(module.children())
     yield prefix, module
@@ -23,12 +23,12 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
 
 def table_parameters(model: nn.Module) -> dict[str, TableParameter]:
     """Each sharded table once, under its first path."""
-    found: dict[int, tuple[str, TableParameter]] = {}
+    by_id: dict[int, tuple[str, TableParameter]] = {}
     for prefix, module in walk(model):
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(parameter, TableParameter):
-                found.setdefault(id(parameter), (prefix + name, parameter))
-    return dict(found.values())
+                by_id.setdefault(id(parameter), (prefix + name, parameter))
+    return dict(by_id.values())
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -41,11 +41,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """
     _, model = next(walk(model))
     state: dict[str, Any] = model.state_dict()
-    gathered: dict[object, Tensor] = {}
+    gathered: dict[object, Tensor] = {}  # by table, so that a tied table is gathered once
     for key, value in list(state.items()):
         if isinstance(value, ShardedTensor) and value.table.dynamic:
-            keyed = gather_keyed(value.table, value.field, value.shape[1], value.dtype)
-            state[key.removesuffix("weight") + "keys"], state[key] = keyed
+            row_keys, weight = gather_keyed(value.table, value.field, value.shape[1], value.dtype)
+            state[key.removesuffix("weight") + "keys"] = row_keys
+            state[key] = weight
         elif isinstance(value, ShardedTensor):
             if value.table not in gathered:
                 gathered[value.table] = value.whole()

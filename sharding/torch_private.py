@@ -26,7 +26,7 @@ def plain_torch_functions() -> AbstractContextManager[None]:
 
 
 def no_torch_functions() -> AbstractContextManager[None]:
-    """Nor, within this, that of a mode."""
+    """Within this, torch functions call no `__torch_function__`, of a subclass or of a mode."""
     return torch._C.DisableTorchFunction()
 
 
@@ -76,8 +76,11 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def never_compiled(kind: type[torch.optim.Optimizer]) -> Any:
-    """`kind` without its guards for torch.compile, whose first use spends seconds on imports."""
-    guarded = "add_param_group", "zero_grad", "state_dict", "load_state_dict"
+    """A subclass of `kind` without the torch.compile guards, which spend seconds on imports.
+
+    The guards import the compiler at their first use.
+    """
+    guarded = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
     methods = {
         name: inspect.unwrap(getattr(torch.optim.Optimizer, name))
         for name in guarded
