@@ -19,7 +19,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     >>> loss.backward(); sw.clip_grad_norm_(model, 1.0); optimizer.step()
 
     Dense gradients must agree between ranks already, as DistributedDataParallel leaves them.
-    Returns the norm before clipping.
+    Returns the norm before clipping, as a scalar.
     """
     if not isinstance(model, nn.Module):
         raise ShardwrightError("clip_grad_norm_ takes the model, not its parameters")
@@ -28,25 +28,29 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if "torchrec" in sys.modules:
         from shardwright.sharding.integrations.torchrec.optimizer import fused_modules
 
-        if found := fused_modules(model):
+        torchrec_paths = list(fused_modules(model))
+        if torchrec_paths:
             raise ShardwrightError(
-                f"'{next(iter(found))}' was sharded by TorchRec, which updates its tables during "
+                f"'{torchrec_paths[0]}' was sharded by TorchRec, which updates its tables during "
                 "backward, so their gradients cannot be clipped. Shard it with shardwright.shard."
             )
     tables = [p.table for p in table_parameters(model).values() if p.table.has_gradient]
-    dense = [p.grad for p in dense_parameters(model) if p.grad is not None]
-    norms = [gradient_norms(tables, norm_type)] if tables else []
-    if dense:
-        narrow = all(grad.dtype.itemsize < 4 for grad in dense)
-        own = torch_private.foreach("norm")(dense, norm_type, torch.float32 if narrow else None)
-        norms.append(torch.stack(own).double())
+    dense_grads = [p.grad for p in dense_parameters(model) if p.grad is not None]
+    norms = []
+    if tables:
+        norms.append(gradient_norms(tables, norm_type))
+    if dense_grads:
+        all_low_precision = all(grad.dtype.itemsize < 4 for grad in dense_grads)
+        norm_dtype = torch.float32 if all_low_precision else None
+        dense_norms = torch_private.foreach("norm")(dense_grads, norm_type, norm_dtype)
+        norms.append(torch.stack(dense_norms).double())
     if not norms:
         return torch.tensor(0.0)
-    total: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type).float()
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    total_norm: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type).float()
+    factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
     if factor != 1:
         for table in tables:
             scale_gradient(table, factor)
-        if dense:
-            torch_private.foreach("mul_")(dense, factor)
-    return total
+        if dense_grads:
+            torch_private.foreach("mul_")(dense_grads, factor)
+    return total_norm

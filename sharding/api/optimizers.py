@@ -19,13 +19,16 @@ def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
     the table's path in the model. `step()` is collective. Modules that TorchRec has sharded are
     collected too.
     """
-    own = {path: p for path, p in table_parameters(model).items() if p.table.optimizer is not None}
+    trainable = {
+        path: p for path, p in table_parameters(model).items() if p.table.optimizer is not None
+    }
     if "torchrec" in sys.modules:
         from shardwright.sharding.integrations.torchrec.optimizer import (
             JointOptimizer,
             fused_modules,
         )
 
-        if theirs := fused_modules(model):
-            return JointOptimizer(own, theirs)
-    return FusedOptimizer(own)
+        torchrec_modules = fused_modules(model)
+        if torchrec_modules:
+            return JointOptimizer(trainable, torchrec_modules)
+    return FusedOptimizer(trainable)

@@ -28,7 +28,7 @@ from shardwright.planner.specs.job import (
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.discovery import FoundTable, by_table, discover
+from shardwright.sharding.discovery import DiscoveredTable, discover, setting_by_table
 from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.units import parse_size
 
@@ -65,43 +65,56 @@ def plan(
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     disk = parse_size(disk_per_rank) if disk_per_rank else 0
     _, tables = discover(model, integrated_forms())
-    job = job_for_model(model, tables, optimizer, sharding, world_size, batch_size)
-    wishes = {
-        name: validated(Constraint, dict(wish), f"the constraint on '{name}' is malformed")
-        for name, wish in (constraints or {}).items()
+    job = job_for_model(
+        model, tables, optimizer, sharding, world_size=world_size, batch_size=batch_size
+    )
+    table_constraints = {
+        name: validated(Constraint, dict(fields), f"the constraint on '{name}' is malformed")
+        for name, fields in (constraints or {}).items()
     }
-    job = replace(job, tables=constrained(job.tables, wishes))
-    return make_plan(job, Cluster((memory,) * world_size, world_size, load_hardware(None), disk))
+    job = replace(job, tables=constrained(job.tables, table_constraints))
+    cluster = Cluster(
+        memory=(memory,) * world_size,
+        ranks_per_host=world_size,
+        hardware=load_hardware(None),
+        disk=disk,
+    )
+    return make_plan(job, cluster)
 
 
-def table_optimizers(optimizer: Optimizers, tables: list[FoundTable]) -> dict[str, TableOptimizer]:
+def table_optimizers(
+    optimizer: Optimizers, tables: list[DiscoveredTable]
+) -> dict[str, TableOptimizer]:
     """The optimizer of each table that is not frozen."""
-    chosen: dict[str, TableOptimizer] = by_table(optimizer, tables, "optimizer", None)
-    for value in chosen.values():
+    by_name: dict[str, TableOptimizer] = setting_by_table(
+        optimizer, tables, "optimizer", default=None
+    )
+    for value in by_name.values():
         if not isinstance(value, TableOptimizer):
             raise ShardwrightError(f"optimizer must be a TableOptimizer, not {value!r}")
-    return {table.name: chosen[table.name] for table in tables if table.weight.requires_grad}
+    return {table.name: by_name[table.name] for table in tables if table.weight.requires_grad}
 
 
 def job_for_model(
     model: nn.Module,
-    tables: list[FoundTable],
+    tables: list[DiscoveredTable],
     optimizer: Optimizers,
     sharding: Shardings,
     world_size: int,
     batch_size: int | None = None,
 ) -> Job:
+    """The planner's description of `model`, whose tables `discover` has listed."""
     optimizers = table_optimizers(optimizer, tables)
-    kinds = by_table(sharding, tables, "sharding", "auto")
+    kinds = setting_by_table(sharding, tables, "sharding", default="auto")
     specs = tuple(
         TableSpec(
-            table.name,
-            table.weight.shape[0],
-            table.weight.shape[1],
+            name=table.name,
+            rows=table.weight.shape[0],
+            dim=table.weight.shape[1],
             pooling=table.ids_per_sample,
             features=table.features,
             pooled=table.pooled,
-            projected=table.ids_per_sample * table.tied,
+            projected=table.ids_per_sample if table.tied else 0,
             update=optimizers[table.name].for_planner() if table.name in optimizers else None,
             weight_bytes=table.weight.dtype.itemsize,
             kinds=allowed_kinds(kinds[table.name]),
@@ -109,19 +122,28 @@ def job_for_model(
         )
         for table in tables
     )
-    dense = sum(p.numel() for p in model.parameters()) - sum(t.weight.numel() for t in tables)
-    samples = batch_size or SAMPLES_PER_RANK * world_size
-    return Job(specs, samples, dense=DenseModel(dense), library_bytes=COMPILER_BYTES)
+    all_values = sum(parameter.numel() for parameter in model.parameters())
+    table_values = sum(table.weight.numel() for table in tables)
+    return Job(
+        tables=specs,
+        batch_size=batch_size or SAMPLES_PER_RANK * world_size,
+        dense=DenseModel(all_values - table_values),
+        library_bytes=COMPILER_BYTES,
+    )
 
 
 def detect_cluster(comm: Communicator) -> Cluster:
     """The running ranks, each with its device's memory or its share of its host's. Collective."""
     if comm.device.type == "cpu":
-        total = host_memory()
+        total_bytes = host_memory()
     else:
-        _, total = torch.accelerator.get_memory_info(comm.device)
-    reports = comm.all_gather_json([socket.gethostname(), str(comm.device), total])
-    homes = [(host, device) for host, device, _ in reports]
-    sharing, hosts = Counter(homes), [host for host, _, _ in reports]
-    memory = tuple(size // sharing[home] for home, (_, _, size) in zip(homes, reports, strict=True))
-    return Cluster(memory, hosts.count(hosts[0]), load_hardware(None, comm.device.type))
+        _, total_bytes = torch.accelerator.get_memory_info(comm.device)
+    reports = comm.all_gather_json([socket.gethostname(), str(comm.device), total_bytes])
+    ranks_on_device = Counter((host, device) for host, device, _ in reports)
+    memory = tuple(size // ranks_on_device[host, device] for host, device, size in reports)
+    hosts = [host for host, _, _ in reports]
+    return Cluster(
+        memory=memory,
+        ranks_per_host=hosts.count(hosts[0]),
+        hardware=load_hardware(None, comm.device.type),
+    )

@@ -25,14 +25,14 @@ from shardwright.sharding.api.plan import (
 )
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Communicator, default_device
-from shardwright.sharding.discovery import FoundModule, FoundTable, discover
+from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable, discover
 from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.sharding.kernels.choice import fused_kernel
 from shardwright.sharding.lookup.base import Options
 from shardwright.sharding.modules.sharded import Sharded
 from shardwright.sharding.tables.allocation import allocate_shards
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.dense import share_dense
+from shardwright.sharding.weights.dense import broadcast_dense
 from shardwright.sharding.weights.parameter import TableParameter
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -53,7 +53,7 @@ def shard(
     >>> model = sw.shard(model, optimizer=sw.TableOptimizer("rowwise_adagrad", lr=0.05))
 
     All ranks call this, and later the sharded modules, in the same order. All end up with rank
-    0's weights. Weights on the meta device are drawn instead, each rank drawing its own shards.
+    0's weights. Weights on the meta device are initialised instead, each rank doing its shards.
 
     Args:
         optimizer: for all tables, or a dict by table name.
@@ -64,67 +64,113 @@ def shard(
         exchange_dtype: `torch.bfloat16` halves the bytes sent, and rounds what is sent.
         disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
     """
-    present = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    comm = Communicator(next(present, None) or default_device())
+    devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    comm = Communicator(next(devices, None) or default_device())
     with comm.raising_on_all_ranks():
-        if plan is not None and not isinstance(plan, Plan):
-            raise ShardwrightError(f"plan must be a Plan, as from Plan.from_json, not {plan!r:.80}")
-        if plan is not None and sharding != "auto":
-            raise ShardwrightError("give shard() a plan or a sharding, not both")
-        if exchange_dtype not in (None, torch.float32, torch.bfloat16):
-            raise ShardwrightError(f"exchange_dtype must be bfloat16 or float32: {exchange_dtype}")
-        modules, found = discover(model, integrated_forms())
-        job = job_for_model(model, found, optimizer, sharding, comm.size)
-        for dtype in {table.weight.dtype for table in found}:
-            fused_kernel(kernel, comm.device, dtype)
-        to_reset = meta_init.materialise(model, [table.weight for table in found], comm.device)
+        _check_arguments(plan, sharding, exchange_dtype)
+        modules, discovered = discover(model, integrated_forms())
+        job = job_for_model(model, discovered, optimizer, sharding, comm.size)
+        for dtype in {table.weight.dtype for table in discovered}:
+            fused_kernel(kernel, comm.device, dtype)  # raises if this kernel cannot be used
+        paths_to_reset = meta_init.materialise(
+            model, [table.weight for table in discovered], comm.device
+        )
     _check_same(comm, "model or table optimizer", repr(job))
-    placements = _placements(plan or make_plan(job, detect_cluster(comm)), found, comm.size)
+    if plan is None:
+        plan = make_plan(job, detect_cluster(comm))
+    placements = _placements(plan, discovered, comm.size)
     _check_same(comm, "plan", repr(placements))
     for spec, placement in zip(job.tables, placements, strict=True):
         _check_remapping(spec, placement)
 
-    optimizers = table_optimizers(optimizer, found)
+    optimizers = table_optimizers(optimizer, discovered)
     tables = [
-        Table(placement, table.weight.dtype, optimizers.get(table.name), comm, table.dynamic)
-        for table, placement in zip(found, placements, strict=True)
+        Table(
+            placement,
+            dtype=table.weight.dtype,
+            optimizer=optimizers.get(table.name),
+            comm=comm,
+            dynamic=table.dynamic,
+        )
+        for table, placement in zip(discovered, placements, strict=True)
     ]
     with comm.raising_on_all_ranks():
         allocate_shards(tables, comm, Path(disk_dir or cache_home()).expanduser())
-    on_meta = comm.all_gather_json([table.weight.is_meta for table in found])[0]
-    undrawn = {table for table, empty in zip(tables, on_meta, strict=True) if empty}
-    for source, table in zip(found, tables, strict=True):
-        if table not in undrawn:
-            _copy_from_first_rank(source.weight.detach(), table)
-    _install(model, {id(f.weight): TableParameter(t) for f, t in zip(found, tables, strict=True)})
+    uninitialised = _copy_weights(discovered, tables, comm)
+
+    replacements = {
+        id(source.weight): TableParameter(table)
+        for source, table in zip(discovered, tables, strict=True)
+    }
+    _replace_parameters(model, replacements)
     for module in modules:
-        _convert(module).connect(module.path, Options(kernel, exchange_dtype))
-    collected = {module.module for module in modules if module.inner}
-    meta_init.initialise(model, comm.all_gather_json(to_reset)[0], undrawn, collected)
-    share_dense(model, comm)
+        sharded = _swap_class(module)
+        sharded.connect(module.path, Options(kernel, exchange_dtype))
+
+    paths_to_reset = comm.all_gather_json(paths_to_reset)[0]  # every rank follows rank 0
+    collection_leaves = {module.module for module in modules if module.in_collection}
+    meta_init.initialise(model, paths_to_reset, uninitialised, collection_leaves)
+    broadcast_dense(model, comm)
     return model
 
 
+def _check_arguments(
+    plan: Plan | None, sharding: Shardings, exchange_dtype: torch.dtype | None
+) -> None:
+    if plan is not None and not isinstance(plan, Plan):
+        raise ShardwrightError(f"plan must be a Plan, as from Plan.from_json, not {plan!r:.80}")
+    if plan is not None and sharding != "auto":
+        raise ShardwrightError("give shard() a plan or a sharding, not both")
+    if exchange_dtype not in (None, torch.float32, torch.bfloat16):
+        raise ShardwrightError(f"exchange_dtype must be bfloat16 or float32: {exchange_dtype}")
+
+
 def _check_same(comm: Communicator, what: str, description: str) -> None:
+    """Raise on every rank unless all ranks pass the same `description`. Collective."""
     digests = comm.all_gather_json(hashlib.sha256(description.encode()).hexdigest())
-    if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
-        raise ShardwrightError(f"the {what} on rank {listing(others)} differs from that on rank 0")
+    differing = [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]
+    if differing:
+        raise ShardwrightError(
+            f"the {what} on rank {listing(differing)} differs from that on rank 0"
+        )
 
 
-def _placements(plan: Plan, found: list[FoundTable], world_size: int) -> list[TablePlan]:
-    shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in found}
+def _placements(plan: Plan, discovered: list[DiscoveredTable], world_size: int) -> list[TablePlan]:
+    shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in discovered}
     return plan.for_tables(shapes, world_size)
 
 
 def _check_remapping(spec: TableSpec, placement: TablePlan) -> None:
-    narrow = any(shard.height and shard.width < spec.dim for shard in placement.shards)
-    kind = "column_wise" if narrow else placement.sharding
+    """Refuse a dynamic or on-disk table that cannot run as `placement` lays it out."""
+    split_by_columns = any(shard.height and shard.width < spec.dim for shard in placement.shards)
+    kind = "column_wise" if split_by_columns else placement.sharding
     spec = replace(spec, kinds=(kind,), cache_rows=placement.cache_rows)
-    if spec.remapped and (obstacle := spec.obstacle_to_remapping()):
+    if not spec.remapped:
+        return
+    obstacle = spec.obstacle_to_remapping()
+    if obstacle:
         raise ShardwrightError(f"table '{spec.name}' cannot be dynamic or on disk: {obstacle}")
 
 
+def _copy_weights(
+    sources: list[DiscoveredTable], tables: list[Table], comm: Communicator
+) -> set[Table]:
+    """Fill `tables` from rank 0's unsharded weights. Collective.
+
+    Returns the tables that are still uninitialised, because rank 0 has them on the meta device.
+    """
+    on_meta = comm.all_gather_json([source.weight.is_meta for source in sources])[0]
+    uninitialised = set()
+    for source, table, is_meta in zip(sources, tables, on_meta, strict=True):
+        if is_meta:
+            uninitialised.add(table)
+        else:
+            _copy_from_first_rank(source.weight.detach(), table)
+    return uninitialised
+
+
 def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
+    """Broadcast rank 0's `weight` [rows, dim] into the shards, a block at a time. Collective."""
     comm = table.comm
     for rows in row_blocks(table.rows, table.dim):
         if comm.rank == 0:
@@ -134,22 +180,27 @@ def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
         table.assign(rows.start, comm.broadcast_(block))
 
 
-def _install(model: nn.Module, replacements: dict[int, TableParameter]) -> None:
-    """Put the sharded weights wherever the old ones are held, and hide them from DDP."""
+def _replace_parameters(model: nn.Module, replacements: dict[int, TableParameter]) -> None:
+    """Put the sharded weights wherever the old ones are held, and hide them from DDP.
+
+    `replacements` is keyed by the id of the old weight.
+    """
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if id(old) in replacements:
                 module.register_parameter(name, replacements[id(old)])
     for module in model.modules():
         named: Iterable[tuple[str, Tensor]] = module.named_parameters(remove_duplicate=False)
-        if names := [name for name, value in named if isinstance(value, TableParameter)]:
+        names = [name for name, value in named if isinstance(value, TableParameter)]
+        if names:
             torch_private.hide_from_ddp(module, names)
 
 
-def _convert(found: FoundModule) -> Sharded:
-    original = type(found.module)
-    form: type = found.form
-    if original is not found.form.replaces:  # a subclass keeps its own methods
+def _swap_class(discovered: DiscoveredModule) -> Sharded:
+    """Change the module's class, in place, to its sharded form."""
+    original = type(discovered.module)
+    form: type = discovered.form
+    if original is not discovered.form.replaces:  # a subclass keeps its own methods
         form = type(f"Sharded{original.__name__}", (original, form), {})
-    found.module.__class__ = form
-    return cast(Sharded, found.module)
+    discovered.module.__class__ = form
+    return cast(Sharded, discovered.module)
