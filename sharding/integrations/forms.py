@@ -7,7 +7,7 @@ from shardwright.sharding.modules.sharded import Sharded
 
 
 def integrated_forms() -> Sequence[type[Sharded]]:
-    """Those of the libraries that are imported already. A model can hold no others."""
+    """The forms for libraries that are imported already: a model holds no other's modules."""
     if "torchrec" not in sys.modules:
         return ()
     from shardwright.sharding.integrations.torchrec.modules import FORMS

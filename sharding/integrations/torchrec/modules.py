@@ -13,44 +13,55 @@ from shardwright.sharding.lookup.input_dist import Feature
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.modules.jagged import read_features
-from shardwright.sharding.modules.sharded import Sharded, Use, parameter_of
+from shardwright.sharding.modules.sharded import Sharded, TableUse, parameter_of
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights
 from shardwright.sharding.weights.parameter import TableParameter
 
-_REFUSED = ("use_virtual_table", "num_embeddings_post_pruning", "enable_embedding_update")
+_UNSUPPORTED_OPTIONS = (
+    "use_virtual_table",
+    "num_embeddings_post_pruning",
+    "enable_embedding_update",
+)
 
 
 def _tables(module: Any) -> list[tuple[Any, Any]]:
     """Each table's config, and the module that holds its weight."""
     if isinstance(module, torchrec.EmbeddingBagCollection):
-        return [(c, module.embedding_bags[c.name]) for c in module.embedding_bag_configs()]
-    return [(c, module.embeddings[c.name]) for c in module.embedding_configs()]
+        return [
+            (config, module.embedding_bags[config.name])
+            for config in module.embedding_bag_configs()
+        ]
+    return [(config, module.embeddings[config.name]) for config in module.embedding_configs()]
 
 
 class _Collection(Sharded):
-    """Comes second among the bases: a class can be swapped only for one of the same layout."""
+    """What the sharded forms of TorchRec's two collections have in common.
+
+    List it second among the bases: `__class__` can be swapped only for a class of the same layout.
+    """
 
     @staticmethod
-    def uses(module: Any) -> Iterator[Use]:
+    def uses(module: Any) -> Iterator[TableUse]:
         for config, leaf in _tables(module):
-            for option in _REFUSED:
+            for option in _UNSUPPORTED_OPTIONS:
                 if getattr(config, option):
                     raise ShardwrightError(f"table '{config.name}' sets {option}: not supported")
-            yield Use(leaf, config.name, len(config.feature_names))
+            yield TableUse(leaf, config.name, features=len(config.feature_names))
 
-    def init_weights(self, wanted: set[Table]) -> None:
+    def init_weights(self, uninitialised: set[Table]) -> None:
         for config, leaf in _tables(self):
-            if parameter_of(leaf).table in wanted:
+            if parameter_of(leaf).table in uninitialised:
                 config.init_fn(leaf.weight)
 
-    def _prepare(self) -> list[TableParameter]:
-        """Note the names of inputs and outputs. Returns the weight that each input reads."""
+    def _bind_features(self) -> list[TableParameter]:
+        """Record the names of inputs and outputs. Returns the weight that each input reads."""
         tables = _tables(self)
-        by_table = get_embedding_names_by_table([config for config, _ in tables])
-        self._inputs = [name for config, _ in tables for name in config.feature_names]
-        self._outputs = [name for names in by_table for name in names]
-        self._device = tables[0][1].weight.device
+        output_names_by_table = get_embedding_names_by_table([config for config, _ in tables])
+        self._input_names = [name for config, _ in tables for name in config.feature_names]
+        self._output_names = [name for names in output_names_by_table for name in names]
+        _, first_leaf = tables[0]
+        self._device = first_leaf.weight.device
         return [parameter_of(leaf) for config, leaf in tables for _ in config.feature_names]
 
     def _read(self, batch: Any, *, weighted: bool) -> list[Feature]:
@@ -58,46 +69,54 @@ class _Collection(Sharded):
             raise ShardwrightError("a batch with stride_per_key_per_rank is not supported")
         if weighted and batch.weights_or_none() is None:
             raise ShardwrightError("the collection has is_weighted=True, but the batch no weights")
-        return read_features(batch, self._inputs, weighted=weighted)
+        return read_features(batch, self._input_names, weighted=weighted)
 
 
 class ShardedEmbeddingBagCollection(torchrec.EmbeddingBagCollection, _Collection):  # type: ignore[misc]
     replaces = torchrec.EmbeddingBagCollection
 
     @staticmethod
-    def uses(module: Any) -> Iterator[Use]:
+    def uses(module: Any) -> Iterator[TableUse]:
         if module.is_weighted() and any(leaf.mode != "sum" for _, leaf in _tables(module)):
             raise ShardwrightError("is_weighted=True needs PoolingType.SUM for every table")
         return _Collection.uses(module)
 
     def connect(self, path: str, options: Options) -> None:
-        means = [leaf.mode == "mean" for c, leaf in _tables(self) for _ in c.feature_names]
-        self._lookup = PooledLookup(path, ModuleWeights(self._prepare()), means, options)
+        means = [
+            leaf.mode == "mean" for config, leaf in _tables(self) for _ in config.feature_names
+        ]
+        self._lookup = PooledLookup(path, ModuleWeights(self._bind_features()), means, options)
 
     def forward(self, features: Any) -> Any:
+        """A KeyedJaggedTensor gives a KeyedTensor of [samples, sum of dims]. Collective."""
         batch = maybe_td_to_kjt(features, None)
         pooled = self._lookup(lambda: self._read(batch, weighted=self.is_weighted()))
         dims = [table.dim for table in self._lookup.tables]
-        return torchrec.KeyedTensor(keys=self._outputs, length_per_key=dims, values=pooled.float())
+        return torchrec.KeyedTensor(
+            keys=self._output_names, length_per_key=dims, values=pooled.float()
+        )
 
 
 class ShardedEmbeddingCollection(torchrec.EmbeddingCollection, _Collection):  # type: ignore[misc]
     replaces = torchrec.EmbeddingCollection
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = SequenceLookup(path, ModuleWeights(self._prepare()), None, options)
+        self._lookup = SequenceLookup(path, ModuleWeights(self._bind_features()), None, options)
 
     def forward(self, features: Any) -> dict[str, Any]:
+        """A KeyedJaggedTensor gives a JaggedTensor of [ids, dim] for each output. Collective."""
         batch = maybe_td_to_kjt(features, None)
         vectors = self._lookup(lambda: [f.ids for f in self._read(batch, weighted=False)])
-        given = batch.to_dict()
+        jagged_by_name = batch.to_dict()
         return {
             output: torchrec.JaggedTensor(
                 values=values.float(),
-                lengths=given[name].lengths(),
-                weights=given[name].values() if self.need_indices() else None,
+                lengths=jagged_by_name[name].lengths(),
+                weights=jagged_by_name[name].values() if self.need_indices() else None,
             )
-            for name, output, values in zip(self._inputs, self._outputs, vectors, strict=True)
+            for name, output, values in zip(
+                self._input_names, self._output_names, vectors, strict=True
+            )
         }
 
 

@@ -15,53 +15,72 @@ from shardwright.sharding.weights.parameter import TableParameter
 
 def fused_modules(model: nn.Module) -> dict[str, Any]:
     """The outermost modules that have an optimizer of TorchRec's, each once, by path."""
-    found: dict[str, Any] = {}
+    by_prefix: dict[str, Any] = {}
     for prefix, module in walk(model):
-        inside = any(prefix.startswith(outer) for outer in found)
-        if isinstance(module, FusedOptimizerModule) and not inside and module not in found.values():
-            found[prefix] = module
-    return {prefix.removesuffix("."): module for prefix, module in found.items()}
+        nested = any(prefix.startswith(outer) for outer in by_prefix)
+        if (
+            isinstance(module, FusedOptimizerModule)
+            and not nested
+            and module not in by_prefix.values()
+        ):
+            by_prefix[prefix] = module
+    return {prefix.removesuffix("."): module for prefix, module in by_prefix.items()}
 
 
 class JointOptimizer(FusedOptimizer):
-    """TorchRec's tables move during backward, so of them this only sets the rate."""
+    """One optimizer for the tables that `shard` made and those that TorchRec has sharded.
+
+    TorchRec updates its tables during backward, so for them this only sets the learning rate.
+    """
 
     def __init__(self, parameters: dict[str, TableParameter], modules: dict[str, Any]) -> None:
         super().__init__(parameters)
-        self._theirs = CombinedOptimizer([(path, m.fused_optimizer) for path, m in modules.items()])
-        self._their_groups = list(self._theirs.param_groups)
-        own = self.param_groups if parameters or not self._their_groups else []
-        self.param_groups = own + self._their_groups
+        self._torchrec_optimizer = CombinedOptimizer(
+            [(path, module.fused_optimizer) for path, module in modules.items()]
+        )
+        self._torchrec_groups = list(self._torchrec_optimizer.param_groups)
+        if parameters or not self._torchrec_groups:
+            self.param_groups = self.param_groups + self._torchrec_groups
+        else:  # drop the empty group that FusedOptimizer has when it has no tables
+            self.param_groups = list(self._torchrec_groups)
         self.defaults = shared_defaults(self.param_groups)
         for module in modules.values():
-            if not vars(module).setdefault("_hands_over_rate", False):
-                module._hands_over_rate = True
-                module.register_forward_pre_hook(_hand_over_rate)
+            if not vars(module).setdefault("_has_learning_rate_hook", False):
+                module._has_learning_rate_hook = True
+                module.register_forward_pre_hook(_set_learning_rate)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = super().step(closure)
-        self._theirs.step()
+        self._torchrec_optimizer.step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        state["state"] |= self._theirs.state_dict()["state"]
+        state["state"] |= self._torchrec_optimizer.state_dict()["state"]
         state["torchrec_groups"] = [
             {key: value for key, value in group.items() if key != "params"}
-            for group in self._their_groups
+            for group in self._torchrec_groups
         ]
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["state"]
-        theirs = {path: value for path, value in saved.items() if path in self._theirs.params}
-        ours = {path: value for path, value in saved.items() if path not in theirs}
-        super().load_state_dict(state_dict | {"state": ours})
-        self._theirs.load_state_dict({"state": theirs})
-        for group, settings in zip(self._their_groups, state_dict["torchrec_groups"], strict=True):
+        torchrec_state = {
+            path: value for path, value in saved.items() if path in self._torchrec_optimizer.params
+        }
+        table_state = {path: value for path, value in saved.items() if path not in torchrec_state}
+        super().load_state_dict(state_dict | {"state": table_state})
+        self._torchrec_optimizer.load_state_dict({"state": torchrec_state})
+        for group, settings in zip(
+            self._torchrec_groups, state_dict["torchrec_groups"], strict=True
+        ):
             group.update(settings)
 
 
-def _hand_over_rate(module: Any, inputs: object) -> None:
-    """Its step() does no more than this. Left to that, a scheduler's rate would be a step late."""
+def _set_learning_rate(module: Any, inputs: object) -> None:
+    """Pass the current learning rate to TorchRec's kernels, before a forward pass.
+
+    That is all that TorchRec's fused `step()` does. If it were called only after backward, a
+    scheduler's rate would arrive a step late.
+    """
     module.fused_optimizer.step()

@@ -1,4 +1,4 @@
-"""Our plans, for TorchRec's own sharded modules."""
+"""Converts a `Plan` to a `ShardingPlan`, for TorchRec's sharded modules."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from shardwright.sharding.comm.communicator import default_device
 from shardwright.sharding.discovery import discover
 from shardwright.sharding.integrations.torchrec import load_torchrec
 
-_TYPES = {
+_SHARDING_TYPES = {
     "table_wise": "table_wise",
     "row_wise": "row_wise",
     "column_wise": "column_wise",
@@ -30,51 +30,64 @@ def to_torchrec_plan(plan: Plan, model: nn.Module) -> Any:
 
     modules, tables = discover(model, FORMS)
     shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in tables}
-    placed = zip(tables, plan.for_tables(shapes, plan.world_size), strict=True)
-    by_weight = {table.weight: placements for table, placements in placed}
-    converted = {}
-    for found in (found for found in modules if not found.inner):
-        pooled = isinstance(found.module, torchrec.EmbeddingBagCollection)
-        if not pooled and not isinstance(found.module, torchrec.EmbeddingCollection):
-            raise ShardwrightError(f"TorchRec shards only its own collections, not '{found.path}'")
-        converted[found.path] = torchrec.distributed.types.EmbeddingModuleShardingPlan(
-            {
-                use.name: _convert(
-                    by_weight[use.leaf.get_parameter("weight")], plan.world_size, pooled
-                )
-                for use in found.form.uses(found.module)
-            }
-        )
-    return torchrec.distributed.types.ShardingPlan(converted)
+    table_plans = plan.for_tables(shapes, plan.world_size)
+    plan_by_weight = {
+        table.weight: table_plan for table, table_plan in zip(tables, table_plans, strict=True)
+    }
+    types = torchrec.distributed.types
+    module_plans = {}
+    for discovered in modules:
+        if discovered.in_collection:
+            continue
+        pooled = isinstance(discovered.module, torchrec.EmbeddingBagCollection)
+        if not pooled and not isinstance(discovered.module, torchrec.EmbeddingCollection):
+            raise ShardwrightError(
+                f"TorchRec shards only its own collections, not '{discovered.path}'"
+            )
+        shardings = {}
+        for use in discovered.form.uses(discovered.module):
+            table_plan = plan_by_weight[use.leaf.get_parameter("weight")]
+            shardings[use.name] = _parameter_sharding(table_plan, plan.world_size, pooled)
+        module_plans[discovered.path] = types.EmbeddingModuleShardingPlan(shardings)
+    return types.ShardingPlan(module_plans)
 
 
-def _convert(table: TablePlan, world_size: int, pooled: bool) -> Any:
-    if obstacle := _obstacle(table, world_size, pooled):
+def _parameter_sharding(table: TablePlan, world_size: int, pooled: bool) -> Any:
+    """One table's plan as a TorchRec `ParameterSharding`."""
+    obstacle = _obstacle(table, world_size, pooled)
+    if obstacle:
         raise ShardwrightError(
             f"TorchRec cannot run table '{table.name}' as {table.sharding}: {obstacle}"
         )
     torchrec = load_torchrec()
+    types = torchrec.distributed.types
     shards = sorted(table.shards, key=lambda shard: (shard.rows, shard.columns, shard.rank))
     ranks = [shard.rank for shard in shards]
     if table.sharding == "replicated":
-        return torchrec.distributed.types.ParameterSharding(_TYPES[table.sharding], "dense", ranks)
-    device, local_size = default_device().type, torchrec.distributed.comm.get_local_size(world_size)
-    pieces = [
-        torchrec.distributed.types.ShardMetadata(
+        return types.ParameterSharding(
+            sharding_type=_SHARDING_TYPES[table.sharding], compute_kernel="dense", ranks=ranks
+        )
+    device = default_device().type
+    local_size = torchrec.distributed.comm.get_local_size(world_size)
+    shard_metadata = [
+        types.ShardMetadata(
             shard_offsets=[shard.rows[0], shard.columns[0]],
             shard_sizes=[shard.height, shard.width],
             placement=torchrec.distributed.sharding_plan.placement(device, shard.rank, local_size),
         )
         for shard in shards
     ]
-    spec = torchrec.distributed.types.EnumerableShardingSpec(pieces)
-    return torchrec.distributed.types.ParameterSharding(
-        _TYPES[table.sharding], "fused", ranks, spec
+    return types.ParameterSharding(
+        sharding_type=_SHARDING_TYPES[table.sharding],
+        compute_kernel="fused",
+        ranks=ranks,
+        sharding_spec=types.EnumerableShardingSpec(shard_metadata),
     )
 
 
 def _obstacle(table: TablePlan, world_size: int, pooled: bool) -> str | None:
-    if table.sharding not in _TYPES:
+    """Why TorchRec cannot run this table's plan, or None if it can."""
+    if table.sharding not in _SHARDING_TYPES:
         return "it has no such layout"
     if any(shard.width % 4 or not shard.width for shard in table.shards):
         return "the width of each shard must be a multiple of 4"
