@@ -27,57 +27,71 @@ class RowFile:
     """
 
     def __init__(self, folder: Path, table: str, rows: int, record_bytes: int) -> None:
-        self._folder, self._table, self._record = folder, table, record_bytes
-        self._bytes = rows * record_bytes
-        with self._failing("make room for"):
+        self._folder = folder
+        self._table = table
+        self._record_bytes = record_bytes
+        self._file_bytes = rows * record_bytes
+        with self._reporting_os_errors("make room for"):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
                 self._file = os.dup(file.fileno())
             weakref.finalize(self, os.close, self._file)
             if hasattr(os, "posix_fallocate"):  # a full disk then shows now, and not hours later
-                os.posix_fallocate(self._file, 0, self._bytes)
+                os.posix_fallocate(self._file, 0, self._file_bytes)
                 os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_RANDOM)
-            os.ftruncate(self._file, self._bytes)
+            os.ftruncate(self._file, self._file_bytes)
 
     def read(self, rows: Integers) -> Records:
-        records = np.empty((len(rows), self._record), np.uint8)
-        with self._failing("read"):
+        records = np.empty((len(rows), self._record_bytes), np.uint8)
+        with self._reporting_os_errors("read"):
             self._transfer(rows, records, writing=False)
         return records
 
     def write(self, rows: Integers, records: Records) -> None:
-        with self._failing("write"):
+        with self._reporting_os_errors("write"):
             self._transfer(rows, np.ascontiguousarray(records), writing=True)
 
     def _transfer(self, rows: Integers, records: Records, *, writing: bool) -> None:
-        if (library := extension.load("shardwright.sharding.storage._rows")) is None:
-            self._through_maps(rows, records, writing)
+        """Move `records` [rows, bytes] to or from these rows of the file."""
+        library = extension.load("shardwright.sharding.storage._rows")
+        if library is None:
+            self._transfer_by_mmap(rows, records, writing=writing)
             return
-        rows, done = np.ascontiguousarray(rows, np.int64), np.empty(len(rows), np.uint8)
-        words = rows.ctypes.data, len(rows), records.ctypes.data, self._record, writing
-        if error := library.transfer(*map(ctypes.c_int64, (self._file, *words, done.ctypes.data))):
+        rows = np.ascontiguousarray(rows, np.int64)
+        scratch = np.empty(len(rows), np.uint8)
+        error = library.transfer(
+            ctypes.c_int64(self._file),
+            ctypes.c_int64(rows.ctypes.data),
+            ctypes.c_int64(len(rows)),
+            ctypes.c_int64(records.ctypes.data),
+            ctypes.c_int64(self._record_bytes),
+            ctypes.c_int64(writing),
+            ctypes.c_int64(scratch.ctypes.data),
+        )
+        if error:
             raise OSError(error, os.strerror(error))
 
-    def _through_maps(self, rows: Integers, records: Records, writing: bool) -> None:
+    def _transfer_by_mmap(self, rows: Integers, records: Records, *, writing: bool) -> None:
         """A stretch of the file at a time, since mapped pages count as this process's memory."""
-        stretches = rows * self._record // _MAPPED_BYTES
+        stretches = rows * self._record_bytes // _MAPPED_BYTES
         order = np.argsort(stretches, kind="stable")
-        with mmap.mmap(self._file, self._bytes) as pages:
-            for own in np.split(order, np.flatnonzero(np.diff(stretches[order])) + 1):
-                stored = np.frombuffer(pages, np.uint8).reshape(-1, self._record)
+        boundaries = np.flatnonzero(np.diff(stretches[order])) + 1
+        with mmap.mmap(self._file, self._file_bytes) as pages:
+            for positions in np.split(order, boundaries):
+                stored = np.frombuffer(pages, np.uint8).reshape(-1, self._record_bytes)
                 if writing:
-                    stored[rows[own]] = records[own]
+                    stored[rows[positions]] = records[positions]
                 else:
-                    records[own] = stored[rows[own]]
+                    records[positions] = stored[rows[positions]]
                 del stored
                 pages.madvise(mmap.MADV_DONTNEED)
 
     @contextmanager
-    def _failing(self, verb: str) -> Iterator[None]:
+    def _reporting_os_errors(self, verb: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise ShardwrightError(
-                f"cannot {verb} the {format_size(self._bytes)} of table '{self._table}' in "
+                f"cannot {verb} the {format_size(self._file_bytes)} of table '{self._table}' in "
                 f"{self._folder}: {error.strerror}. Free some space, or set cluster.disk_dir."
             ) from None

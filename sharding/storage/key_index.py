@@ -12,23 +12,31 @@ from shardwright.splitmix import splitmix
 
 _MOST_SIGHTINGS = 2**31 - 1
 
+# The columns of a key's entry: see `entries_of`.
+KEY, AGE, SIGHTINGS = range(3)
+ENTRY_WIDTH = 3
+
 
 def places_of(keys: Integers, rows: int) -> Integers:
-    """A key belongs to the stripe that holds this row of the table."""
+    """The table row that each of `keys` [n] hashes to. A key belongs to that row's stripe."""
     return (splitmix(keys) % np.uint64(rows)).view(np.int64)
 
 
-class Found(NamedTuple):
+class Admission(NamedTuple):
     rows: Integers  # of each key, or -1
     new: Integers  # rows that have just been given out
     evicted: Integers
 
 
 class KeyIndex:
-    """Time is the table's clock, which counts optimizer steps. So the passes of a step are one."""
+    """The keys of one shard. A key is unknown, waiting to be admitted, or admitted with a row.
+
+    Time is the table's clock, which counts optimizer steps. So the passes of a step count as one.
+    """
 
     def __init__(self, name: str, capacity: int, rule: Dynamic) -> None:
-        self._name, self._rule = name, rule
+        self._name = name
+        self._rule = rule
         self.rows = HashIndex(capacity)
         self._waiting = HashIndex(capacity if rule.admit_after > 1 else 1)  # keys not yet admitted
         self._sighted: list[Integers] = []
@@ -36,30 +44,37 @@ class KeyIndex:
         self._last_new = np.empty(0, np.int64)
         self.newest_evicted = -(2**31)
 
-    def admit(self, keys: Integers, clock: int, pinned_from: int) -> Found:
+    def admit(self, keys: Integers, clock: int, pinned_from: int) -> Admission:
         """Note that these keys are seen in training, and give rows to those that are due one."""
-        index, rows = self.rows, self.rows.find(keys)
-        self._last_new = new = evicted = rows[:0]
+        index = self.rows
+        rows = index.find(keys)
+        new_rows = evicted = rows[:0]
+        self._last_new = new_rows
         absent = np.flatnonzero(rows < 0)
         index.stamps[np.delete(rows, absent)] = clock
         if len(absent):
-            unknown, places = np.unique(keys[absent], return_inverse=True)
-            due, sightings = self._due(unknown, keys[absent], clock)
+            unknown, inverse = np.unique(keys[absent], return_inverse=True)
+            due, sightings = self._due_for_admission(unknown, keys[absent], clock)
             evicted = self._make_room(len(due), pinned_from)
-            given = np.full(len(unknown), -1)
-            given[due] = self._last_new = new = index.add(unknown[due])
-            index.stamps[new], index.counts[new] = clock, sightings
-            rows[absent] = given[places]
+            new_rows = index.add(unknown[due])
+            self._last_new = new_rows
+            index.stamps[new_rows] = clock
+            index.counts[new_rows] = sightings
+            rows_of_unknown = np.full(len(unknown), -1)
+            rows_of_unknown[due] = new_rows
+            rows[absent] = rows_of_unknown[inverse]
         if self._rule.eviction == "lfu":
-            _count(index, rows[rows >= 0])
-        return Found(rows, new, evicted)
+            _add_sightings(index, rows[rows >= 0])
+        return Admission(rows=rows, new=new_rows, evicted=evicted)
 
-    def _due(self, unknown: Integers, seen: Integers, clock: int) -> tuple[Integers, Integers]:
+    def _due_for_admission(
+        self, unknown: Integers, seen: Integers, clock: int
+    ) -> tuple[Integers, Integers]:
         """Which `unknown` keys are admitted, and their sightings in earlier steps."""
         if self._rule.admit_after == 1:
             return np.arange(len(unknown)), np.zeros(len(unknown), np.int64)
         if clock != self._sighted_at:
-            self._settle()
+            self._count_last_step()
             self._sighted_at = clock
         slots = self._waiting.find(unknown)
         sightings = np.where(slots < 0, 0, self._waiting.counts[slots])
@@ -68,27 +83,34 @@ class KeyIndex:
         self._sighted.append(seen[~due[unknown.searchsorted(seen)]])
         return np.flatnonzero(due), sightings[due]
 
-    def _settle(self) -> None:
+    def _count_last_step(self) -> None:
         """Count the last step's sightings. Where too many keys wait, the stalest are forgotten."""
         if not self._sighted:
             return
-        waiting, seen, self._sighted = self._waiting, np.concatenate(self._sighted), []
+        waiting = self._waiting
+        seen = np.concatenate(self._sighted)
+        self._sighted = []
         slots = waiting.find(seen)
         waiting.stamps[slots[slots >= 0]] = self._sighted_at
         unknown = np.unique(seen[slots < 0], return_counts=True)[0]
-        if (lack := waiting.size + len(unknown) - waiting.capacity) > 0:
-            waiting.remove(waiting.victims(lack, self._sighted_at))
-        waiting.stamps[waiting.add(unknown[: waiting.capacity - waiting.size])] = self._sighted_at
-        _count(waiting, (slots := waiting.find(seen))[slots >= 0])
+        shortfall = waiting.size + len(unknown) - waiting.capacity
+        if shortfall > 0:
+            waiting.remove(waiting.victims(shortfall, self._sighted_at))
+        new_slots = waiting.add(unknown[: waiting.capacity - waiting.size])
+        waiting.stamps[new_slots] = self._sighted_at
+        slots = waiting.find(seen)
+        _add_sightings(waiting, slots[slots >= 0])
 
     def _make_room(self, count: int, pinned_from: int) -> Integers:
+        """Evict keys until `count` rows are free, and return the rows that they had."""
         index = self.rows
-        if (lack := index.size + count - index.capacity) <= 0:
+        shortfall = index.size + count - index.capacity
+        if shortfall <= 0:
             return np.empty(0, np.int64)
         if self._rule.eviction is None:
             raise table_full(self._name)
-        victims = index.victims(lack, pinned_from, by_count=self._rule.eviction == "lfu")
-        if len(victims) < lack:
+        victims = index.victims(shortfall, pinned_from, by_count=self._rule.eviction == "lfu")
+        if len(victims) < shortfall:
             raise ShardwrightError(
                 f"dynamic table '{self._name}' has {index.capacity:,} rows on a rank, and one step "
                 "brings it more keys than that. Give it more rows (data.max_table_rows)."
@@ -98,31 +120,35 @@ class KeyIndex:
         return victims
 
     def undo(self) -> None:
-        """Take back the rows that the last call gave out, since its lookup has failed."""
+        """Take back the rows that the last `admit` gave out, since its lookup has failed."""
         self.rows.remove(self._last_new)
         self._last_new = self._last_new[:0]
 
     def index(self, clock: int, *, waiting: bool) -> HashIndex:
-        """Of the keys that have rows, or of those that wait. The present step does not count."""
+        """The index of the admitted keys, or of the `waiting` ones without the present step's."""
         if waiting and clock != self._sighted_at:
-            self._settle()
+            self._count_last_step()
         return self._waiting if waiting else self.rows
 
     def restore(self, entries: Iterable[Integers], clock: int, *, waiting: bool = False) -> None:
-        """Replace the keys by blocks of `entries_of`. Of too many, eviction chooses."""
-        index, self._sighted = self._waiting if waiting else self.rows, []
+        """Replace the keys by blocks from `entries_of`. If too many, the eviction rule chooses."""
+        index = self._waiting if waiting else self.rows
+        self._sighted = []
         index.clear()
         for block in entries:
             if index.size + len(block) > index.capacity:
                 if not waiting and self._rule.eviction is None:
                     raise table_full(self._name)
                 block = np.concatenate([entries_of(index, clock, index.used()), block])
-                by_count = not waiting and self._rule.eviction == "lfu"
-                order = np.lexsort((block[:, 0], block[:, 1], -block[:, 2] * by_count))
+                criteria = [block[:, KEY], block[:, AGE]]  # lexsort goes by the last one first
+                if not waiting and self._rule.eviction == "lfu":
+                    criteria.append(-block[:, SIGHTINGS])
+                order = np.lexsort(criteria)
                 block = block[order[: index.capacity]]
                 index.clear()
-            slots = index.add(block[:, 0])
-            index.stamps[slots], index.counts[slots] = clock - block[:, 1], block[:, 2]
+            slots = index.add(block[:, KEY])
+            index.stamps[slots] = clock - block[:, AGE]
+            index.counts[slots] = block[:, SIGHTINGS]
 
 
 def entries_of(index: HashIndex, clock: int, slots: Integers) -> Integers:
@@ -130,7 +156,7 @@ def entries_of(index: HashIndex, clock: int, slots: Integers) -> Integers:
     return np.stack([index.keys[slots], clock - index.stamps[slots], index.counts[slots]], 1)
 
 
-def _count(index: HashIndex, slots: Integers) -> None:
+def _add_sightings(index: HashIndex, slots: Integers) -> None:
     distinct, counts = np.unique(slots, return_counts=True)
     index.counts[distinct] = np.minimum(index.counts[distinct] + counts, _MOST_SIGHTINGS)
 

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 // Linux caches a long write in one large block, which then makes each small write to it slow.
-#define PIECE 32768
+#define MAX_WRITE_BYTES 32768
 
 int usable(void) { return 1; }
 
@@ -19,13 +19,17 @@ static int64_t run_length(const int64_t *rows, int64_t first, int64_t count) {
   return length;
 }
 
-static int move(int file, char *data, int64_t bytes, int64_t offset, int64_t writing) {
+// Reads or writes all of data [bytes] at `offset` in the file. Returns 0 or an errno.
+static int move_bytes(int file, char *data, int64_t bytes, int64_t offset, int64_t writing) {
   while (bytes) {
-    ssize_t moved = writing ? pwrite(file, data, bytes < PIECE ? bytes : PIECE, offset)
-                            : pread(file, data, bytes, offset);
+    int64_t write_bytes = bytes < MAX_WRITE_BYTES ? bytes : MAX_WRITE_BYTES;
+    ssize_t moved =
+        writing ? pwrite(file, data, write_bytes, offset) : pread(file, data, bytes, offset);
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) return moved ? errno : EIO;
-    data += moved, bytes -= moved, offset += moved;
+    data += moved;
+    bytes -= moved;
+    offset += moved;
   }
   return 0;
 }
@@ -33,7 +37,8 @@ static int move(int file, char *data, int64_t bytes, int64_t offset, int64_t wri
 // Whether the bytes were read without waiting for the disk. If not, the disk is asked for them.
 static int read_if_cached(int file, char *data, int64_t bytes, int64_t offset) {
 #if defined(RWF_NOWAIT)
-  if (data && preadv2(file, &(struct iovec){data, bytes}, 1, offset, RWF_NOWAIT) == bytes) return 1;
+  struct iovec target = {.iov_base = data, .iov_len = bytes};
+  if (data && preadv2(file, &target, 1, offset, RWF_NOWAIT) == bytes) return 1;
   posix_fadvise(file, offset, bytes, POSIX_FADV_WILLNEED);
 #endif
   return 0;
@@ -41,16 +46,19 @@ static int read_if_cached(int file, char *data, int64_t bytes, int64_t offset) {
 
 // Moves record rows[i] to or from data[i]. `done` is scratch, a byte a row. Returns 0 or an errno.
 // All requests go out before the first is waited for, since a disk serves many at once. A write of
-// part of a page has to read it too.
-int transfer(int64_t file, const int64_t *rows, int64_t count, char *data, int64_t size,
+// part of a page has to read it too. rows, done: [count]. data: [count, record_bytes].
+int transfer(int64_t file, const int64_t *rows, int64_t count, char *data, int64_t record_bytes,
              int64_t writing, char *done) {
   for (int64_t i = 0, length; i < count; i += length) {
     length = run_length(rows, i, count);
-    done[i] = read_if_cached(file, writing ? 0 : data + i * size, length * size, rows[i] * size);
+    char *target = writing ? NULL : data + i * record_bytes;
+    done[i] = read_if_cached(file, target, length * record_bytes, rows[i] * record_bytes);
   }
   for (int64_t i = 0, length; i < count; i += length) {
     length = run_length(rows, i, count);
-    int error = done[i] ? 0 : move(file, data + i * size, length * size, rows[i] * size, writing);
+    if (done[i]) continue;
+    int64_t offset = rows[i] * record_bytes;
+    int error = move_bytes(file, data + i * record_bytes, length * record_bytes, offset, writing);
     if (error) return error;
   }
   return 0;
