@@ -27,14 +27,16 @@ from shardwright.sharding.checkpoint.manifest import damaged
 from shardwright.sharding.checkpoint.pieces import Pieces
 from shardwright.sharding.comm.shared_memory import as_bytes
 
-Chunk = dict[str, Any]  # file, at, start, shape, digest
+# A chunk's entry in the manifest: its "file", its byte offset there ("at"), its "digest", the index
+# of its first value in the whole tensor ("start"), and its "shape".
+Chunk = dict[str, Any]
 
 
 def write_pieces(tensors: dict[str, Pieces], path: Path) -> dict[str, list[Chunk]]:
     """Write this rank's file, and return each tensor's chunks in it."""
     writer = _Writer(path)
-    planner = _OwnPartPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    with _plain_errors("write", path):
+    planner = _LocalSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    with _unwrapping_errors("write", path):
         dcp.save(dict(tensors), storage_writer=writer, planner=planner, no_dist=True)
     return writer.chunks
 
@@ -43,19 +45,22 @@ def read_pieces(tensors: dict[str, Pieces], folder: Path, stored: dict[str, Any]
     """Fill `tensors` from the chunks that overlap them, however they were sharded."""
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     reader = _Reader(folder, {key: stored[key] for key in tensors})
-    with _plain_errors("read", folder):
+    with _unwrapping_errors("read", folder):
         dcp.load(dict(tensors), storage_reader=reader, planner=planner, no_dist=True)
 
 
 def read_chunks(
     folder: Path, key: str, stored: dict[str, Any], rows: tuple[int, int] | None = None
 ) -> Iterator[tuple[list[int], Tensor]]:
-    """Where each chunk of a matrix starts, and its values: of all, or those with any of `rows`."""
+    """Yield ([first row, first column], values [height, width]) for each chunk of a matrix.
+
+    `rows`, a (start, stop) range, limits that to the chunks that overlap it.
+    """
     for chunk in sorted(stored["chunks"], key=lambda chunk: chunk["start"]):
         top = chunk["start"][0]
         if rows is None or (top < rows[1] and rows[0] < top + chunk["shape"][0]):
             values = torch.empty(chunk["shape"], dtype=dtype_of(stored))
-            yield chunk["start"], _fill(values, folder, key, chunk)
+            yield chunk["start"], _read_chunk_into(values, folder, key, chunk)
 
 
 def dtype_of(stored: dict[str, Any]) -> torch.dtype:
@@ -65,7 +70,8 @@ def dtype_of(stored: dict[str, Any]) -> torch.dtype:
 
 
 @contextmanager
-def _plain_errors(verb: str, path: Path) -> Iterator[None]:
+def _unwrapping_errors(verb: str, path: Path) -> Iterator[None]:
+    """Raise the cause in place of the checkpointer's wrapper, and an OSError as our error."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         yield
@@ -78,22 +84,22 @@ def _plain_errors(verb: str, path: Path) -> Iterator[None]:
         raise error from None
 
 
-def _done(result: Any) -> Future[Any]:
+def _completed_future(result: Any) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_result(result)
     return future
 
 
-def _raw(tensor: Tensor) -> memoryview:
+def _raw_bytes(tensor: Tensor) -> memoryview:
     return as_bytes(tensor).numpy().data
 
 
-class _OwnPartPlanner(dcp.DefaultSavePlanner):
+class _LocalSavePlanner(dcp.DefaultSavePlanner):
     def create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Metadata]:
         return all_plans, Metadata({})  # the default would object that one rank covers only a part
 
 
-class _Alone:
+class _UncoordinatedStorage:
     """The steps that a storage with no coordination between ranks passes over."""
 
     def reset(self, checkpoint_id: Any = None) -> None: ...
@@ -109,7 +115,7 @@ class _Alone:
         return True
 
 
-class _Writer(_Alone, dcp.StorageWriter):
+class _Writer(_UncoordinatedStorage, dcp.StorageWriter):
     def __init__(self, path: Path) -> None:
         self._path = path
         self.chunks: dict[str, list[Chunk]] = {}
@@ -123,59 +129,63 @@ class _Writer(_Alone, dcp.StorageWriter):
             for item in plan.items:
                 values = planner.resolve_data(item)
                 assert isinstance(values, Tensor) and item.index.offset is not None
-                raw = _raw(values.cpu().contiguous())
+                raw = _raw_bytes(values.cpu().contiguous())
                 chunk = {
                     "file": self._path.name,
                     "at": file.tell(),
                     "digest": xxhash.xxh3_64_hexdigest(raw),
+                    "start": list(item.index.offset),
+                    "shape": list(values.shape),
                 }
-                place = {"start": list(item.index.offset), "shape": list(values.shape)}
-                self.chunks.setdefault(item.index.fqn, []).append(chunk | place)
+                self.chunks.setdefault(item.index.fqn, []).append(chunk)
                 file.write(raw)
             file.flush()
             os.fsync(file.fileno())
-        return _done([])
+        return _completed_future([])
 
 
-class _Reader(_Alone, dcp.StorageReader):
+class _Reader(_UncoordinatedStorage, dcp.StorageReader):
     def __init__(self, folder: Path, stored: dict[str, Any]) -> None:
-        self._folder, self._stored = folder, stored
+        self._folder = folder
+        self._stored = stored
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None: ...
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return Metadata(
-            {
-                key: TensorStorageMetadata(
-                    TensorProperties(dtype_of(entry)),
-                    torch.Size(entry["shape"]),
-                    [
-                        ChunkStorageMetadata(torch.Size(c["start"]), torch.Size(c["shape"]))
-                        for c in entry["chunks"]
-                    ],
-                )
-                for key, entry in self._stored.items()
-            }
-        )
+        return Metadata({key: _tensor_metadata(entry) for key, entry in self._stored.items()})
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         for item in plan.items:
-            key, target = item.storage_index.fqn, planner.resolve_tensor(item)
+            key = item.storage_index.fqn
+            target = planner.resolve_tensor(item)
             chunk = self._stored[key]["chunks"][item.storage_index.index]
             if list(target.shape) == chunk["shape"] and target.is_contiguous() and target.is_cpu:
-                _fill(target, self._folder, key, chunk)
+                _read_chunk_into(target, self._folder, key, chunk)
             else:
                 values = torch.empty(chunk["shape"], dtype=dtype_of(self._stored[key]))
                 spans = zip(item.storage_offsets, item.lengths, strict=True)
-                own = tuple(slice(at, at + length) for at, length in spans)
-                target.copy_(_fill(values, self._folder, key, chunk)[own])
-        return _done(None)
+                overlap = tuple(slice(offset, offset + length) for offset, length in spans)
+                _read_chunk_into(values, self._folder, key, chunk)
+                target.copy_(values[overlap])
+        return _completed_future(None)
 
 
-def _fill(values: Tensor, folder: Path, key: str, chunk: Chunk) -> Tensor:
-    path, raw = folder / Path(chunk["file"]).name, _raw(values)
+def _tensor_metadata(entry: dict[str, Any]) -> TensorStorageMetadata:
+    """A tensor's entry in the manifest, in the form that the checkpointer takes."""
+    chunks = [
+        ChunkStorageMetadata(torch.Size(chunk["start"]), torch.Size(chunk["shape"]))
+        for chunk in entry["chunks"]
+    ]
+    properties = TensorProperties(dtype_of(entry))
+    return TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
+
+
+def _read_chunk_into(values: Tensor, folder: Path, key: str, chunk: Chunk) -> Tensor:
+    """Fill and return `values`, a contiguous CPU tensor of the chunk's shape. Checks the digest."""
+    path = folder / Path(chunk["file"]).name
+    raw = _raw_bytes(values)
     if not path.is_file():
         raise damaged(path, "is missing")
     with path.open("rb") as file:

@@ -38,6 +38,7 @@ def flatten_state(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any
 
 
 def unflatten_state(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The inverse of `flatten_state`, given the JSON that it returned as `outline`."""
     if isinstance(outline, list):
         return [unflatten_state(item, tensors) for item in outline]
     if not isinstance(outline, dict):
@@ -46,10 +47,8 @@ def unflatten_state(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
     if kind == "tensor":
         return tensors[content]
     items = unflatten_state(content, tensors)
-    return (
-        tuple(items)
-        if kind == "tuple"
-        else Counter(dict(items))
-        if kind == "counter"
-        else dict(items)
-    )
+    if kind == "tuple":
+        return tuple(items)
+    if kind == "counter":
+        return Counter(dict(items))
+    return dict(items)

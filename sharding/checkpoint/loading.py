@@ -37,37 +37,53 @@ def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str
         manifest = read_manifest(folder)
         if comm.rank == 0:
             check_assets(folder, manifest)
-        for key in state.keys() - manifest["state"].keys():
-            raise ShardwrightError(f"{folder} holds no '{key}'. {suggest(key, manifest['state'])}")
-        present: dict[str, Tensor] = {}
-        for key, value in state.items():
-            if hasattr(value, "load_state_dict"):
-                flatten_state(state_of(value), present, key)
-        stored, random = manifest["tensors"], f"/random/{comm.rank}"
-        if missing := [key for key in present if key not in stored]:
-            raise ShardwrightError(f"{folder} does not fit: it lacks {listing(missing)}")
-        wanted = [key for key in stored if any(f"{key}/".startswith(f"{top}/") for top in state)]
-        wanted += [random] * (manifest["world_size"] == comm.size)
-        tensors = {key: _target(folder, key, stored[key], present.get(key)) for key in wanted}
-        streamed = {key: tensor for key, tensor in tensors.items() if is_streamed(tensor)}
-        read_pieces(
-            {k: to_read(t) for k, t in tensors.items() if k not in streamed}, folder, stored
-        )
-        for key in sorted(streamed, key=lambda key: streamed[key].field != "weight"):
-            load_streamed(folder, stored, key, streamed[key])
-        for tensor in tensors.values():
-            if isinstance(tensor, ShardedTensor):
-                tensor.table.squared_norm = None
-        loaded = {key: unflatten_state(manifest["state"][key], tensors) for key in state}
+        random_key = f"/random/{comm.rank}"
+        targets = _load_targets(folder, manifest, state)
+        if manifest["world_size"] == comm.size:
+            targets[random_key] = _target(folder, random_key, manifest["tensors"][random_key], None)
+        _read_tensors(folder, manifest["tensors"], targets)
+        loaded = {key: unflatten_state(manifest["state"][key], targets) for key in state}
         for key, value in state.items():
             if hasattr(value, "load_state_dict"):
                 try:
                     unwrapped(value).load_state_dict(loaded.pop(key))
                 except (RuntimeError, ValueError, KeyError) as error:
                     raise ShardwrightError(f"{folder} does not fit '{key}': {error}") from None
-        if random in tensors:
-            torch.set_rng_state(tensors[random])
+        if random_key in targets:
+            torch.set_rng_state(targets[random_key])
     return loaded
+
+
+def _load_targets(
+    folder: Path, manifest: dict[str, Any], state: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """The tensor to read into, for each one that is stored under a key of `state`."""
+    unknown_keys = state.keys() - manifest["state"].keys()
+    if unknown_keys:
+        key = next(iter(unknown_keys))
+        raise ShardwrightError(f"{folder} holds no '{key}'. {suggest(key, manifest['state'])}")
+    present: dict[str, Tensor] = {}
+    for key, value in state.items():
+        if hasattr(value, "load_state_dict"):
+            flatten_state(state_of(value), present, key)
+    stored = manifest["tensors"]
+    if missing := [key for key in present if key not in stored]:
+        raise ShardwrightError(f"{folder} does not fit: it lacks {listing(missing)}")
+    requested = [key for key in stored if any(f"{key}/".startswith(f"{top}/") for top in state)]
+    return {key: _target(folder, key, stored[key], present.get(key)) for key in requested}
+
+
+def _read_tensors(folder: Path, stored: dict[str, Any], targets: dict[str, Tensor]) -> None:
+    """Fill `targets` in place. `stored` has the manifest's entry for each."""
+    streamed = {key: tensor for key, tensor in targets.items() if is_streamed(tensor)}
+    in_memory = {key: to_read(tensor) for key, tensor in targets.items() if key not in streamed}
+    read_pieces(in_memory, folder, stored)
+    # Weights go first: a dynamic table's bring the keys that its optimizer state needs.
+    for key in sorted(streamed, key=lambda key: streamed[key].field != "weight"):
+        load_streamed(folder, stored, key, streamed[key])
+    for tensor in targets.values():
+        if isinstance(tensor, ShardedTensor):
+            tensor.table.squared_norm = None
 
 
 def read_tensor(folder: Path, manifest: dict[str, Any], key: str) -> Tensor:
@@ -79,13 +95,16 @@ def read_tensor(folder: Path, manifest: dict[str, Any], key: str) -> Tensor:
 
 def _target(folder: Path, key: str, stored: dict[str, Any], present: Tensor | None) -> Tensor:
     """Where a stored tensor goes. An optimizer that has not stepped has no place for its state."""
-    shape, dtype = stored["shape"], dtype_of(stored)
+    shape = stored["shape"]
+    dtype = dtype_of(stored)
     if present is None:
         return torch.empty(shape, dtype=dtype)
     dynamic = isinstance(present, ShardedTensor) and present.table.dynamic is not None
     if dynamic != ("keys" in stored):
         raise ShardwrightError(f"{folder} does not fit: '{key}' is dynamic only there or only here")
-    if (list(present.shape)[dynamic:], present.dtype) != (shape[dynamic:], dtype):
+    # A dynamic table is stored as the rows in use, so their number may differ.
+    first_dim = 1 if dynamic else 0
+    if list(present.shape)[first_dim:] != shape[first_dim:] or present.dtype != dtype:
         raise ShardwrightError(
             f"{folder} does not fit: '{key}' is {shape} {dtype} there, and "
             f"{list(present.shape)} {present.dtype} here"

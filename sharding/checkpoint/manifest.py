@@ -26,9 +26,10 @@ def file_digest(path: Path) -> str:
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    rest = json.dumps({"format_version": FORMAT_VERSION, **content})[1:].encode()
+    # The digest line opens the JSON object, so the body goes without its opening brace.
+    body = json.dumps({"format_version": FORMAT_VERSION, **content})[1:].encode()
     with (folder / NAME).open("wb") as file:
-        file.write(_first_line(rest) + b"\n" + rest)
+        file.write(_digest_line(body) + b"\n" + body)
         file.flush()
         os.fsync(file.fileno())
 
@@ -42,8 +43,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise damaged(folder / NAME, "is missing") from None
     except OSError as error:
         raise ShardwrightError(f"cannot read {folder / NAME}: {error.strerror}") from None
-    first, _, rest = text.partition(b"\n")
-    if first != _first_line(rest):
+    first_line, _, body = text.partition(b"\n")
+    if first_line != _digest_line(body):
         raise damaged(folder / NAME, "does not match its digest")
     manifest: dict[str, Any] = json.loads(text)
     if manifest["format_version"] != FORMAT_VERSION:
@@ -61,5 +62,5 @@ def check_assets(folder: Path, manifest: dict[str, Any]) -> None:
             raise damaged(path, "is missing or changed")
 
 
-def _first_line(rest: bytes) -> bytes:
-    return b'{"digest": "%s",' % xxhash.xxh3_64_hexdigest(rest).encode()
+def _digest_line(body: bytes) -> bytes:
+    return b'{"digest": "%s",' % xxhash.xxh3_64_hexdigest(body).encode()

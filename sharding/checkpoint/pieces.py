@@ -33,6 +33,8 @@ Part = tuple[tuple[int, ...], Tensor | LazyChunk]  # where it starts in the whol
 
 
 class Pieces(Tensor):
+    """A tensor without storage, of the whole's shape, that lists this rank's chunks of it."""
+
     parts: list[Part]
 
     def __new__(cls, like: Tensor, parts: list[Part]) -> Self:
@@ -44,7 +46,7 @@ class Pieces(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         raise NotImplementedError(func)
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
@@ -67,35 +69,45 @@ class Pieces(Tensor):
 
 
 def to_read(tensor: Tensor) -> Pieces:
+    """The chunks of `tensor` that this rank holds, as views for the checkpointer to fill."""
     if not isinstance(tensor, ShardedTensor):
         return Pieces(tensor, [((0,) * tensor.dim(), tensor.detach())])
-    parts = tensor.pieces.items()
-    return Pieces(
-        tensor, [((at.rows[0], tensor.columns_of(at).start), part[:]) for at, part in parts]
-    )
+    parts: list[Part] = [
+        ((shard_plan.rows[0], tensor.columns_of(shard_plan).start), matrix[:])
+        for shard_plan, matrix in tensor.pieces.items()
+    ]
+    return Pieces(tensor, parts)
 
 
 def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> Pieces:
-    """What several ranks hold, one writes. Blocks of rows bound the memory of a later read."""
-    own: list[tuple[tuple[int, ...], Matrix]] = []
-    if isinstance(tensor, ShardedTensor):
-        by_row = tensor.shape[1] != tensor.table.dim
-        for place, piece in tensor.pieces.items():
-            if tensor.table.counted_here and not (by_row and place.columns[0]):
-                own.append(((place.rows[0], tensor.columns_of(place).start), piece))
-    elif first_rank:
-        own.append(((0,) * tensor.dim(), tensor.detach()))
-    blocks: list[Part] = []
-    for start, part in own:
-        if isinstance(part, Tensor) and not (part.dim() and part.numel()):
-            blocks.append((start, part.clone()))
+    """The chunks that this rank writes: CPU copies if `copy`, else fetched when they are written.
+
+    Chunks are blocks of rows, which bounds the memory of a later read.
+    """
+    chunks: list[Part] = []
+    for start, values in _values_to_write(tensor, first_rank=first_rank):
+        if isinstance(values, Tensor) and (values.dim() == 0 or values.numel() == 0):
+            chunks.append((start, values.clone()))
             continue
-        for rows in row_blocks(part.shape[0], math.prod(part.shape[1:]), BLOCK_VALUES):
-            shape = torch.Size([rows.stop - rows.start, *part.shape[1:]])
-            block = (
-                part[rows].to("cpu", copy=True)
-                if copy
-                else LazyChunk(shape, partial(part.__getitem__, rows))
-            )
-            blocks.append(((start[0] + rows.start, *start[1:]), block))
-    return Pieces(tensor, blocks)
+        for rows in row_blocks(values.shape[0], math.prod(values.shape[1:]), BLOCK_VALUES):
+            block: Tensor | LazyChunk
+            if copy:
+                block = values[rows].to("cpu", copy=True)
+            else:
+                shape = torch.Size([rows.stop - rows.start, *values.shape[1:]])
+                block = LazyChunk(shape, partial(values.__getitem__, rows))
+            chunks.append(((start[0] + rows.start, *start[1:]), block))
+    return Pieces(tensor, chunks)
+
+
+def _values_to_write(tensor: Tensor, *, first_rank: bool) -> list[tuple[tuple[int, ...], Matrix]]:
+    """Each local shard's start in the whole, and its values. Of several copies, one is written."""
+    if not isinstance(tensor, ShardedTensor):
+        return [((0,) * tensor.dim(), tensor.detach())] if first_rank else []
+    rowwise_state = tensor.shape[1] != tensor.table.dim
+    shards: list[tuple[tuple[int, ...], Matrix]] = []
+    for shard_plan, matrix in tensor.pieces.items():
+        duplicate = rowwise_state and shard_plan.columns[0] > 0  # the stripe's first shard has it
+        if tensor.table.counted_here and not duplicate:
+            shards.append(((shard_plan.rows[0], tensor.columns_of(shard_plan).start), matrix))
+    return shards

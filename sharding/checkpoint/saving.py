@@ -33,7 +33,11 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> N
 
 
 def unwrapped(value: Any) -> Any:
-    return next(walk(value))[1] if isinstance(value, nn.Module) else value
+    """A module without the wrappers of DDP and torch.compile. Any other value as it is."""
+    if not isinstance(value, nn.Module):
+        return value
+    _, module = next(walk(value))
+    return module
 
 
 def state_of(value: Any) -> Any:
@@ -41,7 +45,11 @@ def state_of(value: Any) -> Any:
 
 
 class Saving:
-    """A save under way. In the `background`, it writes a copy, and training can go on."""
+    """A save under way. In the `background`, it writes a copy, and training can go on.
+
+    It is `busy` while this rank writes its file into a hidden folder. It then waits for `finish`,
+    which adds the manifest and renames the folder, or removes the folder if a rank has failed.
+    """
 
     def __init__(
         self,
@@ -52,10 +60,12 @@ class Saving:
         *,
         background: bool = False,
     ) -> None:
-        self._path, self._comm, self._assets = path, comm, assets
+        self._path = path
+        self._comm = comm
+        self._assets = assets
         self._partial = path.with_name(f".{path.name}.partial")
         tensors: dict[str, Tensor] = {}
-        with comm.raising_on_all_ranks(), self._writing():
+        with comm.raising_on_all_ranks(), self._reporting_os_errors():
             self._outline = {
                 key: flatten_state(state_of(value), tensors, key) for key, value in state.items()
             }
@@ -67,16 +77,21 @@ class Saving:
                 shutil.rmtree(self._partial, ignore_errors=True)
                 self._partial.mkdir(parents=True)
         # A copy of a table on disk would not fit, and a dynamic one has no fixed rows to copy.
-        background &= not any(is_streamed(tensor) for tensor in tensors.values())
-        pieces, notes = dynamic_pieces(tensors, comm)
-        for key in [key for key in tensors if key not in pieces]:
-            pieces[key] = to_write(tensors[key], first_rank=comm.rank == 0, copy=background)
-        tensors[random := f"/random/{comm.rank}"] = torch.get_rng_state()
-        pieces[random] = to_write(tensors[random], first_rank=True, copy=False)
-        self._kinds = {
-            key: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")}
-            | notes.get(key, {})
-            for key, t in pieces.items()
+        if any(is_streamed(tensor) for tensor in tensors.values()):
+            background = False
+        pieces, metadata = dynamic_pieces(tensors, comm)
+        for key, tensor in tensors.items():
+            if key not in pieces:
+                pieces[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
+        random_state = torch.get_rng_state()
+        pieces[f"/random/{comm.rank}"] = to_write(random_state, first_rank=True, copy=False)
+        self._entries = {  # for the manifest, as yet without their chunks
+            key: {
+                "shape": list(tensor.shape),
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                **metadata.get(key, {}),
+            }
+            for key, tensor in pieces.items()
         }
         writer = ThreadPoolExecutor(1)
         self._written: Future[dict[str, list[Chunk]]] = writer.submit(
@@ -93,38 +108,40 @@ class Saving:
         try:
             with self._comm.raising_on_all_ranks():
                 chunks = self._written.result()
-                own = {
-                    key: kind | {"chunks": chunks.get(key, [])}
-                    for key, kind in self._kinds.items()
+                local_entries = {
+                    key: entry | {"chunks": chunks.get(key, [])}
+                    for key, entry in self._entries.items()
                     if key in chunks or self._comm.rank == 0
                 }
-            everyones = self._comm.all_gather_json(own)
-            with self._comm.raising_on_all_ranks(), self._writing():
+            entries_by_rank = self._comm.all_gather_json(local_entries)
+            with self._comm.raising_on_all_ranks(), self._reporting_os_errors():
                 if self._comm.rank == 0:
-                    self._commit(everyones)
+                    self._commit(entries_by_rank)
         except ShardwrightError:
             shutil.rmtree(self._partial, ignore_errors=True)
             raise
 
-    def _commit(self, everyones: list[dict[str, Any]]) -> None:
+    def _commit(self, entries_by_rank: list[dict[str, Any]]) -> None:
+        """On rank 0: write the assets and the manifest, and give the folder its final name."""
         tensors: dict[str, Any] = {}
-        for rank, entries in enumerate(everyones):
+        for rank, entries in enumerate(entries_by_rank):
             if not (self._partial / f"rank_{rank}.bin").exists():
                 raise ShardwrightError(f"rank {rank} does not share the folder {self._path.parent}")
             for key, entry in entries.items():
-                tensors.setdefault(key, entry | {"chunks": []})["chunks"] += entry["chunks"]
+                merged = tensors.setdefault(key, entry | {"chunks": []})
+                merged["chunks"] += entry["chunks"]
         for asset in self._assets:
             (self._partial / "assets").mkdir(exist_ok=True)
-            _flush(shutil.copyfile(asset, self._partial / "assets" / asset.name))
+            _fsync(shutil.copyfile(asset, self._partial / "assets" / asset.name))
         assets = {asset.name: file_digest(asset) for asset in self._assets}
         content = {"world_size": self._comm.size, "state": self._outline, "assets": assets}
         write_manifest(self._partial, content | {"tensors": tensors})
-        _flush(self._partial)
+        _fsync(self._partial)
         self._partial.rename(self._path)
-        _flush(self._path.parent)
+        _fsync(self._path.parent)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -133,7 +150,7 @@ class Saving:
             ) from None
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
