@@ -10,30 +10,42 @@ from shardwright.sharding.tables.buffers import BufferView, Request, allocate
 from shardwright.sharding.tables.table import Shard, Table
 
 
-class _Wanted(NamedTuple):
+class _MatrixKey(NamedTuple):
+    """One matrix of one shard: its weights, or one of its optimizer states."""
+
     table: Table
-    place: ShardPlan
+    shard_plan: ShardPlan
     name: str
 
 
 def allocate_shards(tables: Sequence[Table], comm: Communicator, disk: Path) -> None:
     """Give each table this rank's shards. State is initialised; weights are not."""
-    requests: dict[_Wanted, Request] = {}
+    requests = _requests(tables, comm.rank)
+    views = allocate(list(requests.values()), comm.device)
+    views_by_shard: dict[tuple[Table, ShardPlan], dict[str, BufferView]] = {}
+    for (table, shard_plan, name), view in zip(requests, views, strict=True):
+        views_by_shard.setdefault((table, shard_plan), {})[name] = view
+        if name != "weight" or table.remapped:
+            # Written out even when zero, so that the memory is ours now and not hours later.
+            view.matrix.fill_(table.first_state(name))
+    for (table, shard_plan), shard_views in views_by_shard.items():
+        table.shards[shard_plan] = Shard(table, shard_plan, shard_views)
+        if table.cache_rows is not None:
+            table.shards[shard_plan].spill(disk)
+
+
+def _requests(tables: Sequence[Table], rank: int) -> dict[_MatrixKey, Request]:
+    """The matrices that `rank` holds in memory."""
+    requests: dict[_MatrixKey, Request] = {}
     for table in tables:
         layout = {"weight": (table.dtype, False), **table.state_layout()}
-        for place in (p for stripe in table.stripes for p in stripe if p.rank == comm.rank):
-            for name, (dtype, by_row) in layout.items():
-                width = 1 if by_row else place.width
-                requests[_Wanted(table, place, name)] = Request(
-                    name, dtype, table.rows_in_memory(place), width
+        local_plans = [plan for stripe in table.stripes for plan in stripe if plan.rank == rank]
+        for shard_plan in local_plans:
+            for name, (dtype, rowwise) in layout.items():
+                requests[_MatrixKey(table, shard_plan, name)] = Request(
+                    pool=name,
+                    dtype=dtype,
+                    height=table.rows_in_memory(shard_plan),
+                    width=1 if rowwise else shard_plan.width,
                 )
-    slots: dict[tuple[Table, ShardPlan], dict[str, BufferView]] = {}
-    for wanted, slot in zip(requests, allocate(list(requests.values()), comm.device), strict=True):
-        slots.setdefault((wanted.table, wanted.place), {})[wanted.name] = slot
-        if wanted.name != "weight" or wanted.table.remapped:
-            # Written out even when zero, so that the memory is ours now and not hours later.
-            slot.matrix.fill_(wanted.table.first_state(wanted.name))
-    for (table, place), own in slots.items():
-        table.shards[place] = Shard(table, place, own)
-        if table.cache_rows is not None:
-            table.shards[place].spill(disk)
+    return requests

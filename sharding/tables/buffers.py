@@ -33,23 +33,24 @@ class BufferView(NamedTuple):
 
 
 def allocate(requests: Sequence[Request], device: torch.device) -> list[BufferView]:
-    """An uninitialised slot for each request."""
+    """An uninitialised matrix [height, width] for each request."""
     ends: Counter[tuple[str, torch.dtype]] = Counter()
     starts = []
     for request in requests:
         starts.append(ends[request.pool, request.dtype])
         ends[request.pool, request.dtype] += request.height * request.width
     buffers: dict[Hashable, Tensor] = {
-        key: _buffer(size, key[1], device) for key, size in ends.items()
+        (pool, dtype): _flat_buffer(size, dtype, device) for (pool, dtype), size in ends.items()
     }
-    slots = []
+    views = []
     for (pool, dtype, height, width), start in zip(requests, starts, strict=True):
         buffer = buffers[pool, dtype]
-        slots.append(BufferView(buffer[start : start + height * width].view(height, width), buffer))
-    return slots
+        matrix = buffer[start : start + height * width].view(height, width)
+        views.append(BufferView(matrix, buffer))
+    return views
 
 
-def _buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _flat_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     nbytes = size * dtype.itemsize
     if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=dtype, device=device)

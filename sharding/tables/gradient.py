@@ -13,8 +13,8 @@ from shardwright.planner.specs.job import MAX_ROWS
 class RowGradient(NamedTuple):
     """Distinct rows in ascending order, and the summed gradient of each."""
 
-    rows: Tensor
-    values: Tensor
+    rows: Tensor  # [rows]
+    values: Tensor  # [rows, width]
 
 
 class Deferred(Protocol):
@@ -27,6 +27,9 @@ def coalesce(
     ids: Tensor, vectors: Tensor, sources: Tensor | None = None, weights: Tensor | None = None
 ) -> RowGradient:
     """Sum, for each distinct id, `weights[i] * vectors[sources[i]]` over its positions i.
+
+    `ids`, `sources` and `weights` are [n], and `vectors` is [any, width]. By default, position i
+    takes `vectors[i]` with a weight of 1.
 
     Terms are added in the order of their positions, and no vector is copied for each id.
     """
@@ -45,6 +48,7 @@ def coalesce(
 
 
 def _stable_sort(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """`ids` [n] in ascending order, and the position that each came from."""
     shift = len(ids).bit_length()
     if ids.device.type != "cpu" or MAX_ROWS << shift > 2**63:
         return torch.sort(ids, stable=True)
@@ -64,7 +68,9 @@ class ShardGradient:
     """
 
     def __init__(self, like: Tensor, dtype: torch.dtype, *, dense: bool) -> None:
-        self._shape, self._device, self._dtype = like.shape, like.device, dtype
+        self._shape = like.shape
+        self._device = like.device
+        self._dtype = dtype
         self._prefers_dense = dense
         self.clear()
 
@@ -79,14 +85,14 @@ class ShardGradient:
         return None if self._parts or self._dense else self._deferred
 
     def defer(self, gradient: Deferred) -> None:
-        self._settle()
+        self._sum_deferred()
         self._deferred = gradient
 
     def add_rows(self, gradient: RowGradient) -> None:
-        self._settle()
+        self._sum_deferred()
         if self._dense or (self._prefers_dense and self._parts):
             sums, touched = self.as_dense()
-            sums.index_add_(0, *gradient)
+            sums.index_add_(0, gradient.rows, gradient.values)
             touched.index_fill_(0, gradient.rows, True)
             return
         self._parts.append(gradient)
@@ -96,33 +102,36 @@ class ShardGradient:
             self._merge()
 
     def as_dense(self) -> tuple[Tensor, Tensor]:
-        """The sums for all rows, and a mask of those touched. Both may be changed in place."""
-        self._settle()
+        """The sums [rows, width], and a mask [rows] of those touched. Callers may change both."""
+        self._sum_deferred()
         if self._dense is None:
             sums = torch.zeros(self._shape, dtype=self._dtype, device=self._device)
             touched = torch.zeros(self._shape[0], dtype=torch.bool, device=self._device)
             for part in self._parts:
-                sums.index_add_(0, *part)
+                sums.index_add_(0, part.rows, part.values)
                 touched.index_fill_(0, part.rows, True)
-            self._parts, self._dense = [], (sums, touched)
+            self._parts = []
+            self._dense = (sums, touched)
         return self._dense
 
     def as_rows(self) -> RowGradient:
         """The sums for the rows touched. The values may be changed in place."""
-        self._settle()
+        self._sum_deferred()
         if self._dense is not None:
             sums, touched = self._dense
             rows = touched.nonzero().view(-1)
             values = sums if len(rows) == len(sums) else sums.index_select(0, rows)
-            self._parts, self._dense = [RowGradient(rows, values)], None
+            self._parts = [RowGradient(rows, values)]
+            self._dense = None
         if not self._parts:
             rows = torch.empty(0, dtype=torch.int64, device=self._device)
             return RowGradient(rows, rows.new_empty((0, self._shape[1]), dtype=self._dtype))
         self._merge()
         return self._parts[0]
 
-    def _settle(self) -> None:
-        deferred, self._deferred = self._deferred, None
+    def _sum_deferred(self) -> None:
+        deferred = self._deferred
+        self._deferred = None
         if deferred is not None:
             self.add_rows(deferred.coalesce())
 

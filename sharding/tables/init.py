@@ -32,7 +32,7 @@ def draw_seed() -> int:
 def draw_rows(
     distribution: Distribution, seed: int, rows: Range, dim: int
 ) -> Iterator[tuple[int, Tensor]]:
-    """The given rows of a table, as (first row, whole rows in fp32), a block at a time."""
+    """Yield a table's `rows` a block at a time, as (first row, fp32 values [height, dim])."""
     height = max(1, _BLOCK_VALUES // dim)
     for top in range(rows[0] // height * height, rows[1], height):
         count = min(height, rows[1] - top)
@@ -41,16 +41,15 @@ def draw_rows(
         yield start, block.view(count, dim)[start - top :]
 
 
-def _draw(distribution: Distribution, bits: np.random.SFC64, count: int) -> Tensor:
-    if distribution.shape == "uniform" and extension.load(
-        extension.TABLES
-    ):  # the same, but quicker
+def _draw(distribution: Distribution, bit_generator: np.random.SFC64, count: int) -> Tensor:
+    """[count] values in fp32. The C kernel gives the same ones as NumPy, but is quicker."""
+    if distribution.shape == "uniform" and extension.load(extension.TABLES):
         values = torch.empty(count + 1, dtype=torch.float32, device="cpu")
-        state = array("Q", bits.state["state"]["state"].tobytes())
-        moves = array("d", (distribution.scale, distribution.shift))
-        extension.call(extension.TABLES, "draw_uniform", state, values, count, moves)
+        state = array("Q", bit_generator.state["state"]["state"].tobytes())
+        scale_and_shift = array("d", (distribution.scale, distribution.shift))
+        extension.call(extension.TABLES, "draw_uniform", state, values, count, scale_and_shift)
         return values[:count]
-    stream = np.random.Generator(bits)
+    stream = np.random.Generator(bit_generator)
     draw = stream.standard_normal if distribution.shape == "normal" else stream.random
     block = draw(count, dtype=np.float32)
     block *= distribution.scale
@@ -61,11 +60,13 @@ def _draw(distribution: Distribution, bits: np.random.SFC64, count: int) -> Tens
 def draw_for_keys(
     distribution: Distribution, seed: int, keys: NDArray[np.int64], dim: int
 ) -> Tensor:
-    """A row in fp32 for each key, from a uniform distribution. 64 random bits make two values."""
+    """A uniform row in fp32 for each of `keys` [n]: [n, dim]. 64 random bits make two values."""
     assert distribution.shape == "uniform"
     starts = splitmix_(splitmix(keys) + np.uint64(seed))
-    bits = splitmix_(starts[:, None] + np.arange(1, (dim + 3) // 2, dtype=np.uint64) * GOLDEN)
-    values = (bits.view(np.uint32)[:, :dim] >> np.uint32(8)).view(np.int32).astype(np.float32)
+    counters = np.arange(1, (dim + 1) // 2 + 1, dtype=np.uint64)
+    bits = splitmix_(starts[:, None] + counters * GOLDEN)
+    upper_24_bits = bits.view(np.uint32)[:, :dim] >> np.uint32(8)
+    values = upper_24_bits.view(np.int32).astype(np.float32)
     values *= distribution.scale / 2**24
     values += distribution.shift
     return torch.from_numpy(values)

@@ -10,7 +10,7 @@ from shardwright.sharding.tables.table import Table
 
 
 def gather_keyed(table: Table, field: str, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """On the CPU of every rank. Collective."""
+    """The keys [n] and their rows of `field` [n, width], on the CPU of every rank. Collective."""
     device = table.comm.device
     keys = [torch.empty(0, dtype=torch.int64, device=device)]
     values = [torch.empty(0, width, dtype=dtype, device=device)]
@@ -19,15 +19,14 @@ def gather_keyed(table: Table, field: str, width: int, dtype: torch.dtype) -> tu
         used = shard.key_index.rows.used()
         keys.append(torch.from_numpy(shard.key_index.rows.keys[used]).to(device))
         values.append(shard.matrix(field)[torch.from_numpy(used)])
-    all_keys, rows = (
-        torch.cat(table.comm.all_gather(torch.cat(own))).cpu() for own in (keys, values)
-    )
+    all_keys = torch.cat(table.comm.all_gather(torch.cat(keys))).cpu()
+    rows = torch.cat(table.comm.all_gather(torch.cat(values))).cpu()
     ordered, order = all_keys.sort()
     return ordered, rows.view(-1, width)[order]
 
 
 def assign_keyed(table: Table, keys: Tensor, weights: Tensor) -> None:
-    """Replace all that the table holds. Optimizer state starts afresh."""
+    """Replace the table's rows by `keys` [n] and `weights` [n, dim]. Optimizer state is reset."""
     assert table.dynamic is not None
     shaped = keys.dim() == 1 and weights.shape == (len(keys), table.dim)
     if not shaped or keys.dtype != torch.int64 or len(keys.unique()) < len(keys):
@@ -36,12 +35,18 @@ def assign_keyed(table: Table, keys: Tensor, weights: Tensor) -> None:
         )
     if len(keys) > table.rows:
         raise table_full(table.name)
-    listed, table.squared_norm = keys.cpu().numpy(), None
-    places = places_of(listed, table.rows)
-    for place, shard in table.shards.items():
+    key_array = keys.cpu().numpy()
+    table.squared_norm = None
+    hashed_rows = places_of(key_array, table.rows)
+    for shard_plan, shard in table.shards.items():
         assert shard.key_index is not None
-        own = np.flatnonzero((place.rows[0] <= places) & (places < place.rows[1]))
+        start, stop = shard_plan.rows
+        positions = np.flatnonzero((start <= hashed_rows) & (hashed_rows < stop))
+        local_keys = key_array[positions]
+        ages = np.ones_like(positions)
+        sightings = np.zeros_like(positions)
         shard.key_index.restore([], table.clock, waiting=True)
-        shard.restore_keys([np.stack([listed[own], np.ones_like(own), np.zeros_like(own)], 1)])
-        rows = shard.key_index.rows.find(listed[own])
-        shard.assign("weight", torch.from_numpy(rows[rows >= 0]), weights[own[rows >= 0]])
+        shard.restore_keys([np.stack([local_keys, ages, sightings], 1)])
+        rows = shard.key_index.rows.find(local_keys)
+        has_row = rows >= 0
+        shard.assign("weight", torch.from_numpy(rows[has_row]), weights[positions[has_row]])

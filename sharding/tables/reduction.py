@@ -15,52 +15,67 @@ def reduce_replicated(tables: Sequence[Table]) -> None:
 
     Small tables share one all-reduce. Large ones send the rows touched.
     """
-    waiting = [
-        t for t in tables if t.replicated and t.has_gradient and not t.reduced and t.comm.size > 1
+    unreduced = [
+        table
+        for table in tables
+        if table.replicated and table.has_gradient and not table.reduced and table.comm.size > 1
     ]
-    dense = [part for t in waiting if t.small for part in _own_gradient(t).as_dense()]
+    dense: list[Tensor] = []  # of each small table: its sums, and its mask of the rows touched
+    for table in unreduced:
+        if table.small:
+            dense.extend(_local_gradient(table).as_dense())
     if dense:
-        flat = waiting[0].comm.all_reduce_(torch.cat([part.view(-1) for part in dense]))
-        summed = flat.split_with_sizes([part.numel() for part in dense])
-        for part, total in zip(dense, summed, strict=True):
-            part.copy_(total.view_as(part))
-    for table in waiting:
+        flat = unreduced[0].comm.all_reduce_(torch.cat([tensor.view(-1) for tensor in dense]))
+        totals = flat.split_with_sizes([tensor.numel() for tensor in dense])
+        for tensor, total in zip(dense, totals, strict=True):
+            tensor.copy_(total.view_as(tensor))
+    for table in unreduced:
         table.reduced = True
-        if table.dense_gradient and not table.small:
-            table.comm.all_reduce_(_own_gradient(table).as_dense()[0])
-        elif not table.small:
-            gradient = _own_gradient(table)
-            rows, values = map(table.comm.all_gather, gradient.as_rows())
-            gradient.clear()
-            for their_rows, their_values in zip(rows, values, strict=True):
-                gradient.add_rows(RowGradient(their_rows, their_values.view(-1, table.dim)))
+        if table.small:
+            continue
+        gradient = _local_gradient(table)
+        if table.dense_gradient:
+            sums, _ = gradient.as_dense()
+            table.comm.all_reduce_(sums)
+        else:
+            _sum_touched_rows(table, gradient)
 
 
-def _own_gradient(table: Table) -> ShardGradient:
+def _sum_touched_rows(table: Table, gradient: ShardGradient) -> None:
+    """Replace `gradient` by the sum of all ranks' gradients, in the order of ranks. Collective."""
+    rows_by_rank, values_by_rank = map(table.comm.all_gather, gradient.as_rows())
+    gradient.clear()
+    for rows, values in zip(rows_by_rank, values_by_rank, strict=True):
+        gradient.add_rows(RowGradient(rows, values.view(-1, table.dim)))
+
+
+def _local_gradient(table: Table) -> ShardGradient:
     (shard,) = table.shards.values()
     return shard.gradient
 
 
 def gradient_norms(tables: Sequence[Table], order: float) -> Tensor:
-    """The norm of each table's whole gradient, in fp64, the same on all ranks. Collective."""
+    """Each table's gradient norm: [tables] in fp64, the same on all ranks. Collective."""
     reduce_replicated(tables)
     comm = tables[0].comm
-    parts = torch.zeros(len(tables), dtype=torch.float64, device=comm.device)
+    local_totals = torch.zeros(len(tables), dtype=torch.float64, device=comm.device)
     for index, table in enumerate(tables):
-        for shard in table.shards.values() if table.counted_here else ():
+        if not table.counted_here:
+            continue
+        for shard in table.shards.values():
             values = shard.gradient.as_rows().values
             if not values.numel():
                 continue
             # By row first: one long fp32 sum would lose digits, and depend on the sharding.
-            by_row = torch.linalg.vector_norm(values, order, dim=1).double()
+            row_norms = torch.linalg.vector_norm(values, order, dim=1).double()
             if order == math.inf:
-                largest = by_row.max().nan_to_num(math.inf, math.inf)
-                parts[index] = torch.maximum(parts[index], largest)
+                largest = row_norms.max().nan_to_num(math.inf, math.inf)
+                local_totals[index] = torch.maximum(local_totals[index], largest)
             else:
-                parts[index] += by_row.pow(order).sum()
-    return (
-        comm.all_reduce_max_(parts) if order == math.inf else comm.all_reduce_(parts).pow(1 / order)
-    )
+                local_totals[index] += row_norms.pow(order).sum()
+    if order == math.inf:
+        return comm.all_reduce_max_(local_totals)
+    return comm.all_reduce_(local_totals).pow(1 / order)
 
 
 def scale_gradient(table: Table, factor: Tensor | float) -> None:

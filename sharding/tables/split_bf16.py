@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def split(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The upper 16 bits as bf16, and the lower 16 as int16."""
+    """The upper 16 bits as bf16, and the lower 16 as int16, both in the shape of `values`."""
     bits = values.contiguous().view(torch.int32)
     return (bits >> 16).to(torch.int16).view(torch.bfloat16), bits.to(torch.int16)
 

@@ -33,13 +33,15 @@ _MOST_INDEXED_ROWS = 2**31 - 1
 class Shard:
     """One rectangle of a table, with its optimizer state and its gradient.
 
-    `slots` is its memory, on which kernels, gradients, `read` and `write` work. With a `cache` that
-    holds only some rows, and `matrix` has all. With a `directory`, rows belong to keys.
+    `views` is its memory, on which kernels, gradients, `read` and `write` work. With a `cache`, the
+    memory holds only some rows, and `matrix` has all. With a `key_index`, rows belong to keys.
     """
 
-    def __init__(self, table: "Table", place: ShardPlan, slots: dict[str, BufferView]) -> None:
-        self.table, self.place, self.views = table, place, slots
-        self.weight = slots["weight"].matrix
+    def __init__(self, table: "Table", place: ShardPlan, views: dict[str, BufferView]) -> None:
+        self.table = table
+        self.place = place
+        self.views = views
+        self.weight = views["weight"].matrix
         self.gradient = ShardGradient(self.weight, table.exact_dtype, dense=table.small)
         self.height = table.stored_rows(place)
         self.cache: Cache | None = None
@@ -49,49 +51,51 @@ class Shard:
         self.norm_change = 0.0  # of the squared weights, by keys that came and went
 
     def spill(self, folder: Path) -> None:
-        matrices = {name: slot.matrix for name, slot in self.views.items()}
+        """Keep all rows in a file in `folder`, with the shard's memory as their cache."""
+        matrices = {name: view.matrix for name, view in self.views.items()}
         file = RowFile(folder, self.table.name, self.height, record_bytes(matrices)[-1])
         self.cache = Cache(self.table.name, matrices, file)
         for name in self.table.state_layout():
-            if start := self.table.first_state(name):  # the file starts as zeros
+            initial_value = self.table.first_state(name)
+            if initial_value:  # the file starts as zeros
                 for rows in row_blocks(self.height, self.place.width):
-                    self.matrix(name)[rows] = torch.tensor(start)
+                    self.matrix(name)[rows] = torch.tensor(initial_value)
 
     def matrix(self, name: str) -> Matrix:
-        return (
-            CachedMatrix(self.cache, name, self.height) if self.cache else self.views[name].matrix
-        )
+        """All rows of "weight" or of a state, [height, width], whether in memory or on disk."""
+        if self.cache:
+            return CachedMatrix(self.cache, name, self.height)
+        return self.views[name].matrix
 
     def assign(self, name: str, rows: Index, values: Tensor) -> None:
         """As `write`, for any rows of `matrix`."""
-        for part, own in self._parts(name, values.to(self.table.comm.device)):
-            matrix = self.matrix(part)
-            matrix[rows] = own.to(matrix.dtype)
+        for field, stored in self._stored_values(name, values.to(self.table.comm.device)):
+            matrix = self.matrix(field)
+            matrix[rows] = stored.to(matrix.dtype)
 
     def squared_norm(self, rows: Tensor | None = None) -> float:
-        """Of the weights of these rows of `matrix`, or of all that are in use."""
+        """The sum of the squared weights of these rows of `matrix`, or of all that are in use."""
         if rows is None and self.key_index:
             rows = torch.from_numpy(self.key_index.rows.used())
         total = 0.0
-        for block in row_blocks(
-            self.height if rows is None else len(rows), self.place.width, 2**18
-        ):
-            own = block if rows is None else rows[block]
-            values = self.matrix("weight")[own]
+        count = self.height if rows is None else len(rows)
+        for block in row_blocks(count, self.place.width, values=2**18):
+            block_rows = block if rows is None else rows[block]
+            values = self.matrix("weight")[block_rows]
             if LOWER_HALF in self.views:
-                values = split_bf16.join(values, self.matrix(LOWER_HALF)[own])
+                values = split_bf16.join(values, self.matrix(LOWER_HALF)[block_rows])
             total += float(values.square().sum(1).sum(dtype=torch.float64))
         return total
 
     def reset(self, rows: Tensor, weights: Tensor) -> None:
-        """Give rows in memory these weights, and the optimizer state of a new row."""
+        """Give `rows` [n] in memory `weights` [n, width], and the optimizer state of a new row."""
         rows = rows.to(self.weight.device)
         for name in self.table.state_layout():
             self.views[name].matrix.index_fill_(0, rows, self.table.first_state(name))
         self.weight.index_copy_(0, rows, weights.to(self.weight))
 
     def restore_keys(self, entries: Iterable[Integers]) -> None:
-        """See `Directory.restore`. The keys' rows get the optimizer state of new ones."""
+        """See `KeyIndex.restore`. The keys' rows get the optimizer state of new ones."""
         assert self.key_index is not None
         self.key_index.restore(entries, self.table.clock)
         used = torch.from_numpy(self.key_index.rows.used())
@@ -107,15 +111,18 @@ class Shard:
         return values
 
     def write(self, name: str, rows: Index, values: Tensor) -> None:
-        for part, own in self._parts(name, values):
+        """Set `rows` in memory, of a state or of "weight", to `values` [rows, width]."""
+        for field, stored in self._stored_values(name, values):
             if isinstance(rows, slice):
-                self.views[part].matrix[rows] = own
+                self.views[field].matrix[rows] = stored
             else:
-                self.views[part].matrix.index_copy_(0, rows, own)
+                self.views[field].matrix.index_copy_(0, rows, stored)
 
-    def _parts(self, name: str, values: Tensor) -> Iterable[tuple[str, Tensor]]:
+    def _stored_values(self, name: str, values: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """What goes into which matrix. Full-precision weights of a bf16 table go into two."""
         if name == "weight" and LOWER_HALF in self.views and values.dtype != self.weight.dtype:
-            return zip((name, LOWER_HALF), split_bf16.split(values.float()), strict=True)
+            upper, lower = split_bf16.split(values.float())
+            return [(name, upper), (LOWER_HALF, lower)]
         return [(name, values)]
 
 
@@ -124,7 +131,11 @@ def _take(matrix: Tensor, rows: Index) -> Tensor:
 
 
 class Table:
-    """Everything but `shards` is the same on all ranks, so it may decide on collectives."""
+    """Everything but `shards` is the same on all ranks, so it may decide on collectives.
+
+    Its gradient is absent until `expect_gradient`, and again after `clear_gradient`. In between,
+    that of a replicated table is this rank's alone, or has been `reduced` over all ranks.
+    """
 
     def __init__(
         self,
@@ -134,23 +145,24 @@ class Table:
         comm: Communicator,
         dynamic: Dynamic | None = None,
     ) -> None:
-        self.name, self.rows, self.dim = plan.name, plan.rows, plan.dim
+        self.name = plan.name
+        self.rows = plan.rows
+        self.dim = plan.dim
         self.dtype = dtype
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # of sums and state
         self.optimizer = optimizer  # None: frozen
         self.comm = comm
         self.replicated = plan.sharding == "replicated"
         # A replicated table is, to each rank, one stripe of one shard: its own copy.
-        own_copy = ShardPlan(comm.rank, (0, plan.rows), (0, plan.dim))
-        self.stripes = [[own_copy]] if self.replicated else plan.stripes()
+        local_copy = ShardPlan(comm.rank, (0, plan.rows), (0, plan.dim))
+        self.stripes = [[local_copy]] if self.replicated else plan.stripes()
         self.small = optimizer is not None and plan.rows <= optimizer.dense_rows
         self.shards: dict[ShardPlan, Shard] = {}
-        self.dynamic, self.cache_rows = dynamic, plan.cache_rows
+        self.dynamic = dynamic
+        self.cache_rows = plan.cache_rows
         self.remapped = dynamic is not None or plan.cache_rows is not None
-        self.initial = (
-            Distribution("uniform", 0, 0),
-            0,
-        )  # of a dynamic table's new rows, and the seed
+        # The distribution of a dynamic table's new rows, and their seed.
+        self.initial = (Distribution("uniform", shift=0, scale=0), 0)
 
         self.group: dict[str, Any] = optimizer.hyperparameters() if optimizer else {}
         self.steps = 0
@@ -172,13 +184,14 @@ class Table:
         """Each state's dtype, and whether it has one value for a whole row."""
         if self.optimizer is None:
             return {}
-        by_row = self.optimizer.name == "rowwise_adagrad"
-        layout = dict.fromkeys(self.optimizer.state_names(), (self.exact_dtype, by_row))
+        rowwise = self.optimizer.name == "rowwise_adagrad"
+        layout = dict.fromkeys(self.optimizer.state_names(), (self.exact_dtype, rowwise))
         if self.dtype == torch.bfloat16:
             layout[LOWER_HALF] = (torch.int16, False)
         return layout
 
     def first_state(self, name: str) -> float:
+        """The value that the optimizer state `name` starts from."""
         return float(self.group["initial_accumulator_value"]) if name == "sum" else 0
 
     def stored_rows(self, place: ShardPlan) -> int:
@@ -187,12 +200,11 @@ class Table:
 
     def rows_in_memory(self, place: ShardPlan) -> int:
         rows = self.stored_rows(place)
-        held = (
-            rows
-            if self.cache_rows is None
-            else cached_rows(self.cache_rows, self.rows, place.height)
-        )
-        if self.remapped and (rows if self.dynamic else held) > _MOST_INDEXED_ROWS:
+        held = rows
+        if self.cache_rows is not None:
+            held = cached_rows(self.cache_rows, self.rows, place.height)
+        indexed = rows if self.dynamic else held
+        if self.remapped and indexed > _MOST_INDEXED_ROWS:
             raise ShardwrightError(
                 f"table '{self.name}' may index {_MOST_INDEXED_ROWS:,} rows in a shard: split it"
             )
@@ -222,25 +234,28 @@ class Table:
         if self.reduced:  # the next reduction would count what is there once for each rank
             for shard in self.shards.values():
                 shard.gradient.as_rows().values.div_(self.comm.size)
-        self.has_gradient, self.reduced = True, False
+        self.has_gradient = True
+        self.reduced = False
         self.dense_gradient |= dense
 
     def clear_gradient(self) -> None:
-        self.clock += self.gradient_since == self.clock
+        if self.gradient_since == self.clock:  # no step has moved the clock since the lookup
+            self.clock += 1
         self.gradient_since = None
         self.has_gradient = self.reduced = self.dense_gradient = False
         for shard in self.shards.values():
             shard.gradient.clear()
 
     def assign(self, top: int, rows: Tensor) -> None:
-        """Take our part of whole `rows`, the first of which is row `top` of the table."""
+        """Copy into the local shards their share of `rows` [n, dim], which start at row `top`."""
         self.squared_norm = None
         for place, shard in self.shards.items():
-            start, stop = max(top, place.rows[0]), min(top + len(rows), place.rows[1])
+            start = max(top, place.rows[0])
+            stop = min(top + len(rows), place.rows[1])
             if start < stop:
-                part = rows[start - top : stop - top, slice(*place.columns)]
+                overlap = rows[start - top : stop - top, slice(*place.columns)]
                 local = slice(start - place.rows[0], stop - place.rows[0])
-                shard.assign("weight", local, part)
+                shard.assign("weight", local, overlap)
 
     def init_weights(self, distribution: Distribution, seed: int) -> None:
         self.squared_norm = None
