@@ -20,7 +20,7 @@ from shardwright.sharding.comm.shared_memory import spans
 
 _SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
 
-_mailboxes: WeakKeyDictionary[object, shared_memory.SharedMemoryTransport | None] = (
+_transports: WeakKeyDictionary[object, shared_memory.SharedMemoryTransport | None] = (
     WeakKeyDictionary()
 )
 
@@ -29,7 +29,8 @@ class Awaitable:
     """A message that may still be on its way."""
 
     def __init__(self, buffer: Tensor, finish: Callable[[], object] | None = None) -> None:
-        self._buffer, self._finish = buffer, finish
+        self._buffer = buffer
+        self._finish = finish
 
     def wait(self) -> Tensor:
         if self._finish is not None:
@@ -53,12 +54,12 @@ class Communicator:
         self.shared_memory: shared_memory.SharedMemoryTransport | None = None
         if self.size > 1 and device.type == "cpu":
             group = dist.group.WORLD
-            if group not in _mailboxes:
+            if group not in _transports:
                 timeout = torch_private.collective_timeout(group)
-                _mailboxes[group] = shared_memory.connect(
+                _transports[group] = shared_memory.connect(
                     self.rank, self.size, timeout, self.all_gather_json
                 )
-            self.shared_memory = _mailboxes[group]
+            self.shared_memory = _transports[group]
 
     def all_to_all_async(
         self, message: Tensor, send: Sequence[int], receive: Sequence[int]
@@ -71,9 +72,8 @@ class Communicator:
             message = message.contiguous()
             assert message.numel() == sum(send) and send[self.rank] == receive[self.rank]
             outgoing = spans(message.data_ptr(), send, message.itemsize)
-            self.shared_memory.start(
-                outgoing, spans(buffer.data_ptr(), receive, buffer.itemsize), message, buffer
-            )
+            incoming = spans(buffer.data_ptr(), receive, buffer.itemsize)
+            self.shared_memory.start(outgoing, incoming, message, buffer)
             return Awaitable(buffer, self.shared_memory.finish)
         work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
         return Awaitable(buffer, work.wait)
@@ -87,11 +87,16 @@ class Communicator:
             return [list(rows[0])]
         sizes = [len(rows[0])] * self.size
         if self.shared_memory:
-            arrays = [array("q", chain.from_iterable(rows)) for _ in range(2)]
-            outgoing, incoming = (spans(each.buffer_info()[0], sizes, 8) for each in arrays)
-            self.shared_memory.start(outgoing, incoming, arrays)
+            sent = array("q", chain.from_iterable(rows))
+            received = sent[:]  # of the same length, to be overwritten
+            outgoing = spans(sent.buffer_info()[0], sizes, sent.itemsize)
+            incoming = spans(received.buffer_info()[0], sizes, received.itemsize)
+            self.shared_memory.start(outgoing, incoming, sent, received)
             self.shared_memory.finish()
-            return [arrays[1][r * n : (r + 1) * n].tolist() for r, n in enumerate(sizes)]
+            width = len(rows[0])
+            return [
+                received[rank * width : (rank + 1) * width].tolist() for rank in range(self.size)
+            ]
         message = torch.tensor(rows, dtype=torch.int64, device=self.device)
         return self.all_to_all(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
 
@@ -115,16 +120,18 @@ class Communicator:
                 dist.all_reduce(tensor)
             return tensor
         assert tensor.is_contiguous()
-        flat, small = tensor.view(-1), tensor.numel() < _SMALL_VALUES
-        parts = [flat] * self.size if small else flat.tensor_split(self.size)
-        own = parts[self.rank]
-        terms = own.new_empty(self.size, own.numel()).unbind()
-        _swap(self.shared_memory, parts, terms)
-        torch.add(terms[0], terms[1], out=own)
+        flat = tensor.view(-1)
+        small = tensor.numel() < _SMALL_VALUES
+        # Every rank sums all of a small tensor. A large one is reduce-scattered, then gathered.
+        chunks = [flat] * self.size if small else flat.tensor_split(self.size)
+        local_chunk = chunks[self.rank]
+        terms = local_chunk.new_empty(self.size, local_chunk.numel()).unbind()
+        _all_to_all_into(self.shared_memory, chunks, terms)
+        torch.add(terms[0], terms[1], out=local_chunk)
         for term in terms[2:]:
-            own += term
+            local_chunk += term
         if not small:
-            _swap(self.shared_memory, [own] * self.size, parts)
+            _all_to_all_into(self.shared_memory, [local_chunk] * self.size, chunks)
         return tensor
 
     def all_reduce_float(self, number: float) -> float:
@@ -132,8 +139,9 @@ class Communicator:
         if self.shared_memory is None:
             return float(self.all_reduce_(torch.tensor([number], device=self.device)))
         (bits,) = struct.unpack("q", struct.pack("d", number))
-        everyones = self.all_to_all_ints([[bits]] * self.size)
-        return float(sum(struct.unpack("d", struct.pack("q", *own))[0] for own in everyones))
+        bits_by_rank = self.all_to_all_ints([[bits]] * self.size)
+        terms = [struct.unpack("d", struct.pack("q", row[0]))[0] for row in bits_by_rank]
+        return float(sum(terms))
 
     def all_reduce_max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -159,14 +167,16 @@ class Communicator:
                 raise error_from_json(reported)
 
 
-def _swap(
-    shared_memory: shared_memory.SharedMemoryTransport,
+def _all_to_all_into(
+    transport: shared_memory.SharedMemoryTransport,
     outgoing: Sequence[Tensor],
     incoming: Sequence[Tensor],
 ) -> None:
-    sent, received = ([(t.data_ptr(), t.nbytes) for t in own] for own in (outgoing, incoming))
-    shared_memory.start(sent, received, outgoing, incoming)
-    shared_memory.finish()
+    """Send `outgoing[r]` to rank r, and fill `incoming[r]` from it. All are contiguous."""
+    sent = [(tensor.data_ptr(), tensor.nbytes) for tensor in outgoing]
+    received = [(tensor.data_ptr(), tensor.nbytes) for tensor in incoming]
+    transport.start(sent, received, outgoing, incoming)
+    transport.finish()
 
 
 def default_device() -> torch.device:
