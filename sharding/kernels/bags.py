@@ -42,23 +42,24 @@ class Bags:
     lanes: Lanes
     count: int
     lengths: Tensor  # [lanes, count]
-    ids: Tensor  # lane after lane
-    weights: Tensor | None  # one for each id
-    starts: list[int]  # of each lane's ids, and their end
-    rows: list[Tensor] | None = None  # each lane's, if they had to be kept for backward
+    ids: Tensor  # [ids], lane after lane
+    weights: Tensor | None  # [ids]
+    starts: list[int]  # where each lane's ids start, and where the last lane's end
+    rows: list[Tensor] | None = None  # [lane's ids, width] for each lane, if kept for backward
 
     @cached_property
     def offsets(self) -> Tensor:
-        """Where each bag starts in `ids`, and the end of the last."""
+        """[lanes * count + 1]: where each bag starts in `ids`, and the end of the last."""
         offsets = self.ids.new_zeros(self.lengths.numel() + 1)
         torch.cumsum(self.lengths.view(-1), 0, out=offsets[1:])
         return offsets
 
     def span(self, lanes: range) -> slice:
+        """Where the ids of these lanes lie in `ids`."""
         return slice(self.starts[lanes.start], self.starts[lanes.stop])
 
     def bag_of_ids(self, lanes: range) -> Tensor:
-        """For each id of these lanes, the index of its bag among theirs."""
+        """[ids of these lanes]: the index of each id's bag among the bags of these lanes."""
         span = self.span(lanes)
         lengths = self.lengths[lanes.start : lanes.stop].view(-1)
         return torch.repeat_interleave(lengths, output_size=span.stop - span.start)
@@ -74,7 +75,7 @@ class BagsGradient:
 
     @cached_property
     def values(self) -> Tensor:
-        """[count, all lanes' columns]"""
+        """[count, all lanes' columns]. Waits for the gradient to arrive."""
         return self.awaitable.wait().view(self.bags.count, self.bags.lanes.edges[-1]).to(self.dtype)
 
     def vectors(self, lanes: range) -> Tensor:
@@ -92,10 +93,11 @@ class ShardBags(NamedTuple):
     lanes: range
 
     def coalesce(self) -> RowGradient:
-        bags, span = self.gradient.bags, self.gradient.bags.span(self.lanes)
+        bags = self.gradient.bags
+        span = bags.span(self.lanes)
         return coalesce(
             bags.ids[span],
             self.gradient.vectors(self.lanes),
-            bags.bag_of_ids(self.lanes),
-            None if bags.weights is None else bags.weights[span],
+            sources=bags.bag_of_ids(self.lanes),
+            weights=None if bags.weights is None else bags.weights[span],
         )

@@ -16,13 +16,17 @@ from torch import Tensor
 from shardwright.sharding.kernels.bags import Bags, BagsGradient, Lanes
 from shardwright.sharding.tables.table import Shard
 
-_SUM_POOLING, _FP32_OUTPUT, _ON_HOST = 0, 0, 3
+# Values of FBGEMM's enums.
+_SUM_POOLING = 0
+_FP32_OUTPUT = 0
+_ON_HOST = 3
 
 
 @functools.cache
 def load_failure() -> str | None:
     """Why FBGEMM cannot be loaded, or None once it is."""
-    level, handlers = logging.root.manager.disable, list(logging.root.handlers)
+    level = logging.root.manager.disable
+    handlers = list(logging.root.handlers)
     logging.disable(logging.ERROR)  # it logs pages before it raises, and configures the root logger
     try:
         import fbgemm_gpu  # noqa: F401
@@ -50,22 +54,26 @@ _layouts: WeakKeyDictionary[Lanes, _Layout] = WeakKeyDictionary()
 
 def _layout(lanes: Lanes) -> _Layout:
     if lanes not in _layouts:
-        tops = [0, *accumulate(len(shard.weight) for shard in lanes.of_shard)]
-        top_of = dict(zip(lanes.of_shard, tops, strict=False))
-        array = functools.partial(torch.tensor, device="cpu")
+        row_edges = [0, *accumulate(len(shard.weight) for shard in lanes.of_shard)]
+        first_row = dict(zip(lanes.of_shard, row_edges, strict=False))
+        state_offsets = [
+            shard.views["sum"].offset if "sum" in shard.views else 0 for shard in lanes.shards
+        ]
+        cpu_tensor = functools.partial(torch.tensor, device="cpu")
         _layouts[lanes] = _Layout(
-            array([shard.views["weight"].offset for shard in lanes.shards]),
-            array([s.views["sum"].offset if "sum" in s.views else 0 for s in lanes.shards]),
-            array(lanes.edges, dtype=torch.int32),
-            array([*(top_of[shard] for shard in lanes.shards), tops[-1]]),
-            array([_ON_HOST] * len(lanes.shards), dtype=torch.int32),
+            weight_offsets=cpu_tensor([shard.views["weight"].offset for shard in lanes.shards]),
+            state_offsets=cpu_tensor(state_offsets),
+            column_edges=cpu_tensor(lanes.edges, dtype=torch.int32),
+            row_edges=cpu_tensor([*(first_row[shard] for shard in lanes.shards), row_edges[-1]]),
+            placements=cpu_tensor([_ON_HOST] * len(lanes.shards), dtype=torch.int32),
         )
     return _layouts[lanes]
 
 
 def pool(bags: Bags) -> Tensor:
     """The weighted sum of each bag of every lane, in one call: [count, all lanes' columns]."""
-    lanes, layout = bags.lanes, _layout(bags.lanes)
+    lanes = bags.lanes
+    layout = _layout(lanes)
     if not len(bags.ids):
         return torch.zeros(bags.count, lanes.edges[-1], dtype=torch.float32, device="cpu")
     pooled: Tensor = torch.ops.fbgemm.split_embedding_codegen_forward_cpu(
@@ -85,22 +93,31 @@ def pool(bags: Bags) -> Tensor:
 
 def update(gradient: BagsGradient, lanes: range, optimizer: str, lr: float, eps: float) -> None:
     """Sum by row and apply the gradient of these lanes, which hold all lanes of their shards."""
-    bags, layout = gradient.bags, _layout(gradient.bags.lanes)
+    bags = gradient.bags
+    layout = _layout(bags.lanes)
     if bags.starts[lanes.start] == bags.starts[lanes.stop]:
         gradient.awaitable.wait()
         return
     shards: list[Shard] = bags.lanes.shards[lanes.start : lanes.stop]
-    own, edges = slice(lanes.start, lanes.stop), slice(lanes.start, lanes.stop + 1)
+    selected = slice(lanes.start, lanes.stop)
+    edges = slice(lanes.start, lanes.stop + 1)
     rate = torch.tensor(lr, dtype=torch.float32, device="cpu")
-    settings: tuple[object, ...] = (rate,)
+    optimizer_arguments: tuple[object, ...] = (rate,)
     if optimizer != "sgd":
         state = shards[0].views["sum"].buffer
-        settings = (state, layout.placements[own], layout.state_offsets[own], rate, eps)
-    getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{optimizer}_cpu")(
+        optimizer_arguments = (
+            state,
+            layout.placements[selected],
+            layout.state_offsets[selected],
+            rate,
+            eps,
+        )
+    backward = getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{optimizer}_cpu")
+    backward(
         gradient.values,
         shards[0].views["weight"].buffer,
-        layout.placements[own],
-        layout.weight_offsets[own],
+        layout.placements[selected],
+        layout.weight_offsets[selected],
         layout.column_edges[edges],
         max(shard.place.width for shard in shards),
         layout.row_edges[edges],
@@ -110,5 +127,5 @@ def update(gradient: BagsGradient, lanes: range, optimizer: str, lr: float, eps:
         _SUM_POOLING,
         bags.weights,
         False,  # no stochastic rounding
-        *settings,
+        *optimizer_arguments,
     )

@@ -11,9 +11,12 @@ def pool(bags: Bags, dtype: torch.dtype) -> Tensor:
     """The weighted sum of each bag, summed in `dtype`: [count, all lanes' columns]."""
     edges = bags.lanes.edges
     pooled = torch.empty(bags.count, edges[-1], dtype=dtype, device=bags.ids.device)
-    for lane, shard in enumerate(bags.lanes.shards if bags.count else ()):
+    if not bags.count:
+        return pooled
+    for lane, shard in enumerate(bags.lanes.shards):
         span = bags.span(range(lane, lane + 1))
-        ids, rows = bags.ids[span], shard.weight
+        ids = bags.ids[span]
+        rows = shard.weight
         if rows.dtype != dtype:  # widen the rows first, or partial sums would be rounded
             distinct, ids = torch.unique(ids, return_inverse=True)
             rows = rows.index_select(0, distinct).to(dtype)
@@ -28,18 +31,22 @@ def pool(bags: Bags, dtype: torch.dtype) -> Tensor:
 
 
 def rows_of(bags: Bags) -> list[Tensor]:
-    """For each lane, the row of each of its ids."""
-    spans = (bags.span(range(lane, lane + 1)) for lane in range(len(bags.lanes.shards)))
+    """For each lane, the row of each of its ids: [lane's ids, width]."""
     return [
-        s.weight.index_select(0, bags.ids[at])
-        for s, at in zip(bags.lanes.shards, spans, strict=True)
+        shard.weight.index_select(0, bags.ids[bags.span(range(lane, lane + 1))])
+        for lane, shard in enumerate(bags.lanes.shards)
     ]
 
 
 def weights_gradient(gradient: BagsGradient) -> list[Tensor]:
-    """For each lane, the gradient of its ids' weights: the id's row times its bag's gradient."""
-    bags, result = gradient.bags, []
+    """For each lane, the gradient of its ids' weights: [lane's ids].
+
+    That of one id is the dot product of its row and its bag's gradient.
+    """
+    bags = gradient.bags
+    gradients = []
     for lane, rows in enumerate(bags.rows or rows_of(bags)):
-        alone = range(lane, lane + 1)
-        result.append((gradient.vectors(alone)[bags.bag_of_ids(alone)] * rows).sum(1))
-    return result
+        one_lane = range(lane, lane + 1)
+        bag_gradients = gradient.vectors(one_lane)[bags.bag_of_ids(one_lane)]
+        gradients.append((bag_gradients * rows).sum(1))
+    return gradients
