@@ -31,14 +31,17 @@ class TableSource(Protocol):
 
 
 def autograd_edge(parameters: Iterable[Tensor]) -> Tensor:
-    """To be the first tensor among the inputs of the lookup's autograd function."""
+    """An empty tensor that depends on `parameters`.
+
+    It must be the first tensor among the inputs of the lookup's autograd function.
+    """
     tensor: Tensor = _AutogradEdge.apply(*parameters)
     return tensor
 
 
 def wanted(ctx: Any) -> bool:
-    """Within that function's backward: whether this pass is after the tables' gradients."""
-    node = ctx.next_functions[0][0]
+    """In the backward of a lookup's autograd function: whether its tables' gradients are needed."""
+    node, _ = ctx.next_functions[0]
     return node is not None and torch_private.will_run(node)
 
 
