@@ -20,29 +20,14 @@ from shardwright.trainer.data.formats.delimited import Delimited, Row
 from shardwright.trainer.data.formats.parquet import numbered
 from shardwright.trainer.data.formats.source import Block, ColumnBatch, plain
 
-_ROWS_A_BLOCK = 2**15
+_ROWS_PER_BLOCK = 2**15
 
 
 def raw_text(path: Path, rows: list[Row]) -> Delimited:
     """Columns go by position: perhaps a row id, perhaps the label, then the counts and the ids."""
-    features = [*COUNTS, *IDS]
-    wide = [row for row in rows if len(row.fields) >= len(features)]
-    if wide:
-        shape = Counter((row.separator, len(row.fields)) for row in wide).most_common(1)[0][0]
-        wide = [row for row in wide if (row.separator, len(row.fields)) == shape]
-        titles = []
-        if all(re.match("[A-Z_a-z]", field.strip()) for field in wide[0].fields[2:13]):
-            titles = wide[0].fields
-        data = [row.fields for row in wide[bool(titles) :]]
-        for labelled, lead in product((True, False), (0, 1)):
-            header = [""] * lead + ["label"] * labelled + features
-            fits = shape[1] >= len(header) and not any(any(f[len(header) :]) for f in data)
-            if fits and (not labelled or _are_labels([f[lead] for f in data], titles[lead:])):
-                header += [""] * (shape[1] - len(header))
-                above = [row for row in rows if row.number < wide[0].number]
-                cut_short = any(row.fields[0] in ("0", "1") for row in above)  # no title, then
-                skip = wide[0].number + 1 if titles else 0 if cut_short else wide[0].number
-                return Delimited(path, header, shape[0], skip)
+    source = _match_layout(path, rows)
+    if source is not None:
+        return source
     width = max(len(row.fields) for row in rows if row.number == rows[0].number)
     raise ShardwrightError(
         f"{path}: a raw Criteo row has 40 fields (label, 13 numbers, 26 ids), but the first here "
@@ -50,7 +35,47 @@ def raw_text(path: Path, rows: list[Row]) -> Delimited:
     )
 
 
+def _match_layout(path: Path, rows: list[Row]) -> Delimited | None:
+    """A reader for the first layout of columns that fits `rows`, or None if none does."""
+    features = [*COUNTS, *IDS]
+    wide_rows = [row for row in rows if len(row.fields) >= len(features)]
+    if not wide_rows:
+        return None
+    shapes = Counter((row.separator, len(row.fields)) for row in wide_rows)
+    separator, width = shapes.most_common(1)[0][0]
+    wide_rows = [row for row in wide_rows if (row.separator, len(row.fields)) == (separator, width)]
+    first = wide_rows[0]
+
+    # Fields 2 to 12 are counts in every layout, so letters there are titles.
+    if all(re.match("[A-Z_a-z]", field.strip()) for field in first.fields[2:13]):
+        titles = first.fields
+        data = [row.fields for row in wide_rows[1:]]
+        skip = first.number + 1
+    else:
+        titles = []
+        data = [row.fields for row in wide_rows]
+        # A line above that starts with a label is no title, but a row that is cut short.
+        cut_short = any(row.fields[0] in ("0", "1") for row in rows if row.number < first.number)
+        skip = 0 if cut_short else first.number
+
+    for labelled, row_id_columns in product((True, False), (0, 1)):
+        header = [""] * row_id_columns
+        if labelled:
+            header.append("label")
+        header += features
+        if width < len(header) or any(any(fields[len(header) :]) for fields in data):
+            continue
+        if labelled:
+            labels = [fields[row_id_columns] for fields in data]
+            if not _are_labels(labels, titles[row_id_columns:]):
+                continue
+        header += [""] * (width - len(header))
+        return Delimited(path, header, separator, skip)
+    return None
+
+
 def _are_labels(values: list[str], titles: list[str]) -> bool:
+    """Whether a column holds labels. Its title, if it has one, is the first of `titles`."""
     if titles and re.fullmatch(r"|id|index|unnamed:.*", plain(titles[0])):
         return False
     labels = sum(bool(re.fullmatch(r"-?[01](\.0)?|true|false", plain(v))) for v in values)
@@ -58,7 +83,7 @@ def _are_labels(values: list[str], titles: list[str]) -> bool:
 
 
 class Arrays:
-    """One day, given its `_dense.npy`."""
+    """Reads the NumPy files of one day, given its `_dense.npy`."""
 
     def __init__(self, path: Path) -> None:
         day = path.with_name(path.name.removesuffix("_dense.npy"))
@@ -66,8 +91,9 @@ class Arrays:
         self._ids = [ids]
         if ids.path.suffix == ".npz":
             self._ids = [_Matrix(ids.path, f"{number}.npy") for number in range(len(IDS))]
-        widths = [(self._dense, len(COUNTS)), *((each, 1) for each in labels)]
-        widths += [(each, each.width if each.member else len(IDS)) for each in self._ids]
+        widths = [(self._dense, len(COUNTS))]
+        widths += [(matrix, 1) for matrix in labels]
+        widths += [(matrix, matrix.width if matrix.member else len(IDS)) for matrix in self._ids]
         for matrix, width in widths:
             if (matrix.rows, matrix.width) != (self._dense.rows, width):
                 raise ShardwrightError(
@@ -75,23 +101,28 @@ class Arrays:
                     f"[{self._dense.rows}, {width}] is expected"
                 )
         # TorchRec gives the rows of Kaggle's test file a label of -1.
-        self._labels = [each for each in labels if (each.read(0, _ROWS_A_BLOCK) != -1).any()]
-        self.header = [*COUNTS, *IDS, *["label"] * len(self._labels)]
-        self.multi_valued = [n for n, m in zip(IDS, self._ids, strict=False) if m.member]
+        self._labels = [
+            matrix for matrix in labels if (matrix.read(0, _ROWS_PER_BLOCK) != -1).any()
+        ]
+        self.header = [*COUNTS, *IDS]
+        if self._labels:
+            self.header.append("label")
+        self.multi_valued = [
+            name for name, matrix in zip(IDS, self._ids, strict=False) if matrix.member
+        ]
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
-        for start in range(0, self._dense.rows, _ROWS_A_BLOCK):
-            share = min(1, (start + _ROWS_A_BLOCK) / self._dense.rows)
-            yield Block(share, partial(self._parse, start, positions))
+        for start in range(0, self._dense.rows, _ROWS_PER_BLOCK):
+            progress = min(1, (start + _ROWS_PER_BLOCK) / self._dense.rows)
+            yield Block(progress, partial(self._parse, start, positions))
 
     def _parse(self, start: int, positions: list[int]) -> ColumnBatch:
-        dense, *rest = (
-            m.read(start, _ROWS_A_BLOCK) for m in (self._dense, *self._ids, *self._labels)
-        )
+        dense = self._dense.read(start, _ROWS_PER_BLOCK)
         if dense.dtype.kind == "f":  # stored as logarithms
             dense = np.exp(dense, dtype=np.float64)
         columns = [pa.array(column) for column in dense.T]
-        for matrix, values in zip((*self._ids, *self._labels), rest, strict=True):
+        for matrix in (*self._ids, *self._labels):
+            values = matrix.read(start, _ROWS_PER_BLOCK)
             if matrix.member:
                 columns.append(pa.FixedSizeListArray.from_arrays(values.ravel(), matrix.width))
             else:
@@ -103,26 +134,31 @@ class _Matrix:
     """An .npy file, or one inside an .npz, read in parts. A map of it would fill our memory."""
 
     def __init__(self, path: Path, member: str | None = None) -> None:
-        self.path, self.member = path, member
+        self.path = path
+        self.member = member
         if path.suffix == ".npz" and member is None:
             return
         with path.open("rb") as file:
             if member:
                 _seek_member(file, path, member)
-            old = np.lib.format.read_magic(file) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            )
-            shape, self._by_column, self._dtype = read(file)
+            if np.lib.format.read_magic(file) == (1, 0):
+                header = np.lib.format.read_array_header_1_0(file)
+            else:
+                header = np.lib.format.read_array_header_2_0(file)
+            shape, self._by_column, self._dtype = header
             self._start = file.tell()
         if self._dtype.kind not in "iufb" or not shape:
             raise ShardwrightError(f"{path} holds {self._dtype}, not an array of numbers")
-        self.rows, self.width = shape[0], prod(shape[1:])
+        self.rows = shape[0]
+        self.width = prod(shape[1:])
 
     def read(self, start: int, count: int) -> NDArray[Any]:
+        """[count, width] from row `start` on, or fewer rows at the end of the file."""
         count = min(count, self.rows - start)
         if self._by_column:
-            columns = [self._values(at * self.rows + start, count) for at in range(self.width)]
+            columns = [
+                self._values(column * self.rows + start, count) for column in range(self.width)
+            ]
             return np.stack(columns, 1)
         return self._values(start * self.width, count * self.width).reshape(count, self.width)
 
@@ -135,6 +171,7 @@ class _Matrix:
 
 
 def _seek_member(file: IO[bytes], path: Path, member: str) -> None:
+    """Move `file` to the first byte of an uncompressed member of the zip archive."""
     with zipfile.ZipFile(path) as archive:
         entry = archive.NameToInfo.get(member)
     if entry is None or entry.compress_type != zipfile.ZIP_STORED:

@@ -35,26 +35,30 @@ class Row(NamedTuple):
 
 
 def first_rows(path: Path, head: str, separator: str | None) -> list[Row]:
+    """The first lines of `head`, split by `separator` or, without one, by each usual one."""
     rows: list[Row] = []
     for number, line in enumerate(head.split("\n", _LINES_SEEN)[:_LINES_SEEN]):
-        for each in [separator] if separator else SEPARATORS:
-            if each != " " and line.count(each) >= 2 * MAX_COLUMNS and not rows:
+        for candidate in [separator] if separator else SEPARATORS:
+            if candidate != " " and line.count(candidate) >= 2 * MAX_COLUMNS and not rows:
                 raise too_wide(path)
-            text = line.replace(each, _STAND_IN).replace("\r", " ")
+            text = line.replace(candidate, _STAND_IN).replace("\r", " ")
             try:
                 fields = next(csv.reader([text], delimiter=_STAND_IN))
             except csv.Error:  # a field of more than 128 KiB
                 fields = text.split(_STAND_IN)
             if any(map(str.strip, fields)):
-                rows.append(Row(number, each, [f.replace(_STAND_IN, each) for f in fields]))
+                fields = [field.replace(_STAND_IN, candidate) for field in fields]
+                rows.append(Row(number, candidate, fields))
     return rows
 
 
 def _chunk_bytes(text: bytes) -> int:
     """Arrow is quicker on chunks that stay in the CPU's cache, but each must hold a row's end."""
     step = 2**19
-    short = all(text.find(b"\n", at, at + step) >= 0 for at in range(0, len(text), step))
-    return 2 * step if short and b'"' not in text else len(text) + 1
+    lines_are_short = all(
+        text.find(b"\n", start, start + step) >= 0 for start in range(0, len(text), step)
+    )
+    return 2 * step if lines_are_short and b'"' not in text else len(text) + 1
 
 
 def too_wide(path: Path) -> ShardwrightError:
@@ -63,28 +67,30 @@ def too_wide(path: Path) -> ShardwrightError:
 
 @dataclass
 class Delimited:
+    """A `Source` for a text file with separators. Every column is read as text."""
+
     path: Path
     header: list[str]
     separator: str = ","
     skip: int = 0  # lines above the first row
 
     @classmethod
-    def with_header(cls, path: Path, rows: list[Row], wanted: Sequence[str]) -> "Delimited":
-        """The header is the line with most of the `wanted` names, as wide as the rest."""
-        names = set(map(plain, wanted))
+    def with_header(cls, path: Path, rows: list[Row], expected_names: Sequence[str]) -> "Delimited":
+        """The header is the line with most of the `expected_names`, as wide as the other lines."""
+        names = set(map(plain, expected_names))
         widths = Counter((row.separator, len(row.fields)) for row in rows)
 
         def likeness(row: Row) -> tuple[int, bool, int]:
-            split = len(row.fields) > 1 and row.separator != " "
-            found = len(names.intersection(map(plain, row.fields)))
-            return found, split, widths[row.separator, len(row.fields)]
+            matching_names = len(names.intersection(map(plain, row.fields)))
+            is_split = len(row.fields) > 1 and row.separator != " "
+            return matching_names, is_split, widths[row.separator, len(row.fields)]
 
         number, separator, fields = max(rows, key=likeness)
         return cls(path, fields, separator, number + 1)
 
     @classmethod
     def with_names(cls, path: Path, rows: list[Row], names: Sequence[str]) -> "Delimited":
-        """For a file without a header. One that repeats the names is passed over."""
+        """For a file without a header. A first row that repeats the names is skipped."""
         fitting = [
             row
             for row in rows
@@ -103,20 +109,20 @@ class Delimited:
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
         for lines in blocks_of(self.path, self._end_of_rows, self.skip):
-            yield Block(lines.share, partial(self._parse, lines, positions))
+            yield Block(lines.progress, partial(self._parse, lines, positions))
 
     def _row_pattern(self) -> bytes:
-        """A quote counts only at the start of a field, as in Arrow."""
-        between = re.escape(self.separator.encode())
-        bare = (
-            b"[^%s\n]*+" % between
-            if len(self.separator.encode()) == 1
-            else b"(?:(?!%s)[^\n])*+" % between
-        )
-        field = b'(?:"(?:[^"]++|"")*+"|(?!"))' + bare
-        return b"%s(?:%s%s)*+\n" % (field, between, field)
+        """A regex for one row. A quote counts only at the start of a field, as in Arrow."""
+        separator = re.escape(self.separator.encode())
+        if len(self.separator.encode()) == 1:
+            unquoted = b"[^%s\n]*+" % separator
+        else:
+            unquoted = b"(?:(?!%s)[^\n])*+" % separator
+        field = b'(?:"(?:[^"]++|"")*+"|(?!"))' + unquoted
+        return b"%s(?:%s%s)*+\n" % (field, separator, field)
 
     def _end_of_rows(self, text: bytes) -> int:
+        """Where the last whole row ends. `text` is whole lines, but a quoted field may go on."""
         if b'"' not in text:
             return len(text)
         rows = re.match(b"(?:%s)*+" % self._row_pattern(), text)
@@ -124,50 +130,66 @@ class Delimited:
         return rows.end()
 
     def _line_of(self, lines: Lines, record: int) -> str:
+        """The line on which a block's row number `record` starts, as "line 12"."""
         rows = re.finditer(self._row_pattern(), lines.text)
         start = next((row.start() for row in islice(rows, record, None)), len(lines.text))
         number = lines.first + lines.text.count(b"\n", 0, start)
         return f"line {number}"
 
     def _parse(self, lines: Lines, positions: list[int]) -> ColumnBatch:
-        text, separator = as_utf8(lines.text), self.separator
+        text = as_utf8(lines.text)
+        separator = self.separator
         if len(separator.encode()) > 1:
-            text, separator = text.replace(separator.encode(), _STAND_IN.encode()), _STAND_IN
-        dropped: list[int] = []
-        malformed: list[Any] = []
+            text = text.replace(separator.encode(), _STAND_IN.encode())
+            separator = _STAND_IN
+        dropped: list[int] = []  # the records that Arrow left out, blank ones included
+        malformed_count = 0
+        first_malformed: Any = None
 
         def on_malformed(row: Any) -> str:
+            nonlocal malformed_count, first_malformed
             dropped.append(row.number - 1)
             if row.text.strip(separator + ' \t"'):
-                malformed.append(malformed[0] if malformed else row)
+                malformed_count += 1
+                if first_malformed is None:
+                    first_malformed = row
             return "skip"
 
         table = self._read(text, separator, positions, on_malformed)
         if len(table) + len(dropped) != newlines(text):
             self._check_line_breaks(lines)
         blank = _blank_rows(table)
-        if len(blank) and len(positions) < len(self.header):  # unless another column has a value
-            blank = _blank_rows(
-                self._read(text, separator, range(len(self.header)), lambda _: "skip")
-            )
+        if len(blank) and len(positions) < len(self.header):
+            # A row is not blank if a column that was not asked for has a value.
+            all_columns = self._read(text, separator, range(len(self.header)), lambda _: "skip")
+            blank = _blank_rows(all_columns)
         kept = np.delete(np.arange(len(table)), blank)
-        table = table.take(kept) if len(blank) else table
+        if len(blank):
+            table = table.take(kept)
 
-        def place(row: int) -> str:
-            row = int(kept[row])
-            for record in dropped:
-                row += record <= row
-            return self._line_of(lines, row)
+        def locate(row: int) -> str:
+            record = int(kept[row])
+            for dropped_record in dropped:
+                if dropped_record <= record:
+                    record += 1
+            return self._line_of(lines, record)
 
         fault = ""
-        for row in malformed[:1]:
+        if first_malformed is not None:
+            row = first_malformed
             fault = (
                 f"{self._line_of(lines, row.number - 1)}: {row.actual_columns} fields where "
                 f"{len(self.header)} are expected, in "
                 f"{row.text[:80].replace(separator, self.separator)!r}"
             )
         columns = [column.combine_chunks() for column in table.columns]
-        return ColumnBatch(columns, place, len(malformed), fault, self.separator == ";")
+        return ColumnBatch(
+            columns,
+            locate,
+            malformed=malformed_count,
+            first_malformed=fault,
+            decimal_comma=self.separator == ";",
+        )
 
     def _read(
         self,
@@ -199,27 +221,28 @@ class Delimited:
 
     def _check_line_breaks(self, lines: Lines) -> None:
         """Two stray quotes make one field of all rows between them, each of which looks whole."""
-        separator, expected = self.separator.encode(), len(self.header) - 1
+        separator = self.separator.encode()
+        separators_per_row = len(self.header) - 1
         for row in re.finditer(self._row_pattern(), lines.text):
-            inner = row[0].split(b"\n")[:-1]
+            row_lines = row[0].split(b"\n")[:-1]
             if (
-                len(inner) > 1
-                and expected
-                and all(line.count(separator) == expected for line in inner)
+                len(row_lines) > 1
+                and separators_per_row
+                and all(line.count(separator) == separators_per_row for line in row_lines)
             ):
                 first = lines.first + lines.text.count(b"\n", 0, row.start())
                 raise ShardwrightError(
                     f"{self.path}, line {first}: a field opens with a quote that only line "
-                    f"{first + len(inner) - 1} closes. Remove it, or quote the field properly."
+                    f"{first + len(row_lines) - 1} closes. Remove it, or quote the field properly."
                 )
 
 
 def _blank_rows(table: pa.Table) -> NDArray[np.int64]:
-    """Spreadsheets save rows that are nothing but separators."""
+    """The numbers of the rows that are nothing but separators, as spreadsheets save them."""
     blank = np.arange(len(table))
     for column in table.columns:
         if not len(blank):
             break
-        own = column if len(blank) == len(table) else column.take(blank)
-        blank = blank[pc.binary_length(pc.utf8_trim_whitespace(own)).to_numpy() == 0]
+        candidates = column if len(blank) == len(table) else column.take(blank)
+        blank = blank[pc.binary_length(pc.utf8_trim_whitespace(candidates)).to_numpy() == 0]
     return blank

@@ -20,16 +20,16 @@ _REFUSED = {
 }
 
 
-def open_source(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
-    """`wanted` are names that the header should have, by which it is told from a title."""
+def open_source(path: Path, config: ClickFiles, expected_names: Sequence[str]) -> Source:
+    """A reader for the file. The `expected_names` of columns tell its header from a title line."""
     with reading(path):
-        source = _open(path, config, wanted)
+        source = _open(path, config, expected_names)
     if len(source.header) > MAX_COLUMNS:
         raise too_wide(path)
     return source
 
 
-def _open(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
+def _open(path: Path, config: ClickFiles, expected_names: Sequence[str]) -> Source:
     if config.name == "criteo" and path.name.endswith("_dense.npy"):
         return criteo.Arrays(path)
     with path.open("rb") as file:
@@ -41,23 +41,35 @@ def _open(path: Path, config: ClickFiles, wanted: Sequence[str]) -> Source:
             raise ShardwrightError(f"{path} is {kind}")
     head = head_of(path)
     if re.match(r'\s*(\{|\[\s*\{|.*\n\{")', head):
-        if not (lines := JsonLines(path, head)).header:
+        json_lines = JsonLines(path, head)
+        if not json_lines.header:
             raise ShardwrightError(f"{path} is not JSON Lines, which has one object on each line")
-        return lines
-    own = config if isinstance(config, TableData) else None
-    if not (rows := first_rows(path, head, own.separator if own else None)):
+        return json_lines
+    return _open_delimited(path, head, config, expected_names)
+
+
+def _open_delimited(
+    path: Path, head: str, config: ClickFiles, expected_names: Sequence[str]
+) -> Source:
+    table_config = config if isinstance(config, TableData) else None
+    rows = first_rows(path, head, table_config.separator if table_config else None)
+    if not rows:
         if head.replace(",", "").replace(";", "").strip():
             raise ShardwrightError(f"{path} starts with too many blank lines")
         return Delimited(path, [])
     if config.name == "criteo":
         return criteo.raw_text(path, rows)
-    titled = Delimited.with_header(path, rows, wanted)
-    if not (own and own.columns):
-        return titled
-    names: Sequence[str] = own.columns
-    if own.label not in wanted:  # rows to score may have a header, or lack the label
-        if set(map(plain, wanted)) <= set(map(plain, titled.header)):
-            return titled
-        if len(titled.header) < len(names):
-            names = [name for name in names if name not in (own.label, own.weight)]
+    with_header = Delimited.with_header(path, rows, expected_names)
+    if not (table_config and table_config.columns):
+        return with_header
+    names: Sequence[str] = table_config.columns
+    if (
+        table_config.label not in expected_names
+    ):  # rows to score may have a header, or lack the label
+        if set(map(plain, expected_names)) <= set(map(plain, with_header.header)):
+            return with_header
+        if len(with_header.header) < len(names):
+            names = [
+                name for name in names if name not in (table_config.label, table_config.weight)
+            ]
     return Delimited.with_names(path, rows, names)

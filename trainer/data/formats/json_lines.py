@@ -23,16 +23,15 @@ _TEXT_OR_BARE = r'"((?:[^"\\]|\\.)*)"|(-?\d[\d.eE+-]*|true|false|NaN|-?Infinity)
 
 
 class JsonLines:
+    """A `Source` whose columns are the keys of the first lines, except those of nested values."""
+
     def __init__(self, path: Path, head: str) -> None:
         self._path = path
         kinds: dict[str, type] = {}
         for line in head.split("\n", _LINES_SEEN)[:_LINES_SEEN]:
             for key, value in _fields(line).items():
                 if kinds.get(key) in (None, type(None)):
-                    nested = isinstance(value, list) and any(
-                        isinstance(v, dict | list) for v in value
-                    )
-                    kinds[key] = dict if nested else type(value)
+                    kinds[key] = dict if _is_nested_list(value) else type(value)
         self.header = [key for key, kind in kinds.items() if kind is not dict]
         self._types = [
             pa.list_(pa.string()) if kinds[key] is list else pa.string() for key in self.header
@@ -40,14 +39,23 @@ class JsonLines:
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
         spellings = Counter(map(plain, self.header))
-        for key in (self.header[at] for at in positions if spellings[plain(self.header[at])] > 1):
-            raise ShardwrightError(f"{self._path} spells the key '{key}' in several ways")
-        schema = pa.schema([(self.header[at], self._types[at]) for at in positions])
+        for position in positions:
+            key = self.header[position]
+            if spellings[plain(key)] > 1:
+                raise ShardwrightError(f"{self._path} spells the key '{key}' in several ways")
+        schema = pa.schema(
+            [(self.header[position], self._types[position]) for position in positions]
+        )
         for lines in blocks_of(self._path):
-            yield Block(lines.share, partial(_parse, lines, schema))
+            yield Block(lines.progress, partial(_parse, lines, schema))
+
+
+def _is_nested_list(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
 
 
 def _fields(line: str) -> dict[str, object]:
+    """The object on a line, or an empty one if the line holds anything else."""
     try:
         value = json.loads(line, parse_int=str)
     except (ValueError, RecursionError):
@@ -57,22 +65,32 @@ def _fields(line: str) -> dict[str, object]:
 
 def _parse(lines: Lines, schema: pa.Schema) -> ColumnBatch:
     texts = pc.split_pattern(pa.array([as_utf8(lines.text)]).view(pa.string()), "\n").flatten()
-    numbers = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(texts), ""))
-    quoted = pc.replace_substring_regex(texts.take(numbers), _TEXT_OR_BARE, r'"\1\2"')
+    non_blank = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(texts), ""))
+    quoted = pc.replace_substring_regex(texts.take(non_blank), _TEXT_OR_BARE, r'"\1\2"')
     faults: dict[int, str] = {}
     table = pa.concat_tables([schema.empty_table(), *_tables(quoted, 0, schema, faults)])
-    kept, fault = np.delete(numbers, list(faults)) + lines.first, ""
-    for index, reason in list(faults.items())[:1]:
-        shown = texts[numbers[index]].as_py()[:80]
-        fault = f"line {numbers[index] + lines.first}: {reason}, in {shown!r}"
+    line_numbers = np.delete(non_blank, list(faults)) + lines.first
+    fault = ""
+    if faults:
+        index, reason = next(iter(faults.items()))
+        shown = texts[non_blank[index]].as_py()[:80]
+        fault = f"line {non_blank[index] + lines.first}: {reason}, in {shown!r}"
     columns = [column.combine_chunks() for column in table.columns]
-    return ColumnBatch(columns, lambda row: f"line {kept[row]}", len(faults), fault)
+    return ColumnBatch(
+        columns,
+        lambda row: f"line {line_numbers[row]}",
+        malformed=len(faults),
+        first_malformed=fault,
+    )
 
 
 def _tables(
     lines: pa.Array, start: int, schema: pa.Schema, faults: dict[int, str]
 ) -> Iterator[pa.Table]:
-    """The rows of `lines`. Those that fail are found by halving, and noted in `faults`."""
+    """Tables of the rows of `lines`, which are a block's lines from index `start` on.
+
+    Lines that fail are found by halving, and `faults` gets the reason under their index.
+    """
     if not len(lines):
         return
     text = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()

@@ -23,7 +23,7 @@ _WINDOWS_1252 = {
 class Lines(NamedTuple):
     text: bytes  # ends with a newline
     first: int  # the number of its first line, from 1
-    share: float  # of the file, up to here
+    progress: float  # the fraction of the file that is read, up to here
 
 
 def as_utf8(text: bytes) -> bytes:
@@ -38,46 +38,59 @@ def as_utf8(text: bytes) -> bytes:
 
 def head_of(path: Path) -> str:
     """Whole lines from the start of the file, or all of it."""
-    text = next(blocks_of(path, least=1), Lines(b"", 1, 1)).text
+    text = next(blocks_of(path, min_bytes=1), Lines(b"", first=1, progress=1)).text
     if b"\0" in text[:1000].partition(b"\n")[0]:
         raise ShardwrightError(f"{path} is neither text nor Parquet")
     return as_utf8(text).decode()
 
 
 def blocks_of(
-    path: Path, end_of_rows: Callable[[bytes], int] | None = None, skip: int = 0, least: int = 0
+    path: Path, end_of_rows: Callable[[bytes], int] | None = None, skip: int = 0, min_bytes: int = 0
 ) -> Iterator[Lines]:
-    """After `skip` lines. `end_of_rows` finds where the last whole row of some whole lines ends."""
-    line, rest, size = 1, b"", 0
-    parts: list[bytes] = []
-    for read, share in _reads(path):
-        if len(rest) + read.find(b"\n") % (len(read) + 1) > MAX_LINE_BYTES:
-            raise _too_long(path, line + sum(part.count(b"\n") for part in parts))
-        text = rest + read
+    """Blocks of whole rows after `skip` lines, of `min_bytes` or more, by default `BLOCK_BYTES`.
+
+    `end_of_rows` finds where the last whole row of some whole lines ends.
+    """
+    line = 1  # the number of the next block's first line
+    chunks: list[bytes] = []  # the next block's rows so far
+    size = 0  # of `chunks`
+    tail = b""  # the start of a row that the next read goes on with
+    for data, progress in _reads(path):
+        first_newline = data.find(b"\n")
+        first_line_bytes = first_newline if first_newline >= 0 else len(data)
+        if len(tail) + first_line_bytes > MAX_LINE_BYTES:
+            raise _too_long(path, line + sum(chunk.count(b"\n") for chunk in chunks))
+        text = tail + data
         while line <= skip and b"\n" in text:
-            text, line = text.partition(b"\n")[2], line + 1
+            text = text.partition(b"\n")[2]
+            line += 1
         end = text.rfind(b"\n") + 1
-        end = end_of_rows(text[:end]) if end_of_rows else end
-        parts.append(text[:end])
-        rest, size = text[end:], size + end
-        if size >= (least or BLOCK_BYTES):
-            block = b"".join(parts)
-            yield Lines(block, line, share)
-            line, parts, size = line + newlines(block), [], 0
-    last = b"".join(parts)
-    if rest := rest.strip(b"\x1a"):  # DOS's mark for the end of a file
-        rest += b"\n"
-        if end_of_rows and end_of_rows(rest) < len(rest):
-            number = line + last.count(b"\n")
+        if end_of_rows:
+            end = end_of_rows(text[:end])
+        chunks.append(text[:end])
+        size += end
+        tail = text[end:]
+        if size >= (min_bytes or BLOCK_BYTES):
+            block = b"".join(chunks)
+            yield Lines(block, line, progress)
+            line += newlines(block)
+            chunks = []
+            size = 0
+    last_block = b"".join(chunks)
+    tail = tail.strip(b"\x1a")  # DOS's mark for the end of a file
+    if tail:
+        tail += b"\n"
+        if end_of_rows and end_of_rows(tail) < len(tail):
+            number = line + last_block.count(b"\n")
             raise ShardwrightError(f"{path}, line {number}: a quote is never closed")
-    if last or (rest and line > skip):
-        yield Lines(last + rest, line, 1)
+    if last_block or (tail and line > skip):
+        yield Lines(last_block + tail, line, progress=1)
 
 
 def newlines(text: bytes) -> int:
-    """Several times as fast as `count`, in parts whose comparison stays in the CPU's cache."""
-    parts = np.array_split(np.frombuffer(text, np.uint8), 1 + len(text) // 2**17)
-    return sum(int(np.count_nonzero(part == 10)) for part in parts)
+    """Count newlines, in chunks that stay in the CPU's cache: several times as fast as `count`."""
+    chunks = np.array_split(np.frombuffer(text, np.uint8), 1 + len(text) // 2**17)
+    return sum(int(np.count_nonzero(chunk == ord("\n"))) for chunk in chunks)
 
 
 def _too_long(path: Path, line: int) -> ShardwrightError:
@@ -87,31 +100,39 @@ def _too_long(path: Path, line: int) -> ShardwrightError:
 
 
 def _reads(path: Path) -> Iterator[tuple[bytes, float]]:
-    """Pieces without a byte-order mark and with plain newlines, and how far the file is read."""
+    """Chunks without a byte-order mark and with plain newlines, and how far the file is read."""
     with pa.OSFile(str(path)) as file:
-        magic, size = file.read_at(4, 0), file.size()
+        magic = file.read_at(4, 0)
+        size = file.size()
         file.seek(0)
-        codec = next((name for m, name in _COMPRESSIONS.items() if magic.startswith(m)), None)
+        codec = next(
+            (name for prefix, name in _COMPRESSIONS.items() if magic.startswith(prefix)), None
+        )
         stream = pa.CompressedInputStream(file, codec) if codec else file
-        step = min(MAX_LINE_BYTES, BLOCK_BYTES)
-        read = stream.read(step)
-        wide = _utf16(read)
-        decoder = codecs.getincrementaldecoder(wide)() if wide else None
-        read, newline, held = read.removeprefix(codecs.BOM_UTF8), None, b""
-        while read:
-            text = held + (decoder.decode(read).encode() if decoder else read)
-            newline = newline or (b"\r" if b"\r" in text and b"\n" not in text else b"\n")
-            held = b""
+        read_bytes = min(MAX_LINE_BYTES, BLOCK_BYTES)
+        data = stream.read(read_bytes)
+        utf16_codec = _utf16(data)
+        decoder = codecs.getincrementaldecoder(utf16_codec)() if utf16_codec else None
+        data = data.removeprefix(codecs.BOM_UTF8)
+        newline = None  # decided by the first chunk
+        carry = b""  # a carriage return whose line feed may start the next chunk
+        while data:
+            text = carry + (decoder.decode(data).encode() if decoder else data)
+            if newline is None:
+                newline = b"\r" if b"\r" in text and b"\n" not in text else b"\n"
+            carry = b""
             if newline == b"\r":
                 text = text.replace(b"\r", b"\n")
             elif b"\r" in text:
-                held = b"\r" * text.endswith(b"\r")
-                text = text.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r\n", b"\n")
+                if text.endswith(b"\r"):
+                    carry = b"\r"
+                text = text.removesuffix(carry).replace(b"\r\n", b"\n").replace(b"\r\n", b"\n")
             yield text, file.tell() / size
-            read = stream.read(step)
+            data = stream.read(read_bytes)
 
 
 def _utf16(start: bytes) -> str | None:
+    """The codec of a file that starts with these bytes, if it is UTF-16."""
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return "utf-16-le" if re.match(rb"([ -~]\0){4}", start) else None

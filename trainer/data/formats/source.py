@@ -16,14 +16,14 @@ MAX_COLUMNS = 10_000
 
 class ColumnBatch(NamedTuple):
     columns: list[pa.Array]
-    place: Callable[[int], str]  # of a row in its file, as "line 12"
+    locate: Callable[[int], str]  # where a row is in its file, as "line 12"
     malformed: int = 0  # rows that could not be split into columns, and are not among these
-    first_malformed: str = ""  # its place and its fault
+    first_malformed: str = ""  # where the first of those is, and its fault
     decimal_comma: bool = False
 
 
 class Block(NamedTuple):
-    share: float  # of the file, up to the block's end
+    progress: float  # the fraction of the file that is read, up to the block's end
     parse: Callable[[], ColumnBatch]
 
 
@@ -31,7 +31,7 @@ class Source(Protocol):
     header: list[str]  # empty if the file is
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
-        """Of the columns at these positions. Every reading cuts the same blocks."""
+        """Blocks of the columns at these positions. Every reading cuts the same blocks."""
 
 
 @contextmanager
@@ -46,6 +46,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def plain(name: str) -> str:
+    """A column's name without differences of case, or between spaces and underscores."""
     return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
@@ -60,15 +61,15 @@ def find_columns(path: Path, header: Sequence[str], columns: Mapping[str, str]) 
     positions: list[int] = []
     for name, key in columns.items():
         alike = by_title.get(plain(name), [])
-        found = [position for position in alike if header[position] == name] or alike
-        if not found:
+        matches = [position for position in alike if header[position] == name] or alike
+        if not matches:
             advice = suggest(name, (title[:60] for title in header))
             if any(re.fullmatch(r"[\d.-]+", title.strip()) for title in header):
                 advice += " If it has no header, name its columns: data.columns=[a,b,c]."
             raise ShardwrightError(f"{key}: {path} has no column '{name}'. {advice}")
-        if len(found) > 1:
-            raise ShardwrightError(f"{key}: {path} has {len(found)} columns named '{name}'")
-        if found[0] in positions:
+        if len(matches) > 1:
+            raise ShardwrightError(f"{key}: {path} has {len(matches)} columns named '{name}'")
+        if matches[0] in positions:
             raise ShardwrightError(f"{key}: column '{name}' is named twice in the data keys")
-        positions += found
+        positions += matches
     return positions
