@@ -25,10 +25,15 @@ REFUSED = 3  # the exit status of a worker that met bad input
 
 
 class FileTaskQueue:
-    """Files written to `output` become `folder` at `finish`. The rest of `scratch` then goes."""
+    """Files written to `output` become `folder` at `finish`. The rest of `scratch` then goes.
+
+    A task is free, taken (a worker holds TASK.lock) or done (TASK.json holds its result). The task
+    of a worker that dies is free again.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.scratch = folder, folder.with_suffix(".partial")
+        self.folder = folder
+        self.scratch = folder.with_suffix(".partial")
         self.output = self.scratch / "output"
         self.undigested: tuple[str, ...] = ()  # files that describe the data, and may change alone
 
@@ -47,7 +52,7 @@ class FileTaskQueue:
                 if self.folder.exists():
                     raise FileExistsError(self.folder)
                 if not self.done(task):
-                    self._put(f"{task}.json", work())
+                    self._write_json(f"{task}.json", work())
         except Timeout:
             return False
         return True
@@ -65,29 +70,33 @@ class FileTaskQueue:
                     self.report(stage, number / len(tasks))
                 self.attempt(task, work, wait=wait)
 
-    def report(self, stage: str, share: float) -> None:
-        self._put("progress", [stage, share])
+    def report(self, stage: str, fraction: float) -> None:
+        """Record which fraction of `stage` is done, for `progress` to read."""
+        self._write_json("progress", [stage, fraction])
 
     def progress(self) -> tuple[str, float] | None:
         with contextlib.suppress(FileNotFoundError):
-            stage, share = json.loads((self.scratch / "progress").read_text())
-            return stage, share
+            stage, fraction = json.loads((self.scratch / "progress").read_text())
+            return stage, fraction
         return None
 
     def finish(self) -> None:
         self.attempt("finish", self._publish, wait=True)
 
     def _publish(self) -> None:
+        """Flush the output files to disk, write their digest, and move them into place."""
         digest = xxhash.xxh3_128()
         for file in sorted(set(self.output.iterdir()) - {self.output / "digest"}):
             with file.open("rb") as content:
-                while file.name not in self.undigested and (block := content.read(2**22)):
-                    digest.update(block)
+                if file.name not in self.undigested:
+                    while block := content.read(2**22):
+                        digest.update(block)
                 os.fsync(content.fileno())
         (self.output / "digest").write_text(digest.hexdigest())
         self.output.rename(self.folder)
 
-    def _put(self, name: str, value: object) -> None:
+    def _write_json(self, name: str, value: object) -> None:
+        """Write a file in `scratch` atomically, so that no reader sees half of it."""
         partial = self.scratch / f".{os.urandom(8).hex()}"
         partial.write_text(json.dumps(value))
         partial.replace(self.scratch / name)
@@ -98,7 +107,8 @@ def run(build: Callable[[Any, list[Path], FileTaskQueue], None], order: Any, fol
     queue = FileTaskQueue(folder)
     try:
         queue.output.mkdir(parents=True, exist_ok=True)
-        build(order[0], list(map(Path, order[1])), queue)
+        request, files = order
+        build(request, list(map(Path, files)), queue)
         queue.finish()
     except Exception as error:
         if folder.exists():  # another worker has finished, and has cleared up under this one
@@ -125,6 +135,7 @@ def serve(build: Callable[[Any, list[Path], FileTaskQueue], None]) -> None:
 
 
 def _end_with_parent() -> None:
+    """Exit once standard input closes, as it does when the parent dies."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
