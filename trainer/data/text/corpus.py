@@ -13,11 +13,12 @@ MAX_LINE_CHARACTERS = 2**24
 def paragraphs(files: Sequence[Path]) -> Iterator[tuple[bool, str]]:
     """Each paragraph, and whether it opens a document. A file always opens one."""
     for path in files:
-        opens = True
+        starts_document = True
         for line in _lines(path):
-            if text := line.replace("\ufeff", "").strip():
-                yield opens, text
-            opens = not text
+            text = line.replace("\ufeff", "").strip()
+            if text:
+                yield starts_document, text
+            starts_document = not text
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -25,7 +26,8 @@ def _lines(path: Path) -> Iterator[str]:
         with path.open("rb") as probe:
             opener = gzip.open if probe.read(2) == b"\x1f\x8b" else open
         with opener(path, "rt", encoding="utf-8", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
+            for number, line in enumerate(lines, 1):
                 if problem := _problem(line):
                     raise ShardwrightError(f"{path}, line {number:,}: {problem}")
                 yield line
@@ -34,6 +36,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _problem(line: str) -> str | None:
+    """Why the line cannot be used, or None if it can."""
     if len(line) == MAX_LINE_CHARACTERS:
         return f"longer than {MAX_LINE_CHARACTERS - 1:,} characters. Put a paragraph on each line."
     try:
@@ -41,4 +44,6 @@ def _problem(line: str) -> str | None:
     except UnicodeEncodeError as error:
         byte = ord(line[error.start]) & 0xFF
         return f"not UTF-8 (byte 0x{byte:02x}). Save the file as UTF-8, or convert it with iconv."
-    return "not UTF-8 text (it has NUL bytes, as UTF-16 does)" if "\0" in line else None
+    if "\0" in line:
+        return "not UTF-8 text (it has NUL bytes, as UTF-16 does)"
+    return None

@@ -22,38 +22,51 @@ from shardwright.trainer.randomness import Integers, uniform
 FORMAT_VERSION = 1
 
 _TRIES_FOR_ANOTHER_DOCUMENT = 4
+_SPECIALS_PER_SAMPLE = 3  # [CLS] and two [SEP]
+
+# Keys that make the random draws of a sample independent of each other.
+_DRAW_CUT = 0
+_DRAW_UNRELATED = 1
+_DRAW_MASK_ORDER = 2
+_DRAW_RANDOM_TOKEN = 3
+_DRAW_REPLACEMENT = 4
+_DRAW_OTHER_DOCUMENT = 10  # plus the number of the attempt
 
 
 class TextRows(NamedTuple):
     """`[CLS] first [SEP] second [SEP]`, padded to the longest."""
 
     tokens: Integers  # [rows, length]
-    segments: Integers  # 1 in the second part
-    lengths: Integers
-    masked: Integers  # positions in the flattened tokens
-    targets: Integers  # what stood there
-    unrelated: Integers  # 1 where the second part does not follow the first
+    segments: Integers  # [rows, length], 1 in the second segment
+    lengths: Integers  # [rows]
+    masked: Integers  # [masked], positions in the flattened tokens
+    targets: Integers  # [masked], the original tokens at those positions
+    unrelated: Integers  # [rows], 1 where the second segment does not follow the first
 
 
 def open_text(
     config: TextData, tokenizer: str | None, seed: int, reuse: Reuse | None
 ) -> "MaskedText":
-    train = find_files(config.path, "data.path")
-    held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
-    watched = []
-    if tokenizer and (home := Path(tokenizer).expanduser()).is_dir():
-        tokenizer, watched = str(home.resolve()), sorted(filter(Path.is_file, home.iterdir()))
+    train_files = find_files(config.path, "data.path")
+    eval_files = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
+    tokenizer_files = []  # part of the cache key, so that a changed tokenizer is noticed
+    if tokenizer:
+        tokenizer_folder = Path(tokenizer).expanduser()
+        if tokenizer_folder.is_dir():
+            tokenizer = str(tokenizer_folder.resolve())
+            tokenizer_files = sorted(filter(Path.is_file, tokenizer_folder.iterdir()))
     request = {
         "version": FORMAT_VERSION,
-        "train_files": len(train),
-        "eval_files": len(held),
+        "train_files": len(train_files),
+        "eval_files": len(eval_files),
         "eval_fraction": config.eval_fraction,
         "tokenizer": tokenizer,
         "vocabulary_size": config.vocabulary_size,
     }
     module = "shardwright.trainer.data.text.tokenizing"
     request |= reuse_request(reuse)
-    folder = prepared(config.cache_dir, train + held + watched, module, request, shared=False)
+    files = train_files + eval_files + tokenizer_files
+    folder = prepared(config.cache_dir, files, module, request, shared=False)
     return MaskedText(folder, config, seed)
 
 
@@ -66,72 +79,109 @@ class MaskedText:
         self.vocabulary_size: int = meta["vocabulary_size"]
         self.special: dict[str, int] = meta["special"]
         self.resident_bytes = sum(file.stat().st_size for file in folder.glob("*.bin"))
-        self._config, self._seed, self._room = config, seed, config.sequence_length - 3
+        self._config = config
+        self._seed = seed
+        self._text_length = config.sequence_length - _SPECIALS_PER_SAMPLE
         self._paragraphs = np.asarray(np.memmap(folder / "paragraphs.bin", "<i8", "r"))
         self._documents = np.asarray(np.memmap(folder / "documents.bin", "<i8", "r"))
         # A sample needs two tokens, so one that is left over is dropped.
-        counts = (np.diff(self._documents) + self._room - 2) // self._room
-        self._first_sample = np.concatenate([[0], np.cumsum(counts)])
-        self.train_rows = int(
-            self._first_sample[self._documents.searchsorted(meta["train_tokens"])]
-        )
+        sample_counts = (np.diff(self._documents) + self._text_length - 2) // self._text_length
+        self._first_sample = np.concatenate([[0], np.cumsum(sample_counts)])  # by document
+        first_eval_document = self._documents.searchsorted(meta["train_tokens"])
+        self.train_rows = int(self._first_sample[first_eval_document])
         self.eval_rows = int(self._first_sample[-1]) - self.train_rows
-        if not (self.train_rows if meta["train_tokens"] else self.eval_rows):
+        needed_rows = self.train_rows if meta["train_tokens"] else self.eval_rows
+        if not needed_rows:
             raise ShardwrightError("data.path: the corpus is empty: no document has two tokens")
         self._tokens = np.asarray(np.memmap(folder / "tokens.bin", "<i4", "r"))
         self._train_tokens: int = meta["train_tokens"]
 
     def take(self, rows: Integers, epoch: int) -> TextRows:
-        def chance(purpose: int, positions: Integers = rows) -> np.ndarray:
+        """The samples numbered `rows` [rows], paired and masked for this epoch."""
+
+        def draw(purpose: int, positions: Integers = rows) -> np.ndarray:
             return uniform(positions, self._seed, epoch, purpose)
 
+        # Choose two spans of the corpus: [start, cut) and [second_start, second_stop).
         document = self._first_sample.searchsorted(rows, "right") - 1
-        start = self._documents[document] + (rows - self._first_sample[document]) * self._room
-        stop = np.minimum(start + self._room, self._documents[document + 1])
-        cut = self._cut(start, stop, chance(0))
-        unrelated = chance(1) < 0.5
-        draws = [chance(10 + attempt) for attempt in range(_TRIES_FOR_ANOTHER_DOCUMENT)]
-        other, other_stop = self._elsewhere(rows, document, stop - cut, draws)
-        second, stop = np.where(unrelated, other, cut), np.where(unrelated, other_stop, stop)
+        sample_in_document = rows - self._first_sample[document]
+        start = self._documents[document] + sample_in_document * self._text_length
+        stop = np.minimum(start + self._text_length, self._documents[document + 1])
+        cut = self._cut(start, stop, draw(_DRAW_CUT))
+        unrelated = draw(_DRAW_UNRELATED) < 0.5
+        draws = [
+            draw(_DRAW_OTHER_DOCUMENT + attempt) for attempt in range(_TRIES_FOR_ANOTHER_DOCUMENT)
+        ]
+        other_start, other_stop = self._unrelated_span(rows, document, stop - cut, draws)
+        second_start = np.where(unrelated, other_start, cut)
+        second_stop = np.where(unrelated, other_stop, stop)
 
-        middle = (cut - start + 1)[:, None]  # where the first [SEP] stands
-        lengths = cut - start + stop - second + 3
-        at = np.arange(lengths.max(initial=3))
-        source = np.where(at < middle, start[:, None] + at - 1, second[:, None] + at - middle - 1)
-        tokens = self._tokens[source.clip(0, len(self._tokens) - 1)].astype(np.int64)
-        last = lengths[:, None] - 1
-        tokens[(at == middle) | (at == last)] = self.special["sep"]
-        tokens[:, 0], tokens[at > last] = self.special["cls"], self.special["pad"]
-
-        cells = rows[:, None] * self._config.sequence_length + at
-        keys = np.where((at > 0) & (at != middle) & (at < last), chance(2, cells), np.inf)
-        wanted = np.maximum(1, np.rint((lengths - 3) * self._config.mask_fraction))
-        masked = np.flatnonzero(keys.argsort(1).argsort(1) < wanted[:, None])
-        targets, cells = tokens.ravel()[masked], cells.ravel()[masked]
-        random = (chance(3, cells) * self.vocabulary_size).astype(np.int64)
-        fate = chance(4, cells)  # 80% become [MASK], 10% a random token, and 10% stay
-        tokens.ravel()[masked] = np.select(
-            [fate < 0.8, fate < 0.9], [self.special["mask"], random], targets
+        # Lay them out as [rows, length], with the special tokens.
+        lengths = cut - start + second_stop - second_start + _SPECIALS_PER_SAMPLE
+        first_sep = (cut - start + 1)[:, None]
+        last_sep = lengths[:, None] - 1
+        column = np.arange(lengths.max(initial=_SPECIALS_PER_SAMPLE))
+        source = np.where(
+            column < first_sep,
+            start[:, None] + column - 1,
+            second_start[:, None] + column - first_sep - 1,
         )
-        segments = ((at > middle) & (at <= last)).astype(np.int64)
-        return TextRows(tokens, segments, lengths, masked, targets, unrelated.astype(np.int64))
+        tokens = self._tokens[source.clip(0, len(self._tokens) - 1)].astype(np.int64)
+        tokens[(column == first_sep) | (column == last_sep)] = self.special["sep"]
+        tokens[:, 0] = self.special["cls"]
+        tokens[column > last_sep] = self.special["pad"]
+        segments = ((column > first_sep) & (column <= last_sep)).astype(np.int64)
+
+        # In each row, mask the text tokens with the lowest draws.
+        cells = rows[:, None] * self._config.sequence_length + column
+        is_text = (column > 0) & (column != first_sep) & (column < last_sep)
+        mask_order = np.where(is_text, draw(_DRAW_MASK_ORDER, cells), np.inf)
+        text_lengths = lengths - _SPECIALS_PER_SAMPLE
+        mask_counts = np.maximum(1, np.rint(text_lengths * self._config.mask_fraction))
+        masked = np.flatnonzero(mask_order.argsort(1).argsort(1) < mask_counts[:, None])
+        targets = tokens.ravel()[masked]
+        masked_cells = cells.ravel()[masked]
+        random_tokens = (draw(_DRAW_RANDOM_TOKEN, masked_cells) * self.vocabulary_size).astype(
+            np.int64
+        )
+        # 80% become [MASK], 10% a random token, and 10% stay.
+        replacement = draw(_DRAW_REPLACEMENT, masked_cells)
+        tokens.ravel()[masked] = np.select(
+            [replacement < 0.8, replacement < 0.9], [self.special["mask"], random_tokens], targets
+        )
+        return TextRows(
+            tokens=tokens,
+            segments=segments,
+            lengths=lengths,
+            masked=masked,
+            targets=targets,
+            unrelated=unrelated.astype(np.int64),
+        )
 
     def _cut(self, start: Integers, stop: Integers, draw: np.ndarray) -> Integers:
-        """Where the first part ends: anywhere inside, moved on to a paragraph's start if one is."""
+        """Where the first segment ends. All arrays are [rows].
+
+        That is anywhere inside the span, moved on to the next paragraph's start if it has one.
+        """
         anywhere = start + 1 + (draw * (stop - start - 1)).astype(np.int64)
         paragraph = self._paragraphs[self._paragraphs.searchsorted(anywhere)]
         cut: Integers = np.where(paragraph < stop, paragraph, anywhere)
         return cut
 
-    def _elsewhere(
+    def _unrelated_span(
         self, rows: Integers, document: Integers, length: Integers, draws: list[np.ndarray]
     ) -> tuple[Integers, Integers]:
-        """A span on the same side of the evaluation split, in another document if possible."""
-        held = rows >= self.train_rows
-        low = np.where(held, self._train_tokens, 0)
-        high = np.where(held, len(self._tokens), self._train_tokens)
-        start, home = low, document
+        """Start and stop of a span for each row. All arrays are [rows].
+
+        The span is on the row's side of the evaluation split, and in another document if possible.
+        """
+        is_eval = rows >= self.train_rows
+        low = np.where(is_eval, self._train_tokens, 0)
+        high = np.where(is_eval, len(self._tokens), self._train_tokens)
+        start = low
+        other_document = document
         for draw in draws:
-            start = np.where(home == document, low + (draw * (high - low)).astype(np.int64), start)
-            home = self._documents.searchsorted(start, "right") - 1
-        return start, np.minimum(start + length, self._documents[home + 1])
+            candidate = low + (draw * (high - low)).astype(np.int64)
+            start = np.where(other_document == document, candidate, start)
+            other_document = self._documents.searchsorted(start, "right") - 1
+        return start, np.minimum(start + length, self._documents[other_document + 1])
