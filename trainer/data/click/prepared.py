@@ -57,18 +57,20 @@ class Encoding:
 
     @property
     def record(self) -> np.dtype[Any]:
+        """The layout of one row in rows.bin."""
         assert self.roles is not None
-        lists = len(self.roles.multi_valued)
-        return np.dtype(
-            [
-                ("label", "<f4"),
-                *[("weight", "<f4")] * (self.mean_weight is not None),
-                ("numeric", "<f4", (len(self.mean),)),  # transformed, and NaN where missing
-                ("ids", self.id_type, (len(self.shape.features) - lists,)),
-                ("lengths", "<i4", (lists,)),
-                *[("bag_start", "<i8")] * bool(lists),
-            ]
-        )
+        multi_valued = len(self.roles.multi_valued)
+        fields: list[tuple[Any, ...]] = [("label", "<f4")]
+        if self.mean_weight is not None:
+            fields.append(("weight", "<f4"))
+        fields += [
+            ("numeric", "<f4", (len(self.mean),)),  # transformed, and NaN where missing
+            ("ids", self.id_type, (len(self.shape.features) - multi_valued,)),
+            ("lengths", "<i4", (multi_valued,)),
+        ]
+        if multi_valued:
+            fields.append(("bag_start", "<i8"))  # where the row's ids start in bags.bin
+        return np.dtype(fields)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -83,15 +85,19 @@ def read_encoding(folder: Path) -> Encoding:
 
 def order_for(config: ClickFiles, reuse: Reuse | None) -> tuple[dict[str, Any], list[Path]]:
     """What `encode` is asked for, and the files that it reads."""
-    train = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
-    held = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
+    train_files = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
+    eval_files = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
     if config.name == "criteo":
-        train, held = (array_files(files) or files for files in (train, held))
-    if also_held := {file.resolve() for file in held}:
-        train = [file for file in train if file.resolve() not in also_held] or train
-    keys = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
-    request = {"version": FORMAT_VERSION, "config": keys, "train_files": len(train)}
-    return request | reuse_request(reuse), train + held
+        train_files = array_files(train_files) or train_files
+        eval_files = array_files(eval_files) or eval_files
+    eval_paths = {file.resolve() for file in eval_files}
+    if eval_paths:
+        train_files = [
+            file for file in train_files if file.resolve() not in eval_paths
+        ] or train_files
+    config_fields = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
+    request = {"version": FORMAT_VERSION, "config": config_fields, "train_files": len(train_files)}
+    return request | reuse_request(reuse), train_files + eval_files
 
 
 def open_files(config: ClickFiles, reuse: Reuse | None = None) -> "PreparedClicks":
@@ -104,83 +110,105 @@ class PreparedClicks:
     """Numeric features come standardised, then a flag for each that is missing in training rows."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._encoding = folder, read_encoding(folder)
+        self.folder = folder
+        self._encoding = read_encoding(folder)
         self.shape = self._encoding.shape
         self._mean = np.array(self._encoding.mean, dtype=np.float32)
         self._deviation = np.array(self._encoding.deviation, dtype=np.float32)
         self._flagged = np.array(self._encoding.flagged, dtype=np.int64)
-        self._blocks = _Blocks(folder, self._encoding)
+        self._blocks = _BlockCache(folder, self._encoding)
 
     def take(self, rows: Integers) -> ClickRows:
+        """The rows numbered `rows` [rows]. `ClickRows` gives the shapes."""
         records = self._blocks.records(rows)
-        singles, counts = records["ids"].T, records["lengths"].T
+        single_ids = records["ids"].T  # [features with one id, rows]
+        bag_lengths = records["lengths"].T  # [multi-valued features, rows]
         lengths = np.ones((len(self.shape.features), len(rows)), dtype=np.int64)
-        lengths[len(singles) :] = counts
+        lengths[len(single_ids) :] = bag_lengths
         ids = np.empty(lengths.sum(), np.int64)
-        ids[: singles.size].reshape(singles.shape)[:] = singles
-        if len(counts):
-            starts = (records["bag_start"] + np.cumsum(counts, 0) - counts).ravel()
-            sizes = lengths[len(singles) :].ravel()
+        ids[: single_ids.size].reshape(single_ids.shape)[:] = single_ids
+        if len(bag_lengths):
+            # Bags are stored row after row, and are gathered feature after feature.
+            starts = (records["bag_start"] + np.cumsum(bag_lengths, 0) - bag_lengths).ravel()
+            sizes = lengths[len(single_ids) :].ravel()
             positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
             positions += np.arange(len(positions))
-            ids[singles.size :] = self._blocks.bags.take(positions)
+            ids[single_ids.size :] = self._blocks.bags.take(positions)
         values = (records["numeric"] - self._mean) / self._deviation
         missing = np.isnan(values)
         values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
         numeric = np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32)
-        mean = self._encoding.mean_weight
-        weights = None if mean is None else records["weight"] / np.float32(mean)
+        mean_weight = self._encoding.mean_weight
+        weights = None if mean_weight is None else records["weight"] / np.float32(mean_weight)
         return ClickRows(records["label"].copy(), numeric, ids, lengths, weights)
 
 
-class _Blocks:
-    """The blocks in use, in memory that is reused. Mapped files would stay in the rank's memory."""
+class _BlockCache:
+    """The blocks in use, in memory that is reused. Mapped files would stay in the rank's memory.
+
+    Blocks are appended to the buffer as they are needed. When it is full, all are dropped at once.
+    """
 
     def __init__(self, folder: Path, encoding: Encoding) -> None:
-        self._folder, self._record = folder, encoding.record
+        self._folder = folder
+        self._record = encoding.record
         self._rows = encoding.shape.train_rows + encoding.shape.eval_rows
         # Open from now on, so that the cache may be cleared under a run.
-        self._files = [(folder / name).open("rb", 0) for name in ("rows.bin", "bags.bin")]
-        self._tops = np.full(-(-self._rows // BLOCK_ROWS), -1, np.int32)  # in `_held`, by block
-        self._held = np.empty((0, self._record.itemsize), np.uint8)
+        self._files = {
+            name: (folder / name).open("rb", buffering=0) for name in ("rows.bin", "bags.bin")
+        }
+        block_count = (self._rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+        # Each block's first row in `_buffer`, or -1 if the block is not loaded.
+        self._block_starts = np.full(block_count, -1, np.int32)
+        self._buffer = np.empty((0, self._record.itemsize), np.uint8)
         self.bags: NDArray[Any] = np.empty(0, encoding.id_type)
         self._rows_held = self._ids_held = 0
 
     def __del__(self) -> None:
-        for file in getattr(self, "_files", ()):
+        for file in getattr(self, "_files", {}).values():
             file.close()
 
     def records(self, rows: Integers) -> NDArray[Any]:
-        """Each `bag_start` points into `bags`, until the next call."""
-        blocks, within = np.divmod(rows, BLOCK_ROWS)
-        if (self._tops[blocks] < 0).any():
+        """The records [rows] of `rows`. Each `bag_start` points into `bags` until the next call."""
+        blocks, offsets = np.divmod(rows, BLOCK_ROWS)
+        if (self._block_starts[blocks] < 0).any():
             self._load(np.unique(blocks))
-        return self._held.take(self._tops[blocks] + within, 0).view(self._record)[:, 0]
+        return self._buffer.take(self._block_starts[blocks] + offsets, 0).view(self._record)[:, 0]
 
     def _load(self, blocks: Integers) -> None:
-        if self._rows_held + BLOCK_ROWS * (self._tops[blocks] < 0).sum() > len(self._held):
-            self._tops[:], self._rows_held, self._ids_held = -1, 0, 0
-            room = BLOCK_ROWS * max(len(blocks), min(HELD_BLOCKS, len(self._tops)))
-            if room > len(self._held):
-                self._held = np.empty((room, self._record.itemsize), np.uint8)
-        for block in blocks[self._tops[blocks] < 0].tolist():
-            own = self._held[self._rows_held :][: min(BLOCK_ROWS, self._rows - block * BLOCK_ROWS)]
-            self._read(0, block * BLOCK_ROWS * self._record.itemsize, own)
-            self._tops[block], self._rows_held = self._rows_held, self._rows_held + BLOCK_ROWS
+        """Make sure that all of these distinct blocks are in the buffer."""
+        missing_blocks = (self._block_starts[blocks] < 0).sum()
+        if self._rows_held + BLOCK_ROWS * missing_blocks > len(self._buffer):
+            self._block_starts[:] = -1
+            self._rows_held = self._ids_held = 0
+            capacity = BLOCK_ROWS * max(len(blocks), min(HELD_BLOCKS, len(self._block_starts)))
+            if capacity > len(self._buffer):
+                self._buffer = np.empty((capacity, self._record.itemsize), np.uint8)
+        for block in blocks[self._block_starts[blocks] < 0].tolist():
+            first_row = block * BLOCK_ROWS
+            row_count = min(BLOCK_ROWS, self._rows - first_row)
+            target = self._buffer[self._rows_held : self._rows_held + row_count]
+            self._read("rows.bin", first_row * self._record.itemsize, target)
+            self._block_starts[block] = self._rows_held
+            self._rows_held += BLOCK_ROWS
             if "bag_start" in (self._record.names or ()):
-                self._load_bags(own.view(self._record)[:, 0])
+                self._load_bags(target.view(self._record)[:, 0])
 
     def _load_bags(self, records: NDArray[Any]) -> None:
-        start, count = int(records["bag_start"][0]), int(records["lengths"].sum())
+        """Append the ids of a block's records to `bags`, and point their `bag_start` there."""
+        start = int(records["bag_start"][0])
+        count = int(records["lengths"].sum())
         if self._ids_held + count > len(self.bags):  # pages are not taken until they are written
             larger = np.empty(2 * self._ids_held + HELD_BLOCKS * count, self.bags.dtype)
             larger[: self._ids_held] = self.bags[: self._ids_held]
             self.bags = larger
-        self._read(1, start * self.bags.itemsize, self.bags[self._ids_held :][:count])
+        target = self.bags[self._ids_held : self._ids_held + count]
+        self._read("bags.bin", start * self.bags.itemsize, target)
         records["bag_start"] += self._ids_held - start
         self._ids_held += count
 
-    def _read(self, file: int, offset: int, target: NDArray[Any]) -> None:
-        self._files[file].seek(offset)
-        if self._files[file].readinto(target.data) != target.nbytes:
+    def _read(self, name: str, offset: int, target: NDArray[Any]) -> None:
+        file = self._files[name]
+        file.seek(offset)
+        if file.readinto(target.data) != target.nbytes:
             raise ShardwrightError(f"the prepared data is cut short: delete {self._folder}")

@@ -11,6 +11,8 @@ from shardwright.planner.specs.job import Eviction
 
 @dataclass(frozen=True)
 class Roles:
+    """The names of the feature columns, by how they are read."""
+
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     multi_valued: tuple[str, ...] = ()
@@ -35,6 +37,8 @@ class IdTable:
 
 @dataclass(frozen=True)
 class IdColumn:
+    """A column that is looked up in an embedding table."""
+
     column: str
     table: IdTable
     separator: str | None = None  # if a row has any number of ids
@@ -47,6 +51,8 @@ class IdColumn:
 
 @dataclass(frozen=True)
 class Recipe:
+    """What is done with each column, once the config's defaults and overrides are resolved."""
+
     label: str | None  # None: the rows are only to be scored
     threshold: float | None
     weight: str | None
@@ -60,8 +66,10 @@ class Recipe:
 
     @property
     def meanings(self) -> dict[str, str]:
-        """Of each of the model's inputs, in order: what trained weights depend on."""
-        inputs = {name: f"numeric, with transform {how}" for name, how in self.numeric.items()}
+        """A description of each of the model's inputs, in order: what trained weights depend on."""
+        inputs = {
+            name: f"numeric, with transform {transform}" for name, transform in self.numeric.items()
+        }
         for feature in self.features:
             table = feature.table
             rows = f" into {table.max_rows} rows" if table.ids == "hash" else ""
@@ -70,6 +78,7 @@ class Recipe:
 
 
 def given_roles(config: ClickFiles) -> Roles | None:
+    """The roles that the config names, or None if it names none."""
     if isinstance(config, TableData):
         roles = Roles(config.numeric, config.categorical, config.multi_valued)
         return roles if roles.columns else None
@@ -83,54 +92,86 @@ def label_of(config: ClickFiles) -> str:
 
 
 def recipe_for(config: ClickFiles, roles: Roles, *, labelled: bool = True) -> Recipe:
-    own = config if isinstance(config, TableData) else None
-    label, weight = (label_of(config), own and own.weight) if labelled else (None, None)
+    """Raises if the data keys contradict each other. Without `labelled`, no label is read."""
+    table_config = config if isinstance(config, TableData) else None
+    label = weight = None
+    if labelled:
+        label = label_of(config)
+        if table_config and table_config.weight:
+            weight = table_config.weight
     named = [label_of(config), weight, *roles.numeric, *roles.categorical, *roles.multi_valued]
     for name, count in Counter(filter(None, named)).items():
         if count > 1:
             raise ShardwrightError(f"column '{name}' is named twice in the data keys")
-    wishes = dict.fromkeys(roles.columns, ColumnOverride())
-    for name, wish in config.per_column.items():
-        if name not in wishes:
-            raise ShardwrightError(
-                f"data.per_column: '{name}' is no feature. {suggest(name, wishes)}"
-            )
-        _check_applies(name, wish, roles)
-        wishes[name] = wish
-    bucketed = [name for name in roles.numeric if wishes[name].buckets]
-    tables = _tables(config, {n: wishes[n] for n in roles.categorical + roles.multi_valued})
-    hour = "hour" if config.name == "avazu" else None  # as YYMMDDHH, of which the days never recur
-    separator = own.value_separator if own else "|"
-    features = (
-        *(IdColumn(n, tables[n], None, 2 if n == hour else None) for n in roles.categorical),
-        *(
-            IdColumn(n, IdTable(_module_name(n), "buckets", buckets=wishes[n].buckets))
-            for n in bucketed
-        ),
-        *(
-            IdColumn(n, tables[n], wishes[n].value_separator or separator)
-            for n in roles.multi_valued
-        ),
+    overrides = _overrides(config, roles)
+    features = _id_columns(config, roles, overrides)
+    numeric = {
+        name: overrides[name].transform or config.transform
+        for name in roles.numeric
+        if not overrides[name].buckets
+    }
+    columns = {}
+    if label:
+        columns[label] = "data.label"
+    if weight:
+        columns[weight] = "data.weight"
+    return Recipe(
+        label=label,
+        threshold=table_config.label_threshold if table_config else None,
+        weight=weight,
+        numeric=numeric,
+        features=features,
+        columns=columns | roles.columns,
     )
+
+
+def _overrides(config: ClickFiles, roles: Roles) -> dict[str, ColumnOverride]:
+    """Each feature column's entry in data.per_column, or an empty one."""
+    overrides = dict.fromkeys(roles.columns, ColumnOverride())
+    for name, override in config.per_column.items():
+        if name not in overrides:
+            raise ShardwrightError(
+                f"data.per_column: '{name}' is no feature. {suggest(name, overrides)}"
+            )
+        _check_applies(name, override, roles)
+        overrides[name] = override
+    return overrides
+
+
+def _id_columns(
+    config: ClickFiles, roles: Roles, overrides: dict[str, ColumnOverride]
+) -> tuple[IdColumn, ...]:
+    """The categorical columns, then the numeric ones with buckets, then the multi-valued ones."""
+    tables = _tables(
+        config, {name: overrides[name] for name in roles.categorical + roles.multi_valued}
+    )
+    features = []
+    for name in roles.categorical:
+        # Avazu writes the hour as YYMMDDHH, of which the days never recur.
+        is_hour = config.name == "avazu" and name == "hour"
+        features.append(IdColumn(name, tables[name], last_characters=2 if is_hour else None))
+    for name in roles.numeric:
+        if overrides[name].buckets:
+            table = IdTable(_module_name(name), "buckets", buckets=overrides[name].buckets)
+            features.append(IdColumn(name, table))
+    default_separator = config.value_separator if isinstance(config, TableData) else "|"
+    for name in roles.multi_valued:
+        separator = overrides[name].value_separator or default_separator
+        features.append(IdColumn(name, tables[name], separator=separator))
     if not features:
         raise ShardwrightError("name at least one column in data.categorical or data.multi_valued")
-    for names in ([f.name for f in features], [t.name for t in {f.table for f in features}]):
+    feature_names = [feature.name for feature in features]
+    table_names = [table.name for table in {feature.table for feature in features}]
+    for names in (feature_names, table_names):
         if len(set(names)) < len(names):
             raise ShardwrightError(
                 f"two features or tables are named '{max(names, key=names.count)}'"
             )
-    numeric = {
-        name: wishes[name].transform or config.transform
-        for name in roles.numeric
-        if name not in bucketed
-    }
-    keys = {name: key for name, key in ((label, "data.label"), (weight, "data.weight")) if name}
-    threshold = own.label_threshold if own else None
-    return Recipe(label, threshold, weight or None, numeric, features, keys | roles.columns)
+    return tuple(features)
 
 
-def _check_applies(name: str, wish: ColumnOverride, roles: Roles) -> None:
-    for key, value in vars(wish).items():
+def _check_applies(name: str, override: ColumnOverride, roles: Roles) -> None:
+    for key, value in vars(override).items():
         for_numbers = key in ("transform", "buckets")
         misplaced = key == "value_separator" and name not in roles.multi_valued
         if value is not None and (misplaced or for_numbers != (name in roles.numeric)):
@@ -139,21 +180,31 @@ def _check_applies(name: str, wish: ColumnOverride, roles: Roles) -> None:
             )
 
 
-def _tables(config: ClickFiles, wishes: dict[str, ColumnOverride]) -> dict[str, IdTable]:
+def _tables(config: ClickFiles, overrides: dict[str, ColumnOverride]) -> dict[str, IdTable]:
     """The table of each id column. What one column asks of a shared table holds for all."""
-    homes = {column: _module_name(wish.table or column) for column, wish in wishes.items()}
+    table_names = {
+        column: _module_name(override.table or column) for column, override in overrides.items()
+    }
     tables = {}
-    for name in dict.fromkeys(homes.values()):
-        settings = []
+    for name in dict.fromkeys(table_names.values()):
+        sharing = [overrides[column] for column in overrides if table_names[column] == name]
+        settings = {}
         for key in ("ids", "min_count", "max_table_rows", "eviction"):
-            asked = {getattr(wishes[c], key) for c in wishes if homes[c] == name} - {None}
-            if len(asked) > 1:
+            requested = {getattr(override, key) for override in sharing} - {None}
+            if len(requested) > 1:
                 raise ShardwrightError(f"the columns that share table '{name}' differ in {key}")
-            settings.append(asked.pop() if asked else getattr(config, key))
-        tables[name] = IdTable(name, *settings)
-        if tables[name].ids == "hash" and tables[name].max_rows is None:
+            settings[key] = requested.pop() if requested else getattr(config, key)
+        table = IdTable(
+            name,
+            ids=settings["ids"],
+            min_count=settings["min_count"],
+            max_rows=settings["max_table_rows"],
+            eviction=settings["eviction"],
+        )
+        if table.ids == "hash" and table.max_rows is None:
             raise ShardwrightError(f"to hash '{name}', give its rows: data.max_table_rows=N")
-    return {column: tables[home] for column, home in homes.items()}
+        tables[name] = table
+    return {column: tables[name] for column, name in table_names.items()}
 
 
 def _module_name(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -48,19 +48,22 @@ class ClickShape:
 class ClickRows(NamedTuple):
     labels: NDArray[np.float32]  # [rows]
     numeric: NDArray[np.float32]  # [rows, numeric]
-    ids: Integers  # feature after feature
+    ids: Integers  # [lengths.sum()], feature after feature
     lengths: Integers  # [features, rows]
     weights: NDArray[np.float32] | None = None  # [rows], with a mean of 1 over the training rows
 
     def split(self, sizes: Iterable[int]) -> Iterator["ClickRows"]:
-        """In consecutive parts of these many rows."""
-        edges, (features, rows) = [0, *accumulate(sizes)], self.lengths.shape
+        """Consecutive batches, with as many rows as `sizes` says."""
+        features, rows = self.lengths.shape
+        row_edges = [0, *accumulate(sizes)]
         offsets = np.concatenate([[0], self.lengths.cumsum()])
-        cuts = offsets[np.add.outer(edges, np.arange(features) * rows)].tolist()
-        for span, (starts, stops) in zip(
-            starmap(slice, pairwise(edges)), pairwise(cuts), strict=True
-        ):
-            ids = np.concatenate([self.ids[a:b] for a, b in zip(starts, stops, strict=True)])
+        # [batches + 1, features]: where each batch's ids of each feature start in `ids`
+        id_edges = offsets[np.add.outer(row_edges, np.arange(features) * rows)].tolist()
+        for batch, (starts, stops) in enumerate(pairwise(id_edges)):
+            span = slice(row_edges[batch], row_edges[batch + 1])
+            ids = np.concatenate(
+                [self.ids[start:stop] for start, stop in zip(starts, stops, strict=True)]
+            )
             weights = None if self.weights is None else self.weights[span]
             yield ClickRows(
                 self.labels[span], self.numeric[span], ids, self.lengths[:, span].copy(), weights

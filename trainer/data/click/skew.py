@@ -6,18 +6,20 @@ from shardwright.planner.specs.job import Skew
 from shardwright.trainer.data.click.rows import ClickData
 from shardwright.trainer.data.sampler import shuffled_by_blocks
 
-_SAMPLES, _MOST_IDS = 4096, 2**17
+_MAX_SAMPLES = 4096
+_MAX_IDS = 2**17
 
 
 def measure_skew(data: ClickData) -> list[Skew | None]:
+    """The skew of each table in `data.shape.tables`, or None if the sample has no id of it."""
     shape = data.shape
-    per_sample = sum(feature.ids_per_sample for feature in shape.features)
+    ids_per_sample = sum(feature.ids_per_sample for feature in shape.features)
     rows = shape.train_rows or shape.eval_rows
-    count = min(rows, _SAMPLES, max(4, int(_MOST_IDS / max(per_sample, 1))))
+    count = min(rows, _MAX_SAMPLES, max(4, int(_MAX_IDS / max(ids_per_sample, 1))))
     sample = data.take(shuffled_by_blocks(np.arange(count), rows, 0))
     by_feature = np.split(sample.ids, sample.lengths.sum(1).cumsum()[:-1])
     ids = dict(zip(shape.features, by_feature, strict=True))
-    return [_skew(np.concatenate([ids[f] for f in own])) for own in shape.tables.values()]
+    return [_skew(np.concatenate([ids[f] for f in features])) for features in shape.tables.values()]
 
 
 def _skew(ids: np.ndarray) -> Skew | None:

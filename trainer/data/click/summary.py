@@ -8,13 +8,35 @@ from typing import Any
 from shardwright.trainer.data.click.prepared import Encoding
 from shardwright.trainer.data.click.recipe import Recipe
 
-_WARNING, _INFERRED = "warning: ", "The roles were inferred."
+_WARNING = "warning: "
+_INFERRED = "The roles were inferred."
 
 
 def describe(
     recipe: Recipe, encoding: Encoding, distinct: dict[str, int], pieces: list[Any], survey: Any
 ) -> str:
-    shape, rows = encoding.shape, sum(piece["rows"] for piece in pieces)
+    """The text of summary.txt: a table of the columns, the row counts, and the warnings.
+
+    `distinct` counts each table's ids. `pieces` and `survey` are task results of encode/worker.py.
+    """
+    shape = encoding.shape
+    lines = _aligned(_column_table(recipe, encoding, distinct, pieces, survey))
+    lines.append(f"{shape.train_rows:,} rows to train on, and {shape.eval_rows:,} to evaluate on.")
+    if survey["inferred"]:
+        lines.append(
+            f"{_INFERRED} To change them, set data.categorical, data.multi_valued and "
+            "data.numeric, or data.ignore."
+        )
+    lines += [_WARNING + warning for warning in _warnings(pieces, survey)]
+    return "".join(_printable(line) + "\n" for line in lines)
+
+
+def _column_table(
+    recipe: Recipe, encoding: Encoding, distinct: dict[str, int], pieces: list[Any], survey: Any
+) -> list[list[str]]:
+    """A row of titles, and a row of cells for each column of the data."""
+    shape = encoding.shape
+    rows = sum(piece["rows"] for piece in pieces)
 
     def missing(column: str) -> str:
         return f"{sum(piece['missing'].get(column, 0) for piece in pieces) / rows:.1%}"
@@ -29,25 +51,38 @@ def describe(
         steps = "standardised" if transform == "none" else f"{transform}, standardised"
         cells.append([name, "numeric", "", missing(name), steps])
     for column, feature in zip(recipe.features, shape.features, strict=True):
-        count, kind = distinct[column.table.name], column.table.ids
-        role = "multi_valued" if column.separator else "categorical"
-        shown = f"{count:,}" if count < 1000 else f"~{int(float(f'{count:.3g}')):,}"
-        home = f" of table '{feature.table}'" if feature.table else ""
-        role, shown = ("numeric", "") if kind == "buckets" else (role, shown)
-        becomes = f"{feature.rows:,} rows{home} ({kind})"
-        cells.append([column.column, role, shown, missing(column.column), becomes])
+        kind = column.table.ids
+        if kind == "buckets":
+            role = "numeric"
+            shown_count = ""
+        else:
+            role = "multi_valued" if column.separator else "categorical"
+            count = distinct[column.table.name]
+            shown_count = f"{count:,}" if count < 1000 else f"~{int(float(f'{count:.3g}')):,}"
+        of_table = f" of table '{feature.table}'" if feature.table else ""
+        becomes = f"{feature.rows:,} rows{of_table} ({kind})"
+        cells.append([column.column, role, shown_count, missing(column.column), becomes])
     cells += [[name, "left out", "", "", why] for name, why in survey["left_out"].items()]
+    return cells
+
+
+def _aligned(cells: list[list[str]]) -> list[str]:
+    """The lines of the column table, with text to the left and numbers to the right."""
     widths = [max(len(row[index]) for row in cells) for index in range(4)]
-    lines = [
-        f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c:>{widths[2]}}  {d:>{widths[3]}}  {e}".rstrip()
-        for a, b, c, d, e in cells
-    ]
-    lines.append(f"{shape.train_rows:,} rows to train on, and {shape.eval_rows:,} to evaluate on.")
-    if survey["inferred"]:
-        lines.append(
-            f"{_INFERRED} To change them, set data.categorical, data.multi_valued and "
-            "data.numeric, or data.ignore."
-        )
+    lines = []
+    for name, role, distinct, missing, becomes in cells:
+        padded = [
+            name.ljust(widths[0]),
+            role.ljust(widths[1]),
+            distinct.rjust(widths[2]),
+            missing.rjust(widths[3]),
+            becomes,
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def _warnings(pieces: list[Any], survey: Any) -> list[str]:
     warnings = [warning for piece in pieces for warning in piece["warnings"]]
     unique = (name for name, why in survey["left_out"].items() if why.startswith("unique"))
     warnings += [f"'{name}' is unique to each row, and is left out" for name in unique]
@@ -58,8 +93,11 @@ def describe(
         first = next(piece["first_skipped"] for piece in pieces if piece["skipped"])
         rows_were = "rows were" if skipped > 1 else "row was"
         warnings.append(f"{skipped:,} malformed {rows_were} left out. The first is {first}")
-    lines += [_WARNING + warning for warning in warnings]
-    return "".join("".join(c if c.isprintable() else "?" for c in line) + "\n" for line in lines)
+    return warnings
+
+
+def _printable(line: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in line)
 
 
 def show(folder: Path, *, in_full: bool = False) -> None:

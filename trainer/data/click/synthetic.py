@@ -1,6 +1,5 @@
 """Click data computed from the seed and the row number: skewed ids, and a signal to find."""
 
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -26,46 +25,63 @@ class SyntheticClicks:
 
     def __init__(self, config: SyntheticData, seed: int) -> None:
         sizes = [min(rows, config.max_table_rows or rows) for rows in config.table_rows]
-        bags = config.ids_per_sample * (len(sizes) if len(config.ids_per_sample) == 1 else 1)
-        if len(bags) != len(sizes):
+        bag_lengths = config.ids_per_sample
+        if len(bag_lengths) == 1:  # one length for all features
+            bag_lengths = bag_lengths * len(sizes)
+        if len(bag_lengths) != len(sizes):
             raise ShardwrightError(
-                f"data.ids_per_sample has {len(bags)} entries, for {len(sizes)} in data.table_rows"
+                f"data.ids_per_sample has {len(bag_lengths)} entries, "
+                f"for {len(sizes)} in data.table_rows"
             )
         dynamic = Dynamic() if config.ids == "dynamic" else None
         features = tuple(
-            IdFeature(f"cat_{i}", *f, dynamic=dynamic)
-            for i, f in enumerate(zip(sizes, bags, strict=True))
+            IdFeature(
+                f"cat_{index}",
+                rows=sizes[index],
+                ids_per_sample=bag_lengths[index],
+                dynamic=dynamic,
+            )
+            for index, (rows, length) in enumerate(zip(sizes, bag_lengths, strict=True))
         )
         eval_rows = held_out(config.rows, config.eval_fraction)
         self.shape = ClickShape(
-            features, config.numeric_features, config.rows - eval_rows, eval_rows, 0.5, 0
+            features=features,
+            numeric=config.numeric_features,
+            train_rows=config.rows - eval_rows,
+            eval_rows=eval_rows,
+            positive_rate=0.5,
+            resident_bytes=0,
         )
         self._seed = seed
-        self._bags = np.array(bags)
+        self._bags = np.array(bag_lengths)
         self._sizes = np.array(sizes, dtype=np.uint64)
         self._slopes = uniform(np.arange(config.numeric_features), seed, 0) * 2 - 1
-        self._slots = np.cumsum([0, *bags])  # a sample's ids, feature after feature
-        # Neighbouring features are drawn together while their bags are short and equally long.
-        self._runs = [
-            [*run]
-            for _, run in groupby(range(len(bags)), key=lambda i: bags[i] if bags[i] == 1 else -i)
-        ]
+        self._slots = np.cumsum([0, *bag_lengths])  # a sample's ids, feature after feature
+        # Neighbouring features with one id each are drawn together. Any other is drawn alone.
+        self._groups: list[slice] = []
+        for index, length in enumerate(bag_lengths):
+            if index > 0 and length == 1 and bag_lengths[index - 1] == 1:
+                self._groups[-1] = slice(self._groups[-1].start, index + 1)
+            else:
+                self._groups.append(slice(index, index + 1))
 
     def take(self, rows: Integers) -> ClickRows:
-        count, features = len(rows), self.shape.features
+        """The rows numbered `rows` [rows]. `ClickRows` gives the shapes."""
+        count = len(rows)
+        features = self.shape.features
         ids = np.empty(count * int(self._slots[-1]), dtype=np.int64)
         salts = mix(rows, self._seed, 1).astype(np.uint32)
-        first = np.empty((len(features), count), dtype=np.int64)
-        for run in self._runs:
-            own = slice(run[0], run[-1] + 1)
-            start, stop = self._slots[own.start], self._slots[own.stop]
-            slots = np.arange(start, stop, dtype=np.uint32).reshape(len(run), 1, -1)
-            drawn = _skewed(salts[:, None] + slots * np.uint32(_STRIDE), self._sizes[own])
+        first_ids = np.empty((len(features), count), dtype=np.int64)
+        for group in self._groups:
+            start = self._slots[group.start]
+            stop = self._slots[group.stop]
+            slots = np.arange(start, stop, dtype=np.uint32).reshape(group.stop - group.start, 1, -1)
+            drawn = _skewed(salts[:, None] + slots * np.uint32(_STRIDE), self._sizes[group])
             ids[start * count : stop * count] = drawn.ravel()
-            first[own] = drawn[:, :, 0]
+            first_ids[group] = drawn[:, :, 0]
         columns = np.arange(self.shape.numeric)
         numeric = (uniform(rows[:, None] * len(columns) + columns, self._seed, 2) - 0.5) * 12**0.5
-        keys = first * len(features) + np.arange(len(features))[:, None]
+        keys = first_ids * len(features) + np.arange(len(features))[:, None]
         logits = (uniform(keys, self._seed, 3) - 0.5).sum(0) * (12 / len(features)) ** 0.5
         logits += (numeric * self._slopes).sum(1) * 0.5 / max(1, len(columns)) ** 0.5
         labels = uniform(rows, self._seed, 4) < 1 / (1 + np.exp(-_EFFECT * logits))
@@ -82,6 +98,7 @@ def _skewed(bits: NDArray[Any], sizes: Bits) -> Bits:
     exponents *= (np.log1p(sizes) / 2**31).astype(np.float32)[:, None, None]
     ids: Bits = np.exp(exponents, out=exponents).astype(np.int64).view(np.uint64)
     ids *= np.uint64(_STRIDE)
-    for own, size in zip(ids, sizes, strict=True):
-        own -= own // size * size  # NumPy divides by a scalar several times faster than it does %
+    for table_ids, size in zip(ids, sizes, strict=True):
+        # The remainder: NumPy divides by a scalar several times faster than it does %.
+        table_ids -= table_ids // size * size
     return ids

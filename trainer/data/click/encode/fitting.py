@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,64 +21,77 @@ KEYS_AT_ONCE = 2**22  # more are summed in groups, and those merged on disk
 
 _VALUES_FOR_QUANTILES = 2**20
 
-Tally = list[NDArray[Any]]  # scrambled keys, their counts, and their first places among all words
+
+class Tally(NamedTuple):
+    """How often ids occur. Each array is [ids], in the order of the keys."""
+
+    keys: NDArray[Any]  # scrambled
+    counts: NDArray[Any]
+    first_seen: NDArray[Any]  # the id's first index in all pieces' words_K, laid end to end
 
 
 @dataclass(frozen=True)
-class Part:
-    """A piece's place among all rows."""
+class PieceSpan:
+    """Where a piece's rows lie among all rows, and the scratch file of its arrays."""
 
     task: str
     path: Path
     start: int
     rows: int
-    train_rows: int  # its first rows
+    train_rows: int  # so many of its first rows are for training
     bag_start: int  # ids of multi-valued features before it
 
 
-def train_ids(part: Part, piece: SavedArrays, feature: int, multi_valued: bool) -> int:
+def train_ids(span: PieceSpan, piece: SavedArrays, feature: int, multi_valued: bool) -> int:
     """How many of a feature's ids belong to training rows."""
     if multi_valued:
-        return int(piece[f"lengths_{feature}"][: part.train_rows].sum())
-    return part.train_rows
+        return int(piece[f"lengths_{feature}"][: span.train_rows].sum())
+    return span.train_rows
 
 
-def vocabulary(parts: Sequence[Part], features: dict[int, bool], table: IdTable) -> pa.Array:
-    """The id of each row from 1 on. `features` says of each reader whether it is multi-valued."""
-    sources = [(part, feature) for part in parts if part.train_rows for feature in features]
-    sizes = [len(SavedArrays(part.path)[f"keys_{feature}"]) for part, feature in sources]
+def vocabulary(spans: Sequence[PieceSpan], features: dict[int, bool], table: IdTable) -> pa.Array:
+    """The id of each row of the table from 1 on.
+
+    `features` has the index of each feature that reads the table, and whether it is multi-valued.
+    """
+    sources = [(span, feature) for span in spans if span.train_rows for feature in features]
+    sizes = [len(SavedArrays(span.path)[f"keys_{feature}"]) for span, feature in sources]
     starts = np.cumsum([0, *sizes])
 
-    def tally(part: Part, feature: int, start: int) -> Tally:
-        piece = SavedArrays(part.path)
+    def tally(span: PieceSpan, feature: int, start: int) -> Tally:
+        piece = SavedArrays(span.path)
         keys, order, counts = (piece[f"{name}_{feature}"] for name in ("keys", "order", "counts"))
-        if part.train_rows < part.rows:
-            own = piece[f"ids_{feature}"][: train_ids(part, piece, feature, features[feature])]
-            counts = np.bincount(own, minlength=len(keys))[order]
-        return [keys.copy(), counts.astype(np.int64), order + np.int64(start)]
+        if span.train_rows < span.rows:
+            train_count = train_ids(span, piece, feature, features[feature])
+            codes = piece[f"ids_{feature}"][:train_count]
+            counts = np.bincount(codes, minlength=len(keys))[order]
+        return Tally(keys.copy(), counts.astype(np.int64), order + np.int64(start))
 
-    numbered = zip(sources, starts.tolist(), strict=False)
-    groups = groupby(numbered, key=lambda each: each[1] // KEYS_AT_ONCE)
-    runs = (_summed([tally(*source, start) for source, start in own]) for _, own in groups)
-    counts = places = np.empty(0, np.int64)
-    for _, found, firsts in (
-        runs if starts[-1] < KEYS_AT_ONCE else _merged(runs, parts[0].path.parent)
-    ):
-        frequent = found >= table.min_count
-        counts = np.concatenate([counts, found[frequent]])
-        places = np.concatenate([places, firsts[frequent]])
+    def group_tallies() -> Iterator[Tally]:
+        """One sum for each group of consecutive sources with about `KEYS_AT_ONCE` keys."""
+        for _, group in groupby(range(len(sources)), key=lambda n: starts[n] // KEYS_AT_ONCE):
+            yield _summed([tally(*sources[n], start=int(starts[n])) for n in group])
+
+    totals = group_tallies()
+    if starts[-1] >= KEYS_AT_ONCE:
+        totals = _merged(totals, spans[0].path.parent)
+    counts = first_seen = np.empty(0, np.int64)
+    for total in totals:
+        frequent = total.counts >= table.min_count
+        counts = np.concatenate([counts, total.counts[frequent]])
+        first_seen = np.concatenate([first_seen, total.first_seen[frequent]])
         if table.max_rows and len(counts) >= table.max_rows:
-            best = np.lexsort((places, -counts))[: table.max_rows - 1]
-            counts, places = counts[best], places[best]
-    places.sort()
-    words = [
-        SavedArrays(part.path)[f"words_{feature}"].take(own - start).cast(pa.large_string())
-        for (part, feature), start, own in zip(
-            sources, starts, np.split(places, places.searchsorted(starts[1:-1])), strict=False
-        )
+            best = np.lexsort((first_seen, -counts))[: table.max_rows - 1]
+            counts = counts[best]
+            first_seen = first_seen[best]
+    first_seen.sort()
+    by_source = np.split(first_seen, first_seen.searchsorted(starts[1:-1]))
+    ids = [
+        SavedArrays(span.path)[f"words_{feature}"].take(indices - start).cast(pa.large_string())
+        for (span, feature), start, indices in zip(sources, starts, by_source, strict=False)
     ]
     # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
-    return pa.concat_arrays(words).take(permute(np.arange(len(places)), len(places), 0))
+    return pa.concat_arrays(ids).take(permute(np.arange(len(first_seen)), len(first_seen), 0))
 
 
 def _merged(runs: Iterable[Tally], scratch: Path) -> Iterator[Tally]:
@@ -87,83 +100,91 @@ def _merged(runs: Iterable[Tally], scratch: Path) -> Iterator[Tally]:
         paths = []
         for number, run in enumerate(runs):
             paths.append(Path(folder, str(number)))
-            save_arrays(dict(zip("012", run, strict=True)), paths[-1])
+            save_arrays(run._asdict(), paths[-1])
         for number in range(len(paths)):
-            low, high = (
-                np.uint64(2**64 * n // len(paths) - n + number) for n in (number, number + 1)
-            )
+            lowest = np.uint64(2**64 * number // len(paths))
+            highest = np.uint64(2**64 * (number + 1) // len(paths) - 1)
             tallies = []
             for saved in map(SavedArrays, paths):
-                span = slice(saved["0"].searchsorted(low), saved["0"].searchsorted(high, "right"))
-                tallies.append([saved[name][span].copy() for name in "012"])
+                start = saved["keys"].searchsorted(lowest)
+                stop = saved["keys"].searchsorted(highest, "right")
+                tallies.append(Tally(*(saved[name][start:stop].copy() for name in Tally._fields)))
             yield _summed(tallies)
 
 
 def _summed(tallies: list[Tally]) -> Tally:
-    keys, counts, places = map(np.concatenate, zip(*tallies, strict=True))
+    """One tally in which each key occurs once."""
+    keys, counts, first_seen = map(np.concatenate, zip(*tallies, strict=True))
     if not len(keys):
-        return [keys, counts, places]
+        return Tally(keys, counts, first_seen)
     order = np.argsort(keys)
     keys = keys[order]
-    runs = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-    return [
-        keys[runs],
-        np.add.reduceat(counts[order], runs),
-        np.minimum.reduceat(places[order], runs),
-    ]
+    run_starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    return Tally(
+        keys=keys[run_starts],
+        counts=np.add.reduceat(counts[order], run_starts),
+        first_seen=np.minimum.reduceat(first_seen[order], run_starts),
+    )
 
 
-def distinct(parts: Sequence[Part], features: Sequence[int]) -> int:
+def distinct(spans: Sequence[PieceSpan], features: Sequence[int]) -> int:
     """How many ids these features have: exactly if few, else within about 2%."""
-    least = np.empty(0, np.uint64)
-    for part in parts:
-        piece = SavedArrays(part.path)
+    smallest = np.empty(0, np.uint64)
+    for span in spans:
+        piece = SavedArrays(span.path)
         for feature in features:
             keys = piece[f"keys_{feature}"][:SKETCH_KEYS]
-            full = len(least) == SKETCH_KEYS
-            keys = np.sort(np.concatenate([least, keys[keys < least[-1]] if full else keys]))
-            least = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
-    if len(least) < SKETCH_KEYS:
-        return len(least)
-    return round((SKETCH_KEYS - 1) * 2**64 / int(least[-1]))
+            if len(smallest) == SKETCH_KEYS:
+                keys = keys[keys < smallest[-1]]
+            keys = np.sort(np.concatenate([smallest, keys]))
+            smallest = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+    if len(smallest) < SKETCH_KEYS:
+        return len(smallest)
+    return round((SKETCH_KEYS - 1) * 2**64 / int(smallest[-1]))
 
 
-def bucket_edges(parts: Sequence[Part], feature: int, count: int) -> list[float]:
+def bucket_edges(spans: Sequence[PieceSpan], feature: int, count: int) -> list[float]:
     """Quantiles, from evenly spaced training rows. Ties leave fewer than were asked for."""
-    stride = math.ceil(sum(part.train_rows for part in parts) / _VALUES_FOR_QUANTILES)
-    sample = np.concatenate(
-        [
-            SavedArrays(p.path)[f"ids_{feature}"][-p.start % stride : p.train_rows : stride].copy()
-            for p in parts
-        ]
-    )
-    if not len(known := sample[~np.isnan(sample)]):
+    stride = math.ceil(sum(span.train_rows for span in spans) / _VALUES_FOR_QUANTILES)
+    samples = []
+    for span in spans:
+        numbers = SavedArrays(span.path)[f"ids_{feature}"]
+        first = -span.start % stride  # keeps the spacing even from one piece to the next
+        samples.append(numbers[first : span.train_rows : stride].copy())
+    sample = np.concatenate(samples)
+    known = sample[~np.isnan(sample)]
+    if not len(known):
         return []
-    edges = np.unique(np.quantile(known, np.arange(1, count) / count, method="lower"))
-    above = np.concatenate([ordered := np.sort(known), [np.inf]])[
-        ordered.searchsorted(edges, "right")
-    ]
-    return [float(edge) for edge in above[np.isfinite(above)]]
+    quantiles = np.unique(np.quantile(known, np.arange(1, count) / count, method="lower"))
+    # A bucket starts at the next value above a quantile, if there is one.
+    ordered = np.sort(known)
+    edges = np.concatenate([ordered, [np.inf]])[ordered.searchsorted(quantiles, "right")]
+    return [float(edge) for edge in edges[np.isfinite(edges)]]
 
 
-def scaling(parts: Sequence[Part], columns: int) -> dict[str, Any]:
+def scaling(spans: Sequence[PieceSpan], columns: int) -> dict[str, Any]:
     """Each numeric column's mean and deviation, and which columns are missing in any row."""
     count, mean, squares = np.zeros((3, columns))
-    for part in parts:
-        own = SavedArrays(part.path)["numeric"].reshape(part.rows, columns)[: part.train_rows]
-        own = own.T.astype(np.float64, order="C")
-        missing = np.isnan(own)
-        more, own[missing] = own.shape[1] - np.count_nonzero(missing, 1), 0
-        own_mean = own.sum(1) / np.maximum(more, 1)
-        own -= own_mean[:, None]
-        own[missing] = 0
-        share = more / np.maximum(count + more, 1)
-        squares += np.einsum("ij,ij->i", own, own) + (own_mean - mean) ** 2 * count * share
-        mean += (own_mean - mean) * share
-        count += more
+    for span in spans:
+        numbers = SavedArrays(span.path)["numeric"].reshape(span.rows, columns)[: span.train_rows]
+        numbers = numbers.T.astype(np.float64, order="C")  # [columns, rows]
+        missing = np.isnan(numbers)
+        piece_count = numbers.shape[1] - np.count_nonzero(missing, 1)
+        numbers[missing] = 0
+        piece_mean = numbers.sum(1) / np.maximum(piece_count, 1)
+        numbers -= piece_mean[:, None]
+        numbers[missing] = 0
+        # Merge the piece's mean and squared deviations into the running ones (Chan's method).
+        piece_weight = piece_count / np.maximum(count + piece_count, 1)
+        squares += (
+            np.einsum("ij,ij->i", numbers, numbers)
+            + (piece_mean - mean) ** 2 * count * piece_weight
+        )
+        mean += (piece_mean - mean) * piece_weight
+        count += piece_count
     deviation = np.sqrt(squares / np.maximum(count, 1))
     return {
         "mean": mean.tolist(),
         "deviation": np.where(deviation > 1e-9 * abs(mean), deviation, 1).tolist(),
-        "flagged": np.flatnonzero(count < sum(part.train_rows for part in parts)).tolist(),
+        "flagged": np.flatnonzero(count < sum(span.train_rows for span in spans)).tolist(),
     }

@@ -16,7 +16,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.splitmix import splitmix
 from shardwright.trainer.data.click.encode import fitting, values
-from shardwright.trainer.data.click.encode.fitting import Part
+from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.keys import keys_of
 from shardwright.trainer.data.click.prepared import (
     FORMAT_VERSION,
@@ -31,17 +31,20 @@ from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 from shardwright.trainer.data.sampler import BLOCK_ROWS
 
 _ROOM_TO_GROW = 1.25  # of a dynamic table without a given capacity, over the keys that were seen
+_IDS_AT_ONCE = 2**18  # of a vocabulary, when their keys are computed
 
 
 def read_vocabulary(folder: Path, table: int) -> pa.Array:
+    """The id of each row of table number `table`, from row 1 on."""
     with pa.ipc.open_file(folder / f"vocabulary_{table}.arrow") as file:
         return file.read_all()["id"].combine_chunks()
 
 
 def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
-    shape = [f.name for f in earlier.shape.features], len(earlier.mean)
+    earlier_names = [feature.name for feature in earlier.shape.features]
+    names = [feature.name for feature in recipe.features]
     reordered = earlier.meanings and list(earlier.meanings) != list(recipe.meanings)
-    if reordered or shape != ([f.name for f in recipe.features], len(recipe.numeric)):
+    if reordered or earlier_names != names or len(earlier.mean) != len(recipe.numeric):
         raise ShardwrightError("the data keys name other columns than the earlier run's")
     for name, meaning in recipe.meanings.items():
         if earlier.meanings and earlier.meanings[name] != meaning:
@@ -51,53 +54,72 @@ def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
 
 
 class Writer:
-    """With `assets`, nothing is learnt: vocabularies, buckets and scaling are that run's."""
+    """Learns vocabularies, buckets and scaling from the pieces, and then writes the records.
+
+    With `assets`, nothing is learnt: all three are those of the earlier run that left the assets.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         roles: Roles,
-        parts: Sequence[Part],
+        spans: Sequence[PieceSpan],
         queue: FileTaskQueue,
         assets: Path | None,
     ) -> None:
-        self._recipe, self._roles, self._parts, self._queue = recipe, roles, parts, queue
-        self._assets, self._earlier = assets, read_encoding(assets) if assets else None
-        self._numbers = {table: number for number, table in enumerate(recipe.tables)}
+        self._recipe = recipe
+        self._roles = roles
+        self._spans = spans
+        self._queue = queue
+        self._assets = assets
+        self._earlier = read_encoding(assets) if assets else None
+        self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
             _check_same_meanings(self._earlier, recipe)
 
     def write(self) -> tuple[Encoding, dict[str, int]]:
         """Returns the encoding, and the number of distinct ids of each table."""
         queue = self._queue
-        tasks = {f"table_{n}": partial(self._table, table) for table, n in self._numbers.items()}
-        queue.share("counting ids", {"rows": self._rows, **tasks})
-        tables = {table.name: queue.result(f"table_{n}") for table, n in self._numbers.items()}
-        queue.once("encoding", partial(self._describe, queue.result("rows"), tables))
+        table_tasks = {f"table_{number}": table for table, number in self._table_numbers.items()}
+        fits = {task: partial(self._fit_table, table) for task, table in table_tasks.items()}
+        queue.share("counting ids", {"rows": self._row_statistics, **fits})
+        tables = {table.name: queue.result(task) for task, table in table_tasks.items()}
+        queue.once("encoding", partial(self._write_encoding, queue.result("rows"), tables))
         encoding = read_encoding(queue.output)
-        queue.share(
-            "writing", {f"{p.task}_written": partial(self._write, p, encoding) for p in self._parts}
-        )
-        return encoding, {name: facts["distinct"] for name, facts in tables.items()}
+        writes = {
+            f"{span.task}_written": partial(self._write_records, span, encoding)
+            for span in self._spans
+        }
+        queue.share("writing", writes)
+        return encoding, {name: metadata["distinct"] for name, metadata in tables.items()}
 
-    def _table(self, table: IdTable) -> dict[str, Any]:
-        parts, features = self._parts, enumerate(self._recipe.features)
-        readers = {index: bool(f.separator) for index, f in features if f.table == table}
+    def _fit_table(self, table: IdTable) -> dict[str, Any]:
+        """The table's numbers of rows and of distinct ids, and its edges if it has buckets."""
+        readers = {  # whether each feature that reads the table is multi-valued, by its index
+            index: bool(feature.separator)
+            for index, feature in enumerate(self._recipe.features)
+            if feature.table == table
+        }
         if table.ids == "buckets":
             edges: Any = self._earlier.edges.get(table.name) if self._earlier else table.buckets
             if isinstance(edges, int):
-                edges = fitting.bucket_edges(parts, next(iter(readers)), edges)
+                edges = fitting.bucket_edges(self._spans, next(iter(readers)), edges)
             return {"rows": len(edges) + 2, "distinct": len(edges) + 1, "edges": sorted(edges)}
-        distinct, rows = fitting.distinct(parts, list(readers)), table.max_rows
+        distinct = fitting.distinct(self._spans, list(readers))
+        rows = table.max_rows
         if table.ids == "vocabulary":
-            rows = self._vocabulary(table, readers) + 1
+            rows = self._write_vocabulary(table, readers) + 1
         elif table.ids == "identity" and rows is None:
-            pieces = (SavedArrays(part.path) for part in parts)
-            rows = 1 + max(int(p[f"ids_{f}"].max(initial=0)) for p in pieces for f in readers)
+            pieces = (SavedArrays(span.path) for span in self._spans)
+            rows = 1 + max(
+                int(piece[f"ids_{index}"].max(initial=0)) for piece in pieces for index in readers
+            )
         return {"rows": rows or int(distinct * _ROOM_TO_GROW) + 64, "distinct": distinct}
 
-    def _vocabulary(self, table: IdTable, readers: dict[int, bool]) -> int:
-        number, queue = self._numbers[table], self._queue
+    def _write_vocabulary(self, table: IdTable, readers: dict[int, bool]) -> int:
+        """Write the vocabulary, and a scratch index from keys to rows. Returns how many ids."""
+        number = self._table_numbers[table]
+        queue = self._queue
         file = queue.output / f"vocabulary_{number}.arrow"
         if self._assets:
             if not (self._assets / file.name).exists():
@@ -105,72 +127,95 @@ class Writer:
                     f"data.ids: the earlier run has no vocabulary for '{table.name}'"
                 )
             shutil.copyfile(self._assets / file.name, file)
-            words = read_vocabulary(self._assets, number)
+            vocabulary = read_vocabulary(self._assets, number)
         else:
-            words = fitting.vocabulary(self._parts, readers, table)
-            with pa.ipc.new_file(str(file), pa.schema({"id": words.type})) as writer:
-                writer.write_table(pa.table({"id": words}))
-        keys = np.full(len(words) + 1, 2**64 - 1, np.uint64)  # the last ends every search
-        for start in range(0, len(words), 2**18):
-            own = keys_of(values.canonical(words[start : start + 2**18]))[0]
-            keys[start : start + len(own)] = splitmix(own)
+            vocabulary = fitting.vocabulary(self._spans, readers, table)
+            with pa.ipc.new_file(str(file), pa.schema({"id": vocabulary.type})) as writer:
+                writer.write_table(pa.table({"id": vocabulary}))
+        keys = np.full(len(vocabulary) + 1, 2**64 - 1, np.uint64)  # the last ends every search
+        for start in range(0, len(vocabulary), _IDS_AT_ONCE):
+            chunk, _ = keys_of(values.canonical(vocabulary[start : start + _IDS_AT_ONCE]))
+            keys[start : start + len(chunk)] = splitmix(chunk)
         order = np.argsort(keys)
         index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
         save_arrays(index, queue.scratch / f"index_{number}")
-        return len(words)
+        return len(vocabulary)
 
-    def _rows(self) -> dict[str, Any]:
-        """Sums over the training rows, or over all if they are only to be scored."""
-        recipe, parts = self._recipe, self._parts
-        if not parts[0].train_rows:
-            parts = [replace(part, train_rows=part.rows) for part in parts]
-        weight = positive = 0.0
-        ids = np.zeros(len(recipe.features))
-        for part in parts:
-            piece, own = SavedArrays(part.path), slice(part.train_rows)
-            weights = piece["weight"][own] if recipe.weight else np.ones(part.train_rows)
-            weight += weights.sum(dtype=np.float64)
-            positive += weights[piece["label"][own] == 1].sum(dtype=np.float64)
+    def _row_statistics(self) -> dict[str, Any]:
+        """Statistics of the training rows, or of all if they are only to be scored."""
+        recipe = self._recipe
+        spans = self._spans
+        if not spans[0].train_rows:
+            spans = [replace(span, train_rows=span.rows) for span in spans]
+        total_weight = positive_weight = 0.0
+        id_counts = np.zeros(len(recipe.features))
+        for span in spans:
+            piece = SavedArrays(span.path)
+            train = slice(span.train_rows)
+            weights = piece["weight"][train] if recipe.weight else np.ones(span.train_rows)
+            total_weight += weights.sum(dtype=np.float64)
+            positive_weight += weights[piece["label"][train] == 1].sum(dtype=np.float64)
             for index, feature in enumerate(recipe.features):
-                ids[index] += fitting.train_ids(part, piece, index, bool(feature.separator))
-        if not weight:
+                id_counts[index] += fitting.train_ids(span, piece, index, bool(feature.separator))
+        if not total_weight:
             raise ShardwrightError(f"data.weight: '{recipe.weight}' is 0 in every training row")
-        rows = sum(part.train_rows for part in parts)
+        rows = sum(span.train_rows for span in spans)
         if self._earlier:
             scaling = {key: getattr(self._earlier, key) for key in ("mean", "deviation", "flagged")}
         else:
-            scaling = fitting.scaling(parts, len(recipe.numeric))
+            scaling = fitting.scaling(spans, len(recipe.numeric))
         return {
-            "scaling": scaling | {"mean_weight": weight / rows if recipe.weight else None},
-            "positive_rate": positive / weight,
-            "ids_per_sample": (ids / rows).tolist(),
+            "scaling": scaling | {"mean_weight": total_weight / rows if recipe.weight else None},
+            "positive_rate": positive_weight / total_weight,
+            "ids_per_sample": (id_counts / rows).tolist(),
         }
 
-    def _describe(self, sums: dict[str, Any], tables: dict[str, Any]) -> None:
-        recipe, scaling = self._recipe, sums["scaling"]
-        rows_of = {name: facts["rows"] for name, facts in tables.items()}
+    def _id_features(
+        self, ids_per_sample: list[float], tables: dict[str, Any]
+    ) -> tuple[IdFeature, ...]:
+        """Tables keep an earlier run's rows, except dynamic ones whose capacity is given."""
+        recipe = self._recipe
+        table_rows = {name: metadata["rows"] for name, metadata in tables.items()}
         if self._earlier:
-            resized = {t.name for t in recipe.tables if t.ids == "dynamic" and t.max_rows}
-            earlier = self._earlier.shape.features
-            rows_of |= {f.table_name: f.rows for f in earlier if f.table_name not in resized}
-        features = tuple(
-            IdFeature(
-                f.name,
-                rows_of[f.table.name],
-                ids_per_sample,
-                f.table.name if f.table.name != f.name else None,
-                Dynamic(f.table.min_count, f.table.eviction) if f.table.ids == "dynamic" else None,
+            resized = {
+                table.name for table in recipe.tables if table.ids == "dynamic" and table.max_rows
+            }
+            for earlier in self._earlier.shape.features:
+                if earlier.table_name not in resized:
+                    table_rows[earlier.table_name] = earlier.rows
+        features = []
+        for column, mean_length in zip(recipe.features, ids_per_sample, strict=True):
+            table = column.table
+            dynamic = Dynamic(table.min_count, table.eviction) if table.ids == "dynamic" else None
+            features.append(
+                IdFeature(
+                    name=column.name,
+                    rows=table_rows[table.name],
+                    ids_per_sample=mean_length,
+                    table=table.name if table.name != column.name else None,
+                    dynamic=dynamic,
+                )
             )
-            for f, ids_per_sample in zip(recipe.features, sums["ids_per_sample"], strict=True)
-        )
-        rows, train_rows = (
-            sum(getattr(p, key) for p in self._parts) for key in ("rows", "train_rows")
-        )
-        numeric = len(recipe.numeric) + len(scaling["flagged"])
+        return tuple(features)
+
+    def _write_encoding(self, statistics: dict[str, Any], tables: dict[str, Any]) -> None:
+        """Write meta.json, from the results of `_row_statistics` and of each `_fit_table`."""
+        recipe = self._recipe
+        scaling = statistics["scaling"]
+        ids_per_sample = statistics["ids_per_sample"]
+        rows = sum(span.rows for span in self._spans)
+        train_rows = sum(span.train_rows for span in self._spans)
         shape = ClickShape(
-            features, numeric, train_rows, rows - train_rows, sums["positive_rate"], 0
+            features=self._id_features(ids_per_sample, tables),
+            numeric=len(recipe.numeric) + len(scaling["flagged"]),
+            train_rows=train_rows,
+            eval_rows=rows - train_rows,
+            positive_rate=statistics["positive_rate"],
+            resident_bytes=0,  # set below, once the size of a record is known
         )
-        edges = {name: facts["edges"] for name, facts in tables.items() if "edges" in facts}
+        edges = {
+            name: metadata["edges"] for name, metadata in tables.items() if "edges" in metadata
+        }
         encoding = Encoding(
             FORMAT_VERSION,
             shape,
@@ -179,46 +224,63 @@ class Writer:
             meanings=recipe.meanings,
             **scaling,
         )
-        listed = sum(
-            n for f, n in zip(recipe.features, sums["ids_per_sample"], strict=True) if f.separator
+        bag_ids_per_row = sum(
+            mean_length
+            for feature, mean_length in zip(recipe.features, ids_per_sample, strict=True)
+            if feature.separator
         )
-        row_bytes = encoding.record.itemsize + listed * np.dtype(encoding.id_type).itemsize
+        row_bytes = encoding.record.itemsize + bag_ids_per_row * np.dtype(encoding.id_type).itemsize
         shape = replace(shape, resident_bytes=int(min(rows, HELD_BLOCKS * BLOCK_ROWS) * row_bytes))
         (self._queue.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
 
-    def _write(self, part: Part, encoding: Encoding) -> None:
-        piece, records = SavedArrays(part.path), np.zeros(part.rows, encoding.record)
+    def _write_records(self, span: PieceSpan, encoding: Encoding) -> None:
+        """Write one piece's rows at their offsets in rows.bin and bags.bin."""
+        piece = SavedArrays(span.path)
+        records = np.zeros(span.rows, encoding.record)
         records["label"] = piece["label"]
-        records["numeric"] = piece["numeric"].reshape(part.rows, len(encoding.mean))
+        records["numeric"] = piece["numeric"].reshape(span.rows, len(encoding.mean))
         if self._recipe.weight:
             records["weight"] = piece["weight"]
         ids = [self._ids(piece, index, encoding) for index in range(len(self._recipe.features))]
         singles = records["ids"].shape[1]
         if singles:
             records["ids"] = np.stack(ids[:singles], dtype=encoding.id_type, casting="unsafe").T
-        bags = np.empty(sum(map(len, ids[singles:])), encoding.id_type)
-        if ids[singles:]:
+        bag_ids = ids[singles:]
+        bags = np.empty(sum(map(len, bag_ids)), encoding.id_type)
+        if bag_ids:
+            # Both are [rows, multi-valued features]. Bags are stored row after row.
             lengths = np.stack([piece[f"lengths_{index}"] for index in range(singles, len(ids))], 1)
             starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
-            records["lengths"], records["bag_start"] = lengths, starts[:, 0] + part.bag_start
-            for own, sizes, at in zip(ids[singles:], lengths.T, starts.T, strict=True):
-                bags[np.repeat(at - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(own))] = own
-        for name, array, start in (("rows", records, part.start), ("bags", bags, part.bag_start)):
-            descriptor = os.open(self._queue.output / f"{name}.bin", os.O_RDWR | os.O_CREAT, 0o666)
-            with open(descriptor, "r+b") as file:
-                file.seek(start * array.itemsize)
-                file.write(array.view(np.uint8).data)
+            records["lengths"] = lengths
+            records["bag_start"] = starts[:, 0] + span.bag_start
+            for feature_ids, sizes, targets in zip(bag_ids, lengths.T, starts.T, strict=True):
+                shifts = np.repeat(targets - (np.cumsum(sizes) - sizes), sizes)
+                bags[shifts + np.arange(len(feature_ids))] = feature_ids
+        _write_at(self._queue.output / "rows.bin", records, span.start)
+        _write_at(self._queue.output / "bags.bin", bags, span.bag_start)
 
     def _ids(self, piece: SavedArrays, index: int, encoding: Encoding) -> NDArray[Any]:
-        table, ids = self._recipe.features[index].table, piece[f"ids_{index}"]
+        """[ids] of feature number `index` as they are stored: rows, or keys of a dynamic table."""
+        table = self._recipe.features[index].table
+        ids = piece[f"ids_{index}"]
         if table.ids == "buckets":  # row 0 is for a missing number
             edges = np.array(encoding.edges[table.name], np.float64)
             return np.where(np.isnan(ids), 0, edges.searchsorted(ids, "right") + 1)
         if table.ids != "vocabulary":
             return np.asarray(ids)
-        lookup = SavedArrays(self._queue.scratch / f"index_{self._numbers[table]}")
-        known, rows = lookup["keys"], lookup["rows"]
+        lookup = SavedArrays(self._queue.scratch / f"index_{self._table_numbers[table]}")
+        known_keys = lookup["keys"]
         keys = piece[f"keys_{index}"]
-        places, row_of_word = known.searchsorted(keys), np.empty(len(keys), encoding.id_type)
-        row_of_word[piece[f"order_{index}"]] = np.where(known[places] == keys, rows[places], 0)
-        return np.asarray(row_of_word.take(ids))
+        positions = known_keys.searchsorted(keys)
+        is_known = known_keys[positions] == keys
+        row_of_code = np.empty(len(keys), encoding.id_type)
+        row_of_code[piece[f"order_{index}"]] = np.where(is_known, lookup["rows"][positions], 0)
+        return np.asarray(row_of_code.take(ids))
+
+
+def _write_at(path: Path, array: NDArray[Any], start: int) -> None:
+    """Write `array` from element `start` on, without truncating what other workers have written."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    with open(descriptor, "r+b") as file:
+        file.seek(start * array.itemsize)
+        file.write(array.view(np.uint8).data)
