@@ -23,20 +23,30 @@ class Reuse:
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
-    """The files that a file name, folder or glob stands for, with day_2 before day_10."""
+    """The files that a file name, folder or glob stands for, with day_2 before day_10.
+
+    `key` is the config key that holds the pattern, for the error message.
+    """
     path = Path(pattern).expanduser()
     if path.is_dir():
-        found = [
+        matches = [
             file
             for file in path.rglob("*")
             if not any(map(_NOT_DATA.search, file.relative_to(path).parts))
         ]
+    elif path.exists():
+        matches = [path]
     else:
-        found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
-    if not (files := [file for file in found if file.is_file()]):
+        matches = [Path(name) for name in glob.glob(str(path), recursive=True)]
+    files = [file for file in matches if file.is_file()]
+    if not files:
         problem = "holds no files" if path.exists() else "does not exist"
         raise ShardwrightError(f"{key}: '{pattern}' {problem}")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+    return sorted(files, key=_natural_sort_key)
+
+
+def _natural_sort_key(file: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))
 
 
 def assets_of(folder: Path) -> tuple[Path, ...]:
@@ -45,7 +55,10 @@ def assets_of(folder: Path) -> tuple[Path, ...]:
 
 
 def reuse_request(reuse: Reuse | None) -> dict[str, Any]:
-    """For `prepared`. The assets' content is a part of it, since their folder may be reused."""
+    """What `reuse` adds to a request for `cache.prepared`.
+
+    The assets' digests are included, since their folder may be reused for other content.
+    """
     if reuse is None:
         return {}
     digests = [file_digest(file) for file in assets_of(reuse.assets)]

@@ -8,9 +8,10 @@ import numpy as np
 
 from shardwright.trainer.randomness import Integers, permute
 
-BLOCK_ROWS, WINDOW_BLOCKS = 512, 256
+BLOCK_ROWS = 512  # consecutive rows that are read from disk together
+WINDOW_BLOCKS = 256  # blocks whose rows are shuffled among each other
 
-_STRETCH = 2**15  # positions shuffled at a time, to spread the fixed cost over many steps
+_CHUNK_ROWS = 2**15  # positions shuffled at a time, to spread the fixed cost over many steps
 
 
 @dataclass(frozen=True)
@@ -28,37 +29,49 @@ class Sampler:
         return math.ceil(self.rows / self.batch_size)
 
     def batch(self, step: int) -> tuple[int, Integers]:
-        """The epoch of a step, both counted from 0, and its rows over all ranks."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        span = max(1, _STRETCH // self.batch_size) * self.batch_size
-        start = within * self.batch_size
-        stretch = _stretch(self, epoch, start - start % span, span)
-        return epoch, stretch[start % span :][: self.batch_size]
+        """The epoch of a step, both counted from 0, and its rows [batch] over all ranks."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        chunk_rows = max(1, _CHUNK_ROWS // self.batch_size) * self.batch_size
+        start = step_in_epoch * self.batch_size
+        offset = start % chunk_rows
+        chunk = _epoch_chunk(self, epoch, start - offset, chunk_rows)
+        return epoch, chunk[offset : offset + self.batch_size]
 
 
 @functools.lru_cache(maxsize=1)
-def _stretch(sampler: Sampler, epoch: int, start: int, length: int) -> Integers:
+def _epoch_chunk(sampler: Sampler, epoch: int, start: int, length: int) -> Integers:
+    """The rows that an epoch visits at up to `length` positions from `start` on."""
     positions = np.arange(start, min(start + length, sampler.rows))
-    shuffled = shuffled_by_blocks if sampler.by_blocks else permute
-    return shuffled(positions, sampler.rows, sampler.seed, epoch) if sampler.shuffle else positions
+    if not sampler.shuffle:
+        return positions
+    shuffle = shuffled_by_blocks if sampler.by_blocks else permute
+    return shuffle(positions, sampler.rows, sampler.seed, epoch)
 
 
 def shuffled_by_blocks(positions: Integers, size: int, *keys: int) -> Integers:
     """As `permute`, for rows on disk: each window of positions mixes a few blocks from all over."""
-    window, whole_blocks = BLOCK_ROWS * WINDOW_BLOCKS, size // BLOCK_ROWS
-    if size <= window:
+    window_rows = BLOCK_ROWS * WINDOW_BLOCKS
+    if size <= window_rows:
         return permute(positions, size, *keys)
-    numbers, rows = positions // window, positions.copy()
-    for number in np.unique(numbers).tolist():
-        own, start = numbers == number, number * window
-        rows[own] = start + permute(rows[own] - start, min(window, size - start), *keys, number)
-    own = rows < whole_blocks * BLOCK_ROWS
-    blocks, within = np.divmod(rows[own], BLOCK_ROWS)
-    distinct, places = np.unique(blocks, return_inverse=True)
-    rows[own] = permute(distinct, whole_blocks, *keys)[places] * BLOCK_ROWS + within
+
+    # Shuffle the rows within each window.
+    windows = positions // window_rows
+    rows = positions.copy()
+    for window in np.unique(windows).tolist():
+        in_window = windows == window
+        start = window * window_rows
+        length = min(window_rows, size - start)
+        rows[in_window] = start + permute(rows[in_window] - start, length, *keys, window)
+
+    # Shuffle the whole blocks. A short last block stays where it is.
+    whole_blocks = size // BLOCK_ROWS
+    in_whole_block = rows < whole_blocks * BLOCK_ROWS
+    blocks, offsets = np.divmod(rows[in_whole_block], BLOCK_ROWS)
+    distinct, inverse = np.unique(blocks, return_inverse=True)
+    rows[in_whole_block] = permute(distinct, whole_blocks, *keys)[inverse] * BLOCK_ROWS + offsets
     return rows
 
 
 def part(rows: Integers, index: int, parts: int) -> Integers:
-    """One of `parts` runs of nearly equal length."""
+    """Slice number `index` of `rows`, when they are cut into `parts` of nearly equal length."""
     return rows[len(rows) * index // parts : len(rows) * (index + 1) // parts]
