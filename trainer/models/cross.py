@@ -12,10 +12,15 @@ class CrossInteraction(nn.Module):
         self.down = nn.ModuleList(nn.Linear(width, rank, bias=False) for _ in range(layers))
         self.up = nn.ModuleList(nn.Linear(rank, width) for _ in range(layers))
         for name, parameter in self.named_parameters():
-            (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_normal_)(parameter)
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.xavier_normal_(parameter)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        first = values = torch.cat([dense, pooled.to(dense.dtype)], 1)
+        """From [B, dim] and [B, width - dim] to [B, width]."""
+        x0 = torch.cat([dense, pooled.to(dense.dtype)], 1)
+        x = x0
         for down, up in zip(self.down, self.up, strict=True):
-            values = torch.addcmul(values, first, up(down(values)))
-        return values
+            x = torch.addcmul(x, x0, up(down(x)))
+        return x

@@ -10,27 +10,34 @@ from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
 class DotInteraction(nn.Module):
-    """From a [B, dim] vector and [B, features * dim] more: the first, and all pairs' products."""
+    """A sample's dense vector, followed by the dot product of each pair of its vectors.
+
+    With `compiled`, it uses the C kernel where that is available.
+    """
 
     def __init__(self, *, compiled: bool = True) -> None:
         super().__init__()
         self._compiled = compiled
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """From [B, dim] and [B, features * dim] to [B, dim + features * (features + 1) / 2]."""
         # Always in fp32: products of small matrices gain nothing from a narrower type.
-        dtype, dense, pooled = dense.dtype, dense.float(), pooled.float()
+        dtype = dense.dtype
+        dense = dense.float()
+        pooled = pooled.float()
         if self._compiled and cpu_kernels.serves(dense):
-            output: Tensor = _Compiled.apply(dense.contiguous(), pooled.contiguous())
+            output: Tensor = _InteractionFunction.apply(dense.contiguous(), pooled.contiguous())
             return output.to(dtype)
         count = 1 + pooled.shape[1] // dense.shape[1]
         vectors = torch.cat([dense, pooled], 1).view(dense.shape[0], count, dense.shape[1])
         first, second = torch.triu_indices(count, count, 1, device=dense.device)
         with torch.autocast(dense.device.type, enabled=False):
             products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-        return torch.cat([dense, products.index_select(1, first * count + second)], 1).to(dtype)
+        pairs = products.index_select(1, first * count + second)
+        return torch.cat([dense, pairs], 1).to(dtype)
 
 
-class _Compiled(torch.autograd.Function):
+class _InteractionFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, pooled: Tensor) -> Tensor:
         ctx.save_for_backward(dense, pooled)

@@ -13,7 +13,7 @@ from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
 class Mlp(nn.ModuleList):
-    """`widths` includes the input and the output."""
+    """`widths` includes the input and the output. With `compiled`, C kernels run where they can."""
 
     def __init__(self, widths: Sequence[int], *, compiled: bool = True) -> None:
         super().__init__(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
@@ -21,30 +21,31 @@ class Mlp(nn.ModuleList):
 
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
-        if self._compiled and (kernel := cpu_kernels.mlp_kernel_for(values)):
+        kernel = cpu_kernels.mlp_kernel_for(values) if self._compiled else None
+        if kernel is not None:
             layers = cast("Iterable[nn.Linear]", self)
             parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
             # An input of another width goes on to nn.Linear, which raises torch's usual error.
             if values.shape[-1:] == parameters[0].shape[1:]:
-                return _compiled_forward(kernel, values, parameters)
+                return _kernel_forward(kernel, values, parameters)
         for layer in self:
             values = layer(values).relu_()
         return values
 
 
-def _compiled_forward(
+def _kernel_forward(
     kernel: cpu_kernels.MlpKernel, values: Tensor, parameters: list[Tensor]
 ) -> Tensor:
     """The kernels take [samples, width], so all leading dimensions count as samples."""
     if values.dim() != 2:
-        matrix = _compiled_forward(kernel, values.reshape(-1, values.shape[-1]), parameters)
+        matrix = _kernel_forward(kernel, values.reshape(-1, values.shape[-1]), parameters)
         return matrix.view(*values.shape[:-1], -1)
     with torch_private.no_torch_functions():
-        output: Tensor = _Layers.apply(kernel, values.contiguous(), *parameters)
+        output: Tensor = _MlpFunction.apply(kernel, values.contiguous(), *parameters)
     return output
 
 
-class _Layers(torch.autograd.Function):
+class _MlpFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, kernel: cpu_kernels.MlpKernel, values: Tensor, *parameters: Tensor
@@ -58,8 +59,14 @@ class _Layers(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, output, hidden, *parameters = ctx.saved_tensors
-        of_values = torch.empty_like(values) if ctx.needs_input_grad[1] else None
-        rest = cpu_kernels.mlp_backward(
-            values, parameters, (output, hidden), ctx.kernel, gradient, of_values
+        grad_values = torch.empty_like(values) if ctx.needs_input_grad[1] else None
+        grad_parameters = cpu_kernels.mlp_backward(
+            values,
+            parameters,
+            ctx.kernel,
+            hidden=hidden,
+            output=output,
+            grad_output=gradient,
+            grad_inputs=grad_values,
         )
-        return None, of_values, *rest
+        return None, grad_values, *grad_parameters

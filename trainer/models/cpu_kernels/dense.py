@@ -1,8 +1,7 @@
-"""Calls kernels.c and narrow.c. An install without a compiler has neither, and uses torch's ops."""
+"""Calls dense_fp32.c and mlp_bf16.c. An install without a compiler uses torch's ops instead."""
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -18,21 +17,24 @@ class MlpKernel(NamedTuple):
 
     module: str
     rounded: bool  # whether every operand and result is rounded to bf16
-    hidden: torch.dtype
+    hidden: torch.dtype  # of the hidden layers' values
 
 
-FP32 = MlpKernel(MODULE, False, torch.float32)
-EMULATED_BF16 = MlpKernel(MODULE, True, torch.float32)
-BF16 = MlpKernel("shardwright.trainer.models.cpu_kernels._mlp_bf16", True, torch.bfloat16)
+FP32 = MlpKernel(MODULE, rounded=False, hidden=torch.float32)
+EMULATED_BF16 = MlpKernel(MODULE, rounded=True, hidden=torch.float32)
+BF16 = MlpKernel(
+    "shardwright.trainer.models.cpu_kernels._mlp_bf16", rounded=True, hidden=torch.bfloat16
+)
 
 
 def serves(values: Tensor) -> bool:
-    plain = values.dtype == torch.float32 and values.is_cpu
-    return plain and values.numel() > 0 and extension.load(MODULE) is not None
+    """Whether the C kernels are built, and can take this input."""
+    is_cpu_fp32 = values.dtype == torch.float32 and values.is_cpu
+    return is_cpu_fp32 and values.numel() > 0 and extension.load(MODULE) is not None
 
 
 def mlp_kernel_for(values: Tensor) -> MlpKernel | None:
-    """The route for this CPU and the current autocast, or None where torch's ops are to be used."""
+    """The kernel for this CPU and autocast state, or None where torch's ops are to be used."""
     if not serves(values):
         return None
     if not torch.is_autocast_enabled("cpu"):
@@ -45,43 +47,69 @@ def mlp_kernel_for(values: Tensor) -> MlpKernel | None:
 
 
 def mlp(inputs: Tensor, parameters: Sequence[Tensor], kernel: MlpKernel) -> tuple[Tensor, Tensor]:
-    """The output, and the hidden layers' values. `parameters` are each weight and bias in turn."""
-    samples, widths = inputs.shape[0], [bias.shape[0] for bias in parameters[1::2]]
+    """From [B, in]: the [B, out] output, and the hidden layers' [B, width] values, end to end.
+
+    `parameters` are each layer's weight and bias in turn.
+    """
+    samples = inputs.shape[0]
+    widths = _widths(inputs, parameters)
     output = inputs.new_empty(samples, widths[-1])
-    hidden = inputs.new_empty(samples * sum(widths[:-1]), dtype=kernel.hidden)
-    _call(
-        kernel.module, "mlp_forward", *_layers(inputs, parameters, hidden, output), kernel.rounded
-    )
+    hidden = inputs.new_empty(samples * sum(widths[1:-1]), dtype=kernel.hidden)
+    layers = _layer_arguments(widths, parameters, inputs, hidden, output)
+    _call(kernel.module, "mlp_forward", *layers, kernel.rounded)
     return output, hidden
 
 
 def mlp_backward(
     inputs: Tensor,
     parameters: Sequence[Tensor],
-    results: tuple[Tensor, Tensor],
     kernel: MlpKernel,
-    gradient: Tensor,
-    of_inputs: Tensor | None,
+    *,
+    hidden: Tensor,
+    output: Tensor,
+    grad_output: Tensor,
+    grad_inputs: Tensor | None,
 ) -> list[Tensor]:
-    """The gradient of each parameter. It fills `of_inputs`."""
+    """Each parameter's gradient, from `grad_output` [B, out]. It fills `grad_inputs` [B, in].
+
+    `output` and `hidden` are what `mlp` returned.
+    """
     gradients = [torch.empty_like(parameter) for parameter in parameters]
-    layers = _layers(inputs, parameters, *results[::-1])
-    rest = gradient.contiguous(), _addresses(gradients), of_inputs
-    _call(kernel.module, "mlp_backward", *layers, kernel.rounded, *rest)
+    layers = _layer_arguments(_widths(inputs, parameters), parameters, inputs, hidden, output)
+    _call(
+        kernel.module,
+        "mlp_backward",
+        *layers,
+        kernel.rounded,
+        grad_output.contiguous(),
+        _addresses(gradients),
+        grad_inputs,
+    )
     return gradients
 
 
-def _layers(
-    inputs: Tensor, parameters: Sequence[Tensor], hidden: Tensor, output: Tensor
-) -> tuple[extension.Argument, ...]:
-    samples, widths = inputs.shape[0], [inputs.shape[1]]
-    for weight in parameters[::2]:
+def _widths(inputs: Tensor, parameters: Sequence[Tensor]) -> list[int]:
+    """The width of the input, and of each layer's output."""
+    widths = [inputs.shape[1]]
+    weights = parameters[::2]  # each is followed by its bias
+    for weight in weights:
         assert weight.shape[1] == widths[-1] and weight.is_contiguous()
         assert weight.dtype == torch.float32
         widths.append(weight.shape[0])
-    sizes = (hidden.itemsize * samples * width for width in widths[1:-1])
-    starts = accumulate(sizes, initial=hidden.data_ptr())
-    values = array("q", [inputs.data_ptr(), *list(starts)[:-1], output.data_ptr()])
+    return widths
+
+
+def _layer_arguments(
+    widths: list[int], parameters: Sequence[Tensor], inputs: Tensor, hidden: Tensor, output: Tensor
+) -> tuple[extension.Argument, ...]:
+    """What both C functions take first: `layers`, `widths`, `parameters`, `values`, `samples`."""
+    samples = inputs.shape[0]
+    values = array("q", [inputs.data_ptr()])
+    address = hidden.data_ptr()
+    for width in widths[1:-1]:
+        values.append(address)
+        address += hidden.itemsize * samples * width
+    values.append(output.data_ptr())
     return len(widths) - 1, array("q", widths), _addresses(parameters), values, samples
 
 
@@ -90,7 +118,7 @@ def _addresses(tensors: Sequence[Tensor]) -> "array[int]":
 
 
 def interact(dense: Tensor, pooled: Tensor) -> Tensor:
-    """See `DotInteraction`."""
+    """`DotInteraction`: from [B, dim] and [B, features * dim] to [B, dim + pairs of vectors]."""
     samples, count, dim = _sizes(dense, pooled)
     output = dense.new_empty(samples, dim + count * (count - 1) // 2)
     _call(MODULE, "interact", dense, pooled, samples, count, dim, output, None, None, None)
@@ -98,13 +126,26 @@ def interact(dense: Tensor, pooled: Tensor) -> Tensor:
 
 
 def interact_backward(dense: Tensor, pooled: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    results = torch.empty_like(dense), torch.empty_like(pooled)
+    """The gradients of `dense` and `pooled`, in their shapes, from that of `interact`'s output."""
+    grad_dense = torch.empty_like(dense)
+    grad_pooled = torch.empty_like(pooled)
     sizes = _sizes(dense, pooled)
-    _call(MODULE, "interact", dense, pooled, *sizes, None, gradient.contiguous(), *results)
-    return results
+    _call(
+        MODULE,
+        "interact",
+        dense,
+        pooled,
+        *sizes,
+        None,
+        gradient.contiguous(),
+        grad_dense,
+        grad_pooled,
+    )
+    return grad_dense, grad_pooled
 
 
 def _sizes(dense: Tensor, pooled: Tensor) -> tuple[int, int, int]:
+    """The samples, the vectors of a sample with the dense one, and their width."""
     samples, dim = dense.shape
     assert dense.is_contiguous() and pooled.is_contiguous()
     assert len(pooled) == samples and pooled.shape[1] % dim == 0
