@@ -11,6 +11,7 @@ from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
 
 
 def run_folder(config: Config) -> Path:
+    """The run's folder, also where run_dir names one of its checkpoints or RUN/best."""
     if config.run_dir is None:
         raise ShardwrightError("run_dir is needed: add run_dir=FOLDER")
     path = Path(config.run_dir).expanduser()
@@ -20,7 +21,7 @@ def run_folder(config: Config) -> Path:
 
 
 def source_checkpoint(config: Config) -> Path:
-    run_folder(config)
+    run_folder(config)  # raises if run_dir is not set
     return find_checkpoint(str(config.run_dir), "run_dir")
 
 

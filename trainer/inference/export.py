@@ -19,25 +19,31 @@ from shardwright.trainer.tasks.click.export import export_clicks
 from shardwright.trainer.tasks.click.table_file import write_table
 
 
-def export(given: Config) -> Path:
-    checkpoint = source_checkpoint(given)
-    manifest, config = read_manifest(checkpoint), from_fields(run_metadata(checkpoint)["config"])
+def export(command: Config) -> Path:
+    """Export the checkpoint that `command` names, and return the folder written."""
+    checkpoint = source_checkpoint(command)
+    manifest = read_manifest(checkpoint)
+    config = from_fields(run_metadata(checkpoint)["config"])
     check_assets(checkpoint, manifest)
 
     def read(name: str) -> Tensor:
         return read_tensor(checkpoint, manifest, f"model/{name}").float()
 
-    with destination(given, "export") as (folder, final):
+    with destination(command, "export") as (folder, final):
         folder.mkdir()
         if isinstance(config.model, BertModel):
             names = [
-                k.removeprefix("model/") for k in manifest["tensors"] if k.startswith("model/")
+                key.removeprefix("model/")
+                for key in manifest["tensors"]
+                if key.startswith("model/")
             ]
-            weights = {name: read(name) for name in names if ".decoder." not in name}  # it is tied
+            # The decoder is left out, since it is tied.
+            weights = {name: read(name) for name in names if ".decoder." not in name}
             export_bert(config, checkpoint / "assets", weights, folder)
         else:
-            copy = partial(write_table, checkpoint, manifest["tensors"])
-            export_clicks(config, checkpoint / "assets", read, copy, folder)
-        for file in folder.glob("*.safetensors"):  # which are made readable by their owner alone
+            copy_table = partial(write_table, checkpoint, manifest["tensors"])
+            export_clicks(config, checkpoint / "assets", read, copy_table, folder)
+        # safetensors makes its files readable by their owner alone.
+        for file in folder.glob("*.safetensors"):
             file.chmod(folder.stat().st_mode & 0o666)
     return final

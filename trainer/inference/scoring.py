@@ -22,28 +22,27 @@ from shardwright.trainer.trainer import Trainer
 
 
 def evaluate(config: Config, comm: Communicator) -> int:
-    scores = _restored(config, comm, labelled=True).evaluate()
+    scores = _restore_trainer(config, comm, labelled=True).evaluate()
     if comm.rank == 0:
-        print(
-            json.dumps(scores)
-            if config.output == "json"
-            else f"Evaluation, {describe_scores(scores)}"
-        )
+        if config.output == "json":
+            print(json.dumps(scores))
+        else:
+            print(f"Evaluation, {describe_scores(scores)}")
     return 0
 
 
 def predict(config: Config, comm: Communicator) -> int:
     """One probability for each input row, in input order."""
-    trainer = _restored(config, comm, labelled=False)
+    trainer = _restore_trainer(config, comm, labelled=False)
     if not isinstance(trainer.task, ClickTask):
         raise ShardwrightError(
             "predict is for click models: export BERT, and use it in transformers"
         )
     with trainer.scoring() as batches:
         logits = (trainer.model(batch.numeric, batch.ids) for batch in batches)
-        gathered = (torch.cat(comm.all_gather(own.sigmoid())) for own in logits)
-        if comm.rank:
-            for _ in gathered:
+        gathered = (torch.cat(comm.all_gather(local.sigmoid())) for local in logits)
+        if comm.rank != 0:
+            for _ in gathered:  # take part in every all_gather; rank 0 alone writes
                 pass
             return 0
         with destination(config, "predictions.csv") as (partial, final), partial.open("w") as file:
@@ -54,29 +53,44 @@ def predict(config: Config, comm: Communicator) -> int:
     return 0
 
 
-def _restored(given: Config, comm: Communicator, *, labelled: bool) -> Trainer:
-    """The saved model, with the given files as its evaluation rows, or else its held-out ones."""
-    checkpoint: Path = source_checkpoint(given)
-    config = from_fields(run_metadata(checkpoint)["config"])
-    reuse = Reuse(checkpoint / "assets", scoring=given.input is not None, labelled=labelled)
-    data = config.data
-    if given.input is not None:
-        if not isinstance(data, FileData):
-            raise ShardwrightError("input: this run was trained on synthetic data, not on files")
-        data = replace(data, path=given.input, eval_path=None)
-        if isinstance(data, ClickFiles) and not labelled:  # scores must line up with the rows
-            data = replace(data, skip_malformed=False)
-    # No optimizer state is needed, and the plan is made for the ranks that are here now.
-    plain = {"name": "sgd", "weight_decay": 0.0, "eps": None, "betas": None, "momentum": None}
-    optim = replace(config.optim, tables=replace(config.optim.tables, **plain), per_table={})  # type: ignore[arg-type]
-    kept = {key: getattr(given, key) for key in ("cluster", "planner", "kernel", "checkpoint")}
-    if kept["cluster"].disk_per_rank is None:  # tables that needed a disk will need it again
-        disk = {key: getattr(config.cluster, key) for key in ("disk_per_rank", "disk_dir")}
-        kept["cluster"] = replace(kept["cluster"], **disk)
-    config = replace(config, data=data, optim=optim, **kept)
+def _restore_trainer(command: Config, comm: Communicator, *, labelled: bool) -> Trainer:
+    """The saved model, with `command.input` as its evaluation rows, or else its held-out ones."""
+    checkpoint: Path = source_checkpoint(command)
+    saved = from_fields(run_metadata(checkpoint)["config"])
+    reuse = Reuse(checkpoint / "assets", scoring=command.input is not None, labelled=labelled)
+    config = _scoring_config(saved, command, labelled=labelled)
     spec = load_task_spec(config, reuse)
     if not spec.eval_rows:
         raise ShardwrightError("this run held no rows out: give input=FILE")
     trainer, _ = build_trainer(config, comm, spec)
     load(checkpoint, {"model": trainer.model}, comm)
     return trainer
+
+
+def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config:
+    """The saved run's config, with this command's input and cluster."""
+    data = saved.data
+    if command.input is not None:
+        if not isinstance(data, FileData):
+            raise ShardwrightError("input: this run was trained on synthetic data, not on files")
+        data = replace(data, path=command.input, eval_path=None)
+        if isinstance(data, ClickFiles) and not labelled:  # scores must line up with the rows
+            data = replace(data, skip_malformed=False)
+    # No optimizer state is needed, and the plan is made for the ranks that are here now.
+    plain_sgd = replace(
+        saved.optim.tables, name="sgd", weight_decay=0.0, eps=None, betas=None, momentum=None
+    )
+    cluster = command.cluster
+    if cluster.disk_per_rank is None:  # tables that needed a disk will need it again
+        cluster = replace(
+            cluster, disk_per_rank=saved.cluster.disk_per_rank, disk_dir=saved.cluster.disk_dir
+        )
+    return replace(
+        saved,
+        data=data,
+        optim=replace(saved.optim, tables=plain_sgd, per_table={}),
+        cluster=cluster,
+        planner=command.planner,
+        kernel=command.kernel,
+        checkpoint=command.checkpoint,
+    )

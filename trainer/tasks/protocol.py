@@ -31,7 +31,7 @@ class Task(Protocol[Batch]):
     def batch(self, rows: Integers, epoch: int) -> Batch: ...
 
     def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Batch]:
-        """The batch of each of several rows and epochs."""
+        """A batch for each pair of row numbers and epoch."""
 
     def prefetch(self, model: nn.Module, batch: Batch) -> None:
         """Start to read the batch's rows of the tables that lie on disk. Collective."""
@@ -40,7 +40,7 @@ class Task(Protocol[Batch]):
         """What each term is divided by, given this rank's part of `samples` samples. Collective."""
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Sequence[Tensor]:
-        """Each term, summed over the batch."""
+        """Each term of the loss, summed over the batch: scalars."""
 
     def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> Scores:
         """Scores over the batches of all ranks, with `rows` and `loss` among them. Collective."""

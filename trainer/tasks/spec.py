@@ -23,7 +23,7 @@ class TaskSpec:
     eval_rows: int
     data_bytes: int
     _: KW_ONLY
-    library_bytes: int = 0  # that its own libraries add to the runtime
+    library_bytes: int = 0  # that the task's libraries add to the runtime
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
     digest: str | None = None  # of the prepared data
     by_blocks: bool = False  # rows are read from disk, a block at a time
@@ -31,5 +31,5 @@ class TaskSpec:
 
 
 def files_of(folder: Path) -> dict[str, Any]:
-    """The fields of a `Setup` that come from a folder of prepared data."""
+    """The fields of a `TaskSpec` that come from a folder of prepared data."""
     return {"assets": assets_of(folder), "digest": (folder / "digest").read_text()}

@@ -33,8 +33,8 @@ def export_bert(config: Config, assets: Path, weights: dict[str, Tensor], folder
     )
     shutil.copyfile(assets / "tokenizer.json", folder / "tokenizer.json")
     tokenizer = json.loads((assets / "tokenizer.json").read_text(encoding="utf-8"))
-    names = {number: token for token, number in dict(tokenizer["model"]["vocab"]).items()}
-    settings = {f"{role}_token": names[number] for role, number in special.items()}
+    tokens = {token_id: token for token, token_id in dict(tokenizer["model"]["vocab"]).items()}
+    settings = {f"{role}_token": tokens[token_id] for role, token_id in special.items()}
     settings["do_lower_case"] = (tokenizer["normalizer"] or {}).get("lowercase", False)
     settings["model_max_length"] = architecture["max_position_embeddings"]
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))

@@ -19,7 +19,8 @@ def require_transformers() -> None:
 
 def model_file(name: str, file: str) -> Path:
     """A file of the model `name`, downloaded if need be."""
-    if (folder := Path(name).expanduser()).is_dir():
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         if not (folder / file).is_file():
             raise ShardwrightError(f"model.pretrained: {folder} has no {file}")
         return folder / file
@@ -28,7 +29,7 @@ def model_file(name: str, file: str) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return Path(huggingface_hub.hf_hub_download(name, file))
-    except Exception as error:  # the hub and the network have many
+    except Exception as error:  # the hub and the network raise many kinds
         reason = str(error).strip().splitlines()[0]
         raise ShardwrightError(
             f"model.pretrained: '{name}' is no folder, and its {file} cannot be fetched: {reason}"
@@ -41,9 +42,11 @@ def bert_config(name: str) -> dict[str, Any]:
         config = json.loads(path.read_bytes())
     except ValueError as error:
         raise ShardwrightError(f"model.pretrained: {path} is not valid JSON: {error}") from None
-    kind = config.get("model_type") if isinstance(config, dict) else None
-    if kind != "bert":
-        raise ShardwrightError(f"model.pretrained: '{name}' is a model of type {kind}, not bert")
+    model_type = config.get("model_type") if isinstance(config, dict) else None
+    if model_type != "bert":
+        raise ShardwrightError(
+            f"model.pretrained: '{name}' is a model of type {model_type}, not bert"
+        )
     if not config.get("tie_word_embeddings", True):
         raise ShardwrightError(f"model.pretrained: '{name}' has an untied output layer")
     return dict(config)

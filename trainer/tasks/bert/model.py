@@ -17,7 +17,10 @@ class MaskedBert(BertForPreTraining):  # type: ignore[misc]
     def forward(
         self, tokens: Tensor, segments: Tensor, attended: Tensor | None, masked: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Logits of the tokens at the flat positions `masked`, and of the next-sentence task."""
+        """Logits of the masked tokens, [M, vocabulary], and of the next-sentence task, [B, 2].
+
+        `tokens`, `segments` and `attended` are [B, length]. `masked` is [M] flat positions in them.
+        """
         states, pooled = self.bert(tokens, attention_mask=attended, token_type_ids=segments)[:2]
         logits: tuple[Tensor, Tensor] = self.cls(
             states.flatten(0, 1).index_select(0, masked), pooled
@@ -28,21 +31,27 @@ class MaskedBert(BertForPreTraining):  # type: ignore[misc]
 def build_bert(architecture: dict[str, Any]) -> nn.Module:
     """The model as transformers initialises it, but with the word table on the meta device."""
     model = MaskedBert(BertConfig(**architecture | {"vocab_size": 1, "pad_token_id": 0}))
-    rows, dim, padding = (architecture[k] for k in ("vocab_size", "hidden_size", "pad_token_id"))
-    model.config.vocab_size, model.config.pad_token_id = rows, padding
-    words = nn.Embedding(rows, dim, padding_idx=padding, device="meta")
+    rows = architecture["vocab_size"]
+    dim = architecture["hidden_size"]
+    padding = architecture["pad_token_id"]
+    model.config.vocab_size = rows
+    model.config.pad_token_id = padding
+    word_embeddings = nn.Embedding(rows, dim, padding_idx=padding, device="meta")
     decoder = nn.Linear(dim, rows, device="meta")
-    decoder.weight, decoder.bias = words.weight, nn.Parameter(torch.zeros(rows))
-    model.set_input_embeddings(words)
+    decoder.weight = word_embeddings.weight
+    decoder.bias = nn.Parameter(torch.zeros(rows))
+    model.set_input_embeddings(word_embeddings)
     model.set_output_embeddings(decoder)
     return model
 
 
-def draw_words(model: Any) -> None:
+def init_word_embeddings(model: Any) -> None:
     """Give the sharded word table BERT's first values. Collective."""
-    words = model.get_input_embeddings()
-    nn.init.normal_(words.weight, std=model.config.initializer_range)
-    words.weight.table.assign(words.padding_idx, torch.zeros(1, words.embedding_dim))
+    word_embeddings = model.get_input_embeddings()
+    nn.init.normal_(word_embeddings.weight, std=model.config.initializer_range)
+    word_embeddings.weight.table.assign(
+        word_embeddings.padding_idx, torch.zeros(1, word_embeddings.embedding_dim)
+    )
 
 
 @torch.no_grad()
@@ -50,20 +59,22 @@ def load_weights(model: nn.Module, path: Path) -> None:
     """Each rank reads only its own rows of a table. Heads that the file lacks stay as they are."""
     try:
         with safe_open(path, "pt") as file:
-            stored = {_current_name(key): key for key in file.keys()}  # noqa: SIM118
-            wanted = dict(model.named_parameters())
+            stored_keys = {_current_name(key): key for key in file.keys()}  # noqa: SIM118
+            parameters = dict(model.named_parameters())
             missing = [
-                n for n in wanted if n not in stored and not n.startswith(("cls.", "bert.pooler."))
+                name
+                for name in parameters
+                if name not in stored_keys and not name.startswith(("cls.", "bert.pooler."))
             ]
             if missing:
                 raise ShardwrightError(f"model.pretrained: {path} lacks {listing(missing)}")
-            for name in wanted.keys() & stored.keys():
-                _load(wanted[name], file.get_slice(stored[name]), name)
+            for name in parameters.keys() & stored_keys.keys():
+                _load_parameter(parameters[name], file.get_slice(stored_keys[name]), name)
     except (SafetensorError, OSError) as error:
         raise ShardwrightError(f"model.pretrained: cannot read {path}: {error}") from None
 
 
-def _load(parameter: Tensor, source: Any, name: str) -> None:
+def _load_parameter(parameter: Tensor, source: Any, name: str) -> None:
     if list(parameter.shape) != source.get_shape():
         raise ShardwrightError(
             f"model.pretrained: '{name}' has shape {source.get_shape()}, but config.json calls for "
@@ -77,7 +88,6 @@ def _load(parameter: Tensor, source: Any, name: str) -> None:
 
 def _current_name(key: str) -> str:
     """Old checkpoints name LayerNorm's parameters otherwise, and a bare encoder has no prefix."""
-    key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-        "LayerNorm.beta", "LayerNorm.bias"
-    )
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight")
+    key = key.replace("LayerNorm.beta", "LayerNorm.bias")
     return key if key.startswith(("bert.", "cls.")) else f"bert.{key}"

@@ -1,7 +1,7 @@
 """BERT and its text, described without torch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwright.conf.schema import BertModel, Config, TextData
 from shardwright.errors import ShardwrightError
@@ -12,10 +12,23 @@ from shardwright.trainer.tasks.bert import hub
 from shardwright.trainer.tasks.spec import TaskSpec, files_of
 from shardwright.units import MIB
 
-# Hidden size, layers, heads, dropout. Tiny is that of Turc et al. (2019), without its dropout.
-_SIZES = {"tiny": (128, 2, 2, 0.0), "base": (768, 12, 12, 0.1), "large": (1024, 24, 16, 0.1)}
-_LIBRARY_BYTES = 70 * MIB  # transformers and what it imports; measured, like the next
-_FRAGMENTATION = 1.25  # what the allocator holds, over the values that are alive
+
+class _Size(NamedTuple):
+    hidden: int
+    layers: int
+    heads: int
+    dropout: float
+
+
+_SIZES = {
+    # That of Turc et al. (2019), without its dropout.
+    "tiny": _Size(hidden=128, layers=2, heads=2, dropout=0.0),
+    "base": _Size(hidden=768, layers=12, heads=12, dropout=0.1),
+    "large": _Size(hidden=1024, layers=24, heads=16, dropout=0.1),
+}
+_LIBRARY_BYTES = 70 * MIB  # transformers and what it imports; measured
+_FRAGMENTATION = 1.25  # what the allocator holds, over the values that are alive; measured
+_SPECIAL_TOKENS = 3  # of a sample: [CLS], and [SEP] twice
 _MOST_PADDING_ROWS = 128  # a vocabulary is often rounded up to a multiple of 8, 64 or 128
 
 
@@ -27,7 +40,8 @@ class BertSpec(TaskSpec):
 
 
 def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:
-    model, text = config.model, config.data
+    model = config.model
+    text = config.data
     assert isinstance(model, BertModel) and isinstance(text, TextData)
     hub.require_transformers()
     architecture = architecture_of(model, text.sequence_length)
@@ -39,41 +53,45 @@ def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:
             f"it has {data.vocabulary_size:,} tokens, and '{model.pretrained}' has {rows:,}"
         )
     architecture["pad_token_id"] = data.special["pad"]
-    length, masked = (
-        text.sequence_length,
-        max(1, round((text.sequence_length - 3) * text.mask_fraction)),
-    )
-    uses = {
-        "word": (rows, length, masked),
-        "position": (architecture["max_position_embeddings"], 1, 0),  # once a batch, not a sample
-        "token_type": (architecture["type_vocab_size"], length, 0),
-    }
-    tables = tuple(
-        TableSpec(
-            f"bert.embeddings.{name}_embeddings",
-            size,
-            architecture["hidden_size"],
-            pooling=ids,
-            pooled=False,
-            projected=projected,
-        )
-        for name, (size, ids, projected) in uses.items()
-    )
-    dense = _dense(architecture, length, masked)
-    sizes = data.train_rows, data.eval_rows, data.resident_bytes
+    length = text.sequence_length
+    masked = max(1, round((length - _SPECIAL_TOKENS) * text.mask_fraction))
     return BertSpec(
-        tables,
-        dense,
-        *sizes,
-        data,
-        architecture,
-        model.pretrained,
+        tables=_tables(architecture, length, masked),
+        dense=_dense_model(architecture, length, masked),
+        train_rows=data.train_rows,
+        eval_rows=data.eval_rows,
+        data_bytes=data.resident_bytes,
+        data=data,
+        architecture=architecture,
+        pretrained=model.pretrained,
         library_bytes=_LIBRARY_BYTES,
         **files_of(data.folder),
     )
 
 
+def _tables(architecture: dict[str, Any], length: int, masked: int) -> tuple[TableSpec, ...]:
+    """BERT's three tables, for samples of `length` tokens of which `masked` are predicted."""
+
+    def table(name: str, rows: int, ids_per_sample: int, projected: int = 0) -> TableSpec:
+        return TableSpec(
+            f"bert.embeddings.{name}_embeddings",
+            rows,
+            architecture["hidden_size"],
+            pooling=ids_per_sample,
+            pooled=False,
+            projected=projected,
+        )
+
+    return (
+        table("word", architecture["vocab_size"], ids_per_sample=length, projected=masked),
+        # Positions are looked up once a batch, not once a sample.
+        table("position", architecture["max_position_embeddings"], ids_per_sample=1),
+        table("token_type", architecture["type_vocab_size"], ids_per_sample=length),
+    )
+
+
 def architecture_of(model: BertModel, length: int) -> dict[str, Any]:
+    """The arguments of transformers' BertConfig, for sequences of `length` tokens."""
     hidden, layers, heads, dropout = _SIZES["base" if model.pretrained else model.size]
     architecture: dict[str, Any] = {
         "hidden_size": hidden,
@@ -98,11 +116,15 @@ def architecture_of(model: BertModel, length: int) -> dict[str, Any]:
     return architecture
 
 
-def _dense(architecture: dict[str, Any], length: int, masked: int) -> DenseModel:
-    hidden, inner = architecture["hidden_size"], architecture["intermediate_size"]
-    layers, rows = architecture["num_hidden_layers"], architecture["vocab_size"]
-    matrices = 4 * hidden**2 + 2 * hidden * inner
-    heads = 2 * hidden**2 + 8 * hidden + 2 + rows  # with the pooler and the embeddings' LayerNorm
+def _dense_model(architecture: dict[str, Any], length: int, masked: int) -> DenseModel:
+    """The parameters outside the tables, and the activations and flops of one sample."""
+    hidden = architecture["hidden_size"]
+    inner = architecture["intermediate_size"]
+    layers = architecture["num_hidden_layers"]
+    rows = architecture["vocab_size"]
+    matrices = 4 * hidden**2 + 2 * hidden * inner  # the values in one layer's weight matrices
+    # The output heads, with the pooler and the embeddings' LayerNorm.
+    head_parameters = 2 * hidden**2 + 8 * hidden + 2 + rows
     saved = 8 * hidden + 2 * inner  # values that a layer keeps for backward, a token
     if architecture["hidden_dropout_prob"]:
         saved += 2 * hidden
@@ -110,7 +132,7 @@ def _dense(architecture: dict[str, Any], length: int, masked: int) -> DenseModel
         saved += 3 * architecture["num_attention_heads"] * length
     values = length * (layers * saved + 4 * hidden) * _FRAGMENTATION + 2 * masked * rows
     return DenseModel(
-        parameters=layers * (matrices + 9 * hidden + inner) + heads,
+        parameters=layers * (matrices + 9 * hidden + inner) + head_parameters,
         activation_bytes=4 * values,
         flops=6 * length * layers * (matrices + 2 * length * hidden),
     )

@@ -6,30 +6,32 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.bert import hub
-from shardwright.trainer.tasks.bert.model import build_bert, draw_words, load_weights
+from shardwright.trainer.tasks.bert.model import build_bert, init_word_embeddings, load_weights
 from shardwright.trainer.tasks.bert.spec import BertSpec
 from shardwright.trainer.tasks.protocol import Scores
 
 
 class BertBatch(NamedTuple):
-    tokens: Tensor
-    segments: Tensor
-    attended: Tensor | None  # None if there is no padding
-    masked: Tensor
-    targets: Tensor
-    unrelated: Tensor
+    tokens: Tensor  # [B, length]
+    segments: Tensor  # [B, length]: 1 in the second part
+    attended: Tensor | None  # [B, length]; None if there is no padding
+    masked: Tensor  # [M] positions in the flattened tokens
+    targets: Tensor  # [M] tokens that stood there
+    unrelated: Tensor  # [B]: 1 where the second part does not follow the first
 
 
 class BertTask:
     target_metric = "accuracy"
 
     def __init__(self, spec: BertSpec, comm: Communicator) -> None:
-        self._spec, self._comm = spec, comm
+        self._spec = spec
+        self._comm = comm
 
     def build_model(self) -> nn.Module:
         return build_bert(self._spec.architecture)
@@ -38,7 +40,7 @@ class BertTask:
         if self._spec.pretrained:
             load_weights(model, hub.model_file(self._spec.pretrained, "model.safetensors"))
         else:
-            draw_words(model)
+            init_word_embeddings(model)
 
     def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
         """Vectors are the biases and LayerNorm's parameters, which do not decay."""
@@ -48,62 +50,74 @@ class BertTask:
         ]
 
     def batch(self, rows: Integers, epoch: int) -> BertBatch:
-        tokens, segments, lengths, *answers = self._spec.data.take(rows, epoch)
+        text = self._spec.data.take(rows, epoch)
+        tokens = text.tokens
+        segments = text.segments
         if not len(rows):  # transformers fails on an empty batch, so it gets a row with no answers
-            tokens, segments = (
-                np.full((1, 1), self._spec.data.special["pad"]),
-                np.zeros((1, 1), np.int64),
-            )
-        attended = np.arange(tokens.shape[1]) < lengths[:, None]
-        tensors = [
-            torch.from_numpy(a).to(self._comm.device)
-            for a in (tokens, segments, attended, *answers)
-        ]
+            tokens = np.full((1, 1), self._spec.data.special["pad"])
+            segments = np.zeros((1, 1), np.int64)
+        attended = np.arange(tokens.shape[1]) < text.lengths[:, None]
         return BertBatch(
-            tensors[0], tensors[1], None if attended.all() else tensors[2], *tensors[3:]
+            tokens=self._tensor(tokens),
+            segments=self._tensor(segments),
+            attended=None if attended.all() else self._tensor(attended),
+            masked=self._tensor(text.masked),
+            targets=self._tensor(text.targets),
+            unrelated=self._tensor(text.unrelated),
         )
 
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._comm.device)
+
     def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Any]:
-        return [self.batch(*part) for part in parts]
+        return [self.batch(rows, epoch) for rows, epoch in parts]
 
     def prefetch(self, model: nn.Module, batch: Any) -> None:
-        """Its tables are never on disk."""
+        """BERT's tables are never on disk."""
 
     def counts(self, batches: Sequence[BertBatch], samples: int) -> Sequence[float]:
-        own = torch.tensor([sum(len(batch.targets) for batch in batches)], device=self._comm.device)
-        return [int(self._comm.all_reduce_(own)), samples]
+        local_masked = sum(len(batch.targets) for batch in batches)
+        masked = self._comm.all_reduce_(torch.tensor([local_masked], device=self._comm.device))
+        return [int(masked), samples]
 
     def loss_sums(self, model: nn.Module, batch: BertBatch) -> Sequence[Tensor]:
-        return [F.cross_entropy(*pair, reduction="sum") for pair in _predictions(model, batch)]
+        return [
+            F.cross_entropy(logits, answers, reduction="sum")
+            for logits, answers in _predictions(model, batch)
+        ]
 
     def evaluate(self, model: nn.Module, batches: Iterable[BertBatch]) -> Scores:
         device = self._comm.device
-        sums = torch.zeros(2, 3, dtype=torch.float64, device=device)  # a task's loss, hits, count
-        seen = torch.zeros(self._spec.data.vocabulary_size, dtype=torch.int64, device=device)
+        # For the masked tokens and for the next sentence: the loss, the hits and the count.
+        sums = torch.zeros(2, 3, dtype=torch.float64, device=device)
+        token_counts = torch.zeros(
+            self._spec.data.vocabulary_size, dtype=torch.int64, device=device
+        )
         for batch in batches:
-            seen += torch.bincount(batch.targets, minlength=len(seen))
-            for own, (logits, answers) in zip(sums, _predictions(model, batch), strict=True):
-                own[0] += F.cross_entropy(logits, answers, reduction="sum")
-                own[1] += (logits.argmax(1) == answers).sum()
-                own[2] += len(answers)
-        (loss, hits, tokens), (pair_loss, pair_hits, rows) = self._comm.all_reduce_(sums).tolist()
+            token_counts += torch.bincount(batch.targets, minlength=len(token_counts))
+            for task_sums, (logits, answers) in zip(sums, _predictions(model, batch), strict=True):
+                task_sums[0] += F.cross_entropy(logits, answers, reduction="sum")
+                task_sums[1] += (logits.argmax(1) == answers).sum()
+                task_sums[2] += len(answers)
+        token_sums, pair_sums = self._comm.all_reduce_(sums).tolist()
+        loss, hits, tokens = token_sums
+        pair_loss, pair_hits, rows = pair_sums
+        frequencies = self._comm.all_reduce_(token_counts).double() / tokens
         return {
             "rows": int(rows),
             "loss": loss / tokens,
             "auc": None,
             "accuracy": hits / tokens,
-            "unigram_entropy": float(
-                torch.special.entr(self._comm.all_reduce_(seen).double() / tokens).sum()
-            ),
+            "unigram_entropy": float(torch.special.entr(frequencies).sum()),
             "next_sentence_loss": pair_loss / rows,
             "next_sentence_accuracy": pair_hits / rows,
         }
 
 
 def _predictions(model: nn.Module, batch: BertBatch) -> list[tuple[Tensor, Tensor]]:
-    """For each of the two tasks, the logits and the right answers."""
-    words, pairs = model(batch.tokens, batch.segments, batch.attended, batch.masked)
+    """Logits and right answers: [M, vocabulary] and [M] of tokens, then [B, 2] and [B] of pairs."""
+    token_logits, pair_logits = model(batch.tokens, batch.segments, batch.attended, batch.masked)
     return [
-        (words.float(), batch.targets),
-        (pairs[: len(batch.unrelated)].float(), batch.unrelated),
+        (token_logits.float(), batch.targets),
+        (pair_logits[: len(batch.unrelated)].float(), batch.unrelated),
     ]

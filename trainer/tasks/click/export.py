@@ -1,6 +1,7 @@
 """A click model as files that score rows without Shardwright."""
 
 import json
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from shardwright.trainer.data.click.encode.values import canonical
 from shardwright.trainer.data.click.encode.writing import read_vocabulary
 from shardwright.trainer.data.click.prepared import MAX_DEVIATIONS, read_encoding
 from shardwright.trainer.data.click.recipe import recipe_for
+from shardwright.trainer.data.click.rows import ClickShape
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.tasks.click.task import build_model
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
@@ -31,19 +33,34 @@ class _Scorer(nn.Module):
 
     def __init__(self, dlrm: Any, pooling: str) -> None:
         super().__init__()
-        self.dlrm, self._pooling = dlrm, pooling
+        self.dlrm = dlrm
+        self._pooling = pooling
 
     def forward(
         self, numeric: Tensor, ids: list[Tensor], offsets: list[Tensor], tables: list[Tensor]
     ) -> Tensor:
-        bags = zip(ids, tables, offsets, strict=True)
-        pooled = torch.cat([F.embedding_bag(*bag, mode=self._pooling) for bag in bags], 1)
-        scores: Tensor = self.dlrm(numeric, pooled).sigmoid()
+        """[B] probabilities, from `numeric` [B, n] and three lists with an entry a feature.
+
+        A feature has `ids` [total], `offsets` [B] and a table [rows, dim].
+        """
+        pooled = [
+            F.embedding_bag(feature_ids, table, feature_offsets, mode=self._pooling)
+            for feature_ids, table, feature_offsets in zip(ids, tables, offsets, strict=True)
+        ]
+        scores: Tensor = self.dlrm(numeric, torch.cat(pooled, 1)).sigmoid()
         return scores
 
 
-def export_clicks(config: Config, assets: Path, read: Any, copy_table: Any, folder: Path) -> None:
-    model, data = config.model, config.data
+def export_clicks(
+    config: Config,
+    assets: Path,
+    read: Callable[[str], Tensor],
+    copy_table: Callable[[str, Path], None],
+    folder: Path,
+) -> None:
+    """`read` gives a dense weight by name. `copy_table` writes a checkpoint's table to a file."""
+    model = config.model
+    data = config.data
     assert isinstance(model, ClickModel) and not isinstance(data, TextData)
     description: dict[str, Any] = {
         "format_version": EXPORT_FORMAT_VERSION,
@@ -69,7 +86,14 @@ def export_clicks(config: Config, assets: Path, read: Any, copy_table: Any, fold
     weights = {name: read(name) for name in dlrm.state_dict()}
     dlrm.load_state_dict(weights)
     save_file(weights, folder / "dense.safetensors")
-    count, rows, free = len(shape.features), torch.export.Dim("rows"), torch.export.Dim.DYNAMIC
+    _save_program(dlrm, model, shape, folder / "model.pt2")
+
+
+def _save_program(dlrm: nn.Module, model: ClickModel, shape: ClickShape, path: Path) -> None:
+    """Trace the model with `torch.export`, for any number of rows, ids and table rows."""
+    count = len(shape.features)
+    rows = torch.export.Dim("rows")
+    free = torch.export.Dim.DYNAMIC
     example = (
         torch.zeros(3, shape.numeric),
         [torch.zeros(5, dtype=torch.int64) for _ in range(count)],
@@ -81,10 +105,11 @@ def export_clicks(config: Config, assets: Path, read: Any, copy_table: Any, fold
         _Scorer(dlrm.eval(), model.pooling), example, dynamic_shapes=shapes
     )
     program.example_inputs = None  # they would be saved as a pickle
-    for part in program.graph_module.modules():
-        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it has the paths of this install
-    torch.export.save(program, folder / "model.pt2")
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it has the paths of this install
+    torch.export.save(program, path)
 
 
 def _describe_columns(
@@ -100,8 +125,8 @@ def _describe_columns(
             entry["edges"] = encoding.edges[table.name]
         elif table.ids == "vocabulary":
             entry["vocabulary"] = f"vocabulary_{index}.json"
-            words = canonical(read_vocabulary(assets, index)).to_pylist()
-            (folder / entry["vocabulary"]).write_text(json.dumps([None, *words]))
+            vocabulary = canonical(read_vocabulary(assets, index)).to_pylist()
+            (folder / entry["vocabulary"]).write_text(json.dumps([None, *vocabulary]))
     features = [
         vars(feature) | {"table": table.name}
         for table in recipe.tables

@@ -42,9 +42,11 @@ class Dlrm(nn.Module):
         nn.init.constant_(self.output.bias, math.log(rate / (1 - rate)))
 
     def forward(self, numeric: Tensor, ids: JaggedBatch) -> Tensor:
+        """From `numeric` [B, columns] and B bags a feature, to [B] logits in fp32."""
         if not numeric.shape[1]:  # the bottom MLP then learns one vector for all samples
             numeric = torch.ones(numeric.shape[0], 1, device=numeric.device)
         # Bottom first: its backward then runs while the tables' gradients travel.
         dense = self.bottom(numeric.to(self.output.weight.dtype))
-        logits: Tensor = self.output(self.top(self.interaction(dense, self.embeddings(ids))))
+        interactions = self.interaction(dense, self.embeddings(ids))
+        logits: Tensor = self.output(self.top(interactions))
         return logits.squeeze(1).float()

@@ -17,18 +17,23 @@ from shardwright.trainer.tasks.spec import TaskSpec, files_of
 class ClickSpec(TaskSpec):
     data: ClickData
     model: ClickModel
-    compiled: bool  # whether the dense part may use our compiled kernels
+    compiled: bool  # whether the dense part may use our C kernels
 
 
 def mlp_widths(model: ClickModel, shape: ClickShape) -> tuple[list[int], list[int]]:
     """The bottom and top MLPs, inputs and outputs included."""
-    count = len(shape.features)
-    crossed = count * model.dim if isinstance(model, Dcnv2Model) else count * (count + 1) // 2
-    return [max(1, shape.numeric), *model.bottom, model.dim], [model.dim + crossed, *model.top, 1]
+    features = len(shape.features)
+    if isinstance(model, Dcnv2Model):
+        interactions = features * model.dim
+    else:
+        interactions = features * (features + 1) // 2
+    bottom = [max(1, shape.numeric), *model.bottom, model.dim]
+    top = [model.dim + interactions, *model.top, 1]
+    return bottom, top
 
 
 def linear_layers(model: ClickModel, shape: ClickShape) -> list[tuple[int, int]]:
-    """The inputs and outputs of each."""
+    """The input and output width of each linear layer of the model."""
     bottom, top = mlp_widths(model, shape)
     cross = []
     if isinstance(model, Dcnv2Model):
@@ -37,7 +42,9 @@ def linear_layers(model: ClickModel, shape: ClickShape) -> list[tuple[int, int]]
 
 
 def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
-    (bottom, top), layers = mlp_widths(model, shape), linear_layers(model, shape)
+    """The parameters outside the tables, and the activations and flops of one sample."""
+    bottom, top = mlp_widths(model, shape)
+    layers = linear_layers(model, shape)
     values = sum(bottom) + sum(top) + 2 * max(bottom + top)
     parameters = sum((inputs + 1) * outputs for inputs, outputs in layers)
     flops = 6 * sum(inputs * outputs for inputs, outputs in layers)
@@ -50,28 +57,37 @@ def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
 
 
 def click_spec(config: Config, reuse: Reuse | None = None) -> ClickSpec:
-    model, source = config.model, config.data
+    model = config.model
+    source = config.data
     assert isinstance(model, ClickModel) and not isinstance(source, TextData)
-    data: ClickData = (
-        SyntheticClicks(source, config.seed)
-        if isinstance(source, SyntheticData)
-        else open_files(source, reuse)
-    )
+    data: ClickData
+    if isinstance(source, SyntheticData):
+        data = SyntheticClicks(source, config.seed)
+    else:
+        data = open_files(source, reuse)
     shape = data.shape
     tables = tuple(
         TableSpec(
-            name,
-            own[0].rows,
-            model.dim,
-            sum(f.ids_per_sample for f in own),
-            len(own),
+            name=name,
+            rows=features[0].rows,
+            dim=model.dim,
+            pooling=sum(feature.ids_per_sample for feature in features),
+            features=len(features),
             skew=skew,
-            dynamic=own[0].dynamic,
+            dynamic=features[0].dynamic,
         )
-        for (name, own), skew in zip(shape.tables.items(), measure_skew(data), strict=True)
+        for (name, features), skew in zip(shape.tables.items(), measure_skew(data), strict=True)
     )
-    dense, compiled = _dense_model(model, shape), config.kernel != "portable"
-    stored = files_of(data.folder) if isinstance(data, PreparedClicks) else {}
-    stored["by_blocks"] = isinstance(data, PreparedClicks)
-    sizes = shape.train_rows, shape.eval_rows, shape.resident_bytes
-    return ClickSpec(tables, dense, *sizes, data, model, compiled, **stored)
+    file_fields = files_of(data.folder) if isinstance(data, PreparedClicks) else {}
+    return ClickSpec(
+        tables=tables,
+        dense=_dense_model(model, shape),
+        train_rows=shape.train_rows,
+        eval_rows=shape.eval_rows,
+        data_bytes=shape.resident_bytes,
+        data=data,
+        model=model,
+        compiled=config.kernel != "portable",
+        by_blocks=isinstance(data, PreparedClicks),
+        **file_fields,
+    )

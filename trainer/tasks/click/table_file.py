@@ -11,24 +11,32 @@ from shardwright.sharding.checkpoint.chunk_files import read_chunks
 
 
 def write_table(checkpoint: Path, stored: dict[str, Any], key: str, path: Path) -> None:
-    """`weight` in fp32, and for a dynamic table the `keys` of its rows."""
-    (rows, dim), keys = stored[key]["shape"], stored[key].get("keys")
-    key_bytes, row_bytes = 8 * rows * bool(keys), 4 * dim
+    """Write `weight` [rows, dim] in fp32, and for a dynamic table the `keys` [rows] of its rows.
+
+    `stored` is the manifest's "tensors", and `key` the table's name in it.
+    """
+    rows, dim = stored[key]["shape"]
+    keys_name = stored[key].get("keys")
+    key_bytes = 8 * rows if keys_name else 0
+    row_bytes = 4 * dim
     end = key_bytes + rows * row_bytes
     layout = {"weight": {"dtype": "F32", "shape": [rows, dim], "data_offsets": [key_bytes, end]}}
-    if keys:
+    if keys_name:
         layout["keys"] = {"dtype": "I64", "shape": [rows], "data_offsets": [0, key_bytes]}
     header = json.dumps(layout).encode()
-    header += b" " * (-len(header) % 8)
+    header += b" " * (-len(header) % 8)  # so that the data is aligned
     with path.open("w+b") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for _, entries in read_chunks(checkpoint, keys, stored[keys]) if keys else ():
-            file.write(entries[:, 0].contiguous().numpy().data)
+        if keys_name:
+            for _, entries in read_chunks(checkpoint, keys_name, stored[keys_name]):
+                file.write(entries[:, 0].contiguous().numpy().data)
         start = file.tell()
         file.truncate(start + rows * row_bytes)
         for (top, left), values in read_chunks(checkpoint, key, stored[key]):
+            # Read the rows first, since other chunks may have written other columns of them.
             block = np.empty((len(values), dim), "<f4")
             file.seek(start + top * row_bytes)
-            file.seek(-file.readinto(block.data), os.SEEK_CUR)  # other chunks may have columns
+            bytes_read = file.readinto(block.data)
+            file.seek(-bytes_read, os.SEEK_CUR)
             block[:, left : left + values.shape[1]] = values.float().numpy()
             file.write(block.data)

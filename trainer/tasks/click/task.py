@@ -29,33 +29,39 @@ from shardwright.trainer.tasks.protocol import Scores
 
 
 class ClickBatch(NamedTuple):
-    labels: Tensor
-    numeric: Tensor
-    ids: JaggedBatch
-    weights: Tensor | None
+    labels: Tensor  # [B]
+    numeric: Tensor  # [B, columns]
+    ids: JaggedBatch  # B bags a feature
+    weights: Tensor | None  # [B]; None if all rows count alike
 
 
-_ROWS_WORTH_A_READ = 1024
+_ROWS_WORTH_A_READ = 1024  # smaller batches are read together, and then split
 _loss = partial(F.binary_cross_entropy_with_logits, reduction="sum")
 
 
 def build_model(
     config: ClickModel, shape: ClickShape, tables_device: str, *, compiled: bool
 ) -> Dlrm:
-    tables = []
-    for name, own in shape.tables.items():
-        kind = DynamicTableConfig if own[0].dynamic else TableConfig
-        settings: dict[str, Any] = {"pooling": config.pooling, "init_std": config.init_std}
-        settings |= vars(own[0].dynamic) if own[0].dynamic else {}
-        features = [feature.name for feature in own]
-        tables.append(kind(name, own[0].rows, config.dim, features=features, **settings))
+    tables: list[TableConfig] = []
+    for name, features in shape.tables.items():
+        rows = features[0].rows
+        dynamic = features[0].dynamic
+        settings: dict[str, Any] = {
+            "features": [feature.name for feature in features],
+            "pooling": config.pooling,
+            "init_std": config.init_std,
+        }
+        if dynamic:
+            tables.append(DynamicTableConfig(name, rows, config.dim, **settings | vars(dynamic)))
+        else:
+            tables.append(TableConfig(name, rows, config.dim, **settings))
     embeddings = EmbeddingBagCollection(tables, device=tables_device)
     bottom, top = mlp_widths(config, shape)
-    interaction = (
-        CrossInteraction(top[0], config.cross_layers, config.cross_rank)
-        if isinstance(config, Dcnv2Model)
-        else DotInteraction(compiled=compiled)
-    )
+    interaction: nn.Module
+    if isinstance(config, Dcnv2Model):
+        interaction = CrossInteraction(top[0], config.cross_layers, config.cross_rank)
+    else:
+        interaction = DotInteraction(compiled=compiled)
     return Dlrm(embeddings, bottom, interaction, top, shape.positive_rate, compiled=compiled)
 
 
@@ -63,15 +69,17 @@ class ClickTask:
     target_metric = "auc"
 
     def __init__(self, spec: ClickSpec, comm: Communicator) -> None:
-        self._config, self._data, self._compiled = spec.model, spec.data, spec.compiled
+        self._config = spec.model
+        self._data = spec.data
+        self._compiled = spec.compiled
         self._comm = comm
-        self._names = [feature.name for feature in spec.data.shape.features]
+        self._feature_names = [feature.name for feature in spec.data.shape.features]
 
     def build_model(self, tables_device: str = "meta") -> nn.Module:
         return build_model(self._config, self._data.shape, tables_device, compiled=self._compiled)
 
     def initialise(self, model: nn.Module) -> None:
-        """Sharding has drawn the tables already."""
+        """Sharding has initialised the tables already."""
 
     def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
         return [{"params": parameters}]
@@ -80,16 +88,22 @@ class ClickTask:
         return self._batch(self._data.take(rows))
 
     def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[ClickBatch]:
-        rows = [own for own, _ in parts]
-        if len(rows) == 1 or len(rows[0]) >= _ROWS_WORTH_A_READ:
-            return [self.batch(*part) for part in parts]
-        return list(map(self._batch, self._data.take(np.concatenate(rows)).split(map(len, rows))))
+        row_sets = [rows for rows, _ in parts]
+        if len(row_sets) == 1 or len(row_sets[0]) >= _ROWS_WORTH_A_READ:
+            return [self.batch(rows, epoch) for rows, epoch in parts]
+        together = self._data.take(np.concatenate(row_sets))
+        return [self._batch(rows) for rows in together.split(map(len, row_sets))]
 
     def _batch(self, rows: ClickRows) -> ClickBatch:
         labels, numeric, ids, lengths, weights = rows
-        jagged = JaggedBatch(self._names, self._tensor(ids), self._tensor(lengths.reshape(-1)))
-        weighed = None if weights is None else self._tensor(weights)
-        return ClickBatch(self._tensor(labels), self._tensor(numeric), jagged, weighed)
+        return ClickBatch(
+            labels=self._tensor(labels),
+            numeric=self._tensor(numeric),
+            ids=JaggedBatch(
+                self._feature_names, self._tensor(ids), self._tensor(lengths.reshape(-1))
+            ),
+            weights=None if weights is None else self._tensor(weights),
+        )
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self._comm.device)
@@ -106,14 +120,14 @@ class ClickTask:
     def evaluate(self, model: nn.Module, batches: Iterable[ClickBatch]) -> Scores:
         auc = Auc(self._data.shape.eval_rows)
         sums = torch.zeros(3, dtype=torch.float64, device=self._comm.device)
-        for labels, numeric, ids, given in batches:
+        for labels, numeric, ids, row_weights in batches:
             logits = model(numeric, ids)
-            weights = (torch.ones_like(labels) if given is None else given).double()
+            weights = (torch.ones_like(labels) if row_weights is None else row_weights).double()
             auc.add(logits, labels, weights)
             loss = _loss(logits.double(), labels.double(), weights)
             sums += torch.stack([loss, weights.sum(), loss.new_tensor(len(labels))])
-        total, weight, rows = self._comm.all_reduce_(sums).tolist()
-        scores: Scores = {"rows": int(rows), "loss": total / (weight or 1)}
+        loss_sum, weight_sum, rows = self._comm.all_reduce_(sums).tolist()
+        scores: Scores = {"rows": int(rows), "loss": loss_sum / (weight_sum or 1)}
         scores["auc"] = auc.over(self._comm)
         if scores["auc"] is None:
             scores["note"] = "no AUC, since all evaluation rows have the same label"
