@@ -39,29 +39,49 @@ def build_trainer(
 ) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
     spec = spec or load_task_spec(config)
-    task = _task(spec, comm)
+    task = _build_task(spec, comm)
     plan = plan_for(config, spec, describe_cluster(config, comm.size, detect_cluster(comm)))
 
     devices.seed(comm, config.seed)
     model = task.build_model()
-    _convert(model, config.train, comm.device)
-    tables = _shard(model, config, plan, comm)
+    _cast_and_move(model, config.train, comm.device)
+    table_optims = _shard(model, config, plan, comm)
     task.initialise(model)
-    taken = {id(p) for each in tables for group in each.param_groups for p in group["params"]}
-    dense = [p for p in dense_parameters(model) if id(p) not in taken]
-    dense_sync, groups = DenseGradSync(model, dense, comm), task.parameter_groups(dense)
-    optimizer = CombinedOptimizer([*tables, optim.dense_optimizer(config.optim.dense, groups)])
+
+    dense = _remaining_parameters(model, table_optims)
+    dense_sync = DenseGradSync(model, dense, comm)
+    dense_optim = optim.dense_optimizer(config.optim.dense, task.parameter_groups(dense))
+    optimizer = CombinedOptimizer([*table_optims, dense_optim])
     train = config.train
     sampler = Sampler(spec.train_rows, train.batch_size, config.seed, train.shuffle, spec.by_blocks)
-    scheduler = optim.Scheduler(optimizer, config.optim.schedule, total_steps(config, sampler))
-    scaler = torch.amp.GradScaler(comm.device.type, enabled=config.train.precision == "fp16")
-    parts = task, model, dense_sync, optimizer, scheduler, scaler, sampler, spec.eval_rows, comm
-    return Trainer(train, *parts, any(table.cache_rows for table in plan.tables)), plan
+    trainer = Trainer(
+        config=train,
+        task=task,
+        model=model,
+        dense_sync=dense_sync,
+        optimizer=optimizer,
+        scheduler=optim.Scheduler(optimizer, config.optim.schedule, total_steps(config, sampler)),
+        scaler=torch.amp.GradScaler(comm.device.type, enabled=train.precision == "fp16"),
+        sampler=sampler,
+        eval_rows=spec.eval_rows,
+        comm=comm,
+        prefetches=any(table.cache_rows for table in plan.tables),
+    )
+    return trainer, plan
 
 
-def _task(spec: TaskSpec, comm: Communicator) -> Task[Any]:
+def _remaining_parameters(model: nn.Module, table_optims: list[Optimizer]) -> list[nn.Parameter]:
+    """The dense parameters that no table optimizer updates."""
+    updated: set[int] = set()
+    for optimizer in table_optims:
+        for group in optimizer.param_groups:
+            updated.update(id(parameter) for parameter in group["params"])
+    return [parameter for parameter in dense_parameters(model) if id(parameter) not in updated]
+
+
+def _build_task(spec: TaskSpec, comm: Communicator) -> Task[Any]:
     if isinstance(spec, BertSpec):
-        from shardwright.trainer.tasks.bert.task import BertTask  # it needs the extra
+        from shardwright.trainer.tasks.bert.task import BertTask  # needs the extra 'bert'
 
         return BertTask(spec, comm)
     assert isinstance(spec, ClickSpec)
@@ -70,15 +90,15 @@ def _task(spec: TaskSpec, comm: Communicator) -> Task[Any]:
 
 def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> list[Optimizer]:
     """Shard the tables under the chosen runtime, and return their optimizers."""
-    rules = table_optimizers(config, [table.name for table in plan.tables])
+    optimizers = table_optimizers(config, [table.name for table in plan.tables])
     if config.runtime == "native":
-        wire = DTYPES[config.train.exchange_precision]
+        exchange_dtype = DTYPES[config.train.exchange_precision]
         shard(
             model,
-            optimizer=rules,
+            optimizer=optimizers,
             plan=plan,
             kernel=config.kernel,
-            exchange_dtype=wire,
+            exchange_dtype=exchange_dtype,
             disk_dir=config.cluster.disk_dir,
         )
         return [get_fused_optimizers(model)]
@@ -86,7 +106,7 @@ def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> 
     from shardwright.sharding.integrations.torchrec.runtime import TorchRecBags
 
     assert isinstance(model.embeddings, EmbeddingBagCollection)
-    bags = TorchRecBags(model.embeddings, plan, rules[plan.tables[0].name], comm)
+    bags = TorchRecBags(model.embeddings, plan, optimizers[plan.tables[0].name], comm)
     model.add_module("embeddings", bags)
     torch_private.hide_from_ddp(model, (name for name, _ in bags.named_parameters("embeddings")))
     return [get_fused_optimizers(model), *bags.replicated_optimizers()]
@@ -96,12 +116,14 @@ def total_steps(config: Config, sampler: Sampler) -> int:
     return config.train.max_steps or config.train.epochs * sampler.steps_per_epoch
 
 
-def _convert(model: nn.Module, config: Train, device: torch.device) -> None:
+def _cast_and_move(model: nn.Module, config: Train, device: torch.device) -> None:
     """Give all weights their precision, and move those that are not on the meta device."""
-    tables = {id(table.weight) for table in discover(model)[1]}
+    _, tables = discover(model)
+    table_weights = {id(table.weight) for table in tables}
     for parameter in model.parameters():
-        precision = config.table_precision if id(parameter) in tables else config.dense_precision
-        home = parameter.device if parameter.is_meta else device
-        parameter.data = parameter.data.to(home, DTYPES[precision])
+        is_table = id(parameter) in table_weights
+        precision = config.table_precision if is_table else config.dense_precision
+        target_device = parameter.device if parameter.is_meta else device
+        parameter.data = parameter.data.to(target_device, DTYPES[precision])
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from shardwright.conf.compose import load_config
+from shardwright.errors import counted
 from shardwright.planner.plan import Plan, ShardPlan, TablePlan
 from shardwright.planner.specs.hardware import Hardware, load_hardware
 from shardwright.planner.specs.optimizer import TableOptimizer
@@ -20,53 +21,77 @@ from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.runtime.process import peak_rss_bytes
 
-_IDS, _TABLE_VALUES, _MESSAGE_BYTES, _REPEATS = 2**15, 2**24, 2**22, 9
+_IDS = 2**15  # that a rank looks up in a timed step
+_TABLE_VALUES = 2**24  # of a table that is too large for the CPU's caches
+_MESSAGE_BYTES = 2**22  # that a rank sends in all, to measure bandwidth
+_REPEATS = 9
+_NARROW_DIM = 16
+_WIDE_DIM = 128
 
 
 def calibrate(comm: Communicator, kernel: str) -> Hardware:
     """Collective. A link that this job does not have keeps the preset's figures."""
-    device, assumed = comm.device, load_hardware(None, comm.device.type)
-    runtime = _runtime_bytes(comm) if device.type == "cpu" else assumed.runtime_bytes
-    matrix, small = torch.randn(768, 768, device=device), torch.ones(8, device=device)
+    device = comm.device
+    preset = load_hardware(None, device.type)
+    runtime_bytes = _runtime_bytes(comm) if device.type == "cpu" else preset.runtime_bytes
+    matrix = torch.randn(768, 768, device=device)
+    small = torch.ones(8, device=device)
     flops = 2 * len(matrix) ** 3 / _seconds(comm, lambda: matrix @ matrix)
-    call = _seconds(comm, lambda: [small[1:5].add(1) for _ in range(200)]) / 200
-    # An id costs a fixed time and four passes over its row; a distinct row, a time and two more.
-    few_rows, narrow, wide = (
-        _lookup_seconds(comm, kernel, *shape)
-        for shape in ((64, 16), (_TABLE_VALUES // 16, 16), (_TABLE_VALUES // 128, 128))
-    )
-    per_byte = max(wide - narrow, wide / 100) / (6 * 4 * (128 - 16))
-    measured = replace(
-        assumed,
+    call_seconds = _seconds(comm, lambda: [small[1:5].add(1) for _ in range(200)]) / 200
+    hardware = replace(
+        preset,
         device=device.type,
         flops=flops,
-        call_seconds=call,
-        memory_bandwidth=1 / per_byte,
-        id_seconds=max(few_rows - 4 * 64 * per_byte, few_rows / 10),
-        row_seconds=max(narrow - few_rows - 2 * 64 * per_byte, narrow / 10),
-        runtime_bytes=runtime,
+        call_seconds=call_seconds,
+        runtime_bytes=runtime_bytes,
         memory_bytes=None,
         ranks_per_host=None,
     )
-    per_host, unmeasured = detect_cluster(comm).ranks_per_host, []
-    neighbours = [other // per_host == comm.rank // per_host for other in range(comm.size)]
+    hardware = _with_lookup_costs(hardware, comm, kernel)
+    hardware, unmeasured = _with_links(hardware, comm)
+    source = f"measured on {counted(comm.size, f'{device.type} rank')}"
+    if unmeasured:
+        source += f"; links {' and '.join(unmeasured)} are assumed"
+    return replace(hardware, source=source)
+
+
+def _with_lookup_costs(hardware: Hardware, comm: Communicator, kernel: str) -> Hardware:
+    """An id costs a fixed time and four passes over its row; a distinct row, a time and two more.
+
+    Three tables tell these apart: one of few rows, and two large ones of different widths.
+    """
+    few_rows = _lookup_seconds(comm, kernel, rows=64, dim=_NARROW_DIM)
+    narrow = _lookup_seconds(comm, kernel, rows=_TABLE_VALUES // _NARROW_DIM, dim=_NARROW_DIM)
+    wide = _lookup_seconds(comm, kernel, rows=_TABLE_VALUES // _WIDE_DIM, dim=_WIDE_DIM)
+    narrow_row_bytes = 4 * _NARROW_DIM
+    wide_row_bytes = 4 * _WIDE_DIM
+    byte_seconds = max(wide - narrow, wide / 100) / (6 * (wide_row_bytes - narrow_row_bytes))
+    return replace(
+        hardware,
+        memory_bandwidth=1 / byte_seconds,
+        id_seconds=max(few_rows - 4 * narrow_row_bytes * byte_seconds, few_rows / 10),
+        row_seconds=max(narrow - few_rows - 2 * narrow_row_bytes * byte_seconds, narrow / 10),
+    )
+
+
+def _with_links(hardware: Hardware, comm: Communicator) -> tuple[Hardware, list[str]]:
+    """The hardware with this job's links measured, and the names of the links that it lacks."""
+    per_host = detect_cluster(comm).ranks_per_host
+    same_host = [rank // per_host == comm.rank // per_host for rank in range(comm.size)]
+    unmeasured = []
     if per_host > 1:
-        latency, bandwidth = _link(comm, neighbours)
-        measured = replace(measured, host_latency=latency, host_bandwidth=bandwidth)
+        latency, bandwidth = _link(comm, same_host)
+        hardware = replace(hardware, host_latency=latency, host_bandwidth=bandwidth)
     else:
         unmeasured.append("inside a host")
     if per_host < comm.size:
-        latency, bandwidth = _link(comm, [not near for near in neighbours])
-        measured = replace(
-            measured, network_latency=latency, network_bandwidth=bandwidth * per_host
+        latency, bandwidth = _link(comm, [not same for same in same_host])
+        hardware = replace(
+            hardware, network_latency=latency, network_bandwidth=bandwidth * per_host
         )
     else:
         unmeasured.append("between hosts")
-    note = f"; links {' and '.join(unmeasured)} are assumed" if unmeasured else ""
-    return replace(
-        measured,
-        source=f"measured on {comm.size} {device.type} rank{'s' * (comm.size > 1)}{note}",
-    )
+    return hardware, unmeasured
 
 
 def _seconds(comm: Communicator, work: Callable[[], object]) -> float:
@@ -88,17 +113,16 @@ def _runtime_bytes(comm: Communicator) -> int:
     trainer, plan = build_trainer(config, comm)
     for step in range(1, 4):
         trainer.step(step)
-    own = plan.ranks[comm.rank]
-    rest = own.peak_bytes - load_hardware(None).runtime_bytes
-    return int(max(comm.all_gather_json(peak_rss_bytes() - rest)))
+    model_bytes = plan.ranks[comm.rank].peak_bytes - load_hardware(None).runtime_bytes
+    return int(max(comm.all_gather_json(peak_rss_bytes() - model_bytes)))
 
 
 def _lookup_seconds(comm: Communicator, kernel: str, rows: int, dim: int) -> float:
     """For one id: lookup and update, where each rank asks for rows of a table of its own."""
     names = [f"t{rank}" for rank in range(comm.size)]
     tables = (
-        TablePlan(n, rows, dim, "table_wise", (ShardPlan(r, (0, rows), (0, dim)),))
-        for r, n in enumerate(names)
+        TablePlan(name, rows, dim, "table_wise", (ShardPlan(rank, (0, rows), (0, dim)),))
+        for rank, name in enumerate(names)
     )
     model = EmbeddingBagCollection([TableConfig(name, rows, dim) for name in names], device="meta")
     shard(
@@ -107,7 +131,8 @@ def _lookup_seconds(comm: Communicator, kernel: str, rows: int, dim: int) -> flo
         plan=Plan(comm.size, tuple(tables)),
         kernel=kernel,
     )
-    optimizer, bags = get_fused_optimizers(model), 64  # few bags, so that little is exchanged
+    optimizer = get_fused_optimizers(model)
+    bags = 64  # few, so that little is exchanged
     lengths = torch.zeros(comm.size, bags, dtype=torch.int64)
     lengths[comm.rank] = _IDS // bags
     batches = iter(
@@ -125,14 +150,15 @@ def _lookup_seconds(comm: Communicator, kernel: str, rows: int, dim: int) -> flo
     return _seconds(comm, step) / _IDS
 
 
-def _link(comm: Communicator, peers: list[bool]) -> tuple[float, float]:
-    """The latency and a rank's bandwidth, when every rank exchanges with its `peers`."""
-    peers = [wanted and other != comm.rank for other, wanted in enumerate(peers)]
+def _link(comm: Communicator, is_peer: list[bool]) -> tuple[float, float]:
+    """The latency and a rank's bandwidth, when every rank exchanges with its peers."""
 
     def exchange(size: int) -> tuple[float, int]:
-        sizes = [size * wanted for wanted in peers]
+        """The seconds that it takes to send `size` bytes to each peer, and the bytes sent."""
+        sizes = [size if is_peer[rank] and rank != comm.rank else 0 for rank in range(comm.size)]
         message = torch.zeros(sum(sizes), dtype=torch.uint8, device=comm.device)
         return _seconds(comm, lambda: comm.all_to_all(message, sizes, sizes)), sum(sizes)
 
-    (latency, _), (seconds, sent) = exchange(8), exchange(max(2**16, _MESSAGE_BYTES // comm.size))
-    return latency, max(comm.all_gather_json(sent)) / max(seconds - latency, seconds / 2)
+    latency, _ = exchange(8)
+    seconds, sent_bytes = exchange(max(2**16, _MESSAGE_BYTES // comm.size))
+    return latency, max(comm.all_gather_json(sent_bytes)) / max(seconds - latency, seconds / 2)

@@ -1,4 +1,4 @@
-"""The setup for each kind of model."""
+"""The `TaskSpec` for each kind of model."""
 
 from shardwright.conf.schema import Config
 from shardwright.planner.io.workload import read_workload
@@ -16,12 +16,16 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
     if config.planner.tables is not None:
         tables, constraints = read_workload(config.planner.tables)
         return TaskSpec(
-            tables, DenseModel(), config.train.batch_size, 0, 0, constraints=constraints
+            tables,
+            DenseModel(),
+            train_rows=config.train.batch_size,
+            eval_rows=0,
+            data_bytes=0,
+            constraints=constraints,
         )
     if reuse is None and config.checkpoint.warm_start:
-        reuse = Reuse(
-            find_checkpoint(config.checkpoint.warm_start, "checkpoint.warm_start") / "assets"
-        )
+        checkpoint = find_checkpoint(config.checkpoint.warm_start, "checkpoint.warm_start")
+        reuse = Reuse(checkpoint / "assets")
     if config.model.name == "bert":
         return bert_spec(config, reuse)
     spec = click_spec(config, reuse)

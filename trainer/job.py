@@ -10,80 +10,104 @@ from shardwright.planner.constraints import constrained
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
     COMPILER_BYTES,
+    DenseModel,
     Job,
+    TableSpec,
     allowed_kinds,
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.tasks.spec import TaskSpec
 
+# Tensors of optimizer state for each dense parameter, without momentum.
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
-_BYTES = {"fp32": 4, "bf16": 2}
+_BYTES_PER_VALUE = {"fp32": 4, "bf16": 2}
 
 
 def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOptimizer]:
+    """Each table's optimizer: optim.tables, with its override from optim.per_table."""
     common = given_settings(config.optim.tables)
     optimizers = dict.fromkeys(names, TableOptimizer(**common))
-    for name, exception in config.optim.per_table.items():
+    for name, override in config.optim.per_table.items():
         if name not in optimizers:
             raise ShardwrightError(f"optim.per_table: '{name}' is no table. {suggest(name, names)}")
-        inherited = common if exception.name in (None, common["name"]) else {"lr": common["lr"]}
-        optimizers[name] = TableOptimizer(**inherited | given_settings(exception))
+        # From an optimizer of another kind, only the rate carries over.
+        inherited = common if override.name in (None, common["name"]) else {"lr": common["lr"]}
+        optimizers[name] = TableOptimizer(**inherited | given_settings(override))
     return optimizers
 
 
 def _library_bytes(config: Config, spec: TaskSpec) -> int:
+    """The memory of the libraries that this run will import, beyond the bare runtime."""
     if spec.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
         return spec.library_bytes + COMPILER_BYTES
     return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
 
 
 def _activation_share(config: Config) -> float:
-    """Of the fp32 size. Where a narrow type is emulated, rounded fp32 copies are kept as well."""
+    """The activations' size as a share of that in fp32.
+
+    Where a narrow type is emulated, rounded fp32 copies are kept as well.
+    """
     precision = config.train.precision
     if precision == "fp32":
         return 1
-    info, flag = Path("/proc/cpuinfo"), "avx512bw" if precision == "bf16" else "avx512_fp16"
-    emulated = config.cluster.device == "cpu" and not (info.exists() and flag in info.read_text())
-    return 1.25 if emulated else 0.7
+    cpuinfo = Path("/proc/cpuinfo")
+    flag = "avx512bw" if precision == "bf16" else "avx512_fp16"
+    if config.cluster.device != "cpu" or (cpuinfo.exists() and flag in cpuinfo.read_text()):
+        return 0.7
+    return 1.25  # emulated
 
 
-def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
-    train, kinds = config.train, allowed_kinds(config.planner.sharding)
+def _table_specs(config: Config, spec: TaskSpec) -> tuple[TableSpec, ...]:
+    """The task's tables, with the config's optimizers, precision and constraints."""
+    kinds = allowed_kinds(config.planner.sharding)
     optimizers = table_optimizers(config, [table.name for table in spec.tables])
     tables = tuple(
         replace(
             table,
             update=optimizers[table.name].for_planner(),
-            weight_bytes=_BYTES[train.table_precision],
+            weight_bytes=_BYTES_PER_VALUE[config.train.table_precision],
             kinds=kinds,
         )
         for table in spec.tables
     )
+    return constrained(constrained(tables, spec.constraints), config.planner.constraints)
+
+
+def _dense_model(config: Config, spec: TaskSpec) -> DenseModel:
+    """The task's dense model, with the config's optimizer and precision."""
+    states = _DENSE_STATES[config.optim.dense.name]
+    if config.optim.dense.momentum:
+        states += 1
+    gradient_bytes = _BYTES_PER_VALUE[config.train.dense_precision]
+    return replace(
+        spec.dense,
+        activation_bytes=spec.dense.activation_bytes * _activation_share(config),
+        bytes_per_parameter=4 * (1 + states) + gradient_bytes,
+        bucket_bytes=gradient_bytes,
+    )
+
+
+def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
+    train = config.train
     on_cpu = config.cluster.device == "cpu"
-    fused = on_cpu and config.kernel != "portable" and train.table_precision == "fp32"
-    states = _DENSE_STATES[config.optim.dense.name] + bool(config.optim.dense.momentum)
-    gradient = _BYTES[train.dense_precision]
-    per_rank = config.planner.batch_per_rank
+    if config.planner.batch_per_rank:
+        batch_size = config.planner.batch_per_rank * world_size
+    else:
+        batch_size = min(train.batch_size, spec.train_rows or spec.eval_rows)
     job = Job(
-        constrained(constrained(tables, spec.constraints), config.planner.constraints),
-        per_rank * world_size
-        if per_rank
-        else min(train.batch_size, spec.train_rows or spec.eval_rows),
-        train.accumulation_steps,
-        dense=replace(
-            spec.dense,
-            activation_bytes=spec.dense.activation_bytes * _activation_share(config),
-            bytes_per_parameter=4 * (1 + states) + gradient,
-            bucket_bytes=gradient,
-        ),
+        tables=_table_specs(config, spec),
+        batch_size=batch_size,
+        accumulation_steps=train.accumulation_steps,
+        dense=_dense_model(config, spec),
         data_bytes=spec.data_bytes if on_cpu else 0,
         library_bytes=_library_bytes(config, spec),
-        fused_kernels=fused,
+        fused_kernels=on_cpu and config.kernel != "portable" and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
-        wire_bytes=_BYTES[train.exchange_precision],
+        wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
     )
-    return (
-        torchrec_limits.restrict(config, job, world_size) if config.runtime == "torchrec" else job
-    )
+    if config.runtime == "torchrec":
+        return torchrec_limits.restrict(config, job, world_size)
+    return job

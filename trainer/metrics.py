@@ -19,36 +19,48 @@ class Auc:
 
     def __init__(self, rows: int) -> None:
         self._shift = _DROPPED_BITS if rows > EXACT_ROWS else 0
-        self._levels: list[Tensor] = []
-        self._weights: list[Tensor] = []
+        # A level is an int32 that sorts as its score does. The two lists run in parallel.
+        self._levels: list[Tensor] = []  # each [n]
+        self._weights: list[Tensor] = []  # each [n, 2]: of negatives, and of positives
         self._unmerged = 0
 
     def add(self, scores: Tensor, labels: Tensor, weights: Tensor) -> None:
+        """Count a batch. All three are [B], and a label is 0 or 1."""
         bits = scores.float().contiguous().view(torch.int32)
-        size = (bits & 0x7FFFFFFF) >> self._shift
-        self._levels.append(torch.where(bits < 0, -size, size))
+        magnitude = (bits & 0x7FFFFFFF) >> self._shift
+        self._levels.append(torch.where(bits < 0, -magnitude, magnitude))
         self._weights.append(torch.stack([1 - labels, labels], 1).double() * weights[:, None])
         self._unmerged += len(scores)
         if self._unmerged > _MERGE_ROWS:
             self._merge()
 
     def over(self, comm: Communicator) -> float | None:
-        """Ties count half. None if only one class is present. Collective."""
+        """The AUC over all ranks. Ties count half. None if only one class occurs. Collective."""
         self._merge()
-        levels, weights = self._levels.pop(), self._weights.pop()
-        for source, (count,) in enumerate(comm.all_to_all_ints([[len(levels)]] * comm.size)):
-            own = source == comm.rank
-            self._levels.append(comm.broadcast_(levels if own else levels.new_empty(count), source))
-            self._weights.append(
-                comm.broadcast_(weights if own else weights.new_empty(count, 2), source)
-            )
+        local_levels = self._levels.pop()
+        local_weights = self._weights.pop()
+        counts = comm.all_to_all_ints([[len(local_levels)]] * comm.size)
+        for source, (count,) in enumerate(counts):
+            if source == comm.rank:
+                levels = local_levels
+                weights = local_weights
+            else:
+                levels = local_levels.new_empty(count)
+                weights = local_weights.new_empty(count, 2)
+            self._levels.append(comm.broadcast_(levels, source))
+            self._weights.append(comm.broadcast_(weights, source))
             self._merge()
         negatives, positives = self._weights[0].unbind(1)
         pairs = float(negatives.sum() * positives.sum())
-        return float(positives @ (negatives.cumsum(0) - negatives / 2)) / pairs if pairs else None
+        if not pairs:
+            return None
+        negatives_below = negatives.cumsum(0) - negatives / 2
+        return float(positives @ negatives_below) / pairs
 
     def _merge(self) -> None:
-        levels, places = torch.cat(self._levels).unique(return_inverse=True)
+        """Leave one tensor in each list, with distinct levels in rising order."""
+        levels, inverse = torch.cat(self._levels).unique(return_inverse=True)
         weights = torch.cat(self._weights)
-        self._levels, self._unmerged = [levels], 0
-        self._weights = [weights.new_zeros(len(levels), 2).index_add_(0, places, weights)]
+        self._levels = [levels]
+        self._weights = [weights.new_zeros(len(levels), 2).index_add_(0, inverse, weights)]
+        self._unmerged = 0

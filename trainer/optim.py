@@ -23,16 +23,17 @@ _CLASSES: dict[str, Any] = {
 
 def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     settings = given_settings(config)
-    kind = torch_private.never_compiled(_CLASSES[settings.pop("name")])
-    accepted = inspect.signature(kind).parameters
-    for key in settings.keys() - accepted.keys():
-        raise ShardwrightError(f"optim.dense.{key} does not apply to {config.name}")
-    first = groups[0]["params"][0]
-    if "fused" in accepted and first.device.type == "cpu":
+    optimizer_class = torch_private.never_compiled(_CLASSES[settings.pop("name")])
+    accepted = inspect.signature(optimizer_class).parameters
+    unknown = settings.keys() - accepted.keys()
+    if unknown:
+        raise ShardwrightError(f"optim.dense.{next(iter(unknown))} does not apply to {config.name}")
+    first_parameter = groups[0]["params"][0]
+    if "fused" in accepted and first_parameter.device.type == "cpu":
         settings["fused"] = True  # elsewhere torch picks a multi-tensor form by itself
-    if first.dtype == torch.bfloat16:
-        return SplitMaster(groups, kind, **settings)
-    optimizer: torch.optim.Optimizer = kind(groups, **settings)
+    if first_parameter.dtype == torch.bfloat16:
+        return SplitMaster(groups, optimizer_class, **settings)
+    optimizer: torch.optim.Optimizer = optimizer_class(groups, **settings)
     return optimizer
 
 
@@ -40,20 +41,23 @@ class Scheduler:
     """Scales every group's rate. Unlike torch's, it costs nothing while the factor stands still."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Schedule, steps: int) -> None:
-        self._optimizer, self._factor_after = optimizer, partial(rate_factor, schedule, steps)
+        self._optimizer = optimizer
+        self._factor_after = partial(rate_factor, schedule, steps)
         for group in optimizer.param_groups:
             group["initial_lr"] = group["lr"]
         self.go_to(0)
 
-    def go_to(self, done: int) -> None:
-        self._done, self._factor = done, self._factor_after(done)
+    def go_to(self, steps_done: int) -> None:
+        """Set the rates for the step after `steps_done`."""
+        self._steps_done = steps_done
+        self._factor = self._factor_after(steps_done)
         for group in self._optimizer.param_groups:
             group["lr"] = group["initial_lr"] * self._factor
 
     def step(self) -> None:
-        self._done += 1
-        if self._factor_after(self._done) != self._factor:
-            self.go_to(self._done)
+        self._steps_done += 1
+        if self._factor_after(self._steps_done) != self._factor:
+            self.go_to(self._steps_done)
 
 
 def rate_factor(schedule: Schedule, steps: int, done: int) -> float:
@@ -62,5 +66,5 @@ def rate_factor(schedule: Schedule, steps: int, done: int) -> float:
         return (done + 1) / schedule.warmup_steps
     if schedule.decay == "constant":
         return 1.0
-    left = max(0, steps - done) / max(1, steps - schedule.warmup_steps)
-    return float(left**schedule.power)
+    share_left = max(0, steps - done) / max(1, steps - schedule.warmup_steps)
+    return float(share_left**schedule.power)

@@ -20,46 +20,55 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 def describe_cluster(config: Config, world_size: int, detected: Cluster | None = None) -> Cluster:
     """What the config leaves open is as `detected`, or as the hardware or this host has it."""
-    wanted = config.cluster
-    hardware = load_hardware(wanted.hardware, wanted.device)
-    per_host = wanted.ranks_per_host or (detected or hardware).ranks_per_host or world_size
+    settings = config.cluster
+    hardware = load_hardware(settings.hardware, settings.device)
+    per_host = settings.ranks_per_host or (detected or hardware).ranks_per_host or world_size
     per_host = min(per_host, world_size)
-    memory = wanted.memory_per_rank
+    memory = settings.memory_per_rank
     if memory is None:
-        memory = (
-            detected.memory if detected else (hardware.memory_bytes or host_memory() // per_host,)
-        )
+        if detected:
+            memory = detected.memory
+        else:
+            memory = (hardware.memory_bytes or host_memory() // per_host,)
     if len(memory) not in (1, world_size):
         raise ShardwrightError(
             f"cluster.memory_per_rank lists {len(memory)} sizes, for {world_size} ranks"
         )
     return Cluster(
-        memory * (world_size // len(memory)), per_host, hardware, wanted.disk_per_rank or 0
+        memory=memory * (world_size // len(memory)),
+        ranks_per_host=per_host,
+        hardware=hardware,
+        disk=settings.disk_per_rank or 0,
     )
 
 
 def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
     """For a job that torchrun has not started. `auto` is the smallest that fits."""
-    wanted = config.cluster.world_size
-    if isinstance(wanted, int):
-        return wanted
+    requested = config.cluster.world_size
+    if isinstance(requested, int):
+        return requested
     if saved := saved_plan(config):
         return saved.world_size
-    if wanted is None:
-        return len(config.cluster.memory_per_rank or [0])
+    if requested is None:
+        memory = config.cluster.memory_per_rank
+        return len(memory) if memory else 1
     spec = get_spec()
-    found = smallest_world_size(
+    smallest = smallest_world_size(
         lambda size: (describe_job(config, spec, size), describe_cluster(config, size)),
-        (lambda *both: find_plan(*both) is not None) if config.cluster.disk_per_rank else fits,
+        _has_plan if config.cluster.disk_per_rank else fits,
     )
-    if found is None:
-        try:
+    if smallest is None:
+        try:  # planning for one rank says what does not fit
             plan_for(config, spec, describe_cluster(config, 1))
         except ShardwrightError as error:
             raise ShardwrightError(
                 f"cluster.world_size=auto finds no size that fits. As it is, {error}"
             ) from None
-    return found or 1
+    return smallest or 1
+
+
+def _has_plan(job: Job, cluster: Cluster) -> bool:
+    return find_plan(job, cluster) is not None
 
 
 def saved_plan(config: Config) -> Plan | None:
@@ -80,8 +89,10 @@ def plan_for(config: Config, spec: TaskSpec, cluster: Cluster) -> Plan:
 
 
 def _lighter_jobs(config: Config, spec: TaskSpec, world_size: int) -> dict[str, Job]:
-    """Changes that need less memory, as overrides."""
-    train, optim, planner = config.train, config.optim, config.planner
+    """Variants of the job that need less memory, by the overrides that give them."""
+    train = config.train
+    optim = config.optim
+    planner = config.planner
     changes = {"planner.sharding=auto": replace(config, planner=replace(planner, sharding="auto"))}
     for name in ("rowwise_adagrad", "sgd"):
         changes[f"optim.tables.name={name}"] = replace(
@@ -94,11 +105,11 @@ def _lighter_jobs(config: Config, spec: TaskSpec, world_size: int) -> dict[str, 
     changes["train.exchange_precision=bf16"] = replace(
         config, train=replace(train, exchange_precision="bf16")
     )
-    narrow = replace(train, precision="bf16", dense_precision="bf16")
-    changes["train.precision=bf16 train.dense_precision=bf16"] = replace(config, train=narrow)
+    all_bf16 = replace(train, precision="bf16", dense_precision="bf16")
+    changes["train.precision=bf16 train.dense_precision=bf16"] = replace(config, train=all_bf16)
     jobs = {}
     for overrides, changed in changes.items():
-        with contextlib.suppress(ShardwrightError):  # it clashes with another setting
+        with contextlib.suppress(ShardwrightError):  # the change clashes with another setting
             if changed != config:
                 jobs[overrides] = describe_job(changed, spec, world_size)
     return jobs

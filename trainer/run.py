@@ -24,10 +24,11 @@ from shardwright.trainer.tasks.protocol import Scores
 from shardwright.trainer.tasks.spec import TaskSpec
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
+_TARGET_CHECKS = 20  # evaluations in a run that has train.target but no train.eval_every
 
 
 class Run:
-    """Every method is collective."""
+    """A training run, built and resumed from its checkpoint if any. Every method is collective."""
 
     def __init__(self, config: Config, comm: Communicator) -> None:
         if config.planner.batch_per_rank:
@@ -35,7 +36,9 @@ class Run:
                 "planner.batch_per_rank is for the dry run: set train.batch_size"
             )
         config = torchrec_limits.without_checkpoints(config)
-        self._config, self._comm, self._signal = config, comm, 0
+        self._config = config
+        self._comm = comm
+        self._signal = 0  # the last signal that this rank has had
         spec = load_task_spec(config)
         if config.train.target is not None and not spec.eval_rows:
             raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
@@ -48,112 +51,150 @@ class Run:
             raise
 
     def _prepare(self, spec: TaskSpec, folder: RunFolder | None) -> None:
-        config, comm = self._config, self._comm
+        """Build the trainer, load its weights and start reporting. Only rank 0 has `folder`."""
+        config = self._config
+        comm = self._comm
         self._trainer, self._plan = build_trainer(config, comm, spec)
-        path = Path(comm.all_gather_json(folder and str(folder.path))[0])
+        run_dir = Path(comm.all_gather_json(str(folder.path) if folder else None)[0])
         self._steps = total_steps(config, self._trainer.sampler)
-        self._checkpoints = Checkpoints(config, path, self._trainer, spec)
+        self._checkpoints = Checkpoints(config, run_dir, self._trainer, spec)
         resumed = self._checkpoints.resume()
         if resumed is None:
             warm_start(config.checkpoint, self._trainer.model, comm)
-        self._at = resumed or TrainState()
-        self._trace = path / f"trace_{comm.rank}.json"
+        self._state = resumed or TrainState()
+        self._trace_path = run_dir / f"trace_{comm.rank}.json"
         self._usage = Usage(self._trainer.model, comm)
-        facts = self._plan, spec.train_rows, self._steps, resumed.step if resumed else None
-        self._reporter = Reporter(config, folder, *facts) if folder else Silent()
+        self._reporter = Silent()
+        if folder:
+            self._reporter = Reporter(
+                config,
+                folder,
+                self._plan,
+                train_rows=spec.train_rows,
+                steps=self._steps,
+                resumed_step=resumed.step if resumed else None,
+            )
 
     def train(self) -> int:
         """Returns the exit status: 0, or 128 plus the signal that stopped it."""
-        at, scores, settings = self._at, None, self._config.checkpoint
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._note_signal)
-        keep_freed_memory()
-        gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
+        state = self._state
+        self._set_up_process()
         with self._reporter:
-            if settings.initial and not at.step:
-                self._checkpoints.save(at)
-            began, stopped_by = time.perf_counter() - at.seconds, 0
-            first = at.step
-            while not (self._done or stopped_by):
-                self._trace_if_due(at.step - first)
-                scores = self._step(began)
-                stopped_by, writing = self._poll_signals()
-                due = self._done or stopped_by or at.step % settings.every_steps == 0
-                with self._trainer.phases("checkpoint"):
-                    if due or at.best_step == at.step:
-                        self._checkpoints.save(at)
-                    elif not writing:
-                        self._checkpoints.finish()
+            if self._config.checkpoint.initial and state.step == 0:
+                self._checkpoints.save(state)
+            run_started = time.perf_counter() - state.seconds
+            first_step = state.step
+            scores = None
+            stop_signal = 0
+            while not (self._done or stop_signal):
+                self._trace_if_due(state.step - first_step)
+                loss = self._step()
+                scores = self._evaluate_if_due()
+                state.seconds = time.perf_counter() - run_started
+                self._track_best_and_target(scores)
+                self._log_if_due(loss, scores)
+                stop_signal, any_writing = self._poll_signals()
+                self._checkpoint_if_due(stopping=bool(stop_signal), any_writing=any_writing)
             self._checkpoints.finish()
-            self._trainer.phases.end_trace(self._trace)
+            self._trainer.phases.end_trace(self._trace_path)
             if not self._done:
-                saved = (
-                    "Saved: the same command goes on from here"
-                    if settings.keep
-                    else "Nothing is saved"
-                )
-                self._reporter.say(f"Stopped at step {at.step:,}. {saved}.")
-                return 128 + stopped_by
+                self._report_stop()
+                return 128 + stop_signal
             self._reporter.finish(self._summary(scores))
         return 0
 
     @property
     def _done(self) -> bool:
-        return self._at.step >= self._steps or self._at.reached_seconds is not None
+        return self._state.step >= self._steps or self._state.reached_seconds is not None
 
-    def _step(self, began: float) -> Scores | None:
-        at, trainer, train = self._at, self._trainer, self._config.train
+    def _set_up_process(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note_signal)
+        keep_freed_memory()
+        gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
+
+    def _step(self) -> float:
+        """Take the next step, count it, and return its loss."""
+        state = self._state
         started = time.perf_counter()
-        if at.step == self._steps * 9 // 10:
+        if state.step == self._steps * 9 // 10:
             self._usage.start_last_tenth()
-        loss, samples = trainer.step(at.step + 1)
-        took = time.perf_counter() - started
-        at.step, at.samples, at.train_seconds = (
-            at.step + 1,
-            at.samples + samples,
-            at.train_seconds + took,
-        )
-        self._reporter.step(at.step, loss, samples, took)
-        every = train.eval_every or (
-            self._steps if train.target is None else max(1, self._steps // 20)
-        )
-        scores = (
-            trainer.evaluate()
-            if trainer.eval_rows and (at.step % every == 0 or self._done)
-            else None
-        )
-        at.seconds = time.perf_counter() - began
-        if scores and isinstance(score := scores[trainer.task.target_metric], float):
-            if at.best_score is None or score > at.best_score:
-                at.best_step, at.best_score = at.step, score
-            if train.target is not None and score >= train.target:
-                at.reached_seconds = at.seconds
-        if scores or self._done or at.step % train.log_every == 0:
-            self._reporter.log(at.step, loss, scores, self._rank_statuses())
-        return scores
+        loss, samples = self._trainer.step(state.step + 1)
+        seconds = time.perf_counter() - started
+        state.step += 1
+        state.samples += samples
+        state.train_seconds += seconds
+        self._reporter.step(state.step, loss, samples, seconds)
+        return loss
 
-    def _trace_if_due(self, done: int) -> None:
-        if steps := self._config.watch.trace_steps:
-            if done == min(_UNTRACED_STEPS, self._steps - 1):
-                self._trainer.phases.start_trace()
-            elif done == _UNTRACED_STEPS + steps:
-                self._trainer.phases.end_trace(self._trace)
+    def _evaluate_if_due(self) -> Scores | None:
+        train = self._config.train
+        if train.eval_every:
+            interval = train.eval_every
+        elif train.target is None:
+            interval = self._steps
+        else:
+            interval = max(1, self._steps // _TARGET_CHECKS)
+        if self._trainer.eval_rows and (self._state.step % interval == 0 or self._done):
+            return self._trainer.evaluate()
+        return None
+
+    def _track_best_and_target(self, scores: Scores | None) -> None:
+        score = scores[self._trainer.task.target_metric] if scores else None
+        if not isinstance(score, float):
+            return
+        state = self._state
+        if state.best_score is None or score > state.best_score:
+            state.best_step = state.step
+            state.best_score = score
+        target = self._config.train.target
+        if target is not None and score >= target:
+            state.reached_seconds = state.seconds
+
+    def _log_if_due(self, loss: float, scores: Scores | None) -> None:
+        step = self._state.step
+        if scores or self._done or step % self._config.train.log_every == 0:
+            self._reporter.log(step, loss, scores, self._rank_statuses())
+
+    def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
+        """Start a save if one is due, or else complete the last once no rank is writing it."""
+        state = self._state
+        due = self._done or stopping or state.step % self._config.checkpoint.every_steps == 0
+        with self._trainer.phases("checkpoint"):
+            if due or state.best_step == state.step:
+                self._checkpoints.save(state)
+            elif not any_writing:
+                self._checkpoints.finish()
+
+    def _trace_if_due(self, steps_since_start: int) -> None:
+        trace_steps = self._config.watch.trace_steps
+        if not trace_steps:
+            return
+        if steps_since_start == min(_UNTRACED_STEPS, self._steps - 1):
+            self._trainer.phases.start_trace()
+        elif steps_since_start == _UNTRACED_STEPS + trace_steps:
+            self._trainer.phases.end_trace(self._trace_path)
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._signal = number
 
     def _poll_signals(self) -> tuple[int, bool]:
-        """The signal that any rank has had, and whether any is still writing a checkpoint."""
-        own = [
+        """The signal that any rank has had, or 0, and whether any is still writing a checkpoint."""
+        flags = [
             self._signal == signal.SIGTERM,
             self._signal == signal.SIGINT,
             self._checkpoints.busy,
         ]
-        everyones = self._comm.all_to_all_ints([own] * self._comm.size)
-        ended, interrupted, writing = map(any, zip(*everyones, strict=True))
-        return signal.SIGTERM if ended else signal.SIGINT if interrupted else 0, bool(writing)
+        flags_by_rank = self._comm.all_to_all_ints([flags] * self._comm.size)
+        terminated, interrupted, writing = map(any, zip(*flags_by_rank, strict=True))
+        if terminated:
+            return signal.SIGTERM, writing
+        if interrupted:
+            return signal.SIGINT, writing
+        return 0, writing
 
     def _rank_statuses(self) -> list[Any]:
+        """Each rank's memory and phase times, if there is an endpoint to show them."""
         if self._config.watch.port is None:
             return []
         memory = psutil.Process().memory_info().rss
@@ -161,17 +202,26 @@ class Run:
             {"rss_bytes": memory, "phase_seconds": self._trainer.phases.seconds}
         )
 
+    def _report_stop(self) -> None:
+        if self._config.checkpoint.keep:
+            saved = "Saved: the same command goes on from here"
+        else:
+            saved = "Nothing is saved"
+        self._reporter.say(f"Stopped state step {self._state.step:,}. {saved}.")
+
     def _summary(self, scores: Scores | None) -> dict[str, Any]:
-        at, target = self._at, self._config.train.target
+        """The contents of summary.json."""
+        state = self._state
+        target = self._config.train.target
         if scores is None and self._trainer.eval_rows:  # the run had ended before it was resumed
             scores = self._trainer.evaluate()
         summary = {
-            "steps": at.step,
-            "samples_per_second": at.samples / at.train_seconds,
+            "steps": state.step,
+            "samples_per_second": state.samples / state.train_seconds,
             "peak_rss_bytes": self._comm.all_gather_json(peak_rss_bytes()),
             "estimated_peak_bytes": [rank.peak_bytes for rank in self._plan.ranks],
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
-            "best_step": at.best_step,
+            "best_step": state.best_step,
         }
         if usage := self._usage.summary(self._plan):
             summary["tables"] = usage
@@ -180,7 +230,7 @@ class Run:
             summary["target"] = {
                 "metric": metric,
                 "value": target,
-                "seconds_to_reach": at.reached_seconds,
+                "seconds_to_reach": state.reached_seconds,
             }
         return summary
 

@@ -10,37 +10,39 @@ from shardwright.planner.specs.job import Job, Kind, TableSpec
 
 def restrict(config: Config, job: Job, world_size: int) -> Job:
     """The job, with only those layouts left open that TorchRec runs correctly."""
-    train, tables = config.train, config.optim.tables
+    train = config.train
+    tables = config.optim.tables
     in_backward = "TorchRec updates its tables during backward"
-    lacking = "its fused CPU tables lack it"
+    unsupported = "its fused CPU tables lack it"
+    # For each setting: whether this job has it, and why TorchRec cannot run it.
     refused = {
         f"model={config.model.name}": (config.model.name == "bert", "it runs click models alone"),
         "train.accumulation_steps": (train.accumulation_steps > 1, in_backward),
         "train.clip_norm": (train.clip_norm is not None, in_backward),
         "train.precision=fp16": (train.precision == "fp16", in_backward),
-        "train.table_precision=bf16": (train.table_precision != "fp32", lacking),
-        "train.exchange_precision=bf16": (train.exchange_precision != "fp32", lacking),
-        f"optim.tables.name={tables.name}": (tables.name in ("adam", "lamb"), lacking),
-        "optim.tables.weight_decay": (bool(tables.weight_decay), lacking),
-        "optim.tables.momentum": (bool(tables.momentum), lacking),
+        "train.table_precision=bf16": (train.table_precision != "fp32", unsupported),
+        "train.exchange_precision=bf16": (train.exchange_precision != "fp32", unsupported),
+        f"optim.tables.name={tables.name}": (tables.name in ("adam", "lamb"), unsupported),
+        "optim.tables.weight_decay": (bool(tables.weight_decay), unsupported),
+        "optim.tables.momentum": (bool(tables.momentum), unsupported),
         "optim.per_table": (bool(config.optim.per_table), "all tables share one optimizer there"),
         "checkpoint.warm_start": (
             bool(config.checkpoint.warm_start or config.checkpoint.tables),
             "checkpoints are of native tables",
         ),
-        "data.ids=dynamic": (any(table.dynamic for table in job.tables), lacking),
-        "cluster.disk_per_rank": (bool(config.cluster.disk_per_rank), lacking),
+        "data.ids=dynamic": (any(table.dynamic for table in job.tables), unsupported),
+        "cluster.disk_per_rank": (bool(config.cluster.disk_per_rank), unsupported),
         "kernel=portable": (config.kernel == "portable", "it runs on FBGEMM alone"),
     }
-    for setting, (present, reason) in refused.items():
-        if present:
+    for setting, (is_set, reason) in refused.items():
+        if is_set:
             raise _refusal(setting, reason)
     specs = tuple(_restrict_table(table, world_size) for table in job.tables)
     return replace(job, tables=specs, uniform_shards=True)
 
 
 def without_checkpoints(config: Config) -> Config:
-    """Under this runtime, since checkpoints are of native tables."""
+    """Turn saving off under TorchRec, since checkpoints are of native tables."""
     if config.runtime != "torchrec":
         return config
     return replace(config, checkpoint=replace(config.checkpoint, keep=0))

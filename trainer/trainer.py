@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwright.conf.schema import Train
 from shardwright.errors import ShardwrightError
@@ -25,12 +25,12 @@ from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES, computing_in
 from shardwright.trainer.tasks.protocol import Scores, Task
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 1024  # a rank builds the batches of as many steps as fit in this many rows
 
 
 @dataclass
 class Trainer:
-    """Every method is collective."""
+    """A sharded model with its optimizer and data. Every method is collective."""
 
     config: Train
     task: Task[Any]
@@ -43,60 +43,82 @@ class Trainer:
     eval_rows: int
     comm: Communicator
     prefetches: bool = False  # some tables lie on disk
+    # What `batches` has built ahead, by step.
     _built: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
     phases: PhaseTimer = field(default_factory=PhaseTimer)
 
     def step(self, step: int) -> tuple[float, int]:
         """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
-        comm, own_loss = self.comm, 0.0
+        comm = self.comm
         with self.phases("data"):
             batches, samples = self.batches(step)
             counts = self.task.counts(batches, samples)
         # Dropout differs by rank, and a step draws the same whatever came before it.
         devices.seed(comm, self.sampler.seed, step, comm.rank)
+        local_loss = 0.0
         for index, batch in enumerate(batches, 1):
             with self.dense_sync.during(last=index == len(batches)):
-                with (
-                    self.phases("forward"),
-                    computing_in(DTYPES[self.config.precision], comm.device),
-                ):
-                    sums = self.task.loss_sums(self.dense_sync.model, batch)
+                loss_sums = self._forward(batch)
                 if self.prefetches:
-                    with self.phases("data"):
-                        following = batches[index:] or self.batches(step + 1)[0]
-                        self.task.prefetch(self.model, following[0])
-                # Gradients are averaged over ranks, and the loss is the sum of the ranks' shares.
-                terms = (each * (comm.size / n) for each, n in zip(sums, counts, strict=True))
-                share = functools.reduce(torch.add, terms)
-                with self.phases("backward"):
-                    self.scaler.scale(share).backward()
-            own_loss += share.item()
+                    self._prefetch_next(step, remaining=batches[index:])
+                batch_loss = self._backward(loss_sums, counts)
+            local_loss += batch_loss.item()
         with self.phases("reduction"):
             self.dense_sync.finish()
-            loss = comm.all_reduce_float(own_loss) / comm.size
+            loss = comm.all_reduce_float(local_loss) / comm.size
         check_finite(loss, f"at step {step}")
         with self.phases("optimizer"):
             self._update()
         return loss, samples
 
     def batches(self, step: int) -> tuple[list[Any], int]:
-        """This rank's batch for each pass of the step, and the samples of all ranks.
-
-        Small batches are built for several steps at once, since most of their cost is fixed.
-        """
+        """This rank's batch for each pass of the step, and the samples of all ranks."""
         if step not in self._built:
-            comm, passes, self._built = self.comm, self.config.accumulation_steps, {}
-            steps = range(step, step + max(1, _ROWS_AT_ONCE * comm.size // self.sampler.batch_size))
-            drawn = [self.sampler.batch(each - 1) for each in steps]
-            parts = [
-                (part(part(rows, comm.rank, comm.size), index, passes), epoch)
-                for epoch, rows in drawn
-                for index in range(passes)
-            ]
-            built = iter(self.task.batches(parts))
-            for each, (_, rows) in zip(steps, drawn, strict=True):
-                self._built[each] = list(islice(built, passes)), len(rows)
+            self._build_batches(step)
         return self._built[step]
+
+    def _build_batches(self, first_step: int) -> None:
+        """Small batches are built for several steps at once, since most of their cost is fixed."""
+        comm = self.comm
+        passes = self.config.accumulation_steps
+        self._built = {}
+        step_count = max(1, _ROWS_AT_ONCE * comm.size // self.sampler.batch_size)
+        steps = range(first_step, first_step + step_count)
+        global_batches = [self.sampler.batch(step - 1) for step in steps]
+        micro_batches = []
+        for epoch, rows in global_batches:
+            local_rows = part(rows, comm.rank, comm.size)
+            for index in range(passes):
+                micro_batches.append((part(local_rows, index, passes), epoch))
+        built = iter(self.task.batches(micro_batches))
+        for step, (_, rows) in zip(steps, global_batches, strict=True):
+            self._built[step] = list(islice(built, passes)), len(rows)
+
+    def _forward(self, batch: Any) -> Sequence[Tensor]:
+        """Each term of the loss, summed over the batch: scalars."""
+        with self.phases("forward"), computing_in(DTYPES[self.config.precision], self.comm.device):
+            return self.task.loss_sums(self.dense_sync.model, batch)
+
+    def _prefetch_next(self, step: int, remaining: list[Any]) -> None:
+        """Start to read the rows of the next pass: of this step, or else of the next one."""
+        with self.phases("data"):
+            if not remaining:
+                remaining, _ = self.batches(step + 1)
+            self.task.prefetch(self.model, remaining[0])
+
+    def _backward(self, loss_sums: Sequence[Tensor], counts: Sequence[float]) -> Tensor:
+        """Backpropagate the batch's share of the loss times the world size, and return that scalar.
+
+        Gradients are averaged over ranks, whereas the loss is the sum of the ranks' shares.
+        """
+        terms = (
+            loss_sum * (self.comm.size / count)
+            for loss_sum, count in zip(loss_sums, counts, strict=True)
+        )
+        loss: Tensor = functools.reduce(torch.add, terms)
+        with self.phases("backward"):
+            self.scaler.scale(loss).backward()
+        return loss
 
     def _update(self) -> None:
         self.scaler.unscale_(self.optimizer)
@@ -105,7 +127,7 @@ class Trainer:
         if self.scaler.is_enabled():
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        else:  # each layer of wrapping costs a small model a percent
+        else:  # skip the scaler and CombinedOptimizer: each costs a small model a percent
             for optimizer in self.optimizer.optimizers:
                 optimizer.step()
         self.optimizer.zero_grad()
@@ -114,14 +136,20 @@ class Trainer:
     @contextmanager
     def scoring(self) -> Iterator[Iterator[Any]]:
         """This rank's batches of the evaluation rows, with the model set up to score them."""
-        first, stop = self.sampler.rows, self.sampler.rows + self.eval_rows
-        size = math.ceil(
-            min(self.config.batch_size, first or stop) / self.config.accumulation_steps
-        )
-        spans = (np.arange(start, min(start + size, stop)) for start in range(first, stop, size))
+        comm = self.comm
+        train_rows = self.sampler.rows  # the evaluation rows follow them, and may be all there is
+        stop = train_rows + self.eval_rows
+        batch_size = min(self.config.batch_size, train_rows or stop)
+        pass_size = math.ceil(batch_size / self.config.accumulation_steps)
+
+        def local_batches() -> Iterator[Any]:
+            for start in range(train_rows, stop, pass_size):
+                rows = np.arange(start, min(start + pass_size, stop))
+                yield self.task.batch(part(rows, comm.rank, comm.size), epoch=0)
+
         self.model.eval()
-        with torch.no_grad(), computing_in(DTYPES[self.config.precision], self.comm.device):
-            yield (self.task.batch(part(s, self.comm.rank, self.comm.size), 0) for s in spans)
+        with torch.no_grad(), computing_in(DTYPES[self.config.precision], comm.device):
+            yield local_batches()
         self.model.train()
 
     def evaluate(self) -> Scores:

@@ -5,7 +5,7 @@ import shutil
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
@@ -32,96 +32,126 @@ class TrainState:
     reached_seconds: float | None = None  # when train.target was reached
 
 
-class Checkpoints:
-    """Every method is collective."""
+class _PendingSave(NamedTuple):
+    saving: "Saving"
+    best_step: int | None  # as it was when the save began
 
-    def __init__(self, config: Config, run: Path, trainer: Trainer, spec: TaskSpec) -> None:
-        self._config, self._run, self._trainer, self._spec = config, run, trainer, spec
+
+class Checkpoints:
+    """Saves and resumes a run. Every method is collective.
+
+    A save is pending from `save` until `finish`, and at most one is. It is `busy` while this rank
+    is still writing it.
+    """
+
+    def __init__(self, config: Config, run_dir: Path, trainer: Trainer, spec: TaskSpec) -> None:
+        self._config = config
+        self._run_dir = run_dir
+        self._trainer = trainer
+        self._spec = spec
         self._comm = trainer.comm
-        self._saving: tuple[Saving, int | None] | None = None
-        self._last_step: int | None = None
+        self._pending: _PendingSave | None = None
+        self._last_step: int | None = None  # that was saved or loaded
 
     @property
     def busy(self) -> bool:
-        return self._saving is not None and self._saving[0].busy
+        return self._pending is not None and self._pending.saving.busy
 
     def resume(self) -> TrainState | None:
         """Load the newest whole checkpoint. Damaged ones are set aside if an older one loads."""
-        steps = self._comm.all_gather_json(list(saved_steps(self._run)))[0]
+        steps = self._comm.all_gather_json(list(saved_steps(self._run_dir)))[0]
         damaged: dict[Path, ShardwrightError] = {}
         for step in reversed(steps):
-            path = step_folder(self._run, step)
+            path = step_folder(self._run_dir, step)
             try:
-                position = self._load(path)
+                train_state = self._load(path)
             except DamagedCheckpointError as error:
                 damaged[path] = error
                 continue
-            for bad, damage in damaged.items() if self._comm.rank == 0 else ():
-                print(f"warning: {damage}. Going on from step {step:,}.", file=sys.stderr)
-                shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
-                bad.rename(bad.with_suffix(".damaged"))
+            if self._comm.rank == 0:
+                _set_aside(damaged, resumed_step=step)
             self._last_step = step
-            return position
+            return train_state
         if damaged:
-            raise ShardwrightError(f"{next(iter(damaged.values()))}, and no older one is whole")
+            newest_error = next(iter(damaged.values()))
+            raise ShardwrightError(f"{newest_error}, and no older one is whole")
         return None
 
     def _load(self, path: Path) -> TrainState:
         from shardwright.sharding.checkpoint.loading import load
 
         with self._comm.raising_on_all_ranks():
-            facts = run_metadata(path)
-            resume_checks.check_same_run(path, self._config, self._spec, self._run)
+            metadata = run_metadata(path)
+            resume_checks.check_same_run(path, self._config, self._spec, self._run_dir)
         trainer = self._trainer
         # Rates and the like follow the config, which may have been changed on purpose.
-        settings = [
-            {k: v for k, v in g.items() if k != "params"} for g in trainer.optimizer.param_groups
+        group_settings = [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in trainer.optimizer.param_groups
         ]
-        scaled = trainer.scaler.is_enabled() and facts["config"]["train"]["precision"] == "fp16"
         state: dict[str, Any] = {"model": trainer.model, "optimizer": trainer.optimizer}
-        load(path, state | {"scaler": trainer.scaler} if scaled else state, self._comm)
-        position = TrainState(**facts["position"])
-        if facts["config"]["train"]["target"] != self._config.train.target:
-            position.reached_seconds = None
-        for group, own in zip(trainer.optimizer.param_groups, settings, strict=True):
-            group.update(own)
-        trainer.scheduler.go_to(position.step)
-        return position
+        if trainer.scaler.is_enabled() and metadata["config"]["train"]["precision"] == "fp16":
+            state["scaler"] = trainer.scaler
+        load(path, state, self._comm)
+        train_state = TrainState(**metadata["position"])
+        if metadata["config"]["train"]["target"] != self._config.train.target:
+            train_state.reached_seconds = None
+        for group, settings in zip(trainer.optimizer.param_groups, group_settings, strict=True):
+            group.update(settings)
+        trainer.scheduler.go_to(train_state.step)
+        return train_state
 
-    def save(self, position: TrainState) -> None:
-        if not self._config.checkpoint.keep or position.step == self._last_step:
+    def save(self, train_state: TrainState) -> None:
+        if not self._config.checkpoint.keep or train_state.step == self._last_step:
             return
         from shardwright.sharding.checkpoint.saving import Saving
 
         self.finish()
-        trainer, background = self._trainer, self._config.checkpoint.background
-        facts = {
-            "position": asdict(position),
+        trainer = self._trainer
+        background = self._config.checkpoint.background
+        metadata = {
+            "position": asdict(train_state),
             "config": to_fields(self._config),
             "data": self._spec.digest,
         }
-        state = {name: getattr(trainer, name) for name in ("model", "optimizer", "scaler")}
-        path = step_folder(self._run, position.step)
-        saving = Saving(
-            path,
-            state | {"run": json.dumps(facts)},
-            self._comm,
-            self._spec.assets,
-            background=background,
-        )
-        self._saving, self._last_step = (saving, position.best_step), position.step
+        state = {
+            "model": trainer.model,
+            "optimizer": trainer.optimizer,
+            "scaler": trainer.scaler,
+            "run": json.dumps(metadata),
+        }
+        path = step_folder(self._run_dir, train_state.step)
+        saving = Saving(path, state, self._comm, self._spec.assets, background=background)
+        self._pending = _PendingSave(saving, train_state.best_step)
+        self._last_step = train_state.step
         if not background:
             self.finish()
 
     def finish(self) -> None:
         """Complete a save that is under way, and only then remove old checkpoints."""
-        if self._saving is None:
+        pending = self._pending
+        if pending is None:
             return
-        (saving, best), self._saving = self._saving, None
-        saving.finish()
+        self._pending = None
+        pending.saving.finish()
         if self._comm.rank == 0:
-            for step, path in list(saved_steps(self._run).items())[: -self._config.checkpoint.keep]:
-                if step != best and not (step == 0 and self._config.checkpoint.initial):
-                    path.rename(path.with_name(f".{path.name}.removed"))  # invisible at once
-            for leftover in (self._run / "checkpoints").glob(".step_*"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            self._remove_old(pending.best_step)
+
+    def _remove_old(self, best_step: int | None) -> None:
+        """Keep the newest `checkpoint.keep`, the best, and the initial one if it was asked for."""
+        settings = self._config.checkpoint
+        oldest_first = list(saved_steps(self._run_dir).items())
+        for step, path in oldest_first[: -settings.keep]:
+            is_initial = step == 0 and settings.initial
+            if step != best_step and not is_initial:
+                path.rename(path.with_name(f".{path.name}.removed"))  # invisible at once
+        for leftover in (self._run_dir / "checkpoints").glob(".step_*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _set_aside(damaged: dict[Path, ShardwrightError], resumed_step: int) -> None:
+    """Warn of each damaged checkpoint, and rename it so that it is not tried again."""
+    for path, error in damaged.items():
+        print(f"warning: {error}. Going on from step {resumed_step:,}.", file=sys.stderr)
+        shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+        path.rename(path.with_suffix(".damaged"))

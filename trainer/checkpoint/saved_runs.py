@@ -15,28 +15,36 @@ def step_folder(run: Path, step: int) -> Path:
 
 def saved_steps(run: Path) -> dict[int, Path]:
     """The complete checkpoints of a run folder, oldest first."""
-    found = (
-        re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*")
-    )
-    return dict(sorted((int(match[1]), run / "checkpoints" / match[0]) for match in found if match))
+    steps = []
+    for path in (run / "checkpoints").glob("step_*"):
+        if match := re.fullmatch(r"step_(\d+)", path.name):
+            steps.append((int(match[1]), path))
+    return dict(sorted(steps))
 
 
 def find_checkpoint(name: str, key: str) -> Path:
-    """A checkpoint folder itself, the last of a run folder, or for RUN/best the best."""
+    """A checkpoint folder itself, the last of a run folder, or for RUN/best the best.
+
+    `key` is the setting that `name` came from, for the error.
+    """
     path = Path(name).expanduser()
-    best = path.name == "best" and not path.exists()
-    if steps := saved_steps(path.parent if best else path):
+    wants_best = path.name == "best" and not path.exists()
+    steps = saved_steps(path.parent if wants_best else path)
+    if steps:
         last = steps[max(steps)]
-        return steps.get(run_metadata(last)["position"]["best_step"], last) if best else last
+        if not wants_best:
+            return last
+        best_step = run_metadata(last)["position"]["best_step"]
+        return steps.get(best_step, last)
     if (path / "checkpoint.json").exists():
         return path
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")
 
 
 def run_metadata(checkpoint: Path) -> dict[str, Any]:
-    """The position, config and data digest that the trainer saved."""
-    outline = read_manifest(checkpoint)["state"].get("run")
-    if outline is None:
+    """The `TrainState` (under "position"), config and data digest that the trainer saved."""
+    text = read_manifest(checkpoint)["state"].get("run")
+    if text is None:
         raise ShardwrightError(f"{checkpoint} was not saved by `shardwright train`")
-    facts: dict[str, Any] = json.loads(outline)
-    return facts
+    metadata: dict[str, Any] = json.loads(text)
+    return metadata

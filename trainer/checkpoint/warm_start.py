@@ -18,7 +18,7 @@ from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
 
 
 def warm_start(config: CheckpointConfig, model: nn.Module, comm: Communicator) -> None:
-    """Collective."""
+    """Load checkpoint.warm_start, then the files of checkpoint.tables over it. Collective."""
     if config.warm_start:
         from shardwright.sharding.checkpoint.loading import load  # slow to import
 
@@ -38,25 +38,28 @@ def warm_start(config: CheckpointConfig, model: nn.Module, comm: Communicator) -
 
 
 def _load_table(table: Table, path: Path) -> None:
+    """From a .npy file, or a safetensors file of one tensor: [rows, dim]."""
     with path.open("rb") as probe:
         is_numpy = probe.read(6) == b"\x93NUMPY"
     if is_numpy:
         shape = np.load(path, mmap_mode="r", allow_pickle=False).shape
-        # Mapped anew for each block, so that the pages read do not stay in this rank's memory.
-        _copy(
-            table,
-            shape,
-            lambda rows: torch.tensor(np.load(path, mmap_mode="r")[rows].astype(np.float32)),
-        )
+
+        def read_rows(rows: slice) -> torch.Tensor:
+            # Mapped anew for each block, so that the pages read do not stay in this rank's memory.
+            return torch.tensor(np.load(path, mmap_mode="r")[rows].astype(np.float32))
+
+        _copy(table, shape, read_rows)
         return
     with safe_open(path, "pt") as file:
-        if len(keys := file.keys()) != 1:
+        keys = file.keys()
+        if len(keys) != 1:
             raise ValueError(f"it holds {len(keys)} tensors, not one")
         source = file.get_slice(keys[0])
         _copy(table, tuple(source.get_shape()), lambda rows: source[rows].float())
 
 
 def _copy(table: Table, shape: tuple[int, ...], read: Callable[[slice], torch.Tensor]) -> None:
+    """Fill this rank's shards. `read` gives [n, dim] for a slice of n rows of the file."""
     if table.dynamic:
         raise ValueError("the table is dynamic, and the file has no keys")
     if shape != (table.rows, table.dim):

@@ -26,7 +26,8 @@ class Endpoint(Collector):
 
     def __init__(self, host: str, port: int) -> None:
         self.status: dict[str, Any] = {"ranks": []}
-        registry, endpoint = CollectorRegistry(), self
+        endpoint = self  # for the handler, which has a `self` of its own
+        registry = CollectorRegistry()
         registry.register(self)
 
         class Handler(BaseHTTPRequestHandler):
@@ -38,12 +39,14 @@ class Endpoint(Collector):
                     "/status": ("application/json", lambda: json.dumps(endpoint.status).encode()),
                     "/metrics": ("text/plain; version=0.0.4", lambda: generate_latest(registry)),
                 }
-                if (page := pages.get(self.path.partition("?")[0])) is None:
+                path, _, _ = self.path.partition("?")
+                if path not in pages:
                     self.send_error(404, "Try /health, /status or /metrics")
                     return
-                body = page[1]()
+                content_type, render = pages[path]
+                body = render()
                 self.send_response(200)
-                self.send_header("Content-Type", page[0])
+                self.send_header("Content-Type", content_type)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
@@ -68,11 +71,12 @@ class Endpoint(Collector):
         phases = CounterMetricFamily(
             "shardwright_phase_seconds", "Time spent", labels=["rank", "phase"]
         )
-        for rank, own in enumerate(status["ranks"]):
-            memory.add_metric([str(rank)], own["rss_bytes"])
-            for phase, seconds in own["phase_seconds"].items():
+        for rank, rank_status in enumerate(status["ranks"]):
+            memory.add_metric([str(rank)], rank_status["rss_bytes"])
+            for phase, seconds in rank_status["phase_seconds"].items():
                 phases.add_metric([str(rank), phase], seconds)
-        yield from (memory, phases)
+        yield memory
+        yield phases
 
     def close(self) -> None:
         self._server.shutdown()

@@ -13,6 +13,8 @@ PHASES = ("data", "forward", "backward", "reduction", "optimizer", "evaluation",
 
 
 class PhaseTimer:
+    """`with timer("forward"):` adds to `seconds`, and marks the phase while a trace is running."""
+
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self._profile: torch.profiler.profile | None = None
@@ -30,7 +32,8 @@ class PhaseTimer:
 
     def end_trace(self, path: Path) -> None:
         """Write the trace, if one was started."""
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         if profile:
             profile.stop()
             try:

@@ -14,11 +14,14 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 
 
 class Display:
+    """Shows the step, loss and rate of a run of `steps` steps. Enter it to start the bar."""
+
     def __init__(self, steps: int) -> None:
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._steps = steps
+        # The loss, samples and seconds of each recent step.
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=50)
-        self._shown = time.monotonic()
+        self._last_shown = time.monotonic()
         self._bar = Progress(
             BarColumn(bar_width=None),
             TextColumn("{task.description}"),
@@ -42,14 +45,14 @@ class Display:
 
     def advance(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._recent.append((loss, samples, seconds))
-        waited = time.monotonic() - self._shown
+        waited = time.monotonic() - self._last_shown
         if self._bar.disable:
             due = waited > _SECONDS_BETWEEN_LINES or step % max(1, self._steps // 10) == 0
         else:
             due = waited > _SECONDS_BETWEEN_FRAMES
         if not due and step < self._steps:
             return
-        self._shown = time.monotonic()
+        self._last_shown = time.monotonic()
         mean_loss, rate, seconds_left = self.recent(step)
         left = timedelta(seconds=round(seconds_left))
         text = (
@@ -63,15 +66,19 @@ class Display:
 
     def recent(self, step: int) -> tuple[float, float, float]:
         """The mean loss and the samples a second of recent steps, and the seconds left."""
-        loss, samples, seconds = (sum(each) / len(each) for each in zip(*self._recent, strict=True))
-        return loss, samples / seconds, (self._steps - step) * seconds
+        losses, samples, seconds = zip(*self._recent, strict=True)
+        count = len(self._recent)
+        mean_samples = sum(samples) / count
+        mean_seconds = sum(seconds) / count
+        return sum(losses) / count, mean_samples / mean_seconds, (self._steps - step) * mean_seconds
 
 
 def describe_scores(scores: Mapping[str, float | str | None]) -> str:
-    values = (
-        f"{'AUC' if key == 'auc' else key.replace('_', ' ')} {value:.4f}"
-        for key, value in scores.items()
-        if isinstance(value, float)
-    )
+    """As in `1,000 rows: loss 0.4512, AUC 0.7803`."""
+    values = []
+    for key, value in scores.items():
+        if isinstance(value, float):
+            label = "AUC" if key == "auc" else key.replace("_", " ")
+            values.append(f"{label} {value:.4f}")
     note = f" ({scores['note']})" if "note" in scores else ""
     return f"{scores['rows']:,} rows: {', '.join(values)}{note}"

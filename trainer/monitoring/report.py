@@ -14,16 +14,22 @@ from shardwright.trainer.monitoring.run_folder import read_metrics
 Points = list[tuple[float, float]]
 
 _MOST_POINTS = 400
-_LEFT, _TOP, _RIGHT, _BOTTOM = 52, 10, 500, 190
+# The edges of a chart'line plotting area, in SVG units.
+_LEFT = 52
+_TOP = 10
+_RIGHT = 500
+_BOTTOM = 190
 
 
 def report_page(run: Path) -> str:
-    plan, lines = Plan.from_json(read_text(str(run / "plan.json"), "run_dir")), read_metrics(run)
-    finished = run / "summary.json"
-    summary = json.loads(finished.read_text()) if finished.exists() else None
+    plan = Plan.from_json(read_text(str(run / "plan.json"), "run_dir"))
+    lines = read_metrics(run)
+    summary_path = run / "summary.json"
+    summary = json.loads(summary_path.read_text()) if summary_path.exists() else None
     step = lines[-1]["step"] if lines else 0
     if summary is None or summary["steps"] != step:
-        summary, headline = None, f"At step {step:,}, and not finished."
+        summary = None  # if there is one, the run has gone on since
+        headline = f"At step {step:,}, and not finished."
     else:
         rate = summary["samples_per_second"]
         headline = f"{step:,} steps at {rate:,.0f} samples/s. World size {plan.world_size}."
@@ -36,7 +42,11 @@ def report_page(run: Path) -> str:
         ("accuracy", "Evaluation accuracy"),
         ("loss", "Evaluation loss"),
     ):
-        points = [(s["step"], s["eval"][key]) for s in scored if s["eval"].get(key) is not None]
+        points = [
+            (line["step"], line["eval"][key])
+            for line in scored
+            if line["eval"].get(key) is not None
+        ]
         charts.append(_chart(title, points))
     sections = [f"<p>{escape(headline)}</p>", f"<div class=charts>{''.join(charts)}</div>"]
     sections.append(page.memory_section(plan, summary["peak_rss_bytes"] if summary else None))
@@ -44,32 +54,38 @@ def report_page(run: Path) -> str:
 
 
 def _chart(title: str, points: Points) -> str:
+    """An SVG line chart of (step, value) points. Neighbours are averaged if there are too many."""
     if not points:
         return ""
-    run = math.ceil(len(points) / _MOST_POINTS)
-    groups = (points[at : at + run] for at in range(0, len(points), run))
-    points = [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
-    across, up = (
-        _ticks(0, points[-1][0]),
-        _ticks(min(y for _, y in points), max(y for _, y in points)),
-    )
+    group_size = math.ceil(len(points) / _MOST_POINTS)
+    groups = (points[start : start + group_size] for start in range(0, len(points), group_size))
+    points = [(group[-1][0], sum(value for _, value in group) / len(group)) for group in groups]
+    last_step, _ = points[-1]
+    values = [value for _, value in points]
+    x_ticks = _ticks(0, last_step)
+    y_ticks = _ticks(min(values), max(values))
 
     def x(value: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * value / across[-1], 1)
+        return round(_LEFT + (_RIGHT - _LEFT) * value / x_ticks[-1], 1)
 
     def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - up[0]) / (up[-1] - up[0]), 1)
+        return round(
+            _BOTTOM - (_BOTTOM - _TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1
+        )
 
     marks = [
-        f'<path class=rule d="M{_LEFT} {y(v)}H{_RIGHT}" />'
-        f"<text x={_LEFT - 6} y={y(v) + 4} text-anchor=end>{v:.6g}</text>"
-        for v in up
+        f'<path class=rule d="M{_LEFT} {y(tick)}H{_RIGHT}" />'
+        f"<text x={_LEFT - 6} y={y(tick) + 4} text-anchor=end>{tick:.6g}</text>"
+        for tick in y_ticks
     ]
     marks += [
-        f"<text x={x(v)} y={_BOTTOM + 18} text-anchor=middle>{v:,.10g}</text>" for v in across
+        f"<text x={x(tick)} y={_BOTTOM + 18} text-anchor=middle>{tick:,.10g}</text>"
+        for tick in x_ticks
     ]
-    marks.append(f'<polyline points="{" ".join(f"{x(a)},{y(b)}" for a, b in points)}" />')
-    marks += [f'<circle cx="{x(a)}" cy="{y(b)}" r="3" />' for a, b in points if len(points) < 30]
+    line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
+    marks.append(f'<polyline points="{line}" />')
+    if len(points) < 30:
+        marks += [f'<circle cx="{x(step)}" cy="{y(value)}" r="3" />' for step, value in points]
     drawing = f'<svg viewBox="0 0 530 215">{"".join(marks)}</svg>'
     return f"<figure><figcaption>{title}, by step</figcaption>{drawing}</figure>"
 
@@ -78,6 +94,7 @@ def _ticks(low: float, high: float) -> list[float]:
     """About five round numbers that span the range."""
     span = (high - low) or abs(high) / 10 or 1
     power = 10 ** math.floor(math.log10(span / 5))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)
-    first = math.floor(low / step)
-    return [index * step for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)
+    first = math.floor(low / spacing)
+    last = max(first + 1, math.ceil(high / spacing))
+    return [index * spacing for index in range(first, last + 1)]

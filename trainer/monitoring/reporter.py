@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from shardwright.conf.compose import to_yaml
 from shardwright.conf.schema import Config
+from shardwright.errors import counted
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.progress import Display, describe_scores
 from shardwright.trainer.monitoring.run_folder import RunFolder
@@ -31,35 +32,41 @@ class Silent:
 
     def step(self, step: int, loss: float, samples: int, seconds: float) -> None: ...
 
-    def log(self, step: int, loss: float, scores: Scores | None, comm: list[Any]) -> None: ...
+    def log(self, step: int, loss: float, scores: Scores | None, ranks: list[Any]) -> None: ...
 
     def finish(self, summary: dict[str, Any]) -> None: ...
 
 
 class Reporter(Silent):
+    """The reporter of rank 0. It unlocks `folder` and closes the endpoint when it is left."""
+
     def __init__(
         self,
         config: Config,
         folder: RunFolder,
         plan: Plan,
-        rows: int,
+        train_rows: int,
         steps: int,
-        resumed: int | None,
+        resumed_step: int | None,
     ) -> None:
-        self._folder, self._plan, self._steps = folder, plan, steps
-        self._display, self._open = Display(steps), ExitStack()
-        self._open.callback(folder.unlock)
-        self._endpoint = self._events = None
+        self._folder = folder
+        self._plan = plan
+        self._steps = steps
+        self._display = Display(steps)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(folder.unlock)
+        self._endpoint = None
+        self._events = None
         if config.watch.port is not None:
             from shardwright.trainer.monitoring.endpoint import Endpoint
 
             self._endpoint = Endpoint(config.watch.host, config.watch.port)
-            self._open.callback(self._endpoint.close)
+            self._cleanup.callback(self._endpoint.close)
             self.say(f"Status at {self._endpoint.url}/status")
-        if resumed is None:
+        if resumed_step is None:
             folder.start_over()
         else:
-            folder.go_back_to(resumed)
+            folder.go_back_to(resumed_step)
         cluster = replace(config.cluster, world_size=plan.world_size)
         folder.write(
             "config.yaml", to_yaml(replace(config, run_dir=str(folder.path), cluster=cluster))
@@ -68,22 +75,22 @@ class Reporter(Silent):
         if config.watch.tensorboard:
             from shardwright.trainer.monitoring.tensorboard import Events
 
-            self._events = Events(folder.path / "tensorboard", (resumed or 0) + 1)
-        kinds = Counter(table.sharding for table in plan.tables)
+            self._events = Events(folder.path / "tensorboard", (resumed_step or 0) + 1)
+        shardings = Counter(table.sharding for table in plan.tables)
+        tables = ", ".join(f"{count} {sharding}" for sharding, count in shardings.items())
         self.say(
-            f"Training {config.model.name} on {rows:,} rows, on {plan.world_size} "
-            f"rank{'s' * (plan.world_size > 1)}. Tables: "
-            + ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+            f"Training {config.model.name} on {train_rows:,} rows, "
+            f"on {counted(plan.world_size, 'rank')}. Tables: {tables}"
         )
-        if resumed is not None:
-            self.say(f"Resumed from step {resumed:,} of {steps:,}.")
+        if resumed_step is not None:
+            self.say(f"Resumed from step {resumed_step:,} of {steps:,}.")
 
     def __enter__(self) -> Self:
-        self._open.enter_context(self._display)
+        self._cleanup.enter_context(self._display)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._open.close()
+        self._cleanup.close()
 
     def say(self, text: str) -> None:
         self._display.say(text)
@@ -91,24 +98,29 @@ class Reporter(Silent):
     def step(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._display.advance(step, loss, samples, seconds)
 
-    def log(self, step: int, loss: float, scores: Scores | None, comm: list[Any]) -> None:
+    def log(self, step: int, loss: float, scores: Scores | None, ranks: list[Any]) -> None:
+        """Record a step. `ranks` has each rank's status, for the endpoint."""
         record = {"step": step, "loss": loss, "time": time.time()}
-        self._folder.log(record | {"eval": scores} if scores else record)
-        _, rate, left = self._display.recent(step)
+        if scores:
+            self._folder.log(record | {"eval": scores})
+        else:
+            self._folder.log(record)
+        _, rate, seconds_left = self._display.recent(step)
         if self._endpoint:
-            pace = {"steps": self._steps, "samples_per_second": rate, "seconds_left": left}
-            self._endpoint.status = record | pace | {"ranks": comm}
+            pace = {"steps": self._steps, "samples_per_second": rate, "seconds_left": seconds_left}
+            self._endpoint.status = record | pace | {"ranks": ranks}
         if self._events:
-            measured = {f"eval/{k}": v for k, v in (scores or {}).items() if isinstance(v, float)}
-            self._events.add(
-                step, {"train/loss": loss, "train/samples_per_second": rate} | measured
-            )
+            scalars = {"train/loss": loss, "train/samples_per_second": rate}
+            for name, value in (scores or {}).items():
+                if isinstance(value, float):
+                    scalars[f"eval/{name}"] = value
+            self._events.add(step, scalars)
         if scores:
             self.say(f"Evaluation at step {step:,}, {describe_scores(scores)}")
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._folder.write("summary.json", json.dumps(summary, indent=1) + "\n")
-        self._open.close()
+        self._cleanup.close()
         if target := summary.get("target"):
             seconds = target["seconds_to_reach"]
             outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"

@@ -42,7 +42,8 @@ class RunFolder:
     def start_over(self) -> None:
         """Move the files of an earlier run, which left no checkpoint, to `earlier/N/`."""
         with self._writing():
-            if present := [name for name in _FILES if (self.path / name).exists()]:
+            present = [name for name in _FILES if (self.path / name).exists()]
+            if present:
                 numbered = (self.path / "earlier" / str(n) for n in itertools.count(1))
                 earlier = next(folder for folder in numbered if not folder.exists())
                 earlier.mkdir(parents=True)

@@ -20,12 +20,14 @@ class DenseGradSync:
     def __init__(
         self, model: nn.Module, parameters: list[nn.Parameter], comm: Communicator
     ) -> None:
-        self.model, self._comm = model, comm
-        self._parameters = [each for each in parameters if each.requires_grad]
+        self.model = model
+        self._comm = comm
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         if comm.shared_memory:
-            sizes = [parameter.numel() * (comm.size > 2) for parameter in self._parameters]
-            self._flat = self._parameters[0].new_zeros(sum(sizes))
-            self._parts = self._flat.split_with_sizes(sizes)
+            if comm.size > 2:  # a pair of ranks averages in place, with no bucket
+                sizes = [parameter.numel() for parameter in self._parameters]
+                self._bucket = self._parameters[0].new_zeros(sum(sizes))
+                self._views = self._bucket.split_with_sizes(sizes)
         elif comm.size > 1:
             self.model = DistributedDataParallel(
                 model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
@@ -44,6 +46,6 @@ class DenseGradSync:
         if comm.size == 2:
             comm.shared_memory.average_pair_(gradients)
             return
-        for parameter, gradient, part in zip(self._parameters, gradients, self._parts, strict=True):
-            parameter.grad = torch.mul(gradient, 1 / comm.size, out=part.view_as(gradient))
-        comm.all_reduce_(self._flat)
+        for parameter, gradient, view in zip(self._parameters, gradients, self._views, strict=True):
+            parameter.grad = torch.mul(gradient, 1 / comm.size, out=view.view_as(gradient))
+        comm.all_reduce_(self._bucket)

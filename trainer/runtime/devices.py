@@ -22,29 +22,39 @@ def open_store() -> dist.Store:
     # Restart counts differ between hosts, so rank 0 names the attempt. It answers under each
     # rank's fresh token, which no stale key can match.
     token = secrets.token_hex(8)
-    if rank:
+    if rank == 0:
+        _answer_other_ranks(store, token, world_size, store.timeout)
+    else:
         store.set(f"shardwright/hello/{rank}", token)
         token = store.get(f"shardwright/answer/{token}").decode()
         store.add(f"shardwright/{token}/present", 1)
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while not rank and store.add(f"shardwright/{token}/present", 0) < world_size - 1:
-        if time.monotonic() > deadline:
-            raise ShardwrightError(f"not all of the {world_size} ranks have started")
-        for hello in store.multi_get([f"shardwright/hello/{r}" for r in range(1, world_size)]):
-            store.set(f"shardwright/answer/{hello.decode()}", token)
-        time.sleep(0.01)
     return dist.PrefixStore(f"shardwright/{token}", store)
 
 
+def _answer_other_ranks(
+    store: dist.Store, attempt: str, world_size: int, timeout: timedelta
+) -> None:
+    """On rank 0: answer each rank's token with the attempt's name, until all ranks have it."""
+    deadline = time.monotonic() + timeout.total_seconds()
+    while store.add(f"shardwright/{attempt}/present", 0) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise ShardwrightError(f"not all of the {world_size} ranks have started")
+        for token in store.multi_get([f"shardwright/hello/{r}" for r in range(1, world_size)]):
+            store.set(f"shardwright/answer/{token.decode()}", attempt)
+        time.sleep(0.01)
+
+
 def join(config: ClusterConfig, store: dist.Store | None) -> Communicator:
-    """With no store, this process trains alone."""
+    """Choose the device and start the process group. With no store, this process trains alone."""
     device = _device(config.device)
     torch.set_num_threads(config.threads_per_rank or _threads())
-    rank, world_size = 0, 1
     if store is None:
+        rank = 0
+        world_size = 1
         os.environ.setdefault("LOCAL_WORLD_SIZE", "1")  # TorchRec complains of its absence
-    if store is not None:
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:
+        rank = int(os.environ["RANK"])
+        world_size = int(os.environ["WORLD_SIZE"])
         if config.world_size not in (None, "auto", world_size):
             raise ShardwrightError(
                 f"cluster.world_size is {config.world_size}, but torchrun started {world_size}"
@@ -94,9 +104,12 @@ def _device(kind: str) -> torch.device:
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type != kind:
-        present = f"cpu and {accelerator.type}" if accelerator else "cpu alone"
-        raise ShardwrightError(f"cluster.device is {kind}, but torch finds {present} on this host")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+        available = f"cpu and {accelerator.type}" if accelerator else "cpu alone"
+        raise ShardwrightError(
+            f"cluster.device is {kind}, but torch finds {available} on this host"
+        )
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    count = torch.accelerator.device_count()
     if index >= count:
         raise ShardwrightError(f"this host has {count} {kind} devices, and more ranks than that")
     torch.accelerator.set_device_index(index)
@@ -105,8 +118,8 @@ def _device(kind: str) -> torch.device:
 
 def _threads() -> int:
     """An equal share of the cores, unless OMP_NUM_THREADS was set by other than torchrun."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdigit() and (int(asked) > 1 or neighbours == 1):
-        return max(1, int(asked))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdigit() and (int(requested) > 1 or local_ranks == 1):
+        return max(1, int(requested))
     return own_cores()

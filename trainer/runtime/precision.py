@@ -44,5 +44,5 @@ class _WideProducts(TorchFunctionMode):
             return func(*map(self._rounded, args), **options).to(self._dtype)
 
     def _rounded(self, value: Any) -> Any:
-        plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_floating_point()
-        return value.to(self._dtype).float() if plain else value
+        is_float_tensor = type(value) in (Tensor, torch.nn.Parameter) and value.is_floating_point()
+        return value.to(self._dtype).float() if is_float_tensor else value
