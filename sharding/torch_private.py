@@ -1,4 +1,4 @@
-"""Every private PyTorch API that we use. tests/test_libraries.py fails when one changes."""
+"""Every private PyTorch API that we use. tests/sharding/test_libraries.py fails when one changes."""
 
 import inspect
 from collections.abc import Callable, Iterable

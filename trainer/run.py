@@ -207,7 +207,7 @@ class Run:
             saved = "Saved: the same command goes on from here"
         else:
             saved = "Nothing is saved"
-        self._reporter.say(f"Stopped state step {self._state.step:,}. {saved}.")
+        self._reporter.say(f"Stopped at step {self._state.step:,}. {saved}.")
 
     def _summary(self, scores: Scores | None) -> dict[str, Any]:
         """The contents of summary.json."""

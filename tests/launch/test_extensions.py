@@ -31,5 +31,5 @@ def test_the_extension_is_built_and_opens(name):
     assert spec, (
         f"{name} was not built. `pip install -v --no-deps -e .` shows the compiler's error."
     )
-    # compiled.load calls `usable`. Its answer depends on the CPU, so either will do here.
+    # extension.load calls `usable`. Its answer depends on the CPU, so either will do here.
     assert ctypes.CDLL(spec.origin).usable() in (0, 1)
