@@ -1,6 +1,7 @@
 """Runs the commands as a user would."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,11 +17,17 @@ def call(*command, cwd=None, env=None, ok=True, timeout=300):
         list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
     )
     assert (done.returncode == 0) == ok, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return without_progress(done)
+
+
+def without_progress(done):
+    """Whether preparing the data takes long enough to report on depends on the machine."""
+    done.stderr = re.sub(r"(?m)^Preparing the data: .*%\n", "", done.stderr)
     return done
 
 
 def shardwright(*arguments, **options):
-    return script(BIN / "shardwright", *arguments, **options)
+    return without_progress(script(BIN / "shardwright", *arguments, **options))
 
 
 def torchrun(ranks, *arguments, target=("-m", "shardwright.launch.train"), **options):
