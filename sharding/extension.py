@@ -6,11 +6,18 @@ from array import array
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
+
+from shardwright.errors import ShardwrightError
 
 TABLES = "shardwright.sharding.kernels._tables"
 
 Argument: TypeAlias = "Tensor | array[Any] | int | None"
+
+
+class OperandError(ShardwrightError):
+    """A tensor is not laid out as a C function would read it, so the function was not called."""
 
 
 @functools.cache
@@ -43,7 +50,28 @@ def word(argument: Argument) -> int:
     if isinstance(argument, array):
         address, _ = argument.buffer_info()
         return address
-    return argument.data_ptr()
+    if not (argument.is_cpu and argument.is_contiguous()):
+        raise OperandError(f"a C kernel needs contiguous CPU memory, not {_describe(argument)}")
+    address = argument.data_ptr()
+    if not address and argument.numel():
+        raise OperandError(f"a C kernel was given {_describe(argument)}, which has no memory")
+    return address
+
+
+def checked_address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
+    """The address of `tensor`, for a C function that will take it to have this dtype and shape."""
+    if tensor is None or tensor.dtype != dtype or tensor.shape != shape:
+        actual = None if tensor is None else _describe(tensor)
+        raise OperandError(f"a C kernel needs {dtype} of shape {list(shape)}, not {actual}")
+    return word(tensor)
+
+
+def _describe(tensor: Tensor) -> str:
+    kind = "contiguous" if tensor.is_contiguous() else "non-contiguous"
+    return (
+        f"a {kind} {type(tensor).__name__} of {tensor.dtype} and shape {list(tensor.shape)} "
+        f"on {tensor.device}"
+    )
 
 
 @functools.cache

@@ -69,12 +69,18 @@ def read_features(batch: Jagged, names: Sequence[str], *, weighted: bool = True)
     ids = as_ids(batch.values())
     lengths = as_ids(batch.lengths(), "lengths")
     weights = batch.weights_or_none() if weighted else None
+    check_beside_ids(ids, lengths, "lengths")
+    check_beside_ids(ids, weights, "weights")
     if not keys or lengths.numel() % len(keys):
         raise ShardwrightError(f"the batch has {lengths.numel()} lengths for {len(keys)} keys")
     lengths = lengths.reshape(len(keys), lengths.numel() // len(keys))
     id_counts = lengths.sum(1).tolist()
-    if lengths.numel() and lengths.min() < 0:
-        raise ShardwrightError(f"the batch has a bag of length {int(lengths.min())}")
+    # Each length is bounded first, since a sum of huge ones can wrap around to the right total.
+    for length in map(int, lengths.aminmax() if lengths.numel() else ()):
+        if not 0 <= length <= ids.numel():
+            raise ShardwrightError(
+                f"the batch has a bag of length {length}, and values of shape {list(ids.shape)}"
+            )
     if ids.shape != (sum(id_counts),) or (weights is not None and weights.shape != ids.shape):
         message = (
             f"the batch's lengths sum to {sum(id_counts)}, "
@@ -98,6 +104,27 @@ def read_features(batch: Jagged, names: Sequence[str], *, weighted: bool = True)
 
 def as_ids(tensor: Tensor, what: str = "ids") -> Tensor:
     """An int32 or int64 tensor as contiguous int64 of the same shape. Errors call it `what`."""
+    _check_plain(tensor, what)
     if tensor.dtype not in (torch.int32, torch.int64):
         raise ShardwrightError(f"{what} must be int32 or int64, not {tensor.dtype}")
     return tensor.long().contiguous()
+
+
+def check_beside_ids(ids: Tensor, tensor: Tensor | None, what: str) -> None:
+    """Refuse lengths, offsets or weights that are not real numbers on the device of their `ids`."""
+    if tensor is None:
+        return
+    _check_plain(tensor, what)
+    if tensor.is_complex() or tensor.device != ids.device:
+        raise ShardwrightError(
+            f"{what} must be real numbers on {ids.device}, where the ids are, not {tensor.dtype} "
+            f"on {tensor.device}"
+        )
+
+
+def _check_plain(tensor: object, what: str) -> None:
+    """Refuse what is not a tensor with its values in memory."""
+    if not isinstance(tensor, Tensor):
+        raise ShardwrightError(f"{what} must be a tensor, not a {type(tensor).__name__}")
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise ShardwrightError(f"{what} must be a dense tensor, not a sparse, nested or meta one")

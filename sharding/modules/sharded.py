@@ -18,7 +18,7 @@ from shardwright.sharding.lookup.input_dist import Feature
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.modules.collection import EmbeddingBagCollection, dynamic_of
-from shardwright.sharding.modules.jagged import Jagged, as_ids
+from shardwright.sharding.modules.jagged import Jagged, as_ids, check_beside_ids
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights
@@ -142,11 +142,11 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
 
     def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Feature:
         """The arguments of `forward` as a feature: ids [ids] without padding, lengths [bags]."""
-        if input.is_nested:
-            raise ShardwrightError("a sharded EmbeddingBag takes ids and offsets, not nested input")
+        ids = as_ids(input).view(-1)
+        check_beside_ids(ids, offsets, "offsets")
+        check_beside_ids(ids, weights, "per_sample_weights")
         if weights is not None and (self.mode != "sum" or weights.shape != input.shape):
             raise ShardwrightError("per_sample_weights need mode='sum' and the shape of the ids")
-        ids = as_ids(input).view(-1)
         boundaries = self._bag_boundaries(input, offsets)
         kept: Tensor | slice = slice(int(boundaries[-1]))
         if self.padding_idx is not None:  # padding is in no sum, and no mean counts it
@@ -170,7 +170,7 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
             not len(boundaries)
             or boundaries[0] != 0
             or boundaries[-1] > id_count
-            or (boundaries.diff() < 0).any()
+            or (boundaries[1:] < boundaries[:-1]).any()  # a difference could wrap around
         ):
             raise ShardwrightError(
                 f"offsets must start at 0, never fall, and stay within the {id_count} ids"

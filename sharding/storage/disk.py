@@ -29,6 +29,7 @@ class RowFile:
     def __init__(self, folder: Path, table: str, rows: int, record_bytes: int) -> None:
         self._folder = folder
         self._table = table
+        self._rows = rows
         self._record_bytes = record_bytes
         self._file_bytes = rows * record_bytes
         with self._reporting_os_errors("make room for"):
@@ -53,6 +54,7 @@ class RowFile:
 
     def _transfer(self, rows: Integers, records: Records, *, writing: bool) -> None:
         """Move `records` [rows, bytes] to or from these rows of the file."""
+        self._check(rows, records)
         library = extension.load("shardwright.sharding.storage._rows")
         if library is None:
             self._transfer_by_mmap(rows, records, writing=writing)
@@ -70,6 +72,21 @@ class RowFile:
         )
         if error:
             raise OSError(error, os.strerror(error))
+
+    def _check(self, rows: Integers, records: Records) -> None:
+        """The C code trusts that every row lies in the file, and has a whole record in memory."""
+        shape = (len(rows), self._record_bytes)
+        if rows.ndim != 1 or records.shape != shape or records.dtype != np.uint8:
+            raise ShardwrightError(
+                f"table '{self._table}' has records of {self._record_bytes} bytes on disk, but "
+                f"rows {list(rows.shape)} came with {records.dtype} {list(records.shape)}"
+            )
+        outside = rows[(rows < 0) | (rows >= self._rows)]
+        if len(outside):
+            raise ShardwrightError(
+                f"row {outside[0]} is out of range for the {self._rows:,} rows that table "
+                f"'{self._table}' has on this rank's disk"
+            )
 
     def _transfer_by_mmap(self, rows: Integers, records: Records, *, writing: bool) -> None:
         """A stretch of the file at a time, since mapped pages count as this process's memory."""

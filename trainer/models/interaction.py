@@ -47,4 +47,4 @@ class _InteractionFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         dense, pooled = ctx.saved_tensors
-        return cpu_kernels.interact_backward(dense, pooled, gradient)
+        return cpu_kernels.interact_backward(dense, pooled, gradient.contiguous())

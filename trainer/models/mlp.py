@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from shardwright.sharding import torch_private
+from shardwright.sharding.extension import OperandError
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
@@ -22,12 +23,13 @@ class Mlp(nn.ModuleList):
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
         kernel = cpu_kernels.mlp_kernel_for(values) if self._compiled else None
-        if kernel is not None:
+        if kernel is not None and values.dim():
             layers = cast("Iterable[nn.Linear]", self)
             parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
-            # An input of another width goes on to nn.Linear, which raises torch's usual error.
-            if values.shape[-1:] == parameters[0].shape[1:]:
+            try:
                 return _kernel_forward(kernel, values, parameters)
+            except OperandError:
+                pass  # nn.Linear takes any layout, and raises torch's usual error for a misfit
         for layer in self:
             values = layer(values).relu_()
         return values
@@ -66,7 +68,7 @@ class _MlpFunction(torch.autograd.Function):
             ctx.kernel,
             hidden=hidden,
             output=output,
-            grad_output=gradient,
+            grad_output=gradient.contiguous(),
             grad_inputs=grad_values,
         )
         return None, grad_values, *grad_parameters

@@ -1,13 +1,18 @@
-"""Calls dense_fp32.c and mlp_bf16.c. An install without a compiler uses torch's ops instead."""
+"""Calls dense_fp32.c and mlp_bf16.c. An install without a compiler uses torch's ops instead.
+
+Each function checks its tensors before C sees an address, and raises `OperandError` for a misfit.
+"""
 
 from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwright.sharding import extension, torch_private
+from shardwright.sharding.extension import OperandError, checked_address
 
 MODULE = "shardwright.trainer.models.cpu_kernels._dense_fp32"
 
@@ -51,12 +56,12 @@ def mlp(inputs: Tensor, parameters: Sequence[Tensor], kernel: MlpKernel) -> tupl
 
     `parameters` are each layer's weight and bias in turn.
     """
-    samples = inputs.shape[0]
     widths = _widths(inputs, parameters)
+    samples = inputs.shape[0]
     output = inputs.new_empty(samples, widths[-1])
     hidden = inputs.new_empty(samples * sum(widths[1:-1]), dtype=kernel.hidden)
-    layers = _layer_arguments(widths, parameters, inputs, hidden, output)
-    _call(kernel.module, "mlp_forward", *layers, kernel.rounded)
+    layers = _layer_arguments(kernel, widths, parameters, inputs, hidden, output)
+    _call(kernel.module, "mlp_forward", *layers)
     return output, hidden
 
 
@@ -74,47 +79,52 @@ def mlp_backward(
 
     `output` and `hidden` are what `mlp` returned.
     """
+    widths = _widths(inputs, parameters)
+    layers = _layer_arguments(kernel, widths, parameters, inputs, hidden, output)
     gradients = [torch.empty_like(parameter) for parameter in parameters]
-    layers = _layer_arguments(_widths(inputs, parameters), parameters, inputs, hidden, output)
     _call(
         kernel.module,
         "mlp_backward",
         *layers,
-        kernel.rounded,
-        grad_output.contiguous(),
-        _addresses(gradients),
-        grad_inputs,
+        checked_address(grad_output, torch.float32, *output.shape),
+        array("q", map(Tensor.data_ptr, gradients)),
+        None if grad_inputs is None else checked_address(grad_inputs, torch.float32, *inputs.shape),
     )
     return gradients
 
 
 def _widths(inputs: Tensor, parameters: Sequence[Tensor]) -> list[int]:
     """The width of the input, and of each layer's output."""
-    widths = [inputs.shape[1]]
-    weights = parameters[::2]  # each is followed by its bias
-    for weight in weights:
-        assert weight.shape[1] == widths[-1] and weight.is_contiguous()
-        assert weight.dtype == torch.float32
-        widths.append(weight.shape[0])
-    return widths
+    shapes = [weight.shape for weight in parameters[::2]]  # each is followed by its bias
+    if not shapes or len(parameters) % 2:
+        raise OperandError("the MLP kernels need layers that each have a weight and a bias")
+    for shape in (inputs.shape, *shapes):
+        if len(shape) != 2 or 0 in shape:
+            raise OperandError(f"the MLP kernels need matrices with values, not {list(shape)}")
+    return [inputs.shape[1], *[shape[0] for shape in shapes]]
 
 
 def _layer_arguments(
-    widths: list[int], parameters: Sequence[Tensor], inputs: Tensor, hidden: Tensor, output: Tensor
+    kernel: MlpKernel,
+    widths: list[int],
+    parameters: Sequence[Tensor],
+    inputs: Tensor,
+    hidden: Tensor,
+    output: Tensor,
 ) -> tuple[extension.Argument, ...]:
-    """What both C functions take first: `layers`, `widths`, `parameters`, `values`, `samples`."""
+    """What both C functions take first: layers, widths, parameters, values, samples, rounded."""
     samples = inputs.shape[0]
-    values = array("q", [inputs.data_ptr()])
-    address = hidden.data_ptr()
+    addresses = array("q")
+    for layer, (fan_in, fan_out) in enumerate(pairwise(widths)):
+        addresses.append(checked_address(parameters[2 * layer], torch.float32, fan_out, fan_in))
+        addresses.append(checked_address(parameters[2 * layer + 1], torch.float32, fan_out))
+    values = array("q", [checked_address(inputs, torch.float32, samples, widths[0])])
+    address = checked_address(hidden, kernel.hidden, samples * sum(widths[1:-1]))
     for width in widths[1:-1]:
         values.append(address)
         address += hidden.itemsize * samples * width
-    values.append(output.data_ptr())
-    return len(widths) - 1, array("q", widths), _addresses(parameters), values, samples
-
-
-def _addresses(tensors: Sequence[Tensor]) -> "array[int]":
-    return array("q", map(Tensor.data_ptr, tensors))
+    values.append(checked_address(output, torch.float32, samples, widths[-1]))
+    return len(widths) - 1, array("q", widths), addresses, values, samples, kernel.rounded
 
 
 def interact(dense: Tensor, pooled: Tensor) -> Tensor:
@@ -127,17 +137,19 @@ def interact(dense: Tensor, pooled: Tensor) -> Tensor:
 
 def interact_backward(dense: Tensor, pooled: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `dense` and `pooled`, in their shapes, from that of `interact`'s output."""
+    samples, count, dim = _sizes(dense, pooled)
     grad_dense = torch.empty_like(dense)
     grad_pooled = torch.empty_like(pooled)
-    sizes = _sizes(dense, pooled)
     _call(
         MODULE,
         "interact",
         dense,
         pooled,
-        *sizes,
+        samples,
+        count,
+        dim,
         None,
-        gradient.contiguous(),
+        checked_address(gradient, torch.float32, samples, dim + count * (count - 1) // 2),
         grad_dense,
         grad_pooled,
     )
@@ -146,10 +158,15 @@ def interact_backward(dense: Tensor, pooled: Tensor, gradient: Tensor) -> tuple[
 
 def _sizes(dense: Tensor, pooled: Tensor) -> tuple[int, int, int]:
     """The samples, the vectors of a sample with the dense one, and their width."""
+    if dense.dim() != 2 or pooled.dim() != 2 or not dense.numel():
+        raise OperandError(
+            f"the interaction needs two matrices, not {list(dense.shape)} and {list(pooled.shape)}"
+        )
     samples, dim = dense.shape
-    assert dense.is_contiguous() and pooled.is_contiguous()
-    assert len(pooled) == samples and pooled.shape[1] % dim == 0
-    return samples, 1 + pooled.shape[1] // dim, dim
+    features = pooled.shape[1] // dim
+    checked_address(dense, torch.float32, samples, dim)
+    checked_address(pooled, torch.float32, samples, features * dim)
+    return samples, 1 + features, dim
 
 
 def _call(module: str, name: str, *arguments: extension.Argument) -> None:
