@@ -20,6 +20,29 @@ def wrapper_tensor(
     return torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
 
 
+def forbid_data_access(tensor: torch.Tensor) -> None:
+    """Have torch's C++ raise wherever it would take a writable pointer to `tensor`'s values."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def before_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Call `check(a, b)` before any `a.data = b` with a wrapper tensor, while the result lives.
+
+    The assignment calls no hook of `b`, but does dispatch an op that compares the two tensors.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    key = torch._C.DispatchKey.PythonTLSSnapshot  # the first key, and plain tensors lack it
+
+    def kernel(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+        check(target, source)
+        with no_torch_functions():
+            return op.redispatch(keys.remove(key), target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, key.name, with_keyset=True)
+    return library
+
+
 def plain_torch_functions() -> AbstractContextManager[None]:
     """Within this, torch functions do not call a subclass's `__torch_function__`."""
     return torch._C.DisableTorchFunctionSubclass()
@@ -63,6 +86,12 @@ def has_hooks(weight: torch.Tensor) -> bool:
     """Whether anything waits for the gradient of `weight`."""
     hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return bool(hooks) or updated_in_backward(weight)
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether anything waits for the forward or backward pass of `module`."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def will_run(node: Any) -> bool:

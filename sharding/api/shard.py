@@ -34,6 +34,7 @@ from shardwright.sharding.tables.allocation import allocate_shards
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.dense import broadcast_dense
 from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.weights.unstepped import warn_if_never_stepped
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -111,6 +112,7 @@ def shard(
     collection_leaves = {module.module for module in modules if module.in_collection}
     meta_init.initialise(model, paths_to_reset, uninitialised, collection_leaves)
     broadcast_dense(model, comm)
+    warn_if_never_stepped(table for table in tables if table.optimizer)
     return model
 
 

@@ -1,6 +1,6 @@
 """A table as one rank sees it: the whole plan, and the shards that live here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -170,6 +170,9 @@ class Table:
         self.gradient_since: int | None = None  # the clock of its earliest lookup
         self.newest_evicted = -1  # the latest time at which a row that has left was looked up
         self.has_gradient = False
+        # For weights/unstepped.py: backward sets the flag, and clearing such a gradient calls back.
+        self.new_gradient = False
+        self.on_clear: Callable[[Table], None] | None = None
         self.dense_gradient = False  # every row has one, from a tied output layer
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
         self.squared_norm: float | None = None  # of the weights, while LAMB keeps track of it
@@ -234,11 +237,13 @@ class Table:
         if self.reduced:  # the next reduction would count what is there once for each rank
             for shard in self.shards.values():
                 shard.gradient.as_rows().values.div_(self.comm.size)
-        self.has_gradient = True
+        self.has_gradient = self.new_gradient = True
         self.reduced = False
         self.dense_gradient |= dense
 
     def clear_gradient(self) -> None:
+        if self.on_clear and self.new_gradient:
+            self.on_clear(self)
         if self.gradient_since == self.clock:  # no step has moved the clock since the lookup
             self.clock += 1
         self.gradient_since = None

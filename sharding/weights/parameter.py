@@ -13,7 +13,9 @@ from shardwright.sharding.lookup.autograd_edge import autograd_edge
 from shardwright.sharding.lookup.tied_linear import tied_linear
 from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.tensor import ShardedTensor, first_instance
+from shardwright.sharding.weights.storageless import StoragelessTensor, first_instance
+from shardwright.sharding.weights.tensor import ShardedTensor
+from shardwright.sharding.weights.unstepped import stop_watching
 
 aten = torch.ops.aten
 
@@ -36,16 +38,10 @@ class TableParameter(ShardedTensor, nn.Parameter):
         elif value is not self._grad_handle:
             self._refuse("setting its gradient")
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
+    def _assign_data(self, value: Tensor) -> None:
         if value.shape != self.shape:
             self._refuse("changing its shape")
-        if value is not self:
-            self.detach().copy_(value.detach())
+        self.detach().copy_(value.detach())
 
     def register_hook(self, hook: Any) -> NoReturn:
         self._refuse("a hook on its gradient")
@@ -79,24 +75,15 @@ class TableParameter(ShardedTensor, nn.Parameter):
         return True
 
 
-class TableGradient(Tensor):
+class TableGradient(StoragelessTensor):
     """A handle on the gradient that a table's shards have recorded.
 
     It can be zeroed, scaled and measured, which is all that `zero_grad`, `clip_grad_norm_` and
     `GradScaler` do. Measuring is collective.
     """
 
-    table: Table
-
     def __new__(cls, table: Table) -> Self:
-        self = torch_private.wrapper_tensor(
-            cls, (table.rows, table.dim), table.dtype, table.comm.device
-        )
-        self.table = table
-        return self
-
-    def __init__(self, table: Table) -> None:
-        pass
+        return super().__new__(cls, table, (table.rows, table.dim), table.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TableGradient('{self.table.name}')"
@@ -109,7 +96,7 @@ class TableGradient(Tensor):
             for name in ("mul_", "div_", "zero_", "norm"):
                 if func is torch_private.foreach(name):
                     return [getattr(grad, name)(*args[1:]) for grad in args[0]]
-            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -125,15 +112,23 @@ class TableGradient(Tensor):
                 table.has_gradient = True
                 return self
             if op in (aten.mul_, aten.div_) and torch.as_tensor(args[1]).numel() == 1:
-                factor = args[1] if op is aten.mul_ else 1 / args[1]
+                factor = (
+                    args[1]
+                    if op is aten.mul_
+                    else 1 / torch.as_tensor(args[1], dtype=torch.float64)
+                )
                 scale_gradient(table, factor)
                 return self
             if op is aten.linalg_vector_norm and len(args) <= 2:
                 order = float(args[1]) if len(args) > 1 else 2.0
-                return gradient_norms([table], order)[0].to(table.exact_dtype)
+                if order > 0:
+                    return gradient_norms([table], order)[0].to(table.exact_dtype)
+        self._refuse(str(func))
+
+    def _refuse(self, what: str) -> NoReturn:
         raise ShardwrightError(
-            f"the gradient of table '{table.name}' is sharded, so {func} is not possible. Give "
-            "torch's optimizers dense_parameters(model), and step tables with "
+            f"the gradient of table '{self.table.name}' is sharded, so {what} is not possible. "
+            "Give torch's optimizers dense_parameters(model), and step tables with "
             "get_fused_optimizers(model)."
         )
 
@@ -148,3 +143,5 @@ def _unscale(grads: list[Tensor], found_overflow: Tensor, factor: Tensor) -> Non
         found_overflow.fill_(1)
     for table in tables:
         scale_gradient(table, factor)
+        if table.on_clear:  # the scaler may skip many steps, through no fault of the loop
+            stop_watching(table)

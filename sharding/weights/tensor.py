@@ -9,11 +9,11 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
-from shardwright.sharding import torch_private
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.tables.init import Distribution, draw_seed
 from shardwright.sharding.tables.keyed_state import gather_keyed
 from shardwright.sharding.tables.table import Matrix, Table
+from shardwright.sharding.weights.storageless import StoragelessTensor, first_instance
 
 aten = torch.ops.aten
 
@@ -30,14 +30,13 @@ def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
             table.assign(rows.start, read(rows))
 
 
-class ShardedTensor(Tensor):
+class ShardedTensor(StoragelessTensor):
     """The weights of a table, or one of its optimizer states, as in a `state_dict()`.
 
     It can be copied to (from a whole tensor, or one sharded alike), filled, cloned and gathered.
     Row-wise state has shape [rows, 1]; shards that hold the same rows (a stripe) each have a copy.
     """
 
-    table: Table
     field: str  # "weight", or the name of a state
     pieces: dict[ShardPlan, Matrix]  # this rank's shards, each [shard rows, shard columns]
     live: bool  # the pieces are the table's own memory, not a clone
@@ -47,8 +46,7 @@ class ShardedTensor(Tensor):
     ) -> Self:
         dtype, row_wise = table.state_layout().get(field, (table.dtype, False))
         shape = (table.rows, 1 if row_wise else table.dim)
-        self = torch_private.wrapper_tensor(cls, shape, dtype, table.comm.device)
-        self.table = table
+        self = super().__new__(cls, table, shape, dtype)
         self.field = field
         self.live = pieces is None
         if pieces is None:
@@ -56,18 +54,12 @@ class ShardedTensor(Tensor):
         self.pieces = pieces
         return self
 
-    def __init__(self, *args: Any) -> None:
-        pass
-
     def __repr__(self) -> str:  # type: ignore[override]
         here = ", ".join(f"rows {p.rows} x columns {p.columns}" for p in self.pieces) or "nothing"
         return f"{type(self).__name__}('{self.table.name}', {list(self.shape)}, here: {here})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self._refuse("pickling, which would save this rank's part alone,")
 
     def columns_of(self, placement: ShardPlan) -> slice:
         """The columns of this tensor that the shard at `placement` holds."""
@@ -94,11 +86,6 @@ class ShardedTensor(Tensor):
         return whole
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_private.plain_torch_functions():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -117,8 +104,7 @@ class ShardedTensor(Tensor):
             if func is aten.copy_.default:
                 return self._copy(args[1])
             if func in (aten.zero_.default, aten.fill_.Scalar):
-                value = args[1] if len(args) > 1 else 0
-                return self._copy(torch.tensor(value, dtype=self.table.exact_dtype))
+                return self._copy(args[1] if len(args) > 1 else 0)
             is_random_fill = func in (aten.normal_.default, aten.uniform_.default)
             if is_random_fill and self.live and self.field == "weight":
                 generator = (kwargs or {}).get("generator")
@@ -135,8 +121,10 @@ class ShardedTensor(Tensor):
             and other.field == self.field
         )
 
-    def _copy(self, source: Tensor) -> Self:
-        """`copy_` from a tensor sharded alike, or one that broadcasts to the global shape."""
+    def _copy(self, source: Tensor | float) -> Self:
+        """`copy_` from a tensor sharded alike, or what broadcasts to the global shape."""
+        if not isinstance(source, Tensor):
+            source = torch.tensor(source, dtype=self.table.exact_dtype)
         if isinstance(source, ShardedTensor):
             if (
                 source.table.stripes != self.table.stripes
@@ -183,17 +171,3 @@ def _distribution_of(func: Any, args: Sequence[float]) -> Distribution:
     if func is aten.normal_.default:
         return Distribution("normal", mean_or_low, std_or_high)
     return Distribution("uniform", mean_or_low, std_or_high - mean_or_low)
-
-
-def first_instance(kind: type, nested: Any) -> Any:
-    """The first instance of `kind` in nested lists, tuples and dicts, or None."""
-    if isinstance(nested, kind):
-        return nested
-    if isinstance(nested, dict):
-        nested = list(nested.values())
-    if isinstance(nested, list | tuple):
-        for item in nested:
-            instance = first_instance(kind, item)
-            if instance is not None:
-                return instance
-    return None

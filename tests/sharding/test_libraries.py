@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 
@@ -105,6 +106,29 @@ def test_gradient_hooks_are_seen_until_removed(register):
     assert torch_private.has_hooks(weight)
     handle.remove()
     assert not torch_private.has_hooks(weight)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_module_hooks_are_seen_until_removed(kind):
+    module = torch.nn.ReLU()
+    handle = getattr(module, f"register_{kind}_hook")(print)
+    assert torch_private.has_call_hooks(module)
+    handle.remove()
+    assert not torch_private.has_call_hooks(module)
+
+
+def test_other_wrapper_tensors_can_still_be_assigned_to_data():
+    with FakeTensorMode():
+        target, source = torch.ones(2), torch.ones(3)
+    target.data = source
+    assert target.shape == (3,)
+
+
+def test_access_to_a_tensors_memory_can_be_forbidden():
+    tensor = torch.ones(3)
+    torch_private.forbid_data_access(tensor)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        tensor.data_ptr()
 
 
 def test_an_optimizer_applied_in_backward_is_seen():
