@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.planner.specs.job import Dynamic
+from shardwright.sharding import torch_private
 from shardwright.sharding.modules.sharded import (
     Sharded,
     ShardedEmbedding,
@@ -20,6 +23,7 @@ from shardwright.sharding.modules.sharded import (
 _T = TypeVar("_T")
 
 _BUILTIN_FORMS = (ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,11 @@ def discover(
         try:
             form = _sharded_form(module, (*_BUILTIN_FORMS, *other_forms))
             uses = list(form.uses(module)) if form else []
+            for use in uses:
+                if use.leaf is module:
+                    _check_weight(use.leaf.weight)
+                else:
+                    _check_collection_leaf(use)
         except ShardwrightError as error:
             raise ShardwrightError(f"cannot shard '{path or 'the model'}': {error}") from None
         if form is None:
@@ -74,6 +83,7 @@ def discover(
             seen_leaves.add(use.leaf)
             _record_use(tables, use, paths[use.leaf])
 
+    _check_unaliased(model, tables)
     name_counts = Counter(table.name for table in tables.values())
     linear_weight_ids = {id(module.weight) for module in paths if isinstance(module, nn.Linear)}
     for table in tables.values():
@@ -81,6 +91,77 @@ def discover(
         if name_counts[table.name] > 1:
             table.name = table.paths[0]
     return modules, list(tables.values())
+
+
+def _check_weight(weight: Tensor) -> None:
+    """Refuse a weight whose values the shards cannot hold as they are."""
+    if type(weight.data) is not Tensor:
+        raise ShardwrightError(
+            f"its weight is a {type(weight).__name__}, not a plain tensor. Call shard() before "
+            "anything else that shards or quantises the model."
+        )
+    if weight.layout != torch.strided or weight.dim() != 2:
+        raise ShardwrightError(
+            f"its weight must be a dense matrix, not {weight.layout} of shape {list(weight.shape)}"
+        )
+    if weight.dtype not in _DTYPES:
+        raise ShardwrightError(
+            f"its weight must be float32, bfloat16 or float64, not {weight.dtype}. Keep other "
+            "values in a buffer, and index that."
+        )
+
+
+def _check_collection_leaf(use: TableUse) -> None:
+    """A sharded collection reads its tables' weights, and never calls their modules."""
+    if not isinstance(use.leaf, nn.Embedding | nn.EmbeddingBag):
+        raise ShardwrightError(
+            f"the module of table '{use.name}' was replaced by a {torch.typename(use.leaf)}"
+        )
+    if torch_private.has_call_hooks(use.leaf):
+        raise ShardwrightError(
+            f"the module of table '{use.name}' has a hook, which a sharded collection would not "
+            "run. Register it on the collection."
+        )
+    if use.leaf.padding_idx is not None:
+        raise ShardwrightError(
+            f"table '{use.name}' has a padding_idx, which a sharded collection does not support. "
+            "Leave the padding out of the batch."
+        )
+
+
+class _Span(NamedTuple):
+    """The addresses that a parameter or buffer fills."""
+
+    start: int
+    stop: int
+    path: str
+    is_table: bool
+    learns: bool
+
+
+def _check_unaliased(model: nn.Module, tables: dict[int, DiscoveredTable]) -> None:
+    """Refuse a table that shares memory with another tensor, if either of them learns.
+
+    Unsharded, an update of one changes the other. Shards have memory of their own.
+    """
+    spans = []
+    for path, tensor in chain(model.named_parameters(), model.named_buffers()):
+        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        gapless = plain and tensor.dim() == 2 and tensor.mT.is_contiguous()
+        if plain and (gapless or tensor.is_contiguous()) and tensor.nbytes and not tensor.is_meta:
+            start = tensor.data_ptr()
+            is_table = id(tensor) in tables
+            spans.append(_Span(start, start + tensor.nbytes, path, is_table, tensor.requires_grad))
+    overlapping: list[_Span] = []
+    for span in sorted(spans):
+        overlapping = [earlier for earlier in overlapping if earlier.stop > span.start]
+        for earlier in overlapping:
+            if (span.is_table or earlier.is_table) and (span.learns or earlier.learns):
+                raise ShardwrightError(
+                    f"cannot shard the model: '{earlier.path}' and '{span.path}' share memory, "
+                    "but are two tensors. Tie them, as in `b.weight = a.weight`, or clone one."
+                )
+        overlapping.append(span)
 
 
 def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: str) -> None:
@@ -115,6 +196,12 @@ def _sharded_form(module: nn.Module, forms: Sequence[type[Sharded]]) -> type[Sha
                     f"{type(module).__name__} overrides the forward() of {form.replaces.__name__}. "
                     f"Make it a module that holds an {form.replaces.__name__} and calls it."
                 )
+            for name in sorted(set(dir(form)) - set(dir(form.replaces))):
+                if not name.startswith("__") and hasattr(module, name):
+                    raise ShardwrightError(
+                        f"{type(module).__name__} defines '{name}', a name that the sharded "
+                        "module needs for itself. Rename it."
+                    )
             return form
     return None
 

@@ -30,6 +30,7 @@ from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import DiscoveredTable, discover, setting_by_table
 from shardwright.sharding.integrations.forms import integrated_forms
+from shardwright.sharding.integrations.unsupported import refuse_unsupported
 from shardwright.units import parse_size
 
 Optimizers = TableOptimizer | Mapping[str, TableOptimizer]
@@ -104,6 +105,7 @@ def job_for_model(
     batch_size: int | None = None,
 ) -> Job:
     """The planner's description of `model`, whose tables `discover` has listed."""
+    refuse_unsupported(model, world_size)
     optimizers = table_optimizers(optimizer, tables)
     kinds = setting_by_table(sharding, tables, "sharding", default="auto")
     specs = tuple(

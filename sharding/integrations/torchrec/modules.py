@@ -67,6 +67,8 @@ class _Collection(Sharded):
     def _read(self, batch: Any, *, weighted: bool) -> list[Feature]:
         if batch.variable_stride_per_key():
             raise ShardwrightError("a batch with stride_per_key_per_rank is not supported")
+        if self.replaces is torchrec.EmbeddingBagCollection and batch.inverse_indices_or_none():
+            raise ShardwrightError("a batch with inverse_indices is not supported")
         if weighted and batch.weights_or_none() is None:
             raise ShardwrightError("the collection has is_weighted=True, but the batch no weights")
         return read_features(batch, self._input_names, weighted=weighted)
