@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -141,11 +142,7 @@ class _Matrix:
         with path.open("rb") as file:
             if member:
                 _seek_member(file, path, member)
-            if np.lib.format.read_magic(file) == (1, 0):
-                header = np.lib.format.read_array_header_1_0(file)
-            else:
-                header = np.lib.format.read_array_header_2_0(file)
-            shape, self._by_column, self._dtype = header
+            shape, self._by_column, self._dtype = _read_npy_header(file, path)
             self._start = file.tell()
         if self._dtype.kind not in "iufb" or not shape:
             raise ShardwrightError(f"{path} holds {self._dtype}, not an array of numbers")
@@ -168,6 +165,16 @@ class _Matrix:
         if len(values) < count:
             raise ShardwrightError(f"{self.path} is cut short")
         return values
+
+
+def _read_npy_header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The array's shape, whether it is stored by column, and its dtype."""
+    try:
+        if np.lib.format.read_magic(file) == (1, 0):
+            return np.lib.format.read_array_header_1_0(file)
+        return np.lib.format.read_array_header_2_0(file)
+    except (SyntaxError, TokenError, TypeError):  # NumPy reads the header as a Python literal
+        raise ShardwrightError(f"{path} has a damaged header") from None
 
 
 def _seek_member(file: IO[bytes], path: Path, member: str) -> None:
