@@ -79,5 +79,5 @@ cluster:
   hardware: null  # a file from `calibrate`, or cpu, v100_32gb, a100_80gb or h100_80gb
   device: cpu  # cpu, or an accelerator such as cuda
   backend: null  # default: torch's choice for the device
-  threads_per_rank: null  # default: an equal share of the host's cores
+  threads_per_rank: null  # default: an equal share of the host's cores, or of its CPU quota
   timeout_seconds: 600  # how long a rank waits for the others
