@@ -47,7 +47,7 @@ def constrained(
     names = {table.name for table in tables}
     unknown = constraints.keys() - names
     if unknown:
-        name = next(iter(unknown))
+        name = min(unknown)
         raise ShardwrightError(
             f"a constraint names '{name}', which is no table. {suggest(name, sorted(names))}"
         )

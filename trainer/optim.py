@@ -27,7 +27,7 @@ def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> tor
     accepted = inspect.signature(optimizer_class).parameters
     unknown = settings.keys() - accepted.keys()
     if unknown:
-        raise ShardwrightError(f"optim.dense.{next(iter(unknown))} does not apply to {config.name}")
+        raise ShardwrightError(f"optim.dense.{min(unknown)} does not apply to {config.name}")
     first_parameter = groups[0]["params"][0]
     if "fused" in accepted and first_parameter.device.type == "cpu":
         settings["fused"] = True  # elsewhere torch picks a multi-tensor form by itself

@@ -118,7 +118,8 @@ def _parse_table(entry: object, number: int) -> tuple[TableSpec, Constraint | No
     if not isinstance(name, str | int) or not str(name).strip():
         raise ShardwrightError(f"table {number} has no name")
     label = f"table '{name}'"
-    for key in fields.keys() - set(_FIELDS):  # other keys are notes, unless they look like slips
+    # Other keys are notes, unless they look like slips.
+    for key in sorted(fields.keys() - set(_FIELDS)):
         unused = [field for field in _FIELDS if field not in fields]
         near = difflib.get_close_matches(key, unused, n=1, cutoff=0.8)
         if not near:

@@ -51,7 +51,7 @@ class TableOptimizer:
             raise ShardwrightError(f"unknown table optimizer '{name}'. {suggest(name, _DEFAULTS)}")
         unknown = settings.keys() - _DEFAULTS[name].keys()
         if unknown:
-            key = next(iter(unknown))
+            key = min(unknown)
             raise ShardwrightError(
                 f"table optimizer '{name}' has no setting '{key}'. {suggest(key, _DEFAULTS[name])}"
             )

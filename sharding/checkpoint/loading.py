@@ -60,7 +60,7 @@ def _load_targets(
     """The tensor to read into, for each one that is stored under a key of `state`."""
     unknown_keys = state.keys() - manifest["state"].keys()
     if unknown_keys:
-        key = next(iter(unknown_keys))
+        key = min(unknown_keys)
         raise ShardwrightError(f"{folder} holds no '{key}'. {suggest(key, manifest['state'])}")
     present: dict[str, Tensor] = {}
     for key, value in state.items():

@@ -10,7 +10,7 @@ import shardwright as sw
 from benchmarks import planner_oracle, planner_scale
 from shardwright.conf.compose import load_config
 from shardwright.host import host_memory
-from shardwright.planner.constraints import Constraint
+from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.make_plan import adopt_plan, find_plan
@@ -283,3 +283,11 @@ def test_bad_workloads_name_the_table(row, message, tmp_path):
     (tmp_path / "t.csv").write_text(f"name,rows,dim\na,5,8\n{row}\n")
     with pytest.raises(sw.ShardwrightError, match=message):
         planned(f"planner.tables={tmp_path}/t.csv")
+
+
+def test_the_first_of_many_unknown_keys_is_named_whatever_the_hash_seed():
+    keys = [f"key_{number:02}" for number in range(100)]
+    with pytest.raises(sw.ShardwrightError, match="'key_00'"):
+        sw.TableOptimizer("sgd", lr=1, **dict.fromkeys(keys))
+    with pytest.raises(sw.ShardwrightError, match="'key_00'"):
+        constrained([], dict.fromkeys(keys))
