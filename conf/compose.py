@@ -59,8 +59,12 @@ def _explain_invalid(error: ValidationError) -> ShardwrightError:
 
 def _with_workload_batch(config: Config, overrides: Sequence[str]) -> Config:
     """A file of tables has no batch size of its own, and the trainer's default is for a laptop."""
-    sets_batch_size = any("train.batch_size=" in override for override in overrides)
-    if config.planner.tables is None or config.planner.batch_per_rank or sets_batch_size:
+    if config.planner.tables is None or config.planner.batch_per_rank:
+        return config
+    if any("train.batch_size=" in override for override in overrides):
+        return config
+    groups = [f"data={config.data.name}", f"model={config.model.name}"]
+    if config.train.batch_size != compose_yaml(groups).train.batch_size:  # a preset has set it
         return config
     return replace(config, planner=replace(config.planner, batch_per_rank=SAMPLES_PER_RANK))
 

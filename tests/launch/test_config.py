@@ -67,3 +67,9 @@ def test_names_and_paths_need_no_quotes():
     keys = ["data.path=März (1).csv", "data.label=y", "data.numeric=[größe, b]", "data.separator=;"]
     data = load_config(["data=table", *keys]).data
     assert (data.path, data.numeric, data.separator) == ("März (1).csv", ("größe", "b"), ";")
+
+
+def test_a_file_of_tables_is_planned_at_a_presets_batch_size():
+    assert load_config(["planner.tables=t.csv"]).planner.batch_per_rank == 512
+    config = load_config(["planner.tables=t.csv", "+experiment=criteo_kaggle"])
+    assert (config.planner.batch_per_rank, config.train.batch_size) == (None, 2048)
