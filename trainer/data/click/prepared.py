@@ -211,4 +211,4 @@ class _BlockCache:
         file = self._files[name]
         file.seek(offset)
         if file.readinto(target.data) != target.nbytes:
-            raise ShardwrightError(f"the prepared data is cut short: delete {self._folder}")
+            raise ShardwrightError(f"{file.name} is cut short. The same command prepares it anew.")

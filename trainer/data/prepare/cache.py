@@ -6,18 +6,19 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
 
 from rich.console import Console
 from rich.progress import Progress
 
 from shardwright.errors import ShardwrightError, error_from_json
+from shardwright.file_io import file_errors
 from shardwright.host import cache_home, own_cores
+from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.data.prepare.task_queue import REFUSED, FileTaskQueue, cannot_write
 
 _BYTES_PER_WORKER = 2**23  # less input is done before another worker has started
@@ -35,7 +36,7 @@ _NAME_IN_KEY = {
 def prepared(
     cache_dir: str | None, files: Sequence[Path], module: str, request: object, *, shared: bool
 ) -> Path:
-    """The folder that `module` fills for this request, made now unless the files were seen before.
+    """The folder that `module` fills for this request, made now unless the cache has it whole.
 
     The module calls `task_queue.serve`. If its work can be `shared`, up to one worker runs on each
     of this process's cores.
@@ -48,8 +49,9 @@ def prepared(
     }
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     folder = cache / f"{_key(identity)}-{_key(stamps)}"
-    if folder.exists():
-        return folder
+    with file_errors(f"data.cache_dir: cannot read {folder}", "Another data.cache_dir will do."):
+        if entry.is_whole(folder):
+            return folder
     queue = FileTaskQueue(folder)
     worker_count = 1
     if shared:
@@ -58,11 +60,12 @@ def prepared(
         for scratch in cache.glob(f"{_key(identity)}-*.partial"):
             if scratch != queue.scratch:  # begun on files that have changed since
                 shutil.rmtree(scratch, ignore_errors=True)
-        cache.mkdir(parents=True, exist_ok=True)
+        queue.recover()
         job = [request, list(map(str, files))]
         _run_workers(queue, module, job, min(worker_count, own_cores()))
     except OSError as error:
-        raise cannot_write(cache, error) from None
+        if not entry.is_whole(folder):  # else another job has finished, and has cleared up
+            raise cannot_write(cache, error) from None
     return folder
 
 
@@ -76,16 +79,22 @@ def _run_workers(queue: FileTaskQueue, module: str, job: object, count: int) -> 
     # Arrow's own allocator hands each block's memory back, and then faults it in anew.
     environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
-        workers: dict[subprocess.Popen[bytes], IO[bytes]] = {}
+        # Output goes through pipes, so that a worker can also tell of a full disk.
+        readers = stack.enter_context(ThreadPoolExecutor(count))
+        workers: dict[subprocess.Popen[bytes], Future[bytes]] = {}
         for _ in range(count):
-            output = stack.enter_context(tempfile.TemporaryFile())
             worker = stack.enter_context(
                 subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env=environment,
                 )
             )
             stack.callback(worker.kill)
-            workers[worker] = output
+            assert worker.stdout is not None
+            workers[worker] = readers.submit(worker.stdout.read)
         for worker in workers:
             assert worker.stdin is not None
             worker.stdin.write(json.dumps(job).encode() + b"\n")
@@ -96,12 +105,11 @@ def _run_workers(queue: FileTaskQueue, module: str, job: object, count: int) -> 
             display.update()
             exited = [worker for worker in workers if worker.poll() is not None]
             for worker in exited:
-                _raise_if_failed(worker.returncode, workers.pop(worker))
+                _raise_if_failed(worker.returncode, workers.pop(worker).result())
 
 
-def _raise_if_failed(status: int, output: IO[bytes]) -> None:
-    output.seek(0)
-    text = output.read().decode(errors="replace")
+def _raise_if_failed(status: int, output: bytes) -> None:
+    text = output.decode(errors="replace")
     if status == REFUSED:
         raise error_from_json(json.loads(text.splitlines()[-1]))
     if status < 0:

@@ -15,10 +15,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import FileLock, Timeout
 
 from shardwright.errors import ShardwrightError, error_to_json
+from shardwright.file_io import explain, fsync
+from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.runtime.process import keep_freed_memory
 
 REFUSED = 3  # the exit status of a worker that met bad input
@@ -28,7 +29,7 @@ class FileTaskQueue:
     """Files written to `output` become `folder` at `finish`. The rest of `scratch` then goes.
 
     A task is free, taken (a worker holds TASK.lock) or done (TASK.json holds its result). The task
-    of a worker that dies is free again.
+    of a worker that dies is free again. A task passes each file that it writes through `writes`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -36,12 +37,18 @@ class FileTaskQueue:
         self.scratch = folder.with_suffix(".partial")
         self.output = self.scratch / "output"
         self.undigested: tuple[str, ...] = ()  # files that describe the data, and may change alone
+        self._written: set[Path] = set()  # by the task under way
+
+    def writes(self, path: Path) -> Path:
+        """Returns `path`, which is flushed to disk before the task under way counts as done."""
+        self._written.add(path)
+        return path
 
     def done(self, task: str) -> bool:
         return (self.scratch / f"{task}.json").exists()
 
     def result(self, task: str) -> Any:
-        return json.loads((self.scratch / f"{task}.json").read_text())
+        return json.loads((self.scratch / f"{task}.json").read_text())["result"]
 
     def attempt(self, task: str, work: Callable[[], Any], *, wait: bool = False) -> bool:
         """Do the task, unless it is done or, without `wait`, taken. Returns whether it is done."""
@@ -52,10 +59,36 @@ class FileTaskQueue:
                 if self.folder.exists():
                     raise FileExistsError(self.folder)
                 if not self.done(task):
-                    self._write_json(f"{task}.json", work())
+                    self._mark_done(task, work())
         except Timeout:
             return False
         return True
+
+    def _mark_done(self, task: str, result: Any) -> None:
+        """A marker that outlives a power cut must not vouch for data that did not."""
+        sizes = {}
+        while self._written:
+            path = self._written.pop()
+            fsync(path)
+            sizes[str(path.relative_to(self.scratch))] = path.stat().st_size
+        self._write_json(f"{task}.json", {"result": result, "sizes": sizes})
+
+    def recover(self) -> None:
+        """Remove `folder` if it is damaged, and free each task whose marker or files are."""
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.scratch / "recover.lock"):
+            if self.folder.exists() and not entry.is_whole(self.folder):
+                print(f"warning: {self.folder} is damaged, and is prepared anew", file=sys.stderr)
+                self.folder.rename(self.scratch / f"damaged_{os.urandom(8).hex()}")
+            for damaged in self.scratch.glob("damaged_*"):
+                shutil.rmtree(damaged, ignore_errors=True)
+            for marker in self.scratch.glob("*.json"):
+                try:
+                    whole = entry.are_whole(self.scratch, json.loads(marker.read_bytes())["sizes"])
+                except (ValueError, LookupError, TypeError):
+                    whole = False
+                if not whole:
+                    marker.unlink()
 
     def once(self, task: str, work: Callable[[], Any]) -> Any:
         """The task's result, from whichever worker came first."""
@@ -75,25 +108,17 @@ class FileTaskQueue:
         self._write_json("progress", [stage, fraction])
 
     def progress(self) -> tuple[str, float] | None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, ValueError):
             stage, fraction = json.loads((self.scratch / "progress").read_text())
             return stage, fraction
         return None
 
     def finish(self) -> None:
-        self.attempt("finish", self._publish, wait=True)
-
-    def _publish(self) -> None:
-        """Flush the output files to disk, write their digest, and move them into place."""
-        digest = xxhash.xxh3_128()
-        for file in sorted(set(self.output.iterdir()) - {self.output / "digest"}):
-            with file.open("rb") as content:
-                if file.name not in self.undigested:
-                    while block := content.read(2**22):
-                        digest.update(block)
-                os.fsync(content.fileno())
-        (self.output / "digest").write_text(digest.hexdigest())
-        self.output.rename(self.folder)
+        """Seal the output files, and move them into place."""
+        with FileLock(self.scratch / "finish.lock"):
+            if not self.folder.exists():
+                entry.seal(self.output, self.undigested)
+                self.output.rename(self.folder)
 
     def _write_json(self, name: str, value: object) -> None:
         """Write a file in `scratch` atomically, so that no reader sees half of it."""
@@ -141,4 +166,9 @@ def _end_with_parent() -> None:
 
 
 def cannot_write(cache: Path, error: OSError) -> ShardwrightError:
-    return ShardwrightError(f"data.cache_dir: cannot prepare data in {cache}: {error}")
+    file = f" ({error.filename})" if error.filename not in (None, str(cache)) else ""
+    return explain(
+        error,
+        f"data.cache_dir: cannot prepare data in {cache}{file}",
+        "The same command goes on from here, and data.cache_dir=FOLDER prepares elsewhere.",
+    )

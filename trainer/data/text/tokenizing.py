@@ -50,7 +50,7 @@ def tokenize(request: dict[str, Any], files: list[Path], folder: Path) -> None:
         special = {role: tokenizer.token_to_id(token) for role, token in _SPECIAL.items()}
     else:
         tokenizer, special = _load(request["tokenizer"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
     train_tokens, total_tokens = _write(
         tokenizer, paragraphs(train_files + eval_files), train_paragraphs, folder
     )
@@ -149,7 +149,12 @@ def _write(
 
 
 def _build(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> None:
-    queue.once("all", lambda: tokenize(request, files, queue.output))
+    def tokenize_all() -> None:
+        tokenize(request, files, queue.output)
+        for file in queue.output.iterdir():
+            queue.writes(file)
+
+    queue.once("all", tokenize_all)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
 
     def write_summary() -> None:
         text = summary.describe(recipe, encoding, distinct, list(pieces.values()), survey)
-        (queue.output / "summary.txt").write_text(text, encoding="utf-8")
+        queue.writes(queue.output / "summary.txt").write_text(text, encoding="utf-8")
 
     queue.once("summary", write_summary)
     queue.undigested = ("meta.json", "summary.txt")
@@ -235,7 +235,7 @@ class _Reader:
                 skip=config.skip_malformed,
                 counts=config.name == "criteo",
             )
-        save_arrays(piece.arrays, self._queue.scratch / task)
+        save_arrays(piece.arrays, self._queue.writes(self._queue.scratch / task))
         judged = task == "piece_0_0" and config.name == "table"  # warnings need only one piece
         bag_ids = sum(
             int(array.sum()) for name, array in piece.arrays.items() if name.startswith("lengths")

@@ -120,7 +120,7 @@ class Writer:
         """Write the vocabulary, and a scratch index from keys to rows. Returns how many ids."""
         number = self._table_numbers[table]
         queue = self._queue
-        file = queue.output / f"vocabulary_{number}.arrow"
+        file = queue.writes(queue.output / f"vocabulary_{number}.arrow")
         if self._assets:
             if not (self._assets / file.name).exists():
                 raise ShardwrightError(
@@ -138,7 +138,7 @@ class Writer:
             keys[start : start + len(chunk)] = splitmix(chunk)
         order = np.argsort(keys)
         index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
-        save_arrays(index, queue.scratch / f"index_{number}")
+        save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(vocabulary)
 
     def _row_statistics(self) -> dict[str, Any]:
@@ -231,7 +231,8 @@ class Writer:
         )
         row_bytes = encoding.record.itemsize + bag_ids_per_row * np.dtype(encoding.id_type).itemsize
         shape = replace(shape, resident_bytes=int(min(rows, HELD_BLOCKS * BLOCK_ROWS) * row_bytes))
-        (self._queue.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
+        meta = self._queue.writes(self._queue.output / "meta.json")
+        meta.write_text(replace(encoding, shape=shape).to_json())
 
     def _write_records(self, span: PieceSpan, encoding: Encoding) -> None:
         """Write one piece's rows at their offsets in rows.bin and bags.bin."""
@@ -256,8 +257,8 @@ class Writer:
             for feature_ids, sizes, targets in zip(bag_ids, lengths.T, starts.T, strict=True):
                 shifts = np.repeat(targets - (np.cumsum(sizes) - sizes), sizes)
                 bags[shifts + np.arange(len(feature_ids))] = feature_ids
-        _write_at(self._queue.output / "rows.bin", records, span.start)
-        _write_at(self._queue.output / "bags.bin", bags, span.bag_start)
+        _write_at(self._queue.writes(self._queue.output / "rows.bin"), records, span.start)
+        _write_at(self._queue.writes(self._queue.output / "bags.bin"), bags, span.bag_start)
 
     def _ids(self, piece: SavedArrays, index: int, encoding: Encoding) -> NDArray[Any]:
         """[ids] of feature number `index` as they are stored: rows, or keys of a dynamic table."""

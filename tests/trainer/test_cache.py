@@ -1,0 +1,97 @@
+"""The cache of prepared data, after damage, a power cut or a full disk."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from shardwright.conf.compose import load_config
+from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.click.prepared import open_files
+from shardwright.trainer.data.prepare import entry
+from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
+from tests.support.commands import ROOT
+from tests.support.faults import ROWS, cut, files_of_at_most, remove, training, write_table
+from tests.support.preparing import prepare
+
+CONTENT = "y,user,tags\n" + "0,a,p|q\n1,b,q\n" * 10
+ROLES = {"categorical": ["user"], "multi_valued": ["tags"]}
+
+
+@pytest.mark.parametrize("harm", [cut, remove])
+def test_any_damaged_file_of_an_entry_is_noticed(tmp_path, harm):
+    folder = prepare(tmp_path, CONTENT, **ROLES).folder
+    for name in os.listdir(folder):
+        copy = shutil.copytree(folder, tmp_path / name)
+        assert entry.is_whole(copy)
+        harm(copy / name)
+        assert entry.is_whole(copy) == (name == "sizes")  # the digest then stands in
+
+
+@pytest.mark.parametrize("name", ["rows.bin", "vocabulary_2.arrow", "meta.json", "digest"])
+def test_an_entry_of_the_first_release_is_checked_by_its_digest(tmp_path, name):
+    stored = ROOT / "tests/stored/format_2/adam/prepared"
+    assert entry.is_whole(shutil.copytree(stored, tmp_path / "whole"))
+    cut(shutil.copytree(stored, tmp_path / "cut") / name)
+    assert not entry.is_whole(tmp_path / "cut")
+
+
+def test_preparation_outlives_a_full_disk_and_mends_a_damaged_entry(tmp_path, capsys):
+    write_table(tmp_path / "rows.csv", ROWS * 100)
+    data = load_config(training(tmp_path)).data
+    with pytest.raises(ShardwrightError, match="File too large"), files_of_at_most(10):
+        open_files(data)
+    folder = open_files(data).folder
+    vocabulary = (folder / "vocabulary_0.arrow").read_bytes()
+    cut(folder / "vocabulary_0.arrow")
+    assert open_files(data).folder == folder
+    assert (folder / "vocabulary_0.arrow").read_bytes() == vocabulary
+    assert "is damaged, and is prepared anew" in capsys.readouterr().err
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_tasks_with_a_damaged_marker_or_file_are_free_again(tmp_path):
+    queue = FileTaskQueue(tmp_path / "entry")
+    queue.recover()
+    tasks = ["whole", "cut", "missing", "torn"]
+    for task in tasks:
+        queue.once(task, lambda task=task: queue.writes(queue.scratch / task).write_text("rows"))
+    cut(queue.scratch / "cut")
+    remove(queue.scratch / "missing")
+    cut(queue.scratch / "torn.json")
+    queue.recover()
+    assert list(filter(queue.done, tasks)) == ["whole"] and queue.result("whole") == 4
+
+
+def test_data_is_on_disk_before_it_counts_as_done(tmp_path, monkeypatch):
+    flushed = {}  # the size and time of each file at its last flush, by inode
+    checked = set()
+    real_fsync, real_replace, real_rename = os.fsync, Path.replace, Path.rename
+
+    def fsync(descriptor):
+        real_fsync(descriptor)
+        status = os.fstat(descriptor)
+        flushed[status.st_ino] = status.st_size, status.st_mtime_ns
+
+    def check(files):
+        for file in files:
+            status = file.stat()
+            assert flushed.get(status.st_ino) == (status.st_size, status.st_mtime_ns), file
+            checked.add(file.name)
+
+    def replace(source, target):
+        if target.suffix == ".json":  # a task's marker
+            scratch = (file for file in target.parent.glob("[ip]*_*") if not file.suffix)
+            check([*scratch, *target.parent.glob("output/*")])
+        return real_replace(source, target)
+
+    def rename(source, target):
+        check(source.iterdir())
+        return real_rename(source, target)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(Path, "replace", replace)
+    monkeypatch.setattr(Path, "rename", rename)
+    prepare(tmp_path, CONTENT, **ROLES)
+    assert {"piece_0_0", "index_0", "rows.bin", "digest"} <= checked
