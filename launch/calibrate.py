@@ -9,6 +9,7 @@ from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.launch.on_ranks import run_on_ranks
 from shardwright.planner.specs.hardware import presets
+from shardwright.trainer.inference.destination import Destination
 
 if TYPE_CHECKING:
     from shardwright.sharding.comm.communicator import Communicator
@@ -26,16 +27,14 @@ def write_file(config: Config, comm: "Communicator") -> int:
         raise ShardwrightError(
             f"cluster.hardware must name the file to write, not the preset {path}"
         )
+    with comm.raising_on_all_ranks():
+        output = Destination(path, key="cluster.hardware") if comm.rank == 0 else None
     measured = calibrate(comm, config.kernel).to_json()
-    if comm.rank == 0:
-        print(measured, end="")
-        try:
-            path.write_text(measured)
-        except OSError as error:
-            raise ShardwrightError(
-                f"cluster.hardware: cannot write {path}: {error.strerror}"
-            ) from None
-        print(f"Plan and train with cluster.hardware={path}")
+    if output:
+        output.say(measured.rstrip())
+        with output.file() as file:
+            file.write(measured)
+        output.say(f"Plan and train with cluster.hardware={path}")
     return 0
 
 

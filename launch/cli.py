@@ -27,19 +27,25 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a locale may lack the bars, or a table's name
     try:
-        if command in ("-h", "--help"):
-            print("usage: shardwright COMMAND [key=value ...] [--help]\n")
-            print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
-            return 0
-        if command == "--version":
-            print(metadata.version("shardwright"))
-            return 0
-        if command not in COMMANDS:
-            raise ShardwrightError(f"unknown command '{command}'. {suggest(command, COMMANDS)}")
-        return int(importlib.import_module(f"shardwright.launch.{command}").main(argv))
-    except (ShardwrightError, KeyboardInterrupt) as error:
-        failure.report(error)
-        return 1
+        status = _run(command, argv)
+        sys.stdout.flush()  # a full disk shows only now
+        return status
     except BrokenPipeError:  # as under `| head`; Python would flush, and fail, once more at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except (ShardwrightError, OSError, KeyboardInterrupt) as error:
+        failure.report(error)
+        return 1
+
+
+def _run(command: str, argv: list[str]) -> int:
+    if command in ("-h", "--help"):
+        print("usage: shardwright COMMAND [key=value ...] [--help]\n")
+        print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
+        return 0
+    if command == "--version":
+        print(metadata.version("shardwright"))
+        return 0
+    if command not in COMMANDS:
+        raise ShardwrightError(f"unknown command '{command}'. {suggest(command, COMMANDS)}")
+    return int(importlib.import_module(f"shardwright.launch.{command}").main(argv))

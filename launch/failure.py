@@ -1,6 +1,7 @@
 """Reports a failure once on each host, however many ranks meet it."""
 
 import contextlib
+import errno
 import os
 import sys
 import traceback
@@ -8,17 +9,23 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from shardwright.errors import ShardwrightError
+from shardwright.file_io import explain
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 _TIMEOUT = timedelta(seconds=10)
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # they come with no path
 
 
 def describe(error: BaseException) -> str:
-    """One line for a user's mistake, and a traceback for ours."""
+    """One line for a user's mistake or a file that fails, and a traceback for ours."""
     if isinstance(error, ShardwrightError):
         return f"error: {error}"
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"error: {explain(error, f'cannot use {error.filename}')}"
+    if isinstance(error, OSError) and error.errno in _WRITE_ERRORS:
+        return f"error: {explain(error, 'cannot write the output')}"
     if isinstance(error, RuntimeError) and "gloo" in str(error):
         text = str(error)  # gloo's errors differ only in their text
         if "Timed out" in text:
@@ -33,12 +40,21 @@ def describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
 
+def _flush_or_drop_output() -> None:
+    """If standard output takes no more, Python would try, and fail, once more at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def report(error: BaseException, store: "Store | None" = None) -> None:
     """Print the job's first failure, which need not be this one.
 
     When a rank fails, the others fail next, for want of it. And torchrun ends all ranks as soon as
     one exits, so none leaves before the message is out.
     """
+    _flush_or_drop_output()
     message = describe(error)
     host = os.environ.get("GROUP_RANK", "0")
     first_on_host = True

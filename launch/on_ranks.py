@@ -49,6 +49,7 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
         gc.freeze()
         gc.enable()
         status = function(config, devices.join(config.cluster, store))
+        sys.stdout.flush()  # a full disk shows only now
         devices.leave()
     except (Exception, KeyboardInterrupt) as error:
         failure.report(error, store)

@@ -3,7 +3,7 @@
 from shardwright.conf.schema import Config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
-from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
+from shardwright.trainer.checkpoint.saved_runs import warm_start_assets
 from shardwright.trainer.data.click import summary
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.tasks.bert.spec import bert_spec
@@ -24,8 +24,7 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
             constraints=constraints,
         )
     if reuse is None and config.checkpoint.warm_start:
-        checkpoint = find_checkpoint(config.checkpoint.warm_start, "checkpoint.warm_start")
-        reuse = Reuse(checkpoint / "assets")
+        reuse = Reuse(warm_start_assets(config))
     if config.model.name == "bert":
         return bert_spec(config, reuse)
     spec = click_spec(config, reuse)

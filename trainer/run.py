@@ -3,6 +3,7 @@
 import gc
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ class Run:
         self._config = config
         self._comm = comm
         self._signal = 0  # the last signal that this rank has had
+        self._report_failure: ShardwrightError | None = None  # see `_report`
         spec = load_task_spec(config)
         if config.train.target is not None and not spec.eval_rows:
             raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
@@ -54,10 +56,11 @@ class Run:
         """Build the trainer, load its weights and start reporting. Only rank 0 has `folder`."""
         config = self._config
         comm = self._comm
+        assets = folder.hold_assets(spec.assets) if folder and config.checkpoint.keep else []
         self._trainer, self._plan = build_trainer(config, comm, spec)
         run_dir = Path(comm.all_gather_json(str(folder.path) if folder else None)[0])
         self._steps = total_steps(config, self._trainer.sampler)
-        self._checkpoints = Checkpoints(config, run_dir, self._trainer, spec)
+        self._checkpoints = Checkpoints(config, run_dir, self._trainer, spec, assets)
         resumed = self._checkpoints.resume()
         if resumed is None:
             warm_start(config.checkpoint, self._trainer.model, comm)
@@ -86,17 +89,21 @@ class Run:
             first_step = state.step
             scores = None
             stop_signal = 0
-            while not (self._done or stop_signal):
+            stopping = False
+            while not (self._done or stopping):
                 self._trace_if_due(state.step - first_step)
                 loss = self._step()
                 scores = self._evaluate_if_due()
                 state.seconds = time.perf_counter() - run_started
                 self._track_best_and_target(scores)
                 self._log_if_due(loss, scores)
-                stop_signal, any_writing = self._poll_signals()
-                self._checkpoint_if_due(stopping=bool(stop_signal), any_writing=any_writing)
+                stop_signal, stopping, any_writing = self._poll_signals()
+                self._checkpoint_if_due(stopping=stopping, any_writing=any_writing)
             self._checkpoints.finish()
-            self._trainer.phases.end_trace(self._trace_path)
+            self._report(self._trainer.phases.end_trace, self._trace_path)
+            with self._comm.raising_on_all_ranks():
+                if self._report_failure:
+                    raise self._report_failure
             if not self._done:
                 self._report_stop()
                 return 128 + stop_signal
@@ -124,7 +131,7 @@ class Run:
         state.step += 1
         state.samples += samples
         state.train_seconds += seconds
-        self._reporter.step(state.step, loss, samples, seconds)
+        self._report(self._reporter.step, state.step, loss, samples, seconds)
         return loss
 
     def _evaluate_if_due(self) -> Scores | None:
@@ -154,7 +161,7 @@ class Run:
     def _log_if_due(self, loss: float, scores: Scores | None) -> None:
         step = self._state.step
         if scores or self._done or step % self._config.train.log_every == 0:
-            self._reporter.log(step, loss, scores, self._rank_statuses())
+            self._report(self._reporter.log, step, loss, scores, self._rank_statuses())
 
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
@@ -173,25 +180,34 @@ class Run:
         if steps_since_start == min(_UNTRACED_STEPS, self._steps - 1):
             self._trainer.phases.start_trace()
         elif steps_since_start == _UNTRACED_STEPS + trace_steps:
-            self._trainer.phases.end_trace(self._trace_path)
+            self._report(self._trainer.phases.end_trace, self._trace_path)
+
+    def _report(self, write: Callable[..., None], *arguments: Any) -> None:
+        """Write a log or a trace. If that fails, the run saves before it ends with the error."""
+        if self._report_failure is None:
+            try:
+                write(*arguments)
+            except ShardwrightError as error:
+                self._report_failure = error
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._signal = number
 
-    def _poll_signals(self) -> tuple[int, bool]:
-        """The signal that any rank has had, or 0, and whether any is still writing a checkpoint."""
+    def _poll_signals(self) -> tuple[int, bool, bool]:
+        """Over all ranks: the signal or 0, whether to stop, and whether a save is being written."""
         flags = [
             self._signal == signal.SIGTERM,
             self._signal == signal.SIGINT,
+            self._report_failure is not None,
             self._checkpoints.busy,
         ]
         flags_by_rank = self._comm.all_to_all_ints([flags] * self._comm.size)
-        terminated, interrupted, writing = map(any, zip(*flags_by_rank, strict=True))
+        terminated, interrupted, failed, writing = map(any, zip(*flags_by_rank, strict=True))
         if terminated:
-            return signal.SIGTERM, writing
+            return signal.SIGTERM, True, writing
         if interrupted:
-            return signal.SIGINT, writing
-        return 0, writing
+            return signal.SIGINT, True, writing
+        return 0, failed, writing
 
     def _rank_statuses(self) -> list[Any]:
         """Each rank's memory and phase times, if there is an endpoint to show them."""

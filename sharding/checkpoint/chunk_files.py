@@ -22,8 +22,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.futures import Future
 
-from shardwright.errors import ShardwrightError
-from shardwright.sharding.checkpoint.manifest import damaged
+from shardwright.sharding.checkpoint.manifest import damaged, reading
 from shardwright.sharding.checkpoint.pieces import Pieces
 from shardwright.sharding.comm.shared_memory import as_bytes
 
@@ -36,7 +35,7 @@ def write_pieces(tensors: dict[str, Pieces], path: Path) -> dict[str, list[Chunk
     """Write this rank's file, and return each tensor's chunks in it."""
     writer = _Writer(path)
     planner = _LocalSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    with _unwrapping_errors("write", path):
+    with _unwrapping_errors():
         dcp.save(dict(tensors), storage_writer=writer, planner=planner, no_dist=True)
     return writer.chunks
 
@@ -45,7 +44,7 @@ def read_pieces(tensors: dict[str, Pieces], folder: Path, stored: dict[str, Any]
     """Fill `tensors` from the chunks that overlap them, however they were sharded."""
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     reader = _Reader(folder, {key: stored[key] for key in tensors})
-    with _unwrapping_errors("read", folder):
+    with _unwrapping_errors():
         dcp.load(dict(tensors), storage_reader=reader, planner=planner, no_dist=True)
 
 
@@ -70,17 +69,13 @@ def dtype_of(stored: dict[str, Any]) -> torch.dtype:
 
 
 @contextmanager
-def _unwrapping_errors(verb: str, path: Path) -> Iterator[None]:
-    """Raise the cause in place of the checkpointer's wrapper, and an OSError as our error."""
+def _unwrapping_errors() -> Iterator[None]:
+    """Raise the cause in place of the checkpointer's wrapper."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         yield
     except dcp.CheckpointException as wrapper:
         ((error, _),) = wrapper.failures.values()
-        if isinstance(error, OSError):
-            raise ShardwrightError(
-                f"cannot {verb} the checkpoint {path}: {error.strerror}"
-            ) from None
         raise error from None
 
 
@@ -186,9 +181,7 @@ def _read_chunk_into(values: Tensor, folder: Path, key: str, chunk: Chunk) -> Te
     """Fill and return `values`, a contiguous CPU tensor of the chunk's shape. Checks the digest."""
     path = folder / Path(chunk["file"]).name
     raw = _raw_bytes(values)
-    if not path.is_file():
-        raise damaged(path, "is missing")
-    with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         file.seek(chunk["at"])
         if file.readinto(raw) != len(raw):
             raise damaged(path, "is cut short")

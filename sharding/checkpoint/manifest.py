@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
+from shardwright.file_io import explain
 
 FORMAT_VERSION = 1
 NAME = "checkpoint.json"
@@ -15,6 +18,17 @@ NAME = "checkpoint.json"
 
 def damaged(path: Path, problem: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"the checkpoint is damaged: {path} {problem}")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A checkpoint's file that is missing is damage. One that we may not read is not."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise damaged(path, "is missing") from None
+    except OSError as error:
+        raise explain(error, f"cannot read {path}") from None
 
 
 def file_digest(path: Path) -> str:
@@ -35,14 +49,10 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    if not folder.is_dir():
-        raise ShardwrightError(f"there is no checkpoint at {folder}")
-    try:
+    with reading(folder / NAME):
+        if not folder.is_dir():
+            raise ShardwrightError(f"there is no checkpoint at {folder}")
         text = (folder / NAME).read_bytes()
-    except FileNotFoundError:
-        raise damaged(folder / NAME, "is missing") from None
-    except OSError as error:
-        raise ShardwrightError(f"cannot read {folder / NAME}: {error.strerror}") from None
     first_line, _, body = text.partition(b"\n")
     if first_line != _digest_line(body):
         raise damaged(folder / NAME, "does not match its digest")
@@ -58,8 +68,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def check_assets(folder: Path, manifest: dict[str, Any]) -> None:
     for name, digest in manifest["assets"].items():
         path = folder / "assets" / Path(name).name
-        if not path.is_file() or file_digest(path) != digest:
-            raise damaged(path, "is missing or changed")
+        with reading(path):
+            if not path.is_file() or file_digest(path) != digest:
+                raise damaged(path, "is missing or changed")
 
 
 def _digest_line(body: bytes) -> bytes:

@@ -2,9 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.file_io import file_errors, fsync
 from shardwright.sharding.checkpoint.chunk_files import Chunk, write_pieces
 from shardwright.sharding.checkpoint.flatten import flatten_state
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
@@ -106,7 +107,7 @@ class Saving:
     def finish(self) -> None:
         """Wait for all ranks' files, and make the checkpoint visible. Collective."""
         try:
-            with self._comm.raising_on_all_ranks():
+            with self._comm.raising_on_all_ranks(), self._reporting_os_errors():
                 chunks = self._written.result()
                 local_entries = {
                     key: entry | {"chunks": chunks.get(key, [])}
@@ -130,29 +131,20 @@ class Saving:
             for key, entry in entries.items():
                 merged = tensors.setdefault(key, entry | {"chunks": []})
                 merged["chunks"] += entry["chunks"]
-        for asset in self._assets:
-            (self._partial / "assets").mkdir(exist_ok=True)
-            _fsync(shutil.copyfile(asset, self._partial / "assets" / asset.name))
+        if self._assets:
+            folder = self._partial / "assets"
+            folder.mkdir()
+            for asset in self._assets:
+                fsync(shutil.copyfile(asset, folder / asset.name))
+            fsync(folder)
         assets = {asset.name: file_digest(asset) for asset in self._assets}
         content = {"world_size": self._comm.size, "state": self._outline, "assets": assets}
         write_manifest(self._partial, content | {"tensors": tensors})
-        _fsync(self._partial)
+        fsync(self._partial)
         self._partial.rename(self._path)
-        _fsync(self._path.parent)
+        fsync(self._path.parent)
 
-    @contextmanager
-    def _reporting_os_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ShardwrightError(
-                f"cannot write the checkpoint {self._path}: {error.strerror}"
-            ) from None
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def _reporting_os_errors(self) -> AbstractContextManager[None]:
+        return file_errors(
+            f"cannot write the checkpoint {self._path}", "Earlier checkpoints are unharmed."
+        )

@@ -1,11 +1,13 @@
 """Evaluating, predicting, exporting and reporting; and the stored files of format 1."""
 
+import contextlib
 import csv
 import json
 import random
 import shutil
 import sys
 import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,6 +195,14 @@ def test_files_of_format_1_still_open(pool, tmp_path):
         scores(without_shardwright(tmp_path / "export/predict.py", tmp_path / "rows.csv"))
         == expected
     )
+    with contextlib.chdir(tmp_path):  # where the run's data.path lies
+        held_out = [load_config(["run_dir=run"]), Communicator(CPU)]
+        scoring.evaluate(*held_out)
+        header, *rows = Path("rows.csv").read_text().splitlines(keepends=True)
+        Path("rows.csv").write_text("".join([header, *reversed(rows)]))
+        with pytest.raises(sw.ShardwrightError, match="has changed since the run"):
+            scoring.evaluate(*held_out)
+    shutil.copy(STORED / "rows.csv", tmp_path)
     plan = sw.Plan.from_json((STORED / "plan.json").read_text())
     assert [len(table.shards) for table in plan.tables] == [2, 2]
     settings = ["model.dim=4", "model.bottom=[]", "model.top=[4]", "train.batch_size=20"]

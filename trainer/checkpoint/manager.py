@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
+from shardwright.file_io import file_errors
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
 from shardwright.trainer.tasks.spec import TaskSpec
@@ -41,10 +43,18 @@ class Checkpoints:
     """Saves and resumes a run. Every method is collective.
 
     A save is pending from `save` until `finish`, and at most one is. It is `busy` while this rank
-    is still writing it.
+    is still writing it. `assets` are the files that rank 0 puts in each checkpoint.
     """
 
-    def __init__(self, config: Config, run_dir: Path, trainer: Trainer, spec: TaskSpec) -> None:
+    def __init__(
+        self,
+        config: Config,
+        run_dir: Path,
+        trainer: Trainer,
+        spec: TaskSpec,
+        assets: Sequence[Path],
+    ) -> None:
+        self._assets = assets
         self._config = config
         self._run_dir = run_dir
         self._trainer = trainer
@@ -74,7 +84,10 @@ class Checkpoints:
             return train_state
         if damaged:
             newest_error = next(iter(damaged.values()))
-            raise ShardwrightError(f"{newest_error}, and no older one is whole")
+            raise ShardwrightError(
+                f"{newest_error}, and no older one is whole. Restore it from a copy, or start "
+                "over in a new run_dir."
+            )
         return None
 
     def _load(self, path: Path) -> TrainState:
@@ -113,6 +126,7 @@ class Checkpoints:
             "position": asdict(train_state),
             "config": to_fields(self._config),
             "data": self._spec.digest,
+            "eval_rows": self._spec.eval_rows,
         }
         state = {
             "model": trainer.model,
@@ -121,7 +135,7 @@ class Checkpoints:
             "run": json.dumps(metadata),
         }
         path = step_folder(self._run_dir, train_state.step)
-        saving = Saving(path, state, self._comm, self._spec.assets, background=background)
+        saving = Saving(path, state, self._comm, self._assets, background=background)
         self._pending = _PendingSave(saving, train_state.best_step)
         self._last_step = train_state.step
         if not background:
@@ -144,7 +158,8 @@ class Checkpoints:
         for step, path in oldest_first[: -settings.keep]:
             is_initial = step == 0 and settings.initial
             if step != best_step and not is_initial:
-                path.rename(path.with_name(f".{path.name}.removed"))  # invisible at once
+                with file_errors(f"cannot remove {path}", "The new checkpoint is saved."):
+                    path.rename(path.with_name(f".{path.name}.removed"))  # invisible at once
         for leftover in (self._run_dir / "checkpoints").glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -154,4 +169,5 @@ def _set_aside(damaged: dict[Path, ShardwrightError], resumed_step: int) -> None
     for path, error in damaged.items():
         print(f"warning: {error}. Going on from step {resumed_step:,}.", file=sys.stderr)
         shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-        path.rename(path.with_suffix(".damaged"))
+        with file_errors(f"cannot rename {path}", "Move it away to go on."):
+            path.rename(path.with_suffix(".damaged"))

@@ -1,13 +1,15 @@
-"""What must stay the same for a run to be resumed."""
+"""What must stay the same for a run to be resumed, or for its held-out rows to be scored."""
 
 from dataclasses import replace
 from pathlib import Path
 
-from shardwright.conf.compose import flat_fields, from_fields, to_fields
+from shardwright.conf.compose import flat_fields, to_fields
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, listing
-from shardwright.trainer.checkpoint.saved_runs import run_metadata
+from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
+from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_config
 from shardwright.trainer.data.click.prepared import read_encoding
+from shardwright.trainer.job import table_optimizers
 from shardwright.trainer.tasks.spec import TaskSpec
 
 _FIXED_PREFIXES = (
@@ -34,29 +36,63 @@ _CAPACITY_SUFFIXES = ("max_table_rows", "eviction")
 
 
 def check_same_run(checkpoint: Path, config: Config, spec: TaskSpec, run: Path) -> None:
-    metadata = run_metadata(checkpoint)
-    saved = flat_fields(to_fields(from_fields(metadata["config"])))
-    now = flat_fields(to_fields(config))
+    saved = saved_config(checkpoint)
+    changed = _changed_settings(saved, config)
     dynamic = any(table.dynamic for table in spec.tables)
     changes = [
-        f"{key} was {saved.get(key)} and is now {value}"
-        for key, value in now.items()
-        if key.startswith(_FIXED_PREFIXES)
-        and not (dynamic and key.endswith(_CAPACITY_SUFFIXES))
-        and key not in _FREE_KEYS
-        and saved.get(key) != value
+        change
+        for key, change in changed.items()
+        if not (dynamic and key.endswith(_CAPACITY_SUFFIXES))
     ]
-    if (
-        not changes
-        and metadata["data"] != spec.digest
-        and not _matches_format_1_data(checkpoint, spec)
-    ):
-        changes = [f"the data in data.path ({now.get('data.path')}) or data.eval_path has changed"]
+    if not changes and not is_same_data(checkpoint, spec):
+        path = getattr(config.data, "path", None)
+        changes = list(changed.values())  # the capacity of a table that is not dynamic
+        changes = changes or [f"the data in data.path ({path}) or data.eval_path has changed"]
+    changes = changes or _changed_table_optimizers(saved, config, spec)
     if changes:
         raise ShardwrightError(
             f"cannot resume {run}: {listing(changes)}. Undo that, or choose a new run_dir, where "
             f"checkpoint.warm_start={run} starts from these weights."
         )
+
+
+def is_same_data(checkpoint: Path, spec: TaskSpec) -> bool:
+    """Whether `spec` has the run's rows, in their order, and holds the same ones out."""
+    metadata = run_metadata(checkpoint)
+    if metadata.get("eval_rows", spec.eval_rows) != spec.eval_rows:  # the first release has none
+        return False
+    return bool(metadata["data"] == spec.digest) or _matches_format_1_data(checkpoint, spec)
+
+
+def _changed_settings(saved: Config, config: Config) -> dict[str, str]:
+    """A description of each fixed setting that differs, by its key."""
+    before, now = (
+        {key: value for key, value in flat_fields(to_fields(each)).items() if value != {}}
+        for each in (saved, config)
+    )
+    return {
+        key: f"{key} was {before.get(key)} and is now {now.get(key)}"
+        for key in now | before
+        if key.startswith(_FIXED_PREFIXES)
+        and key not in _FREE_KEYS
+        and before.get(key) != now.get(key)
+    }
+
+
+def _changed_table_optimizers(saved: Config, config: Config, spec: TaskSpec) -> list[str]:
+    """A description of each table whose optimizer has another rule, or other state."""
+    names = [table.name for table in spec.tables]
+    before = table_optimizers(saved, names)
+    changes = []
+    for name, now in table_optimizers(config, names).items():
+        if before[name].name != now.name:
+            changes.append(
+                f"optim.per_table.{name}.name was {before[name].name} and is now {now.name}"
+            )
+        elif before[name].state_names() != now.state_names():
+            old, new = (each.hyperparameters()["momentum"] for each in (before[name], now))
+            changes.append(f"the momentum of table '{name}' was {old} and is now {new}")
+    return changes
 
 
 def _matches_format_1_data(checkpoint: Path, spec: TaskSpec) -> bool:
@@ -65,6 +101,7 @@ def _matches_format_1_data(checkpoint: Path, spec: TaskSpec) -> bool:
         return False
     from shardwright.trainer.data.click.encode.writing import read_vocabulary  # it loads Arrow
 
+    check_assets(checkpoint, read_manifest(checkpoint))
     saved_folder = checkpoint / "assets"
     current_folder = spec.assets[0].parent
     saved = read_encoding(saved_folder)

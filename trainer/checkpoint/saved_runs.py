@@ -2,11 +2,17 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardwright.errors import ShardwrightError
-from shardwright.sharding.checkpoint.manifest import read_manifest
+from pydantic import ValidationError
+
+from shardwright.conf.compose import from_fields
+from shardwright.conf.schema import Config
+from shardwright.errors import DamagedCheckpointError, ShardwrightError
+from shardwright.file_io import file_errors
+from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -15,8 +21,11 @@ def step_folder(run: Path, step: int) -> Path:
 
 def saved_steps(run: Path) -> dict[int, Path]:
     """The complete checkpoints of a run folder, oldest first."""
+    folder = run / "checkpoints"
+    with file_errors(f"cannot read {folder}"):  # glob would take such a folder for an empty one
+        paths = list(folder.iterdir()) if folder.is_dir() else []
     steps = []
-    for path in (run / "checkpoints").glob("step_*"):
+    for path in paths:
         if match := re.fullmatch(r"step_(\d+)", path.name):
             steps.append((int(match[1]), path))
     return dict(sorted(steps))
@@ -35,10 +44,49 @@ def find_checkpoint(name: str, key: str) -> Path:
         if not wants_best:
             return last
         best_step = run_metadata(last)["position"]["best_step"]
-        return steps.get(best_step, last)
+        if best_step is None:  # the run has not been evaluated
+            return last
+        if best_step not in steps:
+            raise ShardwrightError(
+                f"{key}: the best checkpoint, {step_folder(path.parent, best_step)}, is missing. "
+                f"{key}={path.parent} takes the last."
+            )
+        return steps[best_step]
     if (path / "checkpoint.json").exists():
         return path
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")
+
+
+def verified_checkpoint(name: str, key: str) -> Path:
+    """As `find_checkpoint`, once its manifest and assets have been checked for damage."""
+    checkpoint = find_checkpoint(name, key)
+    check_assets(checkpoint, read_manifest(checkpoint))
+    return checkpoint
+
+
+def warm_start_assets(config: Config) -> Path:
+    """The folder of the vocabularies that checkpoint.warm_start brings.
+
+    A run that has saved has copies of them, and so outlives the run that it started from.
+    """
+    try:
+        source = str(config.checkpoint.warm_start)
+        return verified_checkpoint(source, "checkpoint.warm_start") / "assets"
+    except ShardwrightError:
+        own = saved_steps(Path(config.run_dir).expanduser()) if config.run_dir else {}
+        for checkpoint in reversed(own.values()):
+            with suppress(DamagedCheckpointError):
+                return verified_checkpoint(str(checkpoint), "run_dir") / "assets"
+        raise
+
+
+def saved_config(checkpoint: Path) -> Config:
+    try:
+        return from_fields(run_metadata(checkpoint)["config"])
+    except ValidationError:
+        raise ShardwrightError(
+            f"{checkpoint} has settings that this release does not know: upgrade Shardwright"
+        ) from None
 
 
 def run_metadata(checkpoint: Path) -> dict[str, Any]:

@@ -1,46 +1,105 @@
-"""Where the commands on a finished run read from, and write to."""
+"""Where a command writes its output: never over an input, and whole or not at all."""
 
+import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
-from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
-from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
+from shardwright.file_io import check_writable, file_errors, fsync, replacing
+
+_STDOUT = 1
+_STDERR = 2
+_PARTIAL = ".partial"
 
 
-def run_folder(config: Config) -> Path:
-    """The run's folder, also where run_dir names one of its checkpoints or RUN/best."""
-    if config.run_dir is None:
-        raise ShardwrightError("run_dir is needed: add run_dir=FOLDER")
-    path = Path(config.run_dir).expanduser()
-    if path.parent.name == "checkpoints":
-        return path.parents[1]
-    return path.parent if path.name == "best" and not path.exists() else path
+class Destination:
+    """The path that the config's `key` names, or its default.
+
+    Making one refuses a path among `inputs`, and one that may not be written. So make it before
+    the work.
+    """
+
+    def __init__(self, path: Path, inputs: Iterable[Path] = (), key: str = "to") -> None:
+        self.path = path
+        self._key = key
+        with self._writing():
+            if path.is_file():
+                for file in inputs:
+                    if os.path.exists(file) and path.samefile(file):
+                        raise ShardwrightError(
+                            f"{key}: {path} is an input or a file of the run, and would be "
+                            "overwritten. Choose another path."
+                        )
+            self._descriptor = _standard_descriptor(path)
+            if self._descriptor is None:
+                check_writable(path)
+
+    def say(self, text: str) -> None:
+        """Print a message, apart from the output if that goes to standard output."""
+        print(text, file=sys.stderr if self._descriptor == _STDOUT else sys.stdout)
+
+    @contextmanager
+    def file(self) -> Iterator[TextIO]:
+        """A text file to write. A stream is written to at once, and a plain file is replaced."""
+        path = self.path
+        with self._writing():
+            if self._descriptor is not None:  # opened anew, it would have a position of its own
+                with open(self._descriptor, "w", encoding="utf-8", closefd=False) as file:
+                    yield file
+            elif _is_stream(path):
+                with path.open("a", encoding="utf-8") as file:
+                    yield file
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+                    yield file
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        """A hidden folder to fill with files, which appear at `path` once all are written."""
+        target = Path(os.path.realpath(self.path))
+        with self._writing():
+            # An empty folder that exists is filled, not replaced: it may be a mount point.
+            existed = target.exists()
+            if existed and (not target.is_dir() or set(os.listdir(target)) - {_PARTIAL}):
+                raise ShardwrightError(
+                    f"{self.path} exists already: remove it, or give {self._key}=PATH"
+                )
+            partial = target / _PARTIAL if existed else target.with_name(f".{target.name}.partial")
+            try:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+                yield partial
+                files = list(partial.iterdir())
+                for file in files:
+                    fsync(file)
+                if existed:
+                    for file in files:
+                        file.rename(target / file.name)
+                else:
+                    partial.rename(target)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return file_errors(f"cannot write {self.path}", f"{self._key}=PATH writes elsewhere.")
 
 
-def source_checkpoint(config: Config) -> Path:
-    run_folder(config)  # raises if run_dir is not set
-    return find_checkpoint(str(config.run_dir), "run_dir")
+def _standard_descriptor(path: Path) -> int | None:
+    """That of standard output or standard error, if `path` is one of them."""
+    for descriptor in (_STDOUT, _STDERR):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
 
 
-@contextmanager
-def destination(config: Config, default: str) -> Iterator[tuple[Path, Path]]:
-    """A path to write a file or folder at, and the name that it gets once it is whole."""
-    final = Path(config.to).expanduser() if config.to else run_folder(config) / default
-    partial = final.absolute().with_name(f".{final.name}.partial")
-    if final.is_dir() and any(final.iterdir()):
-        raise ShardwrightError(f"{final} exists already: remove it, or give to=PATH")
-    if config.input and final.resolve() == Path(config.input).expanduser().resolve():
-        raise ShardwrightError(f"to: {final} is the input, and would be overwritten")
-    try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(partial, ignore_errors=True)
-        yield partial, final
-        partial.replace(final)
-    except OSError as error:
-        raise ShardwrightError(f"cannot write {final}: {error.strerror}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
+def _is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device, or a file that the shell has opened, as /dev/fd/3."""
+    if os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+        return True
+    return path.exists() and not path.is_file()

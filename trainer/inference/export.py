@@ -5,15 +5,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from shardwright.conf.compose import from_fields
 from shardwright.conf.schema import (
     BertModel,
     Config,
 )
 from shardwright.sharding.checkpoint.loading import read_tensor
-from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
-from shardwright.trainer.checkpoint.saved_runs import run_metadata
-from shardwright.trainer.inference.destination import destination, source_checkpoint
+from shardwright.sharding.checkpoint.manifest import read_manifest
+from shardwright.trainer.checkpoint.saved_runs import saved_config
+from shardwright.trainer.inference.source import destination, source_checkpoint
 from shardwright.trainer.tasks.bert.export import export_bert
 from shardwright.trainer.tasks.click.export import export_clicks
 from shardwright.trainer.tasks.click.table_file import write_table
@@ -21,29 +20,27 @@ from shardwright.trainer.tasks.click.table_file import write_table
 
 def export(command: Config) -> Path:
     """Export the checkpoint that `command` names, and return the folder written."""
-    checkpoint = source_checkpoint(command)
+    with source_checkpoint(command) as checkpoint:
+        output = destination(command, "export")
+        with output.folder() as folder:
+            _write_model(checkpoint, folder)
+    return output.path
+
+
+def _write_model(checkpoint: Path, folder: Path) -> None:
     manifest = read_manifest(checkpoint)
-    config = from_fields(run_metadata(checkpoint)["config"])
-    check_assets(checkpoint, manifest)
+    config = saved_config(checkpoint)
 
     def read(name: str) -> Tensor:
         return read_tensor(checkpoint, manifest, f"model/{name}").float()
 
-    with destination(command, "export") as (folder, final):
-        folder.mkdir()
-        if isinstance(config.model, BertModel):
-            names = [
-                key.removeprefix("model/")
-                for key in manifest["tensors"]
-                if key.startswith("model/")
-            ]
-            # The decoder is left out, since it is tied.
-            weights = {name: read(name) for name in names if ".decoder." not in name}
-            export_bert(config, checkpoint / "assets", weights, folder)
-        else:
-            copy_table = partial(write_table, checkpoint, manifest["tensors"])
-            export_clicks(config, checkpoint / "assets", read, copy_table, folder)
-        # safetensors makes its files readable by their owner alone.
-        for file in folder.glob("*.safetensors"):
-            file.chmod(folder.stat().st_mode & 0o666)
-    return final
+    if isinstance(config.model, BertModel):
+        names = [
+            key.removeprefix("model/") for key in manifest["tensors"] if key.startswith("model/")
+        ]
+        # The decoder is left out, since it is tied.
+        weights = {name: read(name) for name in names if ".decoder." not in name}
+        export_bert(config, checkpoint / "assets", weights, folder)
+    else:
+        copy_table = partial(write_table, checkpoint, manifest["tensors"])
+        export_clicks(config, checkpoint / "assets", read, copy_table, folder)

@@ -6,18 +6,20 @@ from pathlib import Path
 
 import torch
 
-from shardwright.conf.compose import from_fields
 from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.errors import ShardwrightError
+from shardwright.file_io import check_writable
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
-from shardwright.trainer.checkpoint.saved_runs import run_metadata
+from shardwright.trainer.checkpoint.resume_checks import is_same_data
+from shardwright.trainer.checkpoint.saved_runs import saved_config
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.inference.destination import destination, source_checkpoint
+from shardwright.trainer.inference.source import destination, source_checkpoint
 from shardwright.trainer.monitoring.progress import describe_scores
 from shardwright.trainer.tasks.click.task import ClickTask
+from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
 
 
@@ -33,6 +35,8 @@ def evaluate(config: Config, comm: Communicator) -> int:
 
 def predict(config: Config, comm: Communicator) -> int:
     """One probability for each input row, in input order."""
+    with comm.raising_on_all_ranks():
+        output = destination(config, "predictions.csv") if comm.rank == 0 else None
     trainer = _restore_trainer(config, comm, labelled=False)
     if not isinstance(trainer.task, ClickTask):
         raise ShardwrightError(
@@ -41,35 +45,63 @@ def predict(config: Config, comm: Communicator) -> int:
     with trainer.scoring() as batches:
         logits = (trainer.model(batch.numeric, batch.ids) for batch in batches)
         gathered = (torch.cat(comm.all_gather(local.sigmoid())) for local in logits)
-        if comm.rank != 0:
+        if output is None:
             for _ in gathered:  # take part in every all_gather; rank 0 alone writes
                 pass
             return 0
-        with destination(config, "predictions.csv") as (partial, final), partial.open("w") as file:
+        with output.file() as file:
             file.write("score\n")
             for scores in gathered:
                 file.writelines(f"{score:.9g}\n" for score in scores.tolist())
-    print(f"{trainer.eval_rows:,} scores are in {final}")
+    output.say(f"{trainer.eval_rows:,} scores are in {output.path}")
     return 0
 
 
 def _restore_trainer(command: Config, comm: Communicator, *, labelled: bool) -> Trainer:
     """The saved model, with `command.input` as its evaluation rows, or else its held-out ones."""
-    checkpoint: Path = source_checkpoint(command)
-    saved = from_fields(run_metadata(checkpoint)["config"])
-    reuse = Reuse(checkpoint / "assets", scoring=command.input is not None, labelled=labelled)
-    config = _scoring_config(saved, command, labelled=labelled)
-    spec = load_task_spec(config, reuse)
-    if not spec.eval_rows:
-        raise ShardwrightError("this run held no rows out: give input=FILE")
-    trainer, _ = build_trainer(config, comm, spec)
-    load(checkpoint, {"model": trainer.model}, comm)
+    with source_checkpoint(command) as checkpoint:
+        config = _scoring_config(saved_config(checkpoint), command, labelled=labelled)
+        if command.input is None:
+            spec = _held_out_rows(config, checkpoint)
+        else:
+            reuse = Reuse(checkpoint / "assets", scoring=True, labelled=labelled)
+            spec = load_task_spec(config, reuse)
+        if not spec.eval_rows:
+            raise ShardwrightError("this run held no rows out: give input=FILE")
+        trainer, _ = build_trainer(config, comm, spec)
+        load(checkpoint, {"model": trainer.model}, comm)
     return trainer
+
+
+def _held_out_rows(config: Config, checkpoint: Path) -> TaskSpec:
+    """The run's own data. It is refused if it has changed: other rows would count as held out."""
+    advice = "To score other rows, give input=FILE."
+    try:
+        spec = load_task_spec(config, Reuse(checkpoint / "assets"))
+    except ShardwrightError as error:
+        raise ShardwrightError(
+            f"cannot read the rows that the run held out: {str(error).rstrip('.')}. {advice}"
+        ) from None
+    if not is_same_data(checkpoint, spec):
+        assert isinstance(config.data, FileData)
+        files = f"data.path ({config.data.path})"
+        if config.data.eval_path:
+            files += f" or data.eval_path ({config.data.eval_path})"
+        raise ShardwrightError(
+            f"the data in {files} has changed since the run, so the rows that it held out are "
+            f"not known. Restore the data. {advice}"
+        )
+    return spec
 
 
 def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config:
     """The saved run's config, with this command's input and cluster."""
     data = saved.data
+    if isinstance(data, FileData) and data.cache_dir:
+        try:
+            check_writable(Path(data.cache_dir).expanduser())
+        except OSError:  # the run is another user's, or from another host
+            data = replace(data, cache_dir=None)
     if command.input is not None:
         if not isinstance(data, FileData):
             raise ShardwrightError("input: this run was trained on synthetic data, not on files")

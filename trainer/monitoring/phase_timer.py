@@ -1,5 +1,6 @@
 """Where a rank's time goes: in sum, and on request as a `torch.profiler` trace."""
 
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright.errors import ShardwrightError
+from shardwright.trainer.monitoring.run_folder import writing
 
 PHASES = ("data", "forward", "backward", "reduction", "optimizer", "evaluation", "checkpoint")
 
@@ -36,7 +37,10 @@ class PhaseTimer:
         self._profile = None
         if profile:
             profile.stop()
-            try:
-                profile.export_chrome_trace(str(path))
-            except OSError as error:
-                raise ShardwrightError(f"run_dir: cannot write {path}: {error.strerror}") from None
+            # The profiler only logs a write that fails, and leaves a part under a name of its own.
+            with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+                written = Path(folder, path.name)
+                profile.export_chrome_trace(str(written))
+                if not written.exists():
+                    raise OSError("the profiler has failed, as it does on a full disk")
+                written.replace(path)

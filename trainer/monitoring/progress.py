@@ -1,23 +1,38 @@
 """What a person sees of a run: one bar on a terminal, plain lines elsewhere."""
 
+import errno
+import os
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from shardwright.file_io import file_errors
+
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.2
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit here, and the steps since the last checkpoint would be lost."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
+def _printing() -> AbstractContextManager[None]:
+    return file_errors("cannot write to standard output")
 
 
 class Display:
     """Shows the step, loss and rate of a run of `steps` steps. Enter it to start the bar."""
 
     def __init__(self, steps: int) -> None:
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._steps = steps
         # The loss, samples and seconds of each recent step.
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=50)
@@ -41,7 +56,8 @@ class Display:
             self._bar.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        with _printing():
+            self._console.print(text)
 
     def advance(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._recent.append((loss, samples, seconds))
@@ -62,7 +78,8 @@ class Display:
         if self._bar.disable:
             self.say(text)
         else:
-            self._bar.update(self._task, completed=step, description=text, refresh=True)
+            with _printing():
+                self._bar.update(self._task, completed=step, description=text, refresh=True)
 
     def recent(self, step: int) -> tuple[float, float, float]:
         """The mean loss and the samples a second of recent steps, and the seconds left."""

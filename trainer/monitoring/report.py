@@ -2,37 +2,58 @@
 
 import json
 import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
+from typing import TypeVar
 
-from shardwright.documents import read_text
+from shardwright.documents import read_text, validated
+from shardwright.errors import ShardwrightError
 from shardwright.planner.io import page
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.progress import describe_scores
 from shardwright.trainer.monitoring.run_folder import read_metrics
 
+_T = TypeVar("_T")
+
 Points = list[tuple[float, float]]
 
 _MOST_POINTS = 400
-# The edges of a chart'line plotting area, in SVG units.
+# The edges of a chart's plotting area, in SVG units.
 _LEFT = 52
 _TOP = 10
 _RIGHT = 500
 _BOTTOM = 190
 
 
+@dataclass(frozen=True)
+class _Summary:
+    """What the page shows of summary.json."""
+
+    steps: int
+    samples_per_second: float
+    peak_rss_bytes: list[int]
+
+
 def report_page(run: Path) -> str:
-    plan = Plan.from_json(read_text(str(run / "plan.json"), "run_dir"))
+    plan = _read(run / "plan.json", Plan.from_json)
     lines = read_metrics(run)
     summary_path = run / "summary.json"
-    summary = json.loads(summary_path.read_text()) if summary_path.exists() else None
+    summary = _read(summary_path, _parse_summary) if summary_path.exists() else None
     step = lines[-1]["step"] if lines else 0
-    if summary is None or summary["steps"] != step:
+    if summary is None or summary.steps < step or len(summary.peak_rss_bytes) != plan.world_size:
         summary = None  # if there is one, the run has gone on since
         headline = f"At step {step:,}, and not finished."
     else:
-        rate = summary["samples_per_second"]
-        headline = f"{step:,} steps at {rate:,.0f} samples/s. World size {plan.world_size}."
+        headline = (
+            f"{summary.steps:,} steps at {summary.samples_per_second:,.0f} samples/s. "
+            f"World size {plan.world_size}."
+        )
+        if step < summary.steps:
+            gap = f"{run / 'metrics.jsonl'} has nothing after step {step:,}"
+            print(f"warning: {gap}, so the curves end there", file=sys.stderr)
     scored = [line for line in lines if "eval" in line]
     if scored:
         headline += f" Evaluation, {describe_scores(scored[-1]['eval'])}."
@@ -49,8 +70,24 @@ def report_page(run: Path) -> str:
         ]
         charts.append(_chart(title, points))
     sections = [f"<p>{escape(headline)}</p>", f"<div class=charts>{''.join(charts)}</div>"]
-    sections.append(page.memory_section(plan, summary["peak_rss_bytes"] if summary else None))
+    sections.append(page.memory_section(plan, summary.peak_rss_bytes if summary else None))
     return page.page(f"Shardwright run {run.resolve().name}", *sections, page.shard_section(plan))
+
+
+def _read(path: Path, parse: Callable[[str], _T]) -> _T:
+    advice = "The run's `train` command writes it anew."
+    try:
+        text = read_text(str(path), "run_dir")
+    except ShardwrightError as error:
+        raise ShardwrightError(f"{error}. {advice}") from None
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ShardwrightError(f"run_dir: {path} is damaged: {error}. {advice}") from None
+
+
+def _parse_summary(text: str) -> _Summary:
+    return validated(_Summary, json.loads(text), "it is malformed")
 
 
 def _chart(title: str, points: Points) -> str:

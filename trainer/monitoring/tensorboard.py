@@ -7,7 +7,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
-from shardwright.errors import ShardwrightError
+from shardwright.trainer.monitoring.run_folder import writing
 
 
 class Events:
@@ -15,8 +15,9 @@ class Events:
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._folder = folder
-        folder.mkdir(exist_ok=True)
-        self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time_ns()}"))
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time_ns()}"))
         self._write(Event(file_version="brain.Event:2"))
         # TensorBoard then drops what an earlier attempt logged from this step on.
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
@@ -27,10 +28,6 @@ class Events:
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
-        try:
+        with writing(self._folder):
             self._file.write(event.SerializeToString())
             self._file.flush()
-        except OSError as error:
-            raise ShardwrightError(
-                f"run_dir: cannot write {self._folder}: {error.strerror}"
-            ) from None

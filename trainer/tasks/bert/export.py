@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from shardwright.conf.schema import (
@@ -26,11 +26,8 @@ def export_bert(config: Config, assets: Path, weights: dict[str, Tensor], folder
     sizes = {"vocab_size": len(weights["cls.predictions.bias"]), "pad_token_id": special["pad"]}
     architecture = architecture_of(config.model, config.data.sequence_length) | sizes
     BertConfig(**architecture | {"architectures": ["BertForPreTraining"]}).save_pretrained(folder)
-    save_file(
-        weights,
-        folder / "model.safetensors",
-        {"format": "pt", "format_version": str(EXPORT_FORMAT_VERSION)},
-    )
+    metadata = {"format": "pt", "format_version": str(EXPORT_FORMAT_VERSION)}
+    (folder / "model.safetensors").write_bytes(save(weights, metadata))
     shutil.copyfile(assets / "tokenizer.json", folder / "tokenizer.json")
     tokenizer = json.loads((assets / "tokenizer.json").read_text(encoding="utf-8"))
     tokens = {token_id: token for token, token_id in dict(tokenizer["model"]["vocab"]).items()}

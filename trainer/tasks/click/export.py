@@ -1,5 +1,6 @@
 """A click model as files that score rows without Shardwright."""
 
+import io
 import json
 from collections.abc import Callable
 from importlib import resources
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from shardwright.conf.schema import (
@@ -79,14 +80,16 @@ def export_clicks(
         script = resources.files("shardwright.trainer.tasks.click").joinpath("standalone.py")
         (folder / "predict.py").write_text(script.read_text())
     description["tables"] = list(tables.values())
-    (folder / "model.json").write_text(json.dumps(description, indent=1) + "\n")
 
     dlrm = build_model(model, shape, "meta", compiled=False)
     dlrm.add_module("embeddings", nn.Identity())
     weights = {name: read(name) for name in dlrm.state_dict()}
     dlrm.load_state_dict(weights)
-    save_file(weights, folder / "dense.safetensors")
+    (folder / "dense.safetensors").write_bytes(save(weights))
     _save_program(dlrm, model, shape, folder / "model.pt2")
+    files = sorted(set(folder.iterdir()) - {folder / "predict.py"})  # users may edit the script
+    description["file_bytes"] = {file.name: file.stat().st_size for file in files}
+    (folder / "model.json").write_text(json.dumps(description, indent=1) + "\n")
 
 
 def _save_program(dlrm: nn.Module, model: ClickModel, shape: ClickShape, path: Path) -> None:
@@ -109,7 +112,9 @@ def _save_program(dlrm: nn.Module, model: ClickModel, shape: ClickShape, path: P
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
                 node.meta.pop("stack_trace", None)  # it has the paths of this install
-    torch.export.save(program, path)
+    archive = io.BytesIO()  # torch's own writer aborts the process on a full disk
+    torch.export.save(program, archive)
+    path.write_bytes(archive.getbuffer())
 
 
 def _describe_columns(

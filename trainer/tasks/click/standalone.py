@@ -51,6 +51,20 @@ def number(cell: str) -> float:
     return math.nan if cell.strip().lower() in MISSING else float(cell)
 
 
+def read_description(folder: Path) -> dict[str, Any]:
+    """The content of model.json, once the files that it lists have been found whole."""
+    path = folder / "model.json"
+    advice = "is missing or cut short: copy the export again, or export the run anew"
+    try:
+        about: dict[str, Any] = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise OSError(f"{path} {advice}") from None
+    for name, size in about["file_bytes"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size < size:
+            raise OSError(f"{folder / name} {advice}")
+    return about
+
+
 class Table:
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
         self._about, tensors = about, load_file(folder / about["weights"])
@@ -78,7 +92,7 @@ class Table:
 
 class Model:
     def __init__(self, folder: Path) -> None:
-        self._about = json.loads((folder / "model.json").read_text())
+        self._about = read_description(folder)
         self._program = torch.export.load(folder / "model.pt2").module()
         self._tables = {about["name"]: Table(folder, about) for about in self._about["tables"]}
 
@@ -122,4 +136,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        with sys.stdout:  # a full disk may show only when it is closed
+            main()
+    except OSError as error:
+        sys.exit(f"error: {error}")
