@@ -5,8 +5,10 @@ This uses Hydra's compose API and not `@hydra.main`, which would make a folder f
 
 import re
 from collections.abc import Sequence
+from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from importlib import resources
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -16,13 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from shardwright.conf.schema import Config
+from shardwright.conf.overrides import BY_NAME, for_hydra, restore_names, unescaped
+from shardwright.conf.schema import ClickFiles, Config
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
 
 GROUPS = ("data", "model", "experiment")
 
-_OPEN_KEYS = r"(optim\.per_table|planner\.constraints|checkpoint\.tables|data\.per_column)\..+"
 _CONFIG = TypeAdapter(Config)
 
 
@@ -37,19 +39,27 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     except OmegaConfBaseException as error:
         raise ShardwrightError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     try:
-        return _with_workload_batch(_CONFIG.validate_python(fields), overrides)
+        config = _CONFIG.validate_python(fields)
     except ValidationError as error:
         raise _explain_invalid(error) from None
+    return _with_table_names(_with_workload_batch(config, overrides))
 
 
 def _explain_invalid(error: ValidationError) -> ShardwrightError:
     """Pydantic's first complaint, in terms of the config's keys."""
     first = error.errors()[0]
-    path = [name for name in first["loc"] if isinstance(name, str) and name.isidentifier()]
+    path = [  # without the indices and the types that pydantic puts among the keys
+        str(name)
+        for above, name in pairwise(("", *first["loc"]))
+        if str(name).isidentifier() or any(key.endswith(f".{above}") for key in BY_NAME)
+    ]
     if len(path) > 1 and path[0] in GROUPS and path[1] in options(path[0]):
         del path[1]  # the tag of the union
     key = ".".join(path)
     if first["type"] == "unexpected_keyword_argument":
+        if kind := BY_NAME.get(".".join(path[:2])):
+            settings = [setting.name for setting in dataclass_fields(kind)]
+            return ShardwrightError(f"unknown key '{key}'. {suggest(path[-1], settings)}")
         return _unknown_key(key)
     reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if isinstance(first["input"], dict) and first["type"] == "value_error":
@@ -65,25 +75,33 @@ def _with_workload_batch(config: Config, overrides: Sequence[str]) -> Config:
     return replace(config, planner=replace(config.planner, batch_per_rank=SAMPLES_PER_RANK))
 
 
+def _with_table_names(config: Config) -> Config:
+    """A column's name stands for its table's, which has an underscore for each dot."""
+    if not isinstance(config.data, ClickFiles) or config.planner.tables:
+        return config
+
+    def by_table(entries: dict[str, Any]) -> dict[str, Any]:
+        return {name.replace(".", "_"): entry for name, entry in entries.items()}
+
+    return replace(
+        config,
+        optim=replace(config.optim, per_table=by_table(config.optim.per_table)),
+        planner=replace(config.planner, constraints=by_table(config.planner.constraints)),
+        checkpoint=replace(config.checkpoint, tables=by_table(config.checkpoint.tables)),
+    )
+
+
 def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
     """The config as Hydra composes it, unchecked."""
     try:
         with initialize_config_module("shardwright.conf", version_base="1.3"):
-            return compose("config", list(map(_quoted, overrides)), return_hydra_config=with_hydra)
+            config = compose(
+                "config", list(map(for_hydra, overrides)), return_hydra_config=with_hydra
+            )
     except HydraException as error:
         raise _explain_hydra_error(error) from None
-
-
-def _quoted(override: str) -> str:
-    """Hydra takes an accent, a bracket or a semicolon only in quotes, which shells swallow."""
-    key, _, value = override.partition("=")
-    has_hydra_syntax = re.search(r"['\"{}]|^\[.*\[", value)  # quotes, braces or nested lists
-    needs_quotes = re.search(r"[^ -~]|[();#&!~=]|.\[|^,$|^\[.*\][^\]]", value)
-    if has_hydra_syntax or not needs_quotes:
-        return override
-    if value.startswith("[") and value.endswith("]"):
-        return key + "=['" + re.sub(r"\s*,\s*", "','", value[1:-1].strip()) + "']"
-    return f"{key}='{value}'"
+    restore_names(config)
+    return config
 
 
 def to_fields(config: Config) -> dict[str, Any]:
@@ -124,7 +142,17 @@ def _explain_hydra_error(error: HydraException) -> ShardwrightError:
     if match := re.match(r"Could not override '([^']+)'", message):
         if match[1] == "experiment":
             return ShardwrightError("a preset is added with a plus: +experiment=NAME")
-        return _unknown_key(match[1])
+        return _unknown_key(unescaped(match[1]))
+    if match := re.match(r"Ambiguous value for argument '([^=]+)=(.*)'", message):
+        key, value = match.groups()
+        if key.endswith("path") or key == "input":
+            several = "For several files, give their folder or a glob."
+        else:
+            several = f"For a list, write '{key}=[{value}]'."
+        return ShardwrightError(
+            f"{key}={value}: a comma separates values. If it is part of one, write "
+            f"\"{key}='{value}'\". {several}"
+        )
     if not isinstance(error, OverrideParseException):
         return ShardwrightError(message.splitlines()[0] + _cause(error))
     return ShardwrightError(
@@ -138,7 +166,7 @@ def _cause(error: Exception) -> str:
 
 
 def _unknown_key(key: str) -> ShardwrightError:
-    if re.fullmatch(_OPEN_KEYS, key):
+    if key.startswith(tuple(f"{mapping}." for mapping in BY_NAME)):
         return ShardwrightError(
             f"a table's or column's own settings are added with a plus: +{key}=..."
         )

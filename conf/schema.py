@@ -21,6 +21,8 @@ IdKind = Literal["vocabulary", "hash", "identity", "dynamic"]
 Transform = Literal["log", "sqrt", "none"]
 Rows = Annotated[int, Field(ge=1, le=MAX_ROWS)]
 Text = Annotated[str, Field(min_length=1)]
+# A value in a file. Hydra reads `true` as a boolean.
+Cell = Annotated[Text, BeforeValidator(lambda cell: str(cell) if isinstance(cell, bool) else cell)]
 WorldSize = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 
 
@@ -81,6 +83,7 @@ class TableData(ClickFiles):
     name: Literal["table"]
     label: str
     label_threshold: float | None
+    label_positive: Annotated[tuple[Cell, ...], BeforeValidator(as_list)]
     weight: Text | None
     categorical: Columns
     multi_valued: Columns
@@ -89,6 +92,10 @@ class TableData(ClickFiles):
     columns: Columns
     separator: Annotated[Text, BeforeValidator(lambda text: "\t" if text == "\\t" else text)] | None
     value_separator: Text
+
+    def __post_init__(self) -> None:
+        if self.label_positive and self.label_threshold is not None:
+            raise ShardwrightError("give data.label_positive or data.label_threshold, not both")
 
 
 @dataclass(frozen=True)

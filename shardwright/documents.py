@@ -1,6 +1,5 @@
-"""Reading the small files that people write or edit for the planner."""
+"""The encoding of text, and the small files that people write or edit for the planner."""
 
-import codecs
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +11,21 @@ _T = TypeVar("_T")
 
 MAX_BYTES = 2**27
 
+# No others, since a free guess could read one name in two ways, and so give it two ids.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+
+
+def encoding_of(sample: bytes) -> str:
+    """Python's name for the encoding of these bytes. Raises `UnicodeError` if they are no text."""
+    import chardet  # here, since most processes read no text
+
+    encoding = chardet.detect(
+        sample, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    if encoding is None:
+        raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return encoding
+
 
 def read_text(name: str, key: str) -> str:
     """The file that the config's `key` names, in whichever usual encoding it was saved."""
@@ -22,11 +36,10 @@ def read_text(name: str, key: str) -> str:
         raise ShardwrightError(f"{key}: cannot read '{name}': {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise ShardwrightError(f"{key}: '{name}' is larger than {MAX_BYTES // 2**20} MiB")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+        return content.decode(encoding_of(content))
+    except UnicodeError as error:
+        raise ShardwrightError(f"{key}: cannot read '{name}': {error}") from None
 
 
 def validated(kind: type[_T], fields: object, complaint: str) -> _T:

@@ -1,10 +1,15 @@
 """The `TaskSpec` for each kind of model."""
 
+import contextlib
+from pathlib import Path
+
 from shardwright.conf.schema import Config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
-from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
+from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, saved_steps
 from shardwright.trainer.data.click import summary
+from shardwright.trainer.data.click.prepared import read_encoding
+from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.tasks.bert.spec import bert_spec
 from shardwright.trainer.tasks.click.spec import click_spec
@@ -28,7 +33,16 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
         reuse = Reuse(checkpoint / "assets")
     if config.model.name == "bert":
         return bert_spec(config, reuse)
-    spec = click_spec(config, reuse)
+    spec = click_spec(config, reuse, _rules_of(config.run_dir))
     if spec.assets and not quiet:
         summary.show(spec.assets[0].parent)
     return spec
+
+
+def _rules_of(run_dir: str | None) -> int:
+    """The version of the rules for ids that the run began with, or for a new run the latest."""
+    checkpoints = saved_steps(Path(run_dir).expanduser()).values() if run_dir else ()
+    for checkpoint in checkpoints:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # the resume reports the damage
+            return read_encoding(checkpoint / "assets").rules
+    return LATEST

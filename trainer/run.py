@@ -40,6 +40,7 @@ class Run:
         self._comm = comm
         self._signal = 0  # the last signal that this rank has had
         spec = load_task_spec(config)
+        self._data_warnings = spec.warnings
         if config.train.target is not None and not spec.eval_rows:
             raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
         folder = RunFolder(config.run_dir) if comm.rank == 0 else None  # before memory is taken
@@ -222,6 +223,7 @@ class Run:
             "estimated_peak_bytes": [rank.peak_bytes for rank in self._plan.ranks],
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
             "best_step": state.best_step,
+            "warnings": list(self._data_warnings),
         }
         if usage := self._usage.summary(self._plan):
             summary["tables"] = usage

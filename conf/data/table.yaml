@@ -1,9 +1,10 @@
 name: table
-path: ???  # a file, folder or glob: CSV, TSV, JSON Lines or Parquet, perhaps compressed
+path: ???  # a file, folder or glob: CSV, TSV, JSON Lines, Parquet, Feather or a Delta table
 eval_path: null
 eval_fraction: 0.1  # the last rows, held out when there is no eval_path
 label: ???
 label_threshold: null  # a label of this or more is 1, and any other 0
+label_positive: []  # the labels that are 1, as in [won,renewed]; any other is 0
 weight: null  # a column of sample weights
 categorical: []  # if these three are empty, the roles are inferred
 multi_valued: []

@@ -1,5 +1,5 @@
 name: text
-path: ???  # a file, folder or glob of UTF-8 text: a paragraph a line, a blank line between documents
+path: ???  # a file, folder or glob of text: a paragraph a line, a blank line between documents
 eval_path: null
 eval_fraction: 0.1  # the end of the text, held out when there is no eval_path
 tokenizer: null  # a Hugging Face name or folder; default: model.pretrained's, or one trained here

@@ -63,6 +63,48 @@ def test_schedules():
     assert factors(4, "polynomial", 2) == [0.25, 0.5, 0.75, 1, 1, 0.25]
 
 
+TABLE = ["data=table", "data.path=x", "data.label=y"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "data.path=a,b.csv",
+            "write \"data.path='a,b.csv'\". For several files, give their folder",
+        ),
+        ("data.categorical=a,b", r"write 'data.categorical=\[a,b\]'"),
+        ("+data.per_column.x.typo=1", "unknown key 'data.per_column.x.typo'. Choose from: ids, "),
+        ("+optim.per_table.a:b={beta:1}", "key 'optim.per_table.a:b.beta'. Did you mean 'betas'"),
+        ("data.per_column.a:b.ids=hash", r"with a plus: \+data.per_column.a:b.ids="),
+        ("+data.per_column.a b.buckets=1", "data.per_column.a b.buckets=1 is not valid"),
+    ],
+)
+def test_refusals_give_the_fix_for_that_mistake(override, message):
+    with pytest.raises(ShardwrightError, match=message):
+        load_config([*TABLE, override])
+
+
+@pytest.mark.parametrize("name", ["user_id:token", "a.b", "größe in cm"])
+def test_any_header_can_be_named_in_an_override(name):
+    config = load_config(
+        [
+            *TABLE,
+            f"data.categorical=[{name},z]",
+            f"+data.per_column={{z:{{min_count:3}},{name}:{{ids:hash}}}}",
+            f"+data.per_column.{name}.max_table_rows=9",
+            f"+optim.per_table.{name}={{lr:0.5}}",
+            f"+checkpoint.tables.{name}=first.npy",
+        ]
+    )
+    assert config.data.categorical == (name, "z") and list(config.data.per_column) == ["z", name]
+    override = config.data.per_column[name]
+    assert (override.ids, override.max_table_rows) == ("hash", 9)
+    table = name.replace(".", "_")
+    assert config.optim.per_table[table].lr == 0.5
+    assert config.checkpoint.tables == {table: "first.npy"}
+
+
 def test_names_and_paths_need_no_quotes():
     keys = ["data.path=März (1).csv", "data.label=y", "data.numeric=[größe, b]", "data.separator=;"]
     data = load_config(["data=table", *keys]).data

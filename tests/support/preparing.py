@@ -11,7 +11,9 @@ from pydantic import TypeAdapter
 from shardwright.conf.compose import load_config
 from shardwright.conf.schema import AnyClickFiles
 from shardwright.trainer.data.click.encode.worker import encode
+from shardwright.trainer.data.click.encode.writing import read_vocabulary
 from shardwright.trainer.data.click.prepared import PreparedClicks, order_for
+from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.prepare import task_queue
 
 
@@ -22,7 +24,7 @@ def _defaults(name):
     )
 
 
-def prepare(folder, content, name="table", reuse=None, **keys):
+def prepare(folder, content, name="table", reuse=None, rules=LATEST, **keys):
     """`content` is that of one file, or a path."""
     home = Path(tempfile.mkdtemp(dir=folder))
     if not isinstance(path := content, Path):
@@ -32,9 +34,23 @@ def prepare(folder, content, name="table", reuse=None, **keys):
     config = TypeAdapter(AnyClickFiles).validate_python(
         _defaults(name) | keys | {"path": str(path)}
     )
-    request, files = order_for(config, reuse)
+    request, files = order_for(config, reuse, rules)
     task_queue.run(encode, [json.loads(json.dumps(request)), files], home / "prepared")
     return PreparedClicks(home / "prepared")
+
+
+def said(data):
+    """The text that describes the prepared data to its user."""
+    return (data.folder / "summary.txt").read_text()
+
+
+def vocabularies(data):
+    """Each table's ids from row 1 on, by the table's name."""
+    return {
+        name: read_vocabulary(data.folder, number).to_pylist()
+        for number, name in enumerate(data.shape.tables)
+        if (data.folder / f"vocabulary_{number}.arrow").exists()
+    }
 
 
 def all_rows(data):

@@ -212,8 +212,8 @@ def test_ordinary_text_gives_the_same_tokens_every_time(corpus, tmp_path):
     ("content", "message"),
     [
         (b" \n\n", "the corpus is empty"),
-        ("fine\ncafé".encode("cp1252"), "line 2: not UTF-8"),
-        ("text".encode("utf-16"), "line 1: not UTF-8"),
+        ("fine\nnaïve\n".encode() + "café".encode("cp1252"), "line 3: byte 0xe9 is not UTF-8"),
+        (b"fine\nno\0text", "line 2: not text"),
     ],
 )
 def test_bad_text(content, message, tmp_path):

@@ -29,23 +29,29 @@ def find_files(pattern: str, key: str) -> list[Path]:
     """
     path = Path(pattern).expanduser()
     if path.is_dir():
-        matches = [
-            file
-            for file in path.rglob("*")
-            if not any(map(_NOT_DATA.search, file.relative_to(path).parts))
-        ]
+        matches = _inside(path)
     elif path.exists():
         matches = [path]
     else:
         matches = [Path(name) for name in glob.glob(str(path), recursive=True)]
+        if all(match.is_dir() for match in matches):  # as days/date=2024-* matches
+            matches = list({file for folder in matches for file in _inside(folder)})
     files = [file for file in matches if file.is_file()]
     if not files:
         problem = "holds no files" if path.exists() else "does not exist"
         raise ShardwrightError(f"{key}: '{pattern}' {problem}")
-    return sorted(files, key=_natural_sort_key)
+    return sorted(files, key=natural_sort_key)
 
 
-def _natural_sort_key(file: Path) -> str:
+def _inside(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in folder.rglob("*")
+        if not any(map(_NOT_DATA.search, file.relative_to(folder).parts))
+    ]
+
+
+def natural_sort_key(file: Path | str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))
 
 

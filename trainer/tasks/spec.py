@@ -26,6 +26,7 @@ class TaskSpec:
     library_bytes: int = 0  # that the task's libraries add to the runtime
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
     digest: str | None = None  # of the prepared data
+    warnings: tuple[str, ...] = ()  # about the data
     by_blocks: bool = False  # rows are read from disk, a block at a time
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
 

@@ -4,6 +4,8 @@ meta.json           format_version, and the `Encoding`
 rows.bin            a record for each row: see `Encoding.record`
 bags.bin            the ids of multi-valued features, row after row
 vocabulary_K.arrow  the id of each row of table K from 1 on; row 0 is for unknown ids
+seen.arrow          a sample of the training keys of the other tables: see encode/unknown.py
+unknown.json        by column, the share of unknown ids in the run's held-out rows
 summary.txt         what was found in the files, and a line for each warning
 """
 
@@ -20,8 +22,10 @@ from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.recipe import Roles, given_roles
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
-from shardwright.trainer.data.files import Reuse, find_files, reuse_request
+from shardwright.trainer.data.click.rules import LATEST, RULES
+from shardwright.trainer.data.files import Reuse, reuse_request
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, array_files
+from shardwright.trainer.data.formats.folders import find_tables, partition_of
 from shardwright.trainer.data.prepare.cache import prepared
 from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS
 from shardwright.trainer.randomness import Integers
@@ -45,6 +49,7 @@ class Encoding:
     edges: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of buckets, by table
     mean_weight: float | None = None
     meanings: dict[str, str] | None = None  # see `Recipe.meanings`
+    rules: int = 1  # the version of those for ids and roles: see rules.py
 
     def roles_under(self, config: ClickFiles) -> Roles:
         """Format 1 leaves the roles to the config."""
@@ -78,15 +83,19 @@ class Encoding:
 
 def read_encoding(folder: Path) -> Encoding:
     fields = json.loads((folder / "meta.json").read_text())
-    if fields["format_version"] > FORMAT_VERSION:
+    if fields["format_version"] > FORMAT_VERSION or fields.get("rules", 1) > LATEST:
         raise ShardwrightError(f"{folder} was written by a later release: upgrade Shardwright")
     return validated(Encoding, fields, f"{folder / 'meta.json'} is malformed")
 
 
-def order_for(config: ClickFiles, reuse: Reuse | None) -> tuple[dict[str, Any], list[Path]]:
-    """What `encode` is asked for, and the files that it reads."""
-    train_files = find_files(config.path, "input" if reuse and reuse.scoring else "data.path")
-    eval_files = find_files(config.eval_path, "data.eval_path") if config.eval_path else []
+def order_for(
+    config: ClickFiles, reuse: Reuse | None, rules: int = LATEST
+) -> tuple[dict[str, Any], list[Path]]:
+    """What `encode` is asked for, and the files that it reads. `reuse` brings its own rules."""
+    if reuse:
+        rules = read_encoding(reuse.assets).rules
+    train_files = find_tables(config.path, "input" if reuse and reuse.scoring else "data.path")
+    eval_files = find_tables(config.eval_path, "data.eval_path") if config.eval_path else []
     if config.name == "criteo":
         train_files = array_files(train_files) or train_files
         eval_files = array_files(eval_files) or eval_files
@@ -97,11 +106,22 @@ def order_for(config: ClickFiles, reuse: Reuse | None) -> tuple[dict[str, Any], 
         ] or train_files
     config_fields = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
     request = {"version": FORMAT_VERSION, "config": config_fields, "train_files": len(train_files)}
-    return request | reuse_request(reuse), train_files + eval_files
+    files = train_files + eval_files
+    # The request is the cache's key. What is at its default stays out, so that old keys still hold.
+    if not config_fields.get("label_positive"):
+        config_fields.pop("label_positive", None)
+    if rules != 1:
+        request["rules"] = rules
+    partitions = list(map(partition_of, files))
+    if RULES[rules].partitions and any(partitions):  # the key's paths are resolved, and may lack it
+        request["partitions"] = partitions
+    return request | reuse_request(reuse), files
 
 
-def open_files(config: ClickFiles, reuse: Reuse | None = None) -> "PreparedClicks":
-    request, files = order_for(config, reuse)
+def open_files(
+    config: ClickFiles, reuse: Reuse | None = None, rules: int = LATEST
+) -> "PreparedClicks":
+    request, files = order_for(config, reuse, rules)
     module = "shardwright.trainer.data.click.encode.worker"
     return PreparedClicks(prepared(config.cache_dir, files, module, request, shared=True))
 

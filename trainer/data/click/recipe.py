@@ -7,6 +7,7 @@ from typing import Literal
 from shardwright.conf.schema import ClickFiles, ColumnOverride, IdKind, TableData, Transform
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import Eviction
+from shardwright.trainer.data.click.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,12 @@ class Recipe:
 
     label: str | None  # None: the rows are only to be scored
     threshold: float | None
+    positives: tuple[str, ...]  # the labels that are 1, where they are named
     weight: str | None
     numeric: dict[str, Transform]
     features: tuple[IdColumn, ...]  # those with one id a row come first
     columns: dict[str, str]  # all that are read, each with the key that names it
+    rules: Rules
 
     @property
     def tables(self) -> list[IdTable]:
@@ -91,7 +94,7 @@ def label_of(config: ClickFiles) -> str:
     return "click" if config.name == "avazu" else "label"
 
 
-def recipe_for(config: ClickFiles, roles: Roles, *, labelled: bool = True) -> Recipe:
+def recipe_for(config: ClickFiles, roles: Roles, rules: Rules, *, labelled: bool = True) -> Recipe:
     """Raises if the data keys contradict each other. Without `labelled`, no label is read."""
     table_config = config if isinstance(config, TableData) else None
     label = weight = None
@@ -104,7 +107,7 @@ def recipe_for(config: ClickFiles, roles: Roles, *, labelled: bool = True) -> Re
         if count > 1:
             raise ShardwrightError(f"column '{name}' is named twice in the data keys")
     overrides = _overrides(config, roles)
-    features = _id_columns(config, roles, overrides)
+    features = _id_columns(config, roles, overrides, rules)
     numeric = {
         name: overrides[name].transform or config.transform
         for name in roles.numeric
@@ -118,10 +121,12 @@ def recipe_for(config: ClickFiles, roles: Roles, *, labelled: bool = True) -> Re
     return Recipe(
         label=label,
         threshold=table_config.label_threshold if table_config else None,
+        positives=table_config.label_positive if table_config else (),
         weight=weight,
         numeric=numeric,
         features=features,
         columns=columns | roles.columns,
+        rules=rules,
     )
 
 
@@ -139,7 +144,7 @@ def _overrides(config: ClickFiles, roles: Roles) -> dict[str, ColumnOverride]:
 
 
 def _id_columns(
-    config: ClickFiles, roles: Roles, overrides: dict[str, ColumnOverride]
+    config: ClickFiles, roles: Roles, overrides: dict[str, ColumnOverride], rules: Rules
 ) -> tuple[IdColumn, ...]:
     """The categorical columns, then the numeric ones with buckets, then the multi-valued ones."""
     tables = _tables(
@@ -156,18 +161,33 @@ def _id_columns(
             features.append(IdColumn(name, table))
     default_separator = config.value_separator if isinstance(config, TableData) else "|"
     for name in roles.multi_valued:
-        separator = overrides[name].value_separator or default_separator
+        is_sequence = rules.typed_titles and name.endswith(":token_seq")
+        separator = overrides[name].value_separator or (" " if is_sequence else default_separator)
         features.append(IdColumn(name, tables[name], separator=separator))
     if not features:
         raise ShardwrightError("name at least one column in data.categorical or data.multi_valued")
-    feature_names = [feature.name for feature in features]
-    table_names = [table.name for table in {feature.table for feature in features}]
-    for names in (feature_names, table_names):
-        if len(set(names)) < len(names):
-            raise ShardwrightError(
-                f"two features or tables are named '{max(names, key=names.count)}'"
-            )
+    _check_names(features)
     return tuple(features)
+
+
+def _check_names(features: list[IdColumn]) -> None:
+    """In the model, no two features may have one name, nor two tables."""
+    by_name: dict[str, IdColumn] = {}
+    by_table: dict[str, IdColumn] = {}
+    for feature in features:
+        other = by_name.setdefault(feature.name, feature)
+        if other != feature:
+            raise ShardwrightError(
+                f"columns '{other.column}' and '{feature.column}' would both be '{feature.name}' "
+                "in the model, whose names have _ for a dot. Rename one in the file, or leave it "
+                "out, as with data.ignore."
+            )
+        other = by_table.setdefault(feature.table.name, feature)
+        if other.table != feature.table:
+            raise ShardwrightError(
+                f"'{other.column}' and '{feature.column}' cannot share the table "
+                f"'{feature.table.name}', since it holds the buckets of a number"
+            )
 
 
 def _check_applies(name: str, override: ColumnOverride, roles: Roles) -> None:

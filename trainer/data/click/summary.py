@@ -5,34 +5,64 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from shardwright.errors import listing
 from shardwright.trainer.data.click.prepared import Encoding
 from shardwright.trainer.data.click.recipe import Recipe
 
 _WARNING = "warning: "
+_UNKNOWN = "Unknown ids in the "
+_LEFT_OUT = "Left out: "
 _INFERRED = "The roles were inferred."
 
 
 def describe(
-    recipe: Recipe, encoding: Encoding, distinct: dict[str, int], pieces: list[Any], survey: Any
+    recipe: Recipe,
+    encoding: Encoding,
+    distinct: dict[str, int],
+    pieces: list[Any],
+    survey: Any,
+    *,
+    unknown_ids: str,
+    warnings: list[str],
 ) -> str:
     """The text of summary.txt: a table of the columns, the row counts, and the warnings.
 
     `distinct` counts each table's ids. `pieces` and `survey` are task results of encode/worker.py.
     """
     shape = encoding.shape
-    lines = _aligned(_column_table(recipe, encoding, distinct, pieces, survey))
+    left_out = _left_out(recipe, pieces, survey)
+    lines = _aligned(_column_table(recipe, encoding, distinct, pieces, left_out))
     lines.append(f"{shape.train_rows:,} rows to train on, and {shape.eval_rows:,} to evaluate on.")
     if survey["inferred"]:
         lines.append(
             f"{_INFERRED} To change them, set data.categorical, data.multi_valued and "
             "data.numeric, or data.ignore."
         )
-    lines += [_WARNING + warning for warning in _warnings(pieces, survey)]
+    for reason in dict.fromkeys(left_out.values()):
+        names = [name for name, why in left_out.items() if why == reason]
+        lines.append(f"{_LEFT_OUT}{listing(names, 20)} ({reason})")
+    if unknown_ids:
+        lines.append(_UNKNOWN + unknown_ids)
+    lines += [_WARNING + warning for warning in _warnings(pieces, survey) + warnings]
     return "".join(_printable(line) + "\n" for line in lines)
 
 
+def _left_out(recipe: Recipe, pieces: list[Any], survey: Any) -> dict[str, str]:
+    """The reason for each column of the headers that is not read, and for each later key."""
+    left_out = dict(survey["left_out"])
+    for piece in pieces:
+        for key in piece["unlisted"]:
+            if key not in recipe.columns:
+                left_out.setdefault(key, "a key that the first lines lack: name it to use it")
+    return left_out
+
+
 def _column_table(
-    recipe: Recipe, encoding: Encoding, distinct: dict[str, int], pieces: list[Any], survey: Any
+    recipe: Recipe,
+    encoding: Encoding,
+    distinct: dict[str, int],
+    pieces: list[Any],
+    left_out: dict[str, str],
 ) -> list[list[str]]:
     """A row of titles, and a row of cells for each column of the data."""
     shape = encoding.shape
@@ -44,6 +74,8 @@ def _column_table(
     cells = [["column", "role", "distinct", "missing", "becomes"]]
     if recipe.label:
         rule = "" if recipe.threshold is None else f"1 from {recipe.threshold:g} up; "
+        if recipe.positives:
+            rule = f"1 for {', '.join(recipe.positives)}; "
         cells.append([recipe.label, "label", "", "", f"{rule}{shape.positive_rate:.1%} positive"])
     if recipe.weight:
         cells.append([recipe.weight, "weight", "", "", ""])
@@ -62,7 +94,7 @@ def _column_table(
         of_table = f" of table '{feature.table}'" if feature.table else ""
         becomes = f"{feature.rows:,} rows{of_table} ({kind})"
         cells.append([column.column, role, shown_count, missing(column.column), becomes])
-    cells += [[name, "left out", "", "", why] for name, why in survey["left_out"].items()]
+    cells += [[name, "left out", "", "", why] for name, why in left_out.items()]
     return cells
 
 
@@ -100,12 +132,25 @@ def _printable(line: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in line)
 
 
+def warnings_of(folder: Path) -> tuple[str, ...]:
+    lines = (folder / "summary.txt").read_text(encoding="utf-8").splitlines()
+    return tuple(line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING))
+
+
 def show(folder: Path, *, in_full: bool = False) -> None:
-    """On the first rank: the warnings, and the columns if asked for or if we chose their roles."""
-    if os.environ.get("RANK", "0") == "0":
-        text = (folder / "summary.txt").read_text(encoding="utf-8")
-        for line in text.splitlines():
-            if line.startswith(_WARNING):
+    """On the first rank: the warnings, the unknown ids, and what is left out.
+
+    The table of all columns is shown if it is asked for, or if we chose their roles.
+    """
+    if os.environ.get("RANK", "0") != "0":
+        return
+    text = (folder / "summary.txt").read_text(encoding="utf-8")
+    with_table = in_full or _INFERRED in text
+    for line in text.splitlines():
+        if line.startswith(_WARNING):
+            print(line, file=sys.stderr)
+        elif line.startswith(_LEFT_OUT):
+            if not with_table:  # which lists them too
                 print(line, file=sys.stderr)
-            elif in_full or _INFERRED in text:
-                print(line, file=sys.stdout if in_full else sys.stderr, flush=True)
+        elif with_table or line.startswith(_UNKNOWN):
+            print(line, file=sys.stdout if in_full else sys.stderr, flush=True)

@@ -15,9 +15,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.formats.columnar import numbered
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, companions
 from shardwright.trainer.data.formats.delimited import Delimited, Row
-from shardwright.trainer.data.formats.parquet import numbered
 from shardwright.trainer.data.formats.source import Block, ColumnBatch, plain
 
 _ROWS_PER_BLOCK = 2**15
@@ -104,6 +104,7 @@ class Arrays:
         self._labels = [
             matrix for matrix in labels if (matrix.read(0, _ROWS_PER_BLOCK) != -1).any()
         ]
+        self.unusable: dict[str, str] = {}
         self.header = [*COUNTS, *IDS]
         if self._labels:
             self.header.append("label")

@@ -1,10 +1,10 @@
 """CSV and its kin: fields between separators, perhaps quoted."""
 
 import csv
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -65,7 +65,7 @@ def too_wide(path: Path) -> ShardwrightError:
     return ShardwrightError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
 
 
-@dataclass
+@dataclasses.dataclass
 class Delimited:
     """A `Source` for a text file with separators. Every column is read as text."""
 
@@ -73,6 +73,7 @@ class Delimited:
     header: list[str]
     separator: str = ","
     skip: int = 0  # lines above the first row
+    unusable: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def with_header(cls, path: Path, rows: list[Row], expected_names: Sequence[str]) -> "Delimited":
@@ -137,7 +138,7 @@ class Delimited:
         return f"line {number}"
 
     def _parse(self, lines: Lines, positions: list[int]) -> ColumnBatch:
-        text = as_utf8(lines.text)
+        text = as_utf8(self.path, lines)
         separator = self.separator
         if len(separator.encode()) > 1:
             text = text.replace(separator.encode(), _STAND_IN.encode())

@@ -1,29 +1,41 @@
 """Chooses a file's reader by its content."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from shardwright.conf.schema import ClickFiles, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats import criteo
+from shardwright.trainer.data.formats.columnar import Delta, Feather, Parquet
 from shardwright.trainer.data.formats.delimited import Delimited, first_rows, too_wide
+from shardwright.trainer.data.formats.folders import is_delta_commit
 from shardwright.trainer.data.formats.json_lines import JsonLines
 from shardwright.trainer.data.formats.lines import head_of
-from shardwright.trainer.data.formats.parquet import Parquet
+from shardwright.trainer.data.formats.partitioned import Partitioned
 from shardwright.trainer.data.formats.source import MAX_COLUMNS, Source, plain, reading
 
 _REFUSED = {
     b"PK\x03\x04": "a zip or Excel file: unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel file: save it as CSV",
+    b"FEA1": "in Feather's first version: save it again, in the second",
     b"\x93NUMPY": "a NumPy file: data=criteo reads NAME_dense.npy with its companions",
 }
 
 
-def open_source(path: Path, config: ClickFiles, expected_names: Sequence[str]) -> Source:
-    """A reader for the file. The `expected_names` of columns tell its header from a title line."""
+def open_source(
+    path: Path, config: ClickFiles, expected_names: Sequence[str], partition: Mapping[str, str]
+) -> Source:
+    """A reader for the file, and for the columns that its `partition` folders give it.
+
+    The `expected_names` of columns tell a header from a title line, and are looked for where a
+    file does not list them: inside objects, and on the later lines of JSON.
+    """
+    in_file = [name for name in expected_names if plain(name) not in map(plain, partition)]
     with reading(path):
-        source = _open(path, config, expected_names)
+        source = _open(path, config, in_file)
+    if partition and source.header:
+        source = Partitioned(source, partition)
     if len(source.header) > MAX_COLUMNS:
         raise too_wide(path)
     return source
@@ -32,16 +44,20 @@ def open_source(path: Path, config: ClickFiles, expected_names: Sequence[str]) -
 def _open(path: Path, config: ClickFiles, expected_names: Sequence[str]) -> Source:
     if config.name == "criteo" and path.name.endswith("_dense.npy"):
         return criteo.Arrays(path)
+    if is_delta_commit(path):
+        return Delta(path, expected_names)
     with path.open("rb") as file:
         magic = file.read(6)
     if magic.startswith(b"PAR1"):
-        return Parquet(path)
+        return Parquet(path, expected_names)
+    if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return Feather(path, expected_names, stream=magic != b"ARROW1")
     for start, kind in _REFUSED.items():
         if magic.startswith(start):
             raise ShardwrightError(f"{path} is {kind}")
     head = head_of(path)
     if re.match(r'\s*(\{|\[\s*\{|.*\n\{")', head):
-        json_lines = JsonLines(path, head)
+        json_lines = JsonLines(path, head, expected_names)
         if not json_lines.header:
             raise ShardwrightError(f"{path} is not JSON Lines, which has one object on each line")
         return json_lines

@@ -1,8 +1,10 @@
 """JSON Lines: an object on each line, whose keys are the columns."""
 
+import functools
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +15,18 @@ import pyarrow.json
 
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.lines import Lines, as_utf8, blocks_of
-from shardwright.trainer.data.formats.source import Block, ColumnBatch, plain
+from shardwright.trainer.data.formats.source import (
+    MAX_COLUMNS,
+    Block,
+    ColumnBatch,
+    field_of,
+    holds_objects,
+    plain,
+)
 
 _LINES_SEEN = 5000
+_OTHER_KEYS_LISTED = 20  # in a block
+_STRING = r'"(?:[^"\\]|\\.)*"'
 
 # Every value is put in quotes first. Arrow would else round 64-bit ids, and refuse a key that
 # holds a number on one line and text on the next.
@@ -23,19 +34,59 @@ _TEXT_OR_BARE = r'"((?:[^"\\]|\\.)*)"|(-?\d[\d.eE+-]*|true|false|NaN|-?Infinity)
 
 
 class JsonLines:
-    """A `Source` whose columns are the keys of the first lines, except those of nested values."""
+    """A `Source` whose columns are the keys of the first lines, and any others that are named.
 
-    def __init__(self, path: Path, head: str) -> None:
+    A key inside an object is named as `outer.inner`.
+    """
+
+    def __init__(self, path: Path, head: str, expected_names: Sequence[str]) -> None:
         self._path = path
-        kinds: dict[str, type] = {}
+        self._named = set(map(plain, expected_names))
+        # Each key's first value that is not null, by the keys that lead to it.
+        self._examples: dict[tuple[str, ...], object] = {}
         for line in head.split("\n", _LINES_SEEN)[:_LINES_SEEN]:
-            for key, value in _fields(line).items():
-                if kinds.get(key) in (None, type(None)):
-                    kinds[key] = dict if _is_nested_list(value) else type(value)
-        self.header = [key for key, kind in kinds.items() if kind is not dict]
-        self._types = [
-            pa.list_(pa.string()) if kinds[key] is list else pa.string() for key in self.header
+            self._note(_fields(line), all_keys=True)
+        if self._examples:
+            self._look_for_named_keys()
+        top_keys = {steps[0] for steps in self._examples if len(steps) == 1}
+        self._steps = [  # to each column. A key with a dot hides the field of that name.
+            steps for steps in self._examples if len(steps) == 1 or ".".join(steps) not in top_keys
         ]
+        self.header = [".".join(steps) for steps in self._steps]
+        self.unusable = {}
+        for title, steps in zip(self.header, self._steps, strict=True):
+            example = self._examples[steps]
+            if isinstance(example, dict):
+                self.unusable[title] = holds_objects(title, list(example))
+            elif isinstance(example, list) and any(isinstance(v, dict | list) for v in example):
+                self.unusable[title] = "of lists of lists or objects"
+
+    def _note(
+        self, fields: dict[str, object], *, all_keys: bool, above: tuple[str, ...] = ()
+    ) -> None:
+        """Keep examples of an object's named keys, and with `all_keys` of the others too."""
+        for key, value in fields.items():
+            steps = (*above, key)
+            title = _plain_title(steps)
+            if self._examples.get(steps) is None and (all_keys or title in self._named):
+                self._examples[steps] = value
+            if isinstance(value, dict) and any(n.startswith(f"{title}.") for n in self._named):
+                self._note(value, all_keys=False, above=steps)
+
+    def _look_for_named_keys(self) -> None:
+        """Read on until each named key has had a value, which tells its type."""
+
+        def found_all() -> bool:
+            found = (steps for steps, example in self._examples.items() if example is not None)
+            return self._named <= set(map(_plain_title, found))
+
+        if found_all():
+            return
+        for lines in blocks_of(self._path, min_bytes=1):
+            for line in as_utf8(self._path, lines).decode().split("\n"):
+                self._note(_fields(line), all_keys=False)
+            if found_all():
+                return
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
         spellings = Counter(map(plain, self.header))
@@ -43,15 +94,74 @@ class JsonLines:
             key = self.header[position]
             if spellings[plain(key)] > 1:
                 raise ShardwrightError(f"{self._path} spells the key '{key}' in several ways")
-        schema = pa.schema(
-            [(self.header[position], self._types[position]) for position in positions]
-        )
+        wanted = [self._steps[position] for position in positions]
         for lines in blocks_of(self._path):
-            yield Block(lines.progress, partial(_parse, lines, schema))
+            yield Block(lines.progress, partial(self._parse, lines, wanted))
+
+    def _type(self, wanted: list[tuple[str, ...]], above: tuple[str, ...] = ()) -> pa.DataType:
+        """The type of the value that the keys `above` lead to, with only the `wanted` fields."""
+        if above in wanted:
+            is_list = isinstance(self._examples[above], list)
+            return pa.list_(pa.string()) if is_list else pa.string()
+        keys = dict.fromkeys(steps[len(above)] for steps in wanted if steps[: len(above)] == above)
+        return pa.struct([(key, self._type(wanted, (*above, key))) for key in keys])
+
+    def _parse(self, lines: Lines, wanted: list[tuple[str, ...]]) -> ColumnBatch:
+        schema = pa.schema(self._type(wanted))
+        text = pa.array([as_utf8(self._path, lines)]).view(pa.string())
+        texts = pc.split_pattern(text, "\n").flatten()
+        non_blank = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(texts), ""))
+        texts = texts.take(non_blank)
+        quoted = pc.replace_substring_regex(texts, _TEXT_OR_BARE, r'"\1\2"')
+        faults: dict[int, str] = {}
+        table = pa.concat_tables([schema.empty_table(), *_tables(quoted, 0, schema, faults)])
+        line_numbers = np.delete(non_blank, list(faults)) + lines.first
+        fault = ""
+        if faults:
+            index, reason = next(iter(faults.items()))
+            shown = texts[index].as_py()[:80]
+            fault = f"line {non_blank[index] + lines.first}: {reason}, in {shown!r}"
+        return ColumnBatch(
+            [field_of(table[top].combine_chunks(), inner) for top, *inner in wanted],
+            lambda row: f"line {line_numbers[row]}",
+            malformed=len(faults),
+            first_malformed=fault,
+            unlisted=_other_keys(texts, [steps[0] for steps in self._steps]),
+        )
 
 
-def _is_nested_list(value: object) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
+@functools.lru_cache(maxsize=MAX_COLUMNS)
+def _plain_title(steps: tuple[str, ...]) -> str:
+    return plain(".".join(steps))
+
+
+def _other_keys(lines: pa.Array, known: list[str]) -> tuple[str, ...]:
+    """The first few keys of these lines that are not `known`, in the order of their appearance."""
+    others: list[str] = []
+    while len(lines) and len(others) < _OTHER_KEYS_LISTED:
+        listed = {*known, *others}
+        lines = lines.filter(pc.invert(pc.match_substring_regex(lines, _only_keys(listed))))
+        for number, line in enumerate(lines, 1):
+            if new := [key for key in _fields(line.as_py()) if key not in listed]:
+                others += new
+                lines = lines[number:]
+                break
+        else:
+            break
+    return tuple(others[:_OTHER_KEYS_LISTED])
+
+
+def _only_keys(keys: set[str]) -> str:
+    """A regex for an object with no other keys, which spares most lines a parse in Python.
+
+    Outside of strings and inner objects, it takes a colon only after one of the keys.
+    """
+    inner = rf'\{{(?:[^"{{}}]|{_STRING})*\}}'
+    for _ in range(2):  # lines that nest deeper do not match, and are parsed
+        inner = rf'\{{(?:[^"{{}}]|{_STRING}|{inner})*\}}'
+    spellings = {json.dumps(key, ensure_ascii=flag) for key in keys for flag in (True, False)}
+    key = "|".join(map(re.escape, sorted(spellings)))
+    return rf'^\s*\{{(?:[^"{{}}:]|(?:{key})\s*:|{_STRING}|{inner})*\}}\s*$'
 
 
 def _fields(line: str) -> dict[str, object]:
@@ -61,27 +171,6 @@ def _fields(line: str) -> dict[str, object]:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
-
-
-def _parse(lines: Lines, schema: pa.Schema) -> ColumnBatch:
-    texts = pc.split_pattern(pa.array([as_utf8(lines.text)]).view(pa.string()), "\n").flatten()
-    non_blank = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(texts), ""))
-    quoted = pc.replace_substring_regex(texts.take(non_blank), _TEXT_OR_BARE, r'"\1\2"')
-    faults: dict[int, str] = {}
-    table = pa.concat_tables([schema.empty_table(), *_tables(quoted, 0, schema, faults)])
-    line_numbers = np.delete(non_blank, list(faults)) + lines.first
-    fault = ""
-    if faults:
-        index, reason = next(iter(faults.items()))
-        shown = texts[non_blank[index]].as_py()[:80]
-        fault = f"line {non_blank[index] + lines.first}: {reason}, in {shown!r}"
-    columns = [column.combine_chunks() for column in table.columns]
-    return ColumnBatch(
-        columns,
-        lambda row: f"line {line_numbers[row]}",
-        malformed=len(faults),
-        first_malformed=fault,
-    )
 
 
 def _tables(

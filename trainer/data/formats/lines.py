@@ -9,15 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardwright.documents import encoding_of
 from shardwright.errors import ShardwrightError
 
 MAX_LINE_BYTES = 2**22
 BLOCK_BYTES = 2**24 - 2**20
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2"}
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "backslashreplace") for byte in range(128, 256)
-}
+_SAMPLE_BYTES = 4096  # of text whose encoding is to be found
 
 
 class Lines(NamedTuple):
@@ -26,26 +25,41 @@ class Lines(NamedTuple):
     progress: float  # the fraction of the file that is read, up to here
 
 
-def as_utf8(text: bytes) -> bytes:
-    """What is not UTF-8 is taken to be Windows-1252."""
+def as_utf8(path: Path, lines: Lines) -> bytes:
+    """The lines' text in UTF-8. The first line that is not ASCII tells which encoding it is in."""
+    text = lines.text
+    if text.isascii():
+        return text
+    start = int(np.argmax(np.frombuffer(text, np.uint8) > 127))
+    sample = re.split(rb"[\0-\x1f]", text[start : start + _SAMPLE_BYTES], maxsplit=1)[0]
+    encoding = encoding_of(sample + b"\n" if len(sample) < _SAMPLE_BYTES else sample)
+    if encoding == "cp1252":  # five of its bytes have no character
+        return text.decode(encoding, "backslashreplace").encode()
     try:
-        if not text.isascii():
-            text.decode()
-    except UnicodeDecodeError:
-        return text.decode(errors="surrogateescape").translate(_WINDOWS_1252).encode()
+        text.decode()
+    except UnicodeDecodeError as error:
+        line = lines.first + text.count(b"\n", 0, error.start)
+        raise ShardwrightError(
+            f"{path}, line {line}: byte 0x{text[error.start]:02x} is not UTF-8, as the text before "
+            "it is. Save the whole file in one encoding."
+        ) from None
     return text
 
 
 def head_of(path: Path) -> str:
     """Whole lines from the start of the file, or all of it."""
-    text = next(blocks_of(path, min_bytes=1), Lines(b"", first=1, progress=1)).text
-    if b"\0" in text[:1000].partition(b"\n")[0]:
-        raise ShardwrightError(f"{path} is neither text nor Parquet")
-    return as_utf8(text).decode()
+    lines = next(blocks_of(path, min_bytes=1), Lines(b"", first=1, progress=1))
+    if b"\0" in lines.text[:1000].partition(b"\n")[0]:
+        raise ShardwrightError(f"{path} is not text, Parquet or Feather")
+    return as_utf8(path, lines).decode()
 
 
 def blocks_of(
-    path: Path, end_of_rows: Callable[[bytes], int] | None = None, skip: int = 0, min_bytes: int = 0
+    path: Path,
+    end_of_rows: Callable[[bytes], int] | None = None,
+    skip: int = 0,
+    min_bytes: int = 0,
+    max_line_bytes: int = MAX_LINE_BYTES,
 ) -> Iterator[Lines]:
     """Blocks of whole rows after `skip` lines, of `min_bytes` or more, by default `BLOCK_BYTES`.
 
@@ -58,8 +72,12 @@ def blocks_of(
     for data, progress in _reads(path):
         first_newline = data.find(b"\n")
         first_line_bytes = first_newline if first_newline >= 0 else len(data)
-        if len(tail) + first_line_bytes > MAX_LINE_BYTES:
-            raise _too_long(path, line + sum(chunk.count(b"\n") for chunk in chunks))
+        if len(tail) + first_line_bytes > max_line_bytes:
+            number = line + sum(chunk.count(b"\n") for chunk in chunks)
+            other_cause = ", or a quote is never closed" if end_of_rows else ""
+            raise ShardwrightError(
+                f"{path}, line {number}: longer than {max_line_bytes:,} bytes{other_cause}"
+            )
         text = tail + data
         while line <= skip and b"\n" in text:
             text = text.partition(b"\n")[2]
@@ -93,12 +111,6 @@ def newlines(text: bytes) -> int:
     return sum(int(np.count_nonzero(chunk == ord("\n"))) for chunk in chunks)
 
 
-def _too_long(path: Path, line: int) -> ShardwrightError:
-    return ShardwrightError(
-        f"{path}, line {line}: longer than {MAX_LINE_BYTES:,} bytes, or a quote is never closed"
-    )
-
-
 def _reads(path: Path) -> Iterator[tuple[bytes, float]]:
     """Chunks without a byte-order mark and with plain newlines, and how far the file is read."""
     with pa.OSFile(str(path)) as file:
@@ -111,8 +123,7 @@ def _reads(path: Path) -> Iterator[tuple[bytes, float]]:
         stream = pa.CompressedInputStream(file, codec) if codec else file
         read_bytes = min(MAX_LINE_BYTES, BLOCK_BYTES)
         data = stream.read(read_bytes)
-        utf16_codec = _utf16(data)
-        decoder = codecs.getincrementaldecoder(utf16_codec)() if utf16_codec else None
+        decoder = _wide_decoder(data)
         data = data.removeprefix(codecs.BOM_UTF8)
         newline = None  # decided by the first chunk
         carry = b""  # a carriage return whose line feed may start the next chunk
@@ -131,8 +142,12 @@ def _reads(path: Path) -> Iterator[tuple[bytes, float]]:
             data = stream.read(read_bytes)
 
 
-def _utf16(start: bytes) -> str | None:
-    """The codec of a file that starts with these bytes, if it is UTF-16."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-le" if re.match(rb"([ -~]\0){4}", start) else None
+def _wide_decoder(start: bytes) -> codecs.IncrementalDecoder | None:
+    """A decoder if the file is UTF-16, which cannot be cut into lines before it is decoded."""
+    if b"\0" not in start:  # in UTF-16, each newline and separator has one
+        return None
+    try:
+        encoding = encoding_of(start[:_SAMPLE_BYTES])
+    except UnicodeError:  # the caller decides what a stray NUL means
+        return None
+    return codecs.getincrementaldecoder(encoding)() if encoding.startswith("utf-16") else None

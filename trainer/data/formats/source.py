@@ -20,6 +20,7 @@ class ColumnBatch(NamedTuple):
     malformed: int = 0  # rows that could not be split into columns, and are not among these
     first_malformed: str = ""  # where the first of those is, and its fault
     decimal_comma: bool = False
+    unlisted: tuple[str, ...] = ()  # columns that these rows have, and the header has not
 
 
 class Block(NamedTuple):
@@ -29,6 +30,7 @@ class Block(NamedTuple):
 
 class Source(Protocol):
     header: list[str]  # empty if the file is
+    unusable: dict[str, str]  # why a column of the header can be no feature, by its title
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
         """Blocks of the columns at these positions. Every reading cuts the same blocks."""
@@ -50,11 +52,25 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
-def find_columns(path: Path, header: Sequence[str], columns: Mapping[str, str]) -> list[int]:
+def field_of(column: pa.Array, names: Sequence[str]) -> pa.Array:
+    """What these names lead to inside a column of structs. It is null where a struct is."""
+    for name in names:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
+
+
+def holds_objects(title: str, fields: Sequence[str]) -> str:
+    """Why a column of objects with these fields is unusable."""
+    advice = f": name a field, as in {title}.{fields[0]}" if fields else ""
+    return f"of objects{advice}"
+
+
+def find_columns(path: Path, source: Source, columns: Mapping[str, str]) -> list[int]:
     """Where each column stands, given its name and the config key that asked for it.
 
     Case and spaces count only between columns that they tell apart.
     """
+    header = source.header
     by_title: dict[str, list[int]] = {}
     for position, title in enumerate(header):
         by_title.setdefault(plain(title), []).append(position)
@@ -71,5 +87,8 @@ def find_columns(path: Path, header: Sequence[str], columns: Mapping[str, str]) 
             raise ShardwrightError(f"{key}: {path} has {len(matches)} columns named '{name}'")
         if matches[0] in positions:
             raise ShardwrightError(f"{key}: column '{name}' is named twice in the data keys")
+        reason = source.unusable.get(header[matches[0]])
+        if reason and key != "data.ignore":
+            raise ShardwrightError(f"{key}: in {path}, '{name}' is a column {reason}")
         positions += matches
     return positions

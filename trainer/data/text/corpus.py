@@ -1,13 +1,14 @@
 """Reads plain text: a paragraph a line, and a blank line between documents."""
 
-import gzip
-import zlib
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.formats.lines import as_utf8, blocks_of
+from shardwright.trainer.data.formats.source import reading
 
-MAX_LINE_CHARACTERS = 2**24
+MAX_LINE_BYTES = 2**26
 
 
 def paragraphs(files: Sequence[Path]) -> Iterator[tuple[bool, str]]:
@@ -22,28 +23,10 @@ def paragraphs(files: Sequence[Path]) -> Iterator[tuple[bool, str]]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as probe:
-            opener = gzip.open if probe.read(2) == b"\x1f\x8b" else open
-        with opener(path, "rt", encoding="utf-8", errors="surrogateescape") as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
-            for number, line in enumerate(lines, 1):
-                if problem := _problem(line):
-                    raise ShardwrightError(f"{path}, line {number:,}: {problem}")
+    with reading(path):
+        for lines in blocks_of(path, min_bytes=1, max_line_bytes=MAX_LINE_BYTES):
+            text = as_utf8(path, lines).decode()
+            for number, line in enumerate(io.StringIO(text, newline=None), lines.first):
+                if "\0" in line:
+                    raise ShardwrightError(f"{path}, line {number:,}: not text (it has NUL bytes)")
                 yield line
-    except (OSError, EOFError, zlib.error) as error:
-        raise ShardwrightError(f"cannot read {path}: {error}") from None
-
-
-def _problem(line: str) -> str | None:
-    """Why the line cannot be used, or None if it can."""
-    if len(line) == MAX_LINE_CHARACTERS:
-        return f"longer than {MAX_LINE_CHARACTERS - 1:,} characters. Put a paragraph on each line."
-    try:
-        line.encode()
-    except UnicodeEncodeError as error:
-        byte = ord(line[error.start]) & 0xFF
-        return f"not UTF-8 (byte 0x{byte:02x}). Save the file as UTF-8, or convert it with iconv."
-    if "\0" in line:
-        return "not UTF-8 text (it has NUL bytes, as UTF-16 does)"
-    return None

@@ -18,11 +18,13 @@ from shardwright.conf.schema import (
     SyntheticData,
     TextData,
 )
-from shardwright.trainer.data.click.encode.values import canonical
+from shardwright.trainer.data.click.encode.canonical import canonical
+from shardwright.trainer.data.click.encode.unknown import usual_shares
 from shardwright.trainer.data.click.encode.writing import read_vocabulary
 from shardwright.trainer.data.click.prepared import MAX_DEVIATIONS, read_encoding
 from shardwright.trainer.data.click.recipe import recipe_for
 from shardwright.trainer.data.click.rows import ClickShape
+from shardwright.trainer.data.click.rules import RULES
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.tasks.click.task import build_model
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
@@ -117,7 +119,8 @@ def _describe_columns(
 ) -> dict[str, Any]:
     """How columns become the model's inputs. Each table's entry is told how ids become its rows."""
     encoding = read_encoding(assets)
-    recipe = recipe_for(data, encoding.roles_under(data))
+    rules = RULES[encoding.rules]
+    recipe = recipe_for(data, encoding.roles_under(data), rules)
     for index, table in enumerate(recipe.tables):
         entry = tables[table.name]
         entry["ids"] = table.ids
@@ -125,7 +128,7 @@ def _describe_columns(
             entry["edges"] = encoding.edges[table.name]
         elif table.ids == "vocabulary":
             entry["vocabulary"] = f"vocabulary_{index}.json"
-            vocabulary = canonical(read_vocabulary(assets, index)).to_pylist()
+            vocabulary = canonical(read_vocabulary(assets, index), rules).to_pylist()
             (folder / entry["vocabulary"]).write_text(json.dumps([None, *vocabulary]))
     features = [
         vars(feature) | {"table": table.name}
@@ -135,4 +138,14 @@ def _describe_columns(
     ]
     scaling = {key: getattr(encoding, key) for key in ("mean", "deviation", "flagged")}
     numeric = {"columns": recipe.numeric, "clip": MAX_DEVIATIONS, **scaling}
-    return {"numeric": numeric, "features": features}
+    id_rules = {
+        "version": rules.version,
+        "rewrites": [[rewrite.pattern, rewrite.replacement] for rewrite in rules.rewrites],
+        "printed_lists": rules.printed_lists,
+    }
+    return {
+        "numeric": numeric,
+        "features": features,
+        "rules": id_rules,
+        "unknown": usual_shares(assets),
+    }

@@ -7,7 +7,9 @@ from shardwright.conf.schema import ClickModel, Config, Dcnv2Model, SyntheticDat
 from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.click.prepared import PreparedClicks, open_files
 from shardwright.trainer.data.click.rows import ClickData, ClickShape
+from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.click.skew import measure_skew
+from shardwright.trainer.data.click.summary import warnings_of
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.tasks.spec import TaskSpec, files_of
@@ -56,7 +58,7 @@ def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
     return DenseModel(parameters, activation_bytes=4 * values, flops=flops)
 
 
-def click_spec(config: Config, reuse: Reuse | None = None) -> ClickSpec:
+def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) -> ClickSpec:
     model = config.model
     source = config.data
     assert isinstance(model, ClickModel) and not isinstance(source, TextData)
@@ -64,7 +66,7 @@ def click_spec(config: Config, reuse: Reuse | None = None) -> ClickSpec:
     if isinstance(source, SyntheticData):
         data = SyntheticClicks(source, config.seed)
     else:
-        data = open_files(source, reuse)
+        data = open_files(source, reuse, rules)
     shape = data.shape
     tables = tuple(
         TableSpec(
@@ -78,7 +80,9 @@ def click_spec(config: Config, reuse: Reuse | None = None) -> ClickSpec:
         )
         for (name, features), skew in zip(shape.tables.items(), measure_skew(data), strict=True)
     )
-    file_fields = files_of(data.folder) if isinstance(data, PreparedClicks) else {}
+    file_fields = {}
+    if isinstance(data, PreparedClicks):
+        file_fields = files_of(data.folder) | {"warnings": warnings_of(data.folder)}
     return ClickSpec(
         tables=tables,
         dense=_dense_model(model, shape),

@@ -2,9 +2,11 @@
 
     python predict.py rows.csv > scores.csv
 
-The input is a UTF-8 CSV file with a header. In your own program, call `Model(folder)(rows)`.
+The input is a UTF-8 CSV file with a header. In your own program, call `Model(folder)(rows)`, which
+raises a `ValueError` for a row that `shardwright predict` would refuse.
 """
 
+import ast
 import csv
 import functools
 import json
@@ -12,18 +14,31 @@ import math
 import re
 import sys
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from safetensors.torch import load_file
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"}
+NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?"
+ROUNDED = r"[0-9]([.,][0-9]+)?[eE]\+[0-9][0-9]"  # as a spreadsheet leaves a long id
+PRINTED_LIST = r"""(?s)\[.*\]|\{.*\}|\(['"0-9-].*,.*\)|\(\)"""
+ITEM = r"""(?s)"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^,\s][^,]*"""
+MAX_IDS_A_SAMPLE = 100_000
 TRANSFORMS: dict[str, Any] = {"log": torch.log1p, "sqrt": torch.sqrt, "none": torch.abs}
 
 Row = Mapping[str, str]
+
+
+class BadRowError(ValueError):
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"row {index + 1}: {problem}")
+        self.index = index
+        self.problem = problem
 
 
 def scramble(bits: int) -> int:
@@ -47,14 +62,62 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
+def cell_of(row: Row, column: str) -> str:
+    """Case and spaces count only between columns that they tell apart."""
+    if column in row:
+        return row[column]
+    for name, cell in row.items():
+        if plain(name) == plain(column):
+            return cell
+    raise ValueError(f"there is no column '{column}'")
+
+
 def number(cell: str) -> float:
-    return math.nan if cell.strip().lower() in MISSING else float(cell)
+    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if text in MISSING:
+        return math.nan
+    if text in ("true", "false"):
+        return float(text == "true")
+    if not re.fullmatch(NUMBER, text):
+        raise ValueError("not a number (write it without units or thousands separators)")
+    if math.isinf(float(text)):
+        raise ValueError("too large")
+    return float(text)
+
+
+def split(cell: str, separator: str, printed_lists: bool) -> list[str]:
+    """The items of a|b, or of a list as JSON, Python, NumPy or a database prints it."""
+    cell = cell.strip()
+    is_printed = printed_lists and re.fullmatch(PRINTED_LIST, cell)
+    if not is_printed or re.search(rf"[\]}})]{re.escape(separator)}[\[{{(]", cell):
+        return cell.split(separator)
+    inside = cell[1:-1]
+    if re.fullmatch(r"[-0-9.\s]*", inside):
+        return inside.split()
+    items = []
+    for item in re.findall(ITEM, inside):
+        if len(item) > 1 and item[0] == item[-1] and item[0] in "'\"":
+            items.append(unquoted(item))
+        elif item.strip() not in ("null", "NULL", "None"):
+            items += item.split(separator)
+    return items
+
+
+def unquoted(item: str) -> str:
+    if "\\" in item:
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return str(parse(item))
+            except (ValueError, SyntaxError):
+                continue
+    return item[1:-1]
 
 
 class Table:
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
         self._about, tensors = about, load_file(folder / about["weights"])
         self.weight, self._rows = tensors["weight"], dict[object, int]()
+        self.kind = about["ids"]
         if "vocabulary" in about:
             words = json.loads((folder / about["vocabulary"]).read_text())
             self._rows = {word: row for row, word in enumerate(words)}
@@ -63,13 +126,15 @@ class Table:
             self.weight = torch.cat([torch.zeros(1, self.weight.shape[1]), self.weight])
 
     def row(self, word: str) -> int:
-        match self._about["ids"]:
+        match self.kind:
             case "buckets":
                 value = number(word)
                 return 0 if math.isnan(value) else bisect(self._about["edges"], value) + 1
             case "hash":
                 return scramble(key_of(word)) % len(self.weight)
             case "identity":
+                if not re.fullmatch("0|[1-9][0-9]*", word) or int(word) >= len(self.weight):
+                    raise ValueError(f"not a row from 0 to {len(self.weight) - 1:,}")
                 return int(word)
             case "dynamic":
                 return self._rows.get(key_of(word), 0)
@@ -81,44 +146,141 @@ class Model:
         self._about = json.loads((folder / "model.json").read_text())
         self._program = torch.export.load(folder / "model.pt2").module()
         self._tables = {about["name"]: Table(folder, about) for about in self._about["tables"]}
+        self._rewrites = [(re.compile(old), new) for old, new in self._about["rules"]["rewrites"]]
+        self._id_of = functools.lru_cache(2**16)(self._rewritten)
+        self._unknown: Counter[str] = Counter()
+        self._looked_up: Counter[str] = Counter()
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self._about["numeric"]["columns"], *(f["column"] for f in self._about["features"])]
 
     def __call__(self, rows: Sequence[Row]) -> list[float]:
         """The probability of a 1 for each row, which maps column names to text."""
-        rows = [{plain(name): cell for name, cell in row.items()} for row in rows]
         ids, offsets, weights = [], [], []
         for feature in self._about["features"]:
             table = self._tables[feature["table"]]
-            bags = [self._words(row[plain(feature["column"])], feature) for row in rows]
-            ids.append(torch.tensor([table.row(w) for bag in bags for w in bag], dtype=torch.int64))
+            bags = converted(rows, feature["column"], functools.partial(self._bag, feature))
+            flat = [row for bag in bags for row in bag]
+            ids.append(torch.tensor(flat, dtype=torch.int64))
             offsets.append(torch.tensor([0, *accumulate(map(len, bags))][:-1]))
             weights.append(table.weight)
+            if table.kind in ("vocabulary", "dynamic"):
+                self._unknown[feature["column"]] += flat.count(0)
+                self._looked_up[feature["column"]] += len(flat)
         with torch.no_grad():
             scores: list[float] = self._program(self._numeric(rows), ids, offsets, weights).tolist()
         return scores
 
-    def _words(self, cell: str, feature: dict[str, Any]) -> list[str]:
-        parts = filter(str.strip, cell.split(at)) if (at := feature["separator"]) else [cell]
-        words = (re.sub(r"^(-?[0-9]+)\.0$", r"\1", part.strip()) for part in parts)
-        return [word[-(feature["last_characters"] or 0) :] for word in words]
+    def unknown_ids(self) -> list[str]:
+        """Lines about the share of unknown ids so far, by column."""
+        shares = {name: self._unknown[name] / ids for name, ids in self._looked_up.items() if ids}
+        listed = ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
+        lines = [f"Unknown ids in the scored rows: {listed}"] if shares else []
+        for name, share in shares.items():
+            usual = self._about["unknown"].get(name)
+            limit = 0.5 if usual is None else max(usual + 0.1, min(2 * usual, (1 + usual) / 2))
+            if share >= limit:
+                lines.append(
+                    f"warning: {share:.1%} of the ids in '{name}' are unknown to the model. Check "
+                    "that they are written as in training (007 is not 7)."
+                )
+        return lines
+
+    def _bag(self, feature: dict[str, Any], cell: str) -> list[int]:
+        """The table's rows for the ids in a cell."""
+        table = self._tables[feature["table"]]
+        if table.kind == "buckets":
+            return [table.row(cell)]
+        if separator := feature["separator"]:
+            items = split(cell, separator, self._about["rules"]["printed_lists"])
+            if len(items) > MAX_IDS_A_SAMPLE:
+                raise ValueError(f"over the limit of {MAX_IDS_A_SAMPLE:,} ids a sample")
+            words = list(filter(None, map(self._id_of, items)))
+        else:
+            words = [self._id_of(cell)[-(feature["last_characters"] or 0) :]]
+        return list(map(table.row, words))
+
+    def _rewritten(self, text: str) -> str:
+        """The id that all spellings of a value have, as 7 for 7.0."""
+        text = text.strip()
+        for pattern, replacement in self._rewrites:
+            text = pattern.sub(replacement, text)
+        if re.fullmatch(ROUNDED, text):
+            raise ValueError("an id that has lost digits")
+        return text
 
     def _numeric(self, rows: Sequence[Row]) -> torch.Tensor:
         about = self._about["numeric"]
-        cells = [[number(row[plain(name)]) for name in about["columns"]] for row in rows]
-        raw = torch.tensor(cells, dtype=torch.float64)
-        for column, transform in zip(raw.T, about["columns"].values(), strict=True):
-            column.copy_(TRANSFORMS[transform](column.abs()).copysign(column))
+        raw = torch.empty(len(rows), len(about["columns"]), dtype=torch.float64)
+        for column, (name, transform) in zip(raw.T, about["columns"].items(), strict=True):
+            values = torch.tensor(converted(rows, name, number), dtype=torch.float64)
+            column.copy_(TRANSFORMS[transform](values.abs()).copysign(values))
+            if too_large := column.float().isinf().nonzero().flatten().tolist():
+                raise BadRowError(too_large[0], f"'{name}' is too large")
         scaled = (raw.float() - torch.tensor(about["mean"])) / torch.tensor(about["deviation"])
         flags = raw.isnan()[:, about["flagged"]].float()
         return torch.cat([scaled.clamp(-about["clip"], about["clip"]).nan_to_num(0), flags], 1)
 
 
+def converted(rows: Sequence[Row], column: str, convert: Callable[[str], Any]) -> list[Any]:
+    values = []
+    for index, row in enumerate(rows):
+        cell = cell_of(row, column)
+        try:
+            values.append(convert(cell))
+        except ValueError as error:
+            raise BadRowError(index, f"'{column}' is {cell[:60]!r}, {error}") from None
+    return values
+
+
+def read_rows(file: TextIO, columns: Sequence[str]) -> Iterator[tuple[int, Row]]:
+    """Each row that is not blank, with the number of its line."""
+    csv.field_size_limit(2**22)
+    reader = csv.reader(file, strict=True)
+    records = (fields for fields in reader if any(map(str.strip, fields)))
+    header = next(records, [])
+    positions = {}
+    for column in columns:
+        alike = [place for place, title in enumerate(header) if plain(title) == plain(column)]
+        matches = [place for place in alike if header[place] == column] or alike
+        if len(matches) != 1:
+            raise ValueError(f"the first line has {len(matches) or 'no'} columns named '{column}'")
+        positions[column] = matches[0]
+    for fields in records:
+        if len(fields) != len(header):
+            raise ValueError(
+                f"line {reader.line_num}: {len(fields)} fields where {len(header)} are expected"
+            )
+        yield reader.line_num, {column: fields[place] for column, place in positions.items()}
+
+
+def print_scores(model: Model, file: TextIO) -> None:
+    rows = read_rows(file, model.columns)
+    batch = list(islice(rows, 4096))
+    if not batch:
+        raise ValueError("it holds no rows")
+    print("score")
+    while batch:
+        try:
+            scores = model([row for _, row in batch])
+        except BadRowError as error:
+            raise ValueError(f"line {batch[error.index][0]}: {error.problem}") from None
+        print("\n".join(f"{score:.9g}" for score in scores))
+        batch = list(islice(rows, 4096))
+
+
 def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit("usage: python predict.py rows.csv > scores.csv")
     model = Model(Path(__file__).parent)
-    with open(sys.argv[1], newline="", encoding="utf-8-sig") as file:
-        reader = csv.DictReader(file)
-        print("score")
-        while rows := list(islice(reader, 4096)):
-            print("\n".join(f"{score:.9g}" for score in model(rows)))
+    try:
+        with open(sys.argv[1], encoding="utf-8-sig") as file:
+            print_scores(model, file)
+    except (OSError, ValueError, csv.Error) as error:
+        sys.exit(f"error: cannot score {sys.argv[1]} as UTF-8 CSV: {error}")
+    for line in model.unknown_ids():
+        print(line, file=sys.stderr)
 
 
 if __name__ == "__main__":

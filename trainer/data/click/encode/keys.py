@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardwright.splitmix import GOLDEN, splitmix_
-from shardwright.trainer.data.click.encode.values import holds
+from shardwright.trainer.data.click.encode.canonical import holds
 from shardwright.trainer.randomness import Integers
 
 # The largest magnitude of a negative key, and of any other, in 20 digits to compare as text.

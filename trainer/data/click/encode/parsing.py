@@ -5,6 +5,7 @@ numeric         [rows * columns] float32, transformed, and NaN where missing
 lengths_K       of feature K's lists, if it is multi-valued
 ids_K           its rows or keys; for a vocabulary, indices in words_K; for buckets, the numbers
 keys_K          its distinct keys, scrambled and sorted; without a vocabulary, only the first few
+places_K        without a vocabulary: each id's index in keys_K, or SKETCH_KEYS if it is not there
 words_K         for a vocabulary: the distinct ids, in the order of their first appearance
 order_K         for each of keys_K, its index in words_K
 counts_K        for each of keys_K, how often it occurs
@@ -25,13 +26,23 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import MAX_ROWS
 from shardwright.splitmix import splitmix
 from shardwright.trainer.data.click.encode import values
+from shardwright.trainer.data.click.encode.canonical import (
+    EMPTY,
+    as_text,
+    canonical,
+    computable,
+    holds,
+)
 from shardwright.trainer.data.click.encode.keys import keys_of
+from shardwright.trainer.data.click.encode.lists import is_list
 from shardwright.trainer.data.click.recipe import IdColumn, Recipe
+from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.source import ColumnBatch
 
 SKETCH_KEYS = 4096  # so many of the smallest scrambled keys estimate the number of distinct ones
 SKIPPING_ADVICE = ". To leave such rows out, set data.skip_malformed=true."
 
+_LABELS_LISTED = 20
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -45,6 +56,7 @@ class Piece:
     arrays: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, int] = field(default_factory=dict)  # rows, by column
     negatives: list[int] = field(default_factory=list)  # which of 0 and -1 are among the labels
+    labels: list[str] = field(default_factory=list)  # some distinct ones, if positives are named
 
 
 class _BadColumnError(Exception):
@@ -63,11 +75,16 @@ def parse(
     advice = SKIPPING_ADVICE if recipe.label else ""
     if batch.malformed and not skip:
         raise ShardwrightError(f"{path}, {batch.first_malformed}{advice}")
-    columns = dict(zip(recipe.columns, batch.columns, strict=True))
+    columns = {
+        name: computable(column, recipe.rules)
+        for name, column in zip(recipe.columns, batch.columns, strict=True)
+    }
     lists = {feature.column for feature in recipe.features if feature.separator}
     for name, column in columns.items():
-        if values.is_list(column) and name not in lists:
+        if is_list(column) and name not in lists:
             raise ShardwrightError(f"{path}: '{name}' holds lists: name it in data.multi_valued")
+        if is_list(column) and pa.types.is_nested(column.type.value_type):
+            raise ShardwrightError(f"{path}: '{name}' is of type {column.type}, and holds no ids")
     kept = np.arange(len(batch.columns[0]))
     skipped = batch.malformed
     first_fault = batch.first_malformed
@@ -109,10 +126,16 @@ def _convert(
     columns: dict[str, pa.Array], recipe: Recipe, piece: Piece, *, decimal_comma: bool, counts: bool
 ) -> Piece:
     """Fill `piece` from the columns, or raise `_BadColumnError` for the first bad one."""
-    has_commas = decimal_comma and any(values.holds(columns[name], b",") for name in recipe.numeric)
+    has_commas = decimal_comma and any(holds(columns[name], b",") for name in recipe.numeric)
 
-    def numbers(name: str) -> NDArray[np.float64]:
-        parsed = values.as_numbers(columns[name], decimal_comma=decimal_comma)
+    def numbers(name: str, *, compared: bool = False) -> NDArray[np.float64]:
+        column = columns[name]
+        is_inexact = column.type == pa.float32() or pa.types.is_decimal(column.type)
+        if compared and is_inexact and recipe.rules.by_value:
+            column = as_text(
+                column
+            )  # a float32 of 0.7 lies below an edge of 0.7; its text does not
+        parsed = values.as_numbers(column, decimal_comma=decimal_comma)
         piece.missing[name] = int(np.isnan(parsed).sum())
         if has_commas:
             grouped = pc.match_substring_regex(columns[name], r"^\s*-?\d{1,3}\.\d{3}\s*$")
@@ -127,12 +150,14 @@ def _convert(
     arrays["label"] = np.zeros(piece.rows, np.uint8)
     if recipe.label:
         with _blaming(recipe.label):
-            if recipe.threshold is None:
-                labels = values.as_labels(columns[recipe.label])
+            if recipe.positives:
+                arrays["label"][:] = _named_labels(columns[recipe.label], recipe, piece)
+            elif recipe.threshold is None:
+                labels = values.as_labels(columns[recipe.label], recipe.rules)
                 piece.negatives = [label for label in (0, -1) if label in labels]
                 arrays["label"][labels == 1] = 1
             else:
-                ratings = numbers(recipe.label)
+                ratings = numbers(recipe.label, compared=True)
                 values.refuse(np.isnan(ratings), "not a number")
                 arrays["label"][ratings >= recipe.threshold] = 1
     if recipe.weight:
@@ -153,25 +178,40 @@ def _convert(
     for index, feature in enumerate(recipe.features):
         with _blaming(feature.column):
             if feature.table.ids == "buckets":
-                feature_arrays = {"ids": numbers(feature.column)}
+                feature_arrays = {"ids": numbers(feature.column, compared=True)}
             else:
-                feature_arrays = _ids(columns[feature.column], feature, piece)
+                feature_arrays = _ids(columns[feature.column], feature, recipe.rules, piece)
         arrays |= {f"{name}_{index}": array for name, array in feature_arrays.items()}
     return piece
 
 
-def _ids(column: pa.Array, feature: IdColumn, piece: Piece) -> dict[str, Any]:
+def positive_labels(recipe: Recipe) -> pa.Array:
+    """The values of data.label_positive, spelled as ids are."""
+    return canonical(pa.array(recipe.positives, pa.string()), recipe.rules)
+
+
+def _named_labels(column: pa.Array, recipe: Recipe, piece: Piece) -> NDArray[np.bool_]:
+    """[rows] whether a label is among the positive ones. Notes the labels in `piece.labels`."""
+    labels = values.as_ids(column, recipe.rules)
+    labels.refuse(np.asarray(pc.equal(labels.dictionary, EMPTY)), "not a label")
+    is_positive = np.asarray(pc.is_in(labels.dictionary, positive_labels(recipe)))
+    piece.labels = labels.dictionary.filter(is_positive).to_pylist()
+    piece.labels += labels.dictionary.filter(~is_positive)[:_LABELS_LISTED].to_pylist()
+    return np.asarray(is_positive[labels.codes])
+
+
+def _ids(column: pa.Array, feature: IdColumn, rules: Rules, piece: Piece) -> dict[str, Any]:
     """A feature's arrays, named without their _K. Counts its empty rows in `piece.missing`."""
     if feature.last_characters:
-        column = pc.utf8_slice_codeunits(values.canonical(column), -feature.last_characters)
+        column = pc.utf8_slice_codeunits(canonical(column, rules), -feature.last_characters)
     table = feature.table
-    ids = values.as_ids(column, feature.separator)
+    ids = values.as_ids(column, rules, feature.separator)
     keys, is_integer = keys_of(ids.dictionary)
     scrambled = splitmix(keys)
     counts = np.bincount(ids.codes, minlength=len(keys))
     arrays = {}
     if ids.lengths is None:
-        empty_rows = counts[np.flatnonzero(pc.equal(ids.dictionary, values.EMPTY))].sum()
+        empty_rows = counts[np.flatnonzero(pc.equal(ids.dictionary, EMPTY))].sum()
     else:
         arrays["lengths"] = ids.lengths
         empty_rows = (ids.lengths == 0).sum()
@@ -192,4 +232,8 @@ def _ids(column: pa.Array, feature: IdColumn, piece: Piece) -> dict[str, Any]:
         rows = table.max_rows or MAX_ROWS
         problem = f"not a row from 0 to {rows - 1:,} (for any ids, use a vocabulary or a hash)"
         ids.refuse(~is_integer | (keys < 0) | (keys >= rows), problem)
-    return arrays | {"ids": keys[ids.codes], "keys": np.sort(scrambled)[:SKETCH_KEYS]}
+    sketch = np.sort(scrambled)[:SKETCH_KEYS]
+    places = np.full(len(keys), SKETCH_KEYS, np.uint16)
+    in_sketch = scrambled <= sketch.max(initial=0)
+    places[in_sketch] = sketch.searchsorted(scrambled[in_sketch])
+    return arrays | {"ids": keys[ids.codes], "keys": sketch, "places": places.take(ids.codes)}

@@ -1,28 +1,43 @@
-"""Judges columns from the first rows of a file: their roles, and which should not be features."""
+"""Infers the columns' roles from the first rows."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardwright.conf.schema import ClickFiles, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import values
-from shardwright.trainer.data.click.encode.parsing import SKIPPING_ADVICE, Piece
-from shardwright.trainer.data.click.recipe import Recipe, Roles, label_of
+from shardwright.trainer.data.click.encode.canonical import (
+    as_text,
+    canonical,
+    computable,
+    holds,
+    is_binary,
+)
+from shardwright.trainer.data.click.encode.lists import are_printed_lists, as_lists, is_list
+from shardwright.trainer.data.click.encode.parsing import SKIPPING_ADVICE
+from shardwright.trainer.data.click.recipe import Roles, label_of
+from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS
+from shardwright.trainer.data.formats.partitioned import Partitioned
 from shardwright.trainer.data.formats.source import Source, find_columns, plain, reading
 
-_ENOUGH_ROWS = 50  # to say that a column is unique, or gives the label away
-_FEW_VALUES = 10  # whole numbers that take no more values are categories
-_UNIQUE_SHARE = 0.99  # of distinct values among the rows, from which a column counts as unique
-_LEAKING_AUC = 0.99  # from which a column gives the label away
+ENOUGH_ROWS = 50  # to say that a column is unique, or gives the label away
+UNIQUE_SHARE = 0.99  # of distinct values among the rows, from which a column counts as unique
 
+_FEW_VALUES = 10  # whole numbers that take no more values are categories
+_SAMPLE_ROWS = 2**18
+_SAMPLE_CELLS = 2**21
+_SAMPLE_FILES = 64
+_SAMPLE_LISTS = 2**12
+
+_VECTORS = "of lists of numbers that are not whole"
+_ROLE_OF_TYPE = {"token": "categorical", "token_seq": "multi_valued", "float_seq": _VECTORS}
+_OBJECT = r"""^(\{\s*("[^"]*"|'[^']*')\s*:|\[\s*[\[{])"""
 _INDEX = r"|unnamed:_\d+|__index_level_\d+__|_index_level_\d+_"
 _ID_NAME = r"(.*[\W_])?(u?u?id|key|code|zip|sku|user|item|movie|product|customer|category)s?"
 _ID_NAME += r"|.*(user|item|movie)id"
@@ -37,7 +52,7 @@ _QUANTITY = (
 
 
 def infer_roles(
-    sources: list[tuple[Path, Source]], config: ClickFiles
+    sources: list[tuple[Path, Source]], config: ClickFiles, rules: Rules
 ) -> tuple[Roles, dict[str, str]]:
     """The roles, and why each of the other columns is left out."""
     if config.name == "criteo":
@@ -47,20 +62,21 @@ def infer_roles(
         return Roles(numeric=COUNTS, categorical=IDS), {}
     if not isinstance(config, TableData):  # Avazu, where every feature is categorical
         _, source = sources[0]
-        titles = [title.strip() for title in source.header if not _is_index(title)]
+        titles = [title.strip() for title in source.header if not is_index(title)]
         features = [title for title in titles if plain(title) not in ("id", label_of(config))]
         return Roles(categorical=tuple(features)), {}
-    keys = {config.label: "data.label"} | dict.fromkeys(config.ignore, "data.ignore")
-    if config.weight:
-        keys[config.weight] = "data.weight"
-    path, columns = _first_rows(sources, keys, skip=config.skip_malformed)
+    path, columns = _first_rows(sources, config, rules)
+    unvarying = _unvarying_partitions([source for _, source in sources])
     by_role: dict[str, list[str]] = {role: [] for role in vars(Roles())}
     left_out = {}
-    for name, column in columns.items():
+    for name, chunks in columns.items():
         try:
-            role = _role(name, column, config)
+            if name in unvarying and name not in config.per_column:
+                role = "the same in the folder of every training file"
+            else:
+                role = _role(name, chunks, config, rules)
         except pa.ArrowException:
-            role = f"of type {column.type}"
+            role = f"of type {chunks[0].type}"
         if role in by_role:
             by_role[role].append(name)
         else:
@@ -73,118 +89,160 @@ def infer_roles(
     return Roles(**{role: tuple(names) for role, names in by_role.items()}), left_out
 
 
-def _is_index(title: str) -> bool:
+def is_index(title: str) -> bool:
     """Whether a column is a data frame's index, saved along with the data."""
     return re.fullmatch(_INDEX, plain(title)) is not None
 
 
+def _unvarying_partitions(sources: list[Source]) -> set[str]:
+    """The columns from folders that tell no file from another, such as one above all the data."""
+    partitions = [source.constants if isinstance(source, Partitioned) else {} for source in sources]
+    return {
+        name
+        for name, value in partitions[0].items()
+        if all(partition.get(name) == value for partition in partitions)
+    }
+
+
 def _first_rows(
-    sources: list[tuple[Path, Source]], taken: dict[str, str], *, skip: bool
-) -> tuple[Path, dict[str, pa.Array]]:
-    """The first file that has rows, and its first block in the columns that have no role yet."""
-    for path, source in sources:
-        assigned = set(find_columns(path, source.header, taken))
-        unassigned = [
-            position
+    sources: list[tuple[Path, Source]], config: TableData, rules: Rules
+) -> tuple[Path, dict[str, list[pa.Array]]]:
+    """The first file that has rows, and the first rows of its columns that have no role yet.
+
+    A column comes in chunks, whose types may differ as their files' do.
+    """
+    taken = {config.label: "data.label"}
+    if config.weight:
+        taken[config.weight] = "data.weight"
+    columns: dict[str, list[pa.Array]] = {}
+    first_path = None
+    rows = 0
+    for files_read, (path, source) in enumerate(sources, 1):
+        # Only the first file must have the ignored columns, which shows a mistyped name.
+        ignored = {} if first_path else dict.fromkeys(config.ignore, "data.ignore")
+        assigned = find_columns(path, source, taken | ignored)
+        unassigned = {
+            position: title.strip()
             for position, title in enumerate(source.header)
-            if position not in assigned and not _is_index(title)
-        ]
+            if position not in assigned and not is_index(title) and title not in source.unusable
+        }
+        if first_path:
+            spelled = {plain(name): name for name in columns}
+            unassigned = {
+                position: name if name in columns else spelled[plain(name)]
+                for position, name in unassigned.items()
+                if plain(name) in spelled
+            }
+        limit = min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(1, len(columns or unassigned)))
         with reading(path):
-            # One assigned column is read too, so that there is always a column to count rows in.
-            block = next(source.blocks([*unassigned, min(assigned)]), None)
-            batch = block.parse() if block else None
-        if batch and batch.malformed and not skip:
-            raise ShardwrightError(f"{path}, {batch.first_malformed}{SKIPPING_ADVICE}")
-        if batch and len(batch.columns[0]):
-            names = [source.header[position].strip() for position in unassigned]
-            return path, dict(zip(names, batch.columns, strict=False))
-    raise ShardwrightError(f"data.path: {sources[0][0]} holds no rows")
+            # The label is read too, so that there is always a column to count rows in.
+            for block in source.blocks([*unassigned, assigned[0]]):
+                batch = block.parse()
+                if batch.malformed and not config.skip_malformed:
+                    raise ShardwrightError(f"{path}, {batch.first_malformed}{SKIPPING_ADVICE}")
+                if not len(batch.columns[0]):
+                    break
+                first_path = first_path or path
+                for name, column in zip(unassigned.values(), batch.columns, strict=False):
+                    chunk = column[: limit - rows] if rules.by_value else column
+                    columns.setdefault(name, []).append(chunk)
+                rows += len(batch.columns[0])
+                if rows >= limit or not rules.by_value:  # the first rules saw one block
+                    return first_path, columns
+        if first_path and files_read >= _SAMPLE_FILES:
+            break
+    if first_path is None:
+        raise ShardwrightError(f"data.path: {sources[0][0]} holds no rows")
+    return first_path, columns
 
 
-def _role(name: str, column: pa.Array, config: TableData) -> str:
+class _Sample:
+    """A column's values that are not missing, as lower-case ids."""
+
+    def __init__(self, chunks: list[pa.Array], rules: Rules) -> None:
+        text = pc.utf8_lower(pa.concat_arrays([canonical(chunk, rules) for chunk in chunks]))
+        self.text = text.filter(pc.invert(pc.is_in(text, values.MISSING)))
+        self.distinct, counts = self.text.value_counts().flatten()
+        self._counts = counts.to_numpy()
+
+    def share(self, pattern: str) -> float:
+        """The fraction of the values that match."""
+        return self.share_of(pc.match_substring_regex(self.distinct, pattern))
+
+    def share_of(self, mask: pa.Array) -> float:
+        """The fraction of the values that a mask over `distinct` marks."""
+        return float(self._counts[np.flatnonzero(mask)].sum() / max(1, len(self.text)))
+
+
+def _role(name: str, chunks: list[pa.Array], config: TableData, rules: Rules) -> str:
     """A role, or a reason to give it none."""
-    if pa.types.is_nested(column.type):
-        inner = column.type.value_type if values.is_list(column) else column.type
-        usable = not (pa.types.is_nested(inner) or pa.types.is_floating(inner))
-        return "multi_valued" if usable else f"of type {column.type}"
+    for chunk in filter(is_binary, chunks):
+        chunk.cast(pa.string())  # raises for bytes that are no text, such as images
+    chunks = [computable(chunk, rules) for chunk in chunks]
     override = config.per_column.get(name)
+    if any(pa.types.is_nested(chunk.type) for chunk in chunks):
+        return _role_of_lists(chunks, config.value_separator, rules)
     if override and (override.buckets or override.transform):
         return "numeric"
-    text = pc.utf8_lower(values.canonical(column))
-    text = text.filter(pc.invert(pc.is_in(text, values.MISSING)))
-    distinct = len(text.unique())
-
-    def share(pattern: str) -> float:
-        """The fraction of the values that match."""
-        return float(pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0)
-
-    if (override and override.value_separator) or share(re.escape(config.value_separator)) > 0.01:
+    if override and override.value_separator:
+        return "multi_valued"
+    stem, colon, declared = name.rpartition(":")
+    if rules.typed_titles and colon and declared in _ROLE_OF_TYPE:
+        return _ROLE_OF_TYPE[declared]
+    sample = _Sample(chunks, rules)
+    if rules.printed_lists:
+        if sample.share(_OBJECT) > 0.5:
+            return "of objects, or of lists of lists"
+        if sample.share_of(are_printed_lists(sample.distinct, config.value_separator)) > 0.5:
+            return _role_of_lists(chunks, config.value_separator, rules)
+    if sample.share(re.escape(config.value_separator)) > 0.01:
         return "multi_valued"
     if override:
         return "categorical"
-    if not distinct:
+    if not len(sample.distinct):
         return "empty in the first rows"
+    if rules.by_value:
+        has_fractions = holds(sample.distinct, b".")
+    else:
+        has_fractions = pa.types.is_floating(chunks[0].type) or holds(as_text(chunks[0]), b".")
+    if rules.typed_titles and colon and declared == "float":
+        is_time = _role_of_values(stem, sample, has_fractions=True) == "a time"
+        return "a time" if is_time else "numeric"
+    return _role_of_values(name, sample, has_fractions=has_fractions)
+
+
+def _role_of_lists(chunks: list[pa.Array], separator: str, rules: Rules) -> str:
+    for chunk in chunks:
+        inner = chunk.type.value_type if is_list(chunk) else chunk.type
+        if pa.types.is_nested(inner) or (pa.types.is_floating(inner) and not rules.by_value):
+            return f"of type {chunk.type}"
+    if not rules.by_value:
+        return "multi_valued"
+    items = []
+    rows_left = _SAMPLE_LISTS
+    for chunk in chunks:
+        items.append(pc.list_flatten(as_lists(chunk[:rows_left], separator, rules)))
+        rows_left = max(0, rows_left - len(chunk))
+    is_vector = _Sample(items, rules).share(r"^-?\d*\.\d+(e[+-]?\d+)?$") > 0.5
+    return _VECTORS if is_vector else "multi_valued"
+
+
+def _role_of_values(name: str, sample: _Sample, *, has_fractions: bool) -> str:
+    """The role of a column with one value a row."""
+    share = sample.share
+    rows = len(sample.text)
+    distinct = len(sample.distinct)
     snake_name = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
     if share(_DATE) > 0.9 or (re.fullmatch(_TIME_NAME, snake_name) and share(r"^\d{8}") > 0.9):
         return "a time"
     named_id = re.fullmatch(_ID_NAME, snake_name) and not re.search(_COUNT_NAME, snake_name)
     quantity = share(_QUANTITY) > 0.9 and (not named_id or share(r"\d[.,]\d") > 0.1)
-    has_decimal_point = pa.types.is_floating(column.type) or values.holds(
-        values.as_text(column), b"."
-    )
-    if quantity and (has_decimal_point or share(r"[^\d-]")):
+    if quantity and (has_fractions or share(r"[^\d-]")):
         return "numeric"
-    if len(text) >= _ENOUGH_ROWS and distinct >= _UNIQUE_SHARE * len(text):
-        steps = np.diff(values.as_numbers(text)) if share(r"^\d+$") == 1 else np.zeros(1)
+    if rows >= ENOUGH_ROWS and distinct >= UNIQUE_SHARE * rows:
+        steps = np.diff(values.as_numbers(sample.text)) if share(r"^\d+$") == 1 else np.zeros(1)
         if not quantity or share(r"^\d{10}") or (steps > 0).all():
             return "unique to each row"
-    few_values = distinct <= _FEW_VALUES and len(text) // _FEW_VALUES > _FEW_VALUES
+    few_values = distinct <= _FEW_VALUES and rows // _FEW_VALUES > _FEW_VALUES
     looks_like_codes = share(r"^(0\d|\d{10})") or few_values
     return "numeric" if quantity and not looks_like_codes else "categorical"
-
-
-def warnings_about(piece: Piece, recipe: Recipe) -> list[str]:
-    """Warnings about features that cannot help with new rows, judged from one piece."""
-    if piece.rows < _ENOUGH_ROWS:
-        return []
-    labels = piece.arrays["label"]
-    warnings = []
-    numeric = piece.arrays["numeric"].reshape(piece.rows, -1).T  # [columns, rows]
-    scores = {
-        name: (labels, np.nan_to_num(column, nan=-np.inf))
-        for name, column in zip(recipe.numeric, numeric, strict=True)
-    }
-    for index, feature in enumerate(recipe.features):
-        if not feature.separator:
-            distinct, codes = np.unique(piece.arrays[f"ids_{index}"], return_inverse=True)
-            if feature.table.ids != "buckets" and len(distinct) >= _UNIQUE_SHARE * piece.rows:
-                warnings.append(
-                    f"'{feature.column}' is unique to each of the first {piece.rows:,} rows, so "
-                    "it may say nothing of new ones"
-                )
-            scores[feature.column] = _rates_of_the_other_half(labels, codes)
-    for name, (column_labels, column_scores) in scores.items():
-        if abs(_auc(column_labels, column_scores) - 0.5) >= _LEAKING_AUC - 0.5:
-            warnings.append(
-                f"'{name}' gives the label away: by itself, it predicts nearly every row"
-            )
-    return warnings
-
-
-def _rates_of_the_other_half(labels: NDArray[Any], codes: NDArray[Any]) -> tuple[Any, Any]:
-    """The labels of half the rows, and their ids' share of positives in the other half."""
-    known = np.random.default_rng(0).random(len(labels)) < 0.5
-    positives = np.bincount(codes[known], labels[known], codes.max() + 1)
-    rates = (positives + labels.mean()) / (np.bincount(codes[known], minlength=len(positives)) + 1)
-    return labels[~known], rates[codes[~known]]
-
-
-def _auc(labels: NDArray[Any], scores: NDArray[Any]) -> float:
-    """The area under the ROC curve, from [rows] each. 0.5 if a class has too few rows to tell."""
-    positives, negatives = scores[labels == 1], np.sort(scores[labels == 0])
-    if min(len(positives), len(negatives)) < 5:
-        return 0.5
-    twice_won = (
-        negatives.searchsorted(positives).sum() + negatives.searchsorted(positives, "right").sum()
-    )
-    return float(twice_won / (2 * len(positives) * len(negatives)))

@@ -8,10 +8,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardwright.trainer.data.click.encode.canonical import (
+    EMPTY,
+    as_text,
+    canonical,
+    computable,
+    holds,
+)
+from shardwright.trainer.data.click.encode.lists import as_lists
+from shardwright.trainer.data.click.rules import Rules
+
 MAX_IDS_A_SAMPLE = 100_000  # in one column
 
-# With a type, since Arrow tries an import whenever it has to guess one.
-EMPTY = pa.scalar("", pa.string())
 _NULL = pa.scalar(None, pa.string())
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
@@ -58,23 +66,15 @@ def refuse(bad: Any, problem: str) -> None:
         raise BadValueError(rows, problem)
 
 
-def is_list(column: pa.Array) -> bool:
-    return isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
-
-
-def as_text(column: pa.Array) -> pa.Array:
-    """The column as text without surrounding space, and empty where missing."""
-    return pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(EMPTY))
-
-
-def as_labels(column: pa.Array) -> NDArray[np.int8]:
+def as_labels(column: pa.Array, rules: Rules) -> NDArray[np.int8]:
     """[rows] labels, each 1, 0 or -1."""
-    coded = as_ids(column)
+    coded = as_ids(column, rules)
     lowered = pc.ascii_lower(coded.dictionary)
     labels = np.full(len(lowered), _NOT_A_LABEL, np.int8)
     for label, pattern in _LABELS.items():
         labels[np.flatnonzero(pc.match_substring_regex(lowered, pattern))] = label
-    coded.refuse(labels == _NOT_A_LABEL, "not 0 or 1 (for ratings, set data.label_threshold)")
+    advice = "name the positive ones in data.label_positive; for ratings, set data.label_threshold"
+    coded.refuse(labels == _NOT_A_LABEL, f"not 0 or 1 ({advice})")
     return labels[coded.codes]
 
 
@@ -92,6 +92,9 @@ def as_numbers(column: pa.Array, *, decimal_comma: bool = False) -> NDArray[np.f
             refuse(pc.match_substring(cleaned, "."), "in a column with decimal commas")
             cleaned = pc.replace_substring(cleaned, ",", ".")
         cleaned = pc.if_else(pc.is_in(cleaned, MISSING), None, cleaned)
+        for word, digit in (("true", "1"), ("false", "0")):  # as a boolean column casts
+            if holds(cleaned, word.encode()):
+                cleaned = pc.if_else(pc.equal(cleaned, word), digit, cleaned)
         problem = "not a number (write it without units or thousands separators)"
         refuse(pc.invert(pc.match_substring_regex(cleaned, NUMBER)), problem)
         numbers = cleaned.cast(pa.float64())
@@ -100,20 +103,24 @@ def as_numbers(column: pa.Array, *, decimal_comma: bool = False) -> NDArray[np.f
     return values
 
 
-def as_ids(column: pa.Array, separator: str | None = None) -> Ids:
-    """With a separator, or from lists, a row has any number of ids, and empty ones drop out."""
+def as_ids(column: pa.Array, rules: Rules, separator: str | None = None) -> Ids:
+    """With a separator, a row has any number of ids, and empty ones drop out."""
     lengths = None
-    if separator or is_list(column):
-        lists = column if is_list(column) else pc.split_pattern(as_text(column), separator)
+    if separator:
+        lists = as_lists(column, separator, rules)
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int32)
         refuse(lengths > MAX_IDS_A_SAMPLE, f"over the limit of {MAX_IDS_A_SAMPLE:,} ids a sample")
         column = pc.list_flatten(lists)
+        if rules.by_value:
+            column = computable(column, rules)
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)
-    if pa.types.is_dictionary(column.type):
+    if pa.types.is_null(column.type):
+        column = column.cast(pa.string())
+    elif pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     coded = column.dictionary_encode(null_encoding="encode")
-    ids = Ids(canonical(coded.dictionary), coded.indices.to_numpy(), lengths)
+    ids = Ids(canonical(coded.dictionary, rules), coded.indices.to_numpy(), lengths)
     if holds(ids.dictionary, b"+"):
         ids.refuse(pc.match_substring_regex(ids.dictionary, _ROUNDED), "an id that has lost digits")
     if lengths is None:
@@ -128,21 +135,3 @@ def as_ids(column: pa.Array, separator: str | None = None) -> Ids:
         codes=new_codes[ids.codes[kept]],
         lengths=np.diff(kept_before[row_offsets]).astype(np.int32),
     )
-
-
-def canonical(ids: pa.Array) -> pa.Array:
-    """Ids as text, with 260.0 as 260: pandas saves ids as floats where a column has gaps."""
-    if pa.types.is_floating(ids.type):
-        exact = 2.0 ** (np.finfo(ids.type.to_pandas_dtype()).nmant + 1)
-        whole = pc.and_(pc.equal(pc.floor(ids), ids), pc.less(pc.abs(ids), exact))
-        integers = pc.if_else(whole, ids, None).cast(pa.int64()).cast(pa.string())
-        return as_text(pc.coalesce(integers, ids.cast(pa.string())))
-    ids = as_text(ids)
-    if holds(ids, b"."):
-        ids = pc.replace_substring_regex(ids, r"^(-?\d+)\.0$", r"\1")
-    return ids
-
-
-def holds(texts: pa.Array, substring: bytes) -> bool:
-    """Whether the array's text buffer holds `substring`. Far faster than searching each text."""
-    return substring in bytes(texts.buffers()[2] or b"")

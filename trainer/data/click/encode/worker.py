@@ -3,9 +3,8 @@
 click/prepared.py describes the result. Each stage is tasks that workers share: see task_queue.py.
 """
 
-import re
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,23 +13,27 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shardwright.conf.schema import AnyClickFiles, ClickFiles
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.data.click import summary
-from shardwright.trainer.data.click.encode import parsing, roles
+from shardwright.trainer.data.click.encode import parsing, suspects, unknown
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
+from shardwright.trainer.data.click.encode.survey import open_file, survey_files
 from shardwright.trainer.data.click.encode.writing import Writer
 from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.data.click.recipe import Recipe, Roles, given_roles, label_of, recipe_for
+from shardwright.trainer.data.click.recipe import Recipe, Roles, recipe_for
 from shardwright.trainer.data.click.rows import held_out
-from shardwright.trainer.data.formats.detect import open_source
-from shardwright.trainer.data.formats.source import Block, Source, find_columns, plain, reading
+from shardwright.trainer.data.click.rules import RULES
+from shardwright.trainer.data.formats.source import Block, Source, find_columns, reading
 from shardwright.trainer.data.prepare.arrays import save_arrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue, serve
 
 
 def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> None:
     """Do this worker's share of a request that `prepared.order_for` made."""
-    config: ClickFiles = TypeAdapter(AnyClickFiles).validate_python(request["config"])
+    config: ClickFiles = TypeAdapter(AnyClickFiles).validate_python(
+        {"label_positive": []} | request["config"]
+    )
+    rules = RULES[request.get("rules", 1)]
     assets = Path(request["assets"]) if "assets" in request else None
     labelled = request.get("labelled", True)
     train_key = "input" if request.get("scoring") else "data.path"
@@ -38,9 +41,11 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
         train_key: files[: request["train_files"]],
         "data.eval_path": files[request["train_files"] :],
     }
-    survey = queue.once("roles", partial(_survey, config, groups, assets, labelled))
+    survey = queue.once(
+        "roles", partial(survey_files, config, groups, assets, rules, labelled=labelled)
+    )
     column_roles = Roles(**{role: tuple(names) for role, names in survey["roles"].items()})
-    recipe = recipe_for(config, column_roles, labelled=labelled)
+    recipe = recipe_for(config, column_roles, rules, labelled=labelled)
     if assets:
         shape = read_encoding(assets).shape
         table_rows = {feature.table_name: feature.rows for feature in shape.features}
@@ -53,6 +58,7 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
     for metadata in pieces.values():
         group_rows[group_of_file[metadata["file"]]] += metadata["rows"]
     _check_rows(pieces, groups, group_rows, recipe)
+    label_warnings = _check_positives(pieces, recipe, new_run=assets is None)
 
     rows = sum(group_rows.values())
     if group_rows["data.eval_path"]:
@@ -62,14 +68,23 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
     else:
         eval_rows = held_out(rows, config.eval_fraction)
     spans = list(_spans(queue, pieces, train_rows=rows - eval_rows))
-    encoding, distinct = Writer(recipe, column_roles, spans, queue, assets).write()
+    written = Writer(recipe, column_roles, spans, queue, assets).write()
 
     def write_summary() -> None:
-        text = summary.describe(recipe, encoding, distinct, list(pieces.values()), survey)
+        line, warnings = unknown.report(written.unknown, queue.output, assets)
+        text = summary.describe(
+            recipe,
+            written.encoding,
+            written.distinct,
+            list(pieces.values()),
+            survey,
+            unknown_ids=line,
+            warnings=label_warnings + warnings,
+        )
         (queue.output / "summary.txt").write_text(text, encoding="utf-8")
 
     queue.once("summary", write_summary)
-    queue.undigested = ("meta.json", "summary.txt")
+    queue.undigested = ("meta.json", "summary.txt", unknown.SEEN_FILE, unknown.SHARES_FILE)
 
 
 def _check_rows(
@@ -95,50 +110,23 @@ def _check_rows(
         )
 
 
-def _survey(
-    config: ClickFiles, groups: dict[str, list[Path]], assets: Path | None, labelled: bool
-) -> dict[str, Any]:
-    """The roles, and the numbers of the files to read. Every header is checked now."""
-    column_roles = given_roles(config)
-    left_out: dict[str, str] = {}
-    inferred = column_roles is None and assets is None and config.name == "table"
-    if column_roles is None and assets:
-        column_roles = read_encoding(assets).roles_under(config)
-    label = label_of(config)
-    expected_names = [label] if labelled else []
-    if column_roles:
-        expected_names.extend(column_roles.columns)
-    unlabelled = []
-    number = -1  # of the file, counted through all groups
-    sources: dict[str, dict[int, tuple[Path, Source]]] = {key: {} for key in groups}
-    for key, paths in groups.items():
-        for path in paths:
-            number += 1
-            if config.name == "criteo" and re.search(r"_(labels|sparse\w*)\.np[yz]$", path.name):
-                continue  # read with its day's dense file
-            source = open_source(path, config, expected_names)
-            lacks_label = labelled and label not in map(plain, source.header)
-            if source.header and lacks_label and config.name != "table":
-                unlabelled.append(str(path))
-            elif source.header:
-                sources[key][number] = path, source
-        if paths and not sources[key]:
-            problem = "has no labels" if unlabelled else "holds no rows"
-            raise ShardwrightError(f"{key}: {(unlabelled or paths)[-1]} {problem}")
-    if column_roles is None:
-        train_sources = next(iter(sources.values()))
-        column_roles, left_out = roles.infer_roles(list(train_sources.values()), config)
-    columns = recipe_for(config, column_roles, labelled=labelled).columns
-    for group in sources.values():
-        for path, source in group.values():
-            find_columns(path, source.header, columns)
-    return {
-        "roles": asdict(column_roles),
-        "files": {key: list(group) for key, group in sources.items()},
-        "inferred": inferred,
-        "left_out": left_out,
-        "unlabelled": unlabelled,
-    }
+def _check_positives(pieces: dict[str, Any], recipe: Recipe, *, new_run: bool) -> list[str]:
+    """Raise if no row has a label of data.label_positive. Returns warnings of near misses."""
+    if not (recipe.label and recipe.positives):
+        return []
+    positives = parsing.positive_labels(recipe).to_pylist()
+    labels = list(dict.fromkeys(label for piece in pieces.values() for label in piece["labels"]))
+    if new_run and not set(labels) & set(positives):
+        raise ShardwrightError(
+            f"data.label_positive: no row has the label {' or '.join(map(repr, positives))}. "
+            f"'{recipe.label}' holds {listing(map(repr, labels))}."
+        )
+    alike = {positive.casefold().rstrip("."): positive for positive in positives}
+    return [
+        f"the label {label!r} counts as 0, and {positive!r} as 1: see data.label_positive"
+        for label in labels
+        if label not in positives and (positive := alike.get(label.casefold().rstrip(".")))
+    ]
 
 
 def _limit_identity_tables(recipe: Recipe, table_rows: dict[str, int]) -> Recipe:
@@ -208,7 +196,7 @@ class _Reader:
         """Parse the blocks of a file that no other worker has taken. Returns all blocks' tasks."""
         path = self._files[number]
         tasks = []
-        source = open_source(path, self._config, list(self._recipe.columns))
+        source = open_file(path, self._config, list(self._recipe.columns), self._recipe.rules)
         for index, block in enumerate(self._blocks(path, source)):
             task = f"piece_{number}_{index}"
             tasks.append(task)
@@ -220,7 +208,7 @@ class _Reader:
 
     def _blocks(self, path: Path, source: Source) -> Iterator[Block]:
         with reading(path):
-            yield from source.blocks(find_columns(path, source.header, self._recipe.columns))
+            yield from source.blocks(find_columns(path, source, self._recipe.columns))
 
     def _parse(self, number: int, block: Block, task: str) -> dict[str, Any]:
         """Save a block's arrays in the task's scratch file, and return the piece's metadata."""
@@ -228,22 +216,28 @@ class _Reader:
         recipe = self._recipe
         path = self._files[number]
         with reading(path):
+            batch = block.parse()
             piece = parsing.parse(
                 path,
-                block.parse(),
+                batch,
                 recipe,
                 skip=config.skip_malformed,
                 counts=config.name == "criteo",
             )
         save_arrays(piece.arrays, self._queue.scratch / task)
-        judged = task == "piece_0_0" and config.name == "table"  # warnings need only one piece
+        warnings = []
+        if task == "piece_0_0" and config.name == "table":  # one piece is enough to judge by
+            columns = dict(zip(recipe.columns, batch.columns, strict=True))
+            warnings += suspects.structure_warnings(columns, recipe)
+            warnings += suspects.feature_warnings(piece, recipe)
         bag_ids = sum(
             int(array.sum()) for name, array in piece.arrays.items() if name.startswith("lengths")
         )
         return vars(replace(piece, arrays={})) | {
             "file": number,
             "bag_ids": bag_ids,
-            "warnings": roles.warnings_about(piece, recipe) if judged else [],
+            "warnings": warnings,
+            "unlisted": batch.unlisted,
         }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.splitmix import splitmix
-from shardwright.trainer.data.click.encode import fitting, values
+from shardwright.trainer.data.click.encode import fitting, unknown
+from shardwright.trainer.data.click.encode.canonical import canonical
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.keys import keys_of
 from shardwright.trainer.data.click.prepared import (
@@ -53,6 +54,12 @@ def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
             )
 
 
+class Written(NamedTuple):
+    encoding: Encoding
+    distinct: dict[str, int]  # ids, by table
+    unknown: unknown.Shares
+
+
 class Writer:
     """Learns vocabularies, buckets and scaling from the pieces, and then writes the records.
 
@@ -77,29 +84,55 @@ class Writer:
         if self._earlier:
             _check_same_meanings(self._earlier, recipe)
 
-    def write(self) -> tuple[Encoding, dict[str, int]]:
-        """Returns the encoding, and the number of distinct ids of each table."""
+    def write(self) -> Written:
         queue = self._queue
         table_tasks = {f"table_{number}": table for table, number in self._table_numbers.items()}
         fits = {task: partial(self._fit_table, table) for task, table in table_tasks.items()}
         queue.share("counting ids", {"rows": self._row_statistics, **fits})
         tables = {table.name: queue.result(task) for task, table in table_tasks.items()}
         queue.once("encoding", partial(self._write_encoding, queue.result("rows"), tables))
+        queue.once("seen", self._write_seen)
         encoding = read_encoding(queue.output)
+        seen = unknown.read_seen(queue.output)
         writes = {
-            f"{span.task}_written": partial(self._write_records, span, encoding)
+            f"{span.task}_written": partial(self._write_records, span, encoding, seen)
             for span in self._spans
         }
         queue.share("writing", writes)
-        return encoding, {name: metadata["distinct"] for name, metadata in tables.items()}
+        counts = list(map(queue.result, writes))
+        return Written(
+            encoding,
+            distinct={name: metadata["distinct"] for name, metadata in tables.items()},
+            unknown=unknown.Shares(
+                training=unknown.shares([piece["training"] for piece in counts]),
+                evaluation=unknown.shares([piece["evaluation"] for piece in counts]),
+            ),
+        )
 
-    def _fit_table(self, table: IdTable) -> dict[str, Any]:
-        """The table's numbers of rows and of distinct ids, and its edges if it has buckets."""
-        readers = {  # whether each feature that reads the table is multi-valued, by its index
+    def _readers(self, table: IdTable) -> dict[int, bool]:
+        """Whether each feature that reads the table is multi-valued, by its index."""
+        return {
             index: bool(feature.separator)
             for index, feature in enumerate(self._recipe.features)
             if feature.table == table
         }
+
+    def _write_seen(self) -> None:
+        """Sample the training keys of the tables that have ids and no vocabulary."""
+        earlier = unknown.read_seen(self._assets) if self._assets else {}
+        spans = [span for span in self._spans if span.train_rows]
+        seen = {
+            table.name: unknown.training_keys(spans, self._readers(table), earlier.get(table.name))
+            for table in self._recipe.tables
+            if table.ids not in ("vocabulary", "buckets")
+            and (table.name in earlier or not self._assets)
+        }
+        if seen:
+            unknown.write_seen(self._queue.output, seen)
+
+    def _fit_table(self, table: IdTable) -> dict[str, Any]:
+        """The table's numbers of rows and of distinct ids, and its edges if it has buckets."""
+        readers = self._readers(table)
         if table.ids == "buckets":
             edges: Any = self._earlier.edges.get(table.name) if self._earlier else table.buckets
             if isinstance(edges, int):
@@ -134,7 +167,10 @@ class Writer:
                 writer.write_table(pa.table({"id": vocabulary}))
         keys = np.full(len(vocabulary) + 1, 2**64 - 1, np.uint64)  # the last ends every search
         for start in range(0, len(vocabulary), _IDS_AT_ONCE):
-            chunk, _ = keys_of(values.canonical(vocabulary[start : start + _IDS_AT_ONCE]))
+            ids = vocabulary[start : start + _IDS_AT_ONCE]
+            if not self._recipe.rules.by_value:  # format 1 stored ids as they were spelled
+                ids = canonical(ids, self._recipe.rules)
+            chunk, _ = keys_of(ids)
             keys[start : start + len(chunk)] = splitmix(chunk)
         order = np.argsort(keys)
         index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
@@ -222,6 +258,7 @@ class Writer:
             roles=self._roles,
             edges=edges,
             meanings=recipe.meanings,
+            rules=recipe.rules.version,
             **scaling,
         )
         bag_ids_per_row = sum(
@@ -233,8 +270,13 @@ class Writer:
         shape = replace(shape, resident_bytes=int(min(rows, HELD_BLOCKS * BLOCK_ROWS) * row_bytes))
         (self._queue.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
 
-    def _write_records(self, span: PieceSpan, encoding: Encoding) -> None:
-        """Write one piece's rows at their offsets in rows.bin and bags.bin."""
+    def _write_records(
+        self, span: PieceSpan, encoding: Encoding, seen: dict[str, unknown.Keys]
+    ) -> dict[str, Any]:
+        """Write one piece's rows at their offsets in rows.bin and bags.bin.
+
+        Returns the counts of `_count_unknown`.
+        """
         piece = SavedArrays(span.path)
         records = np.zeros(span.rows, encoding.record)
         records["label"] = piece["label"]
@@ -258,6 +300,34 @@ class Writer:
                 bags[shifts + np.arange(len(feature_ids))] = feature_ids
         _write_at(self._queue.output / "rows.bin", records, span.start)
         _write_at(self._queue.output / "bags.bin", bags, span.bag_start)
+        return self._count_unknown(span, piece, ids, seen)
+
+    def _count_unknown(
+        self,
+        span: PieceSpan,
+        piece: SavedArrays,
+        ids: list[NDArray[Any]],
+        seen: dict[str, unknown.Keys],
+    ) -> dict[str, Any]:
+        """For a piece's training rows and its others: by column, its unknown ids and all its ids.
+
+        Training rows can have unknown ids only in the vocabulary of an earlier run.
+        """
+        training = {}
+        evaluation = {}
+        for index, feature in enumerate(self._recipe.features):
+            split = fitting.train_ids(span, piece, index, bool(feature.separator))
+            if feature.table.ids == "vocabulary":
+                evaluation[feature.column] = unknown.count_in_vocabulary(ids[index][split:])
+                if self._assets:
+                    training[feature.column] = unknown.count_in_vocabulary(ids[index][:split])
+            elif feature.table.name in seen and span.train_rows < span.rows:
+                evaluation[feature.column] = unknown.count_in_sample(
+                    piece[f"keys_{index}"],
+                    piece[f"places_{index}"][split:],
+                    seen[feature.table.name],
+                )
+        return {"training": training, "evaluation": evaluation}
 
     def _ids(self, piece: SavedArrays, index: int, encoding: Encoding) -> NDArray[Any]:
         """[ids] of feature number `index` as they are stored: rows, or keys of a dynamic table."""

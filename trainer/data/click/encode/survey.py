@@ -1,0 +1,124 @@
+"""The first look at the files: which are read, the columns' roles, and what is left out."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from shardwright.conf.schema import ClickFiles, TableData
+from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.click.encode import roles
+from shardwright.trainer.data.click.prepared import read_encoding
+from shardwright.trainer.data.click.recipe import given_roles, label_of, recipe_for
+from shardwright.trainer.data.click.rules import Rules
+from shardwright.trainer.data.formats.detect import open_source
+from shardwright.trainer.data.formats.folders import partition_of
+from shardwright.trainer.data.formats.source import Source, find_columns, plain
+
+
+def open_file(path: Path, config: ClickFiles, expected_names: list[str], rules: Rules) -> Source:
+    partition = partition_of(path) if rules.partitions and config.name == "table" else {}
+    return open_source(path, config, expected_names, partition)
+
+
+def survey_files(
+    config: ClickFiles,
+    groups: dict[str, list[Path]],
+    assets: Path | None,
+    rules: Rules,
+    *,
+    labelled: bool,
+) -> dict[str, Any]:
+    """The roles, and the numbers of the files to read. Every header is checked now.
+
+    `groups` has the files by the config key that names them, with the training files first.
+    """
+    column_roles = given_roles(config)
+    reasons: dict[str, str] = {}
+    inferred = column_roles is None and assets is None and config.name == "table"
+    if column_roles is None and assets:
+        column_roles = read_encoding(assets).roles_under(config)
+    label = label_of(config)
+    expected_names = [label] if labelled else []
+    if labelled and isinstance(config, TableData) and config.weight:
+        expected_names.append(config.weight)
+    if inferred and isinstance(config, TableData):
+        expected_names.extend([*config.ignore, *config.per_column])
+    if column_roles:
+        expected_names.extend(column_roles.columns)
+    unlabelled = []
+    number = -1  # of the file, counted through all groups
+    sources: dict[str, dict[int, tuple[Path, Source]]] = {key: {} for key in groups}
+    for key, paths in groups.items():
+        for path in paths:
+            number += 1
+            if config.name == "criteo" and re.search(r"_(labels|sparse\w*)\.np[yz]$", path.name):
+                continue  # read with its day's dense file
+            source = open_file(path, config, expected_names, rules)
+            lacks_label = labelled and label not in map(plain, source.header)
+            if source.header and lacks_label and config.name != "table":
+                unlabelled.append(str(path))
+            elif source.header:
+                sources[key][number] = path, source
+        if paths and not sources[key]:
+            problem = "has no labels" if unlabelled else "holds no rows"
+            raise ShardwrightError(f"{key}: {(unlabelled or paths)[-1]} {problem}")
+    if column_roles is None:
+        train_sources = next(iter(sources.values()))
+        column_roles, reasons = roles.infer_roles(list(train_sources.values()), config, rules)
+    columns = recipe_for(config, column_roles, rules, labelled=labelled).columns
+    if assets:
+        other_reason = "no feature of the run"
+    elif inferred:
+        other_reason = "not in the first file"
+    else:
+        other_reason = "not named in the data keys"
+    left_out: dict[str, str] = {}
+    for group in sources.values():
+        for path, source in group.values():
+            if inferred:  # a key that the first file has may come late in this one
+                source = _with_columns(path, source, config, list(columns), rules)
+            for title, reason in _unread(path, source, columns, config).items():
+                left_out.setdefault(title, reason or reasons.get(title, other_reason))
+    return {
+        "roles": asdict(column_roles),
+        "files": {key: list(group) for key, group in sources.items()},
+        "inferred": inferred,
+        "left_out": left_out,
+        "unlabelled": unlabelled,
+    }
+
+
+def _with_columns(
+    path: Path, source: Source, config: ClickFiles, names: list[str], rules: Rules
+) -> Source:
+    """The source, opened again if its header lacks any of these names."""
+    if set(map(plain, names)) <= set(map(plain, source.header)):
+        return source
+    return open_file(path, config, names, rules)
+
+
+def _unread(
+    path: Path, source: Source, columns: dict[str, str], config: ClickFiles
+) -> dict[str, str | None]:
+    """The titles that are not among `columns`, each with the reason if it needs no inference."""
+    read = set(find_columns(path, source, columns))
+    targets = {plain(label_of(config))}  # rows to score need not lose these
+    ignored = set()
+    if isinstance(config, TableData):
+        ignored = set(map(plain, config.ignore))
+        if config.weight:
+            targets.add(plain(config.weight))
+    unread: dict[str, str | None] = {}
+    for position, title in enumerate(source.header):
+        if position in read or plain(title) in targets:
+            continue
+        if plain(title) in ignored:
+            unread[title.strip()] = "in data.ignore"
+        elif not title.strip():
+            unread[f"column {position + 1}"] = "without a name"
+        elif roles.is_index(title):
+            unread[title.strip()] = "a data frame's index"
+        elif not any(plain(name).startswith(f"{plain(title)}.") for name in columns):
+            unread[title.strip()] = source.unusable.get(title)
+    return unread

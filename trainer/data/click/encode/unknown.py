@@ -1,0 +1,144 @@
+"""How many of the ids in some rows were never trained on.
+
+A vocabulary says so exactly. Other tables keep no ids, so seen.arrow has a sample of their training
+keys: the `SKETCH_KEYS` smallest once scrambled, which in a small table are all. Only ids whose keys
+are as small are then counted. unknown.json has the shares in the run's own held-out rows.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwright.trainer.data.click.encode.fitting import PieceSpan, train_ids
+from shardwright.trainer.data.click.encode.parsing import SKETCH_KEYS
+from shardwright.trainer.data.prepare.arrays import SavedArrays
+
+SEEN_FILE = "seen.arrow"
+SHARES_FILE = "unknown.json"
+
+Keys = NDArray[np.uint64]  # scrambled, sorted and distinct
+
+
+class Shares(NamedTuple):
+    """The share of unknown ids, by column."""
+
+    training: dict[str, float]
+    evaluation: dict[str, float]
+
+
+def training_keys(
+    spans: Sequence[PieceSpan], features: dict[int, bool], earlier: Keys | None
+) -> Keys:
+    """The smallest keys of a table, in the training rows or among the `earlier` ones.
+
+    `features` has the index of each feature that reads the table, and whether it is multi-valued.
+    """
+    smallest = np.empty(0, np.uint64) if earlier is None else earlier
+    for span in spans:
+        piece = SavedArrays(span.path)
+        for feature, multi_valued in features.items():
+            keys = piece[f"keys_{feature}"]
+            if span.train_rows < span.rows:
+                places = piece[f"places_{feature}"][: train_ids(span, piece, feature, multi_valued)]
+                keys = keys[np.bincount(places, minlength=SKETCH_KEYS + 1)[: len(keys)] > 0]
+            if len(smallest) == SKETCH_KEYS:
+                keys = keys[keys < smallest[-1]]
+            keys = np.sort(np.concatenate([smallest, keys]))
+            smallest = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+    return smallest
+
+
+def count_in_vocabulary(rows: NDArray[Any]) -> list[int]:
+    """How many of these rows of a table are the one for unknown ids, and how many there are."""
+    return [len(rows) - int(np.count_nonzero(rows)), len(rows)]
+
+
+def count_in_sample(keys: Keys, places: NDArray[Any], seen: Keys) -> list[int]:
+    """How many ids are not among the `seen`, of how many that the sample can tell.
+
+    `keys` and `places` are a feature's arrays of those names in a piece: see parsing.py.
+    """
+    counts = np.bincount(places, minlength=SKETCH_KEYS + 1)[: len(keys)]
+    if len(seen) == SKETCH_KEYS:
+        counts[keys > seen[-1]] = 0
+    return [int(counts[~np.isin(keys, seen)].sum()), int(counts.sum())]
+
+
+def write_seen(folder: Path, seen: dict[str, Keys]) -> None:
+    table = pa.table(
+        {
+            "table": pa.array(list(seen), pa.string()),
+            "keys": pa.array(list(seen.values()), pa.list_(pa.uint64())),
+        }
+    )
+    with pa.ipc.new_file(str(folder / SEEN_FILE), table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_seen(folder: Path) -> dict[str, Keys]:
+    """The sample of each table that has one. Runs of the first release have none."""
+    if not (folder / SEEN_FILE).exists():
+        return {}
+    with pa.ipc.open_file(folder / SEEN_FILE) as file:
+        names, samples = file.read_all().columns
+    return {name.as_py(): keys.values.to_numpy() for name, keys in zip(names, samples, strict=True)}
+
+
+def shares(counts: Sequence[dict[str, list[int]]]) -> dict[str, float]:
+    """By column, from each piece's counts of unknown ids and of all ids."""
+    totals: dict[str, Any] = {}
+    for piece in counts:
+        for column, pair in piece.items():
+            totals[column] = totals.get(column, 0) + np.array(pair)
+    return {column: float(unknown / ids) for column, (unknown, ids) in totals.items() if ids}
+
+
+def usual_shares(assets: Path) -> dict[str, float]:
+    """The shares in a run's held-out rows. Runs of the first release did not measure them."""
+    path = assets / SHARES_FILE
+    return dict(json.loads(path.read_text())) if path.exists() else {}
+
+
+def report(found: Shares, output: Path, assets: Path | None) -> tuple[str, list[str]]:
+    """Write unknown.json, and return the shares in words and the warnings about them.
+
+    With the `assets` of an earlier run, its shares are kept, and are what these are compared with.
+    """
+    usual = usual_shares(assets) if assets else found.evaluation
+    (output / SHARES_FILE).write_text(json.dumps(usual))
+    if found.training:
+        rows = "training"
+        remedy = (
+            "A warm start keeps the earlier vocabulary, so they all share one row. To learn new "
+            "ids, train anew, with data.ids=dynamic or data.ids=hash if warm starts are to follow."
+        )
+    else:
+        rows = "scored" if assets else "held-out"
+        remedy = (
+            "The model has learnt nothing of them. Check that they are written as in training "
+            "(007 is not 7), or train on rows that have them."
+        )
+    shown = found.training or found.evaluation
+    warnings = []
+    for column, share in shown.items():
+        if assets and _is_far_above(share, usual.get(column)):
+            before = (
+                f", against {usual[column]:.1%} of its held-out ones" if column in usual else ""
+            )
+            warnings.append(
+                f"{share:.1%} of the ids in '{column}' are unknown to the run{before}. {remedy}"
+            )
+    listed = ", ".join(f"{column} {share:.1%}" for column, share in shown.items())
+    return f"{rows} rows: {listed}" if listed else "", warnings
+
+
+def _is_far_above(share: float, usual: float | None) -> bool:
+    """Whether unknown ids have doubled or known ones halved, and by a tenth of all ids at least."""
+    if usual is None:
+        return share >= 0.5
+    return share >= usual + 0.1 and (share >= 2 * usual or 1 - share <= (1 - usual) / 2)
