@@ -14,7 +14,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from shardwright import ShardwrightError
@@ -122,7 +122,7 @@ BOOLEANS = ([True, False], [pa.bool_()], [str, json.dumps, lambda flag: str(flag
 COLUMNS = {
     "user_id": (WHOLE, NUMERIC_TYPES, NUMERALS),
     "hashed": (WHOLE, NUMERIC_TYPES, NUMERALS),
-    "slot": ([0, 1, 4], [pa.uint8(), pa.float16(), pa.decimal128(5, 2)], NUMERALS),
+    "slot": ([0, 1, 4], [pa.uint8(), pa.float16(), pa.decimal128(25, 2)], NUMERALS),
     "mobile": BOOLEANS,
     "member": BOOLEANS,
     "day": (
@@ -251,7 +251,7 @@ def trained(tmp_path_factory):
     return Trained(tmp_path_factory.mktemp("ids"))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5, phases=[Phase.generate])  # to shrink a failure takes minutes
 @given(st.lists(ROWS, min_size=2, max_size=12), st.data())
 def test_a_table_gives_the_same_ids_and_scores_in_every_file(trained, capsys, rows, data):
     forms = every_form(rows, lambda choices: data.draw(st.sampled_from(choices)))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from shardwright.conf.schema import ClickModel, Config, Dcnv2Model, SyntheticData, TextData
 from shardwright.planner.specs.job import DenseModel, TableSpec
@@ -80,7 +81,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         )
         for (name, features), skew in zip(shape.tables.items(), measure_skew(data), strict=True)
     )
-    file_fields = {}
+    file_fields: dict[str, Any] = {}
     if isinstance(data, PreparedClicks):
         file_fields = files_of(data.folder) | {"warnings": warnings_of(data.folder)}
     return ClickSpec(

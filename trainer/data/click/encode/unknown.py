@@ -1,7 +1,7 @@
 """How many of the ids in some rows were never trained on.
 
 A vocabulary says so exactly. Other tables keep no ids, so seen.arrow has a sample of their training
-keys: the `SKETCH_KEYS` smallest once scrambled, which in a small table are all. Only ids whose keys
+keys: the few thousand smallest once scrambled, which in a small table are all. Only ids whose keys
 are as small are then counted. unknown.json has the shares in the run's own held-out rows.
 """
 
@@ -21,7 +21,15 @@ from shardwright.trainer.data.prepare.arrays import SavedArrays
 SEEN_FILE = "seen.arrow"
 SHARES_FILE = "unknown.json"
 
-Keys = NDArray[np.uint64]  # scrambled, sorted and distinct
+
+class Seen(NamedTuple):
+    """A sample of a table's training keys."""
+
+    keys: NDArray[np.uint64]  # scrambled, sorted and distinct
+    limit: int  # all training keys up to this one are in the sample
+
+
+NOTHING_SEEN = Seen(np.empty(0, np.uint64), limit=2**64 - 1)
 
 
 class Shares(NamedTuple):
@@ -31,26 +39,26 @@ class Shares(NamedTuple):
     evaluation: dict[str, float]
 
 
-def training_keys(
-    spans: Sequence[PieceSpan], features: dict[int, bool], earlier: Keys | None
-) -> Keys:
-    """The smallest keys of a table, in the training rows or among the `earlier` ones.
+def training_keys(spans: Sequence[PieceSpan], features: dict[int, bool], earlier: Seen) -> Seen:
+    """The `earlier` sample of a table, joined with that of the training rows.
 
     `features` has the index of each feature that reads the table, and whether it is multi-valued.
     """
-    smallest = np.empty(0, np.uint64) if earlier is None else earlier
+    sample, limit = earlier
     for span in spans:
         piece = SavedArrays(span.path)
         for feature, multi_valued in features.items():
             keys = piece[f"keys_{feature}"]
+            if len(keys) == SKETCH_KEYS:
+                limit = min(limit, int(keys[-1]))
             if span.train_rows < span.rows:
                 places = piece[f"places_{feature}"][: train_ids(span, piece, feature, multi_valued)]
-                keys = keys[np.bincount(places, minlength=SKETCH_KEYS + 1)[: len(keys)] > 0]
-            if len(smallest) == SKETCH_KEYS:
-                keys = keys[keys < smallest[-1]]
-            keys = np.sort(np.concatenate([smallest, keys]))
-            smallest = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
-    return smallest
+                keys = keys[np.bincount(places, minlength=len(keys))[: len(keys)] > 0]
+            keys = np.sort(np.concatenate([sample, keys[keys <= limit]]))
+            sample = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+            if len(sample) == SKETCH_KEYS:
+                limit = min(limit, int(sample[-1]))
+    return Seen(sample, limit)
 
 
 def count_in_vocabulary(rows: NDArray[Any]) -> list[int]:
@@ -58,35 +66,38 @@ def count_in_vocabulary(rows: NDArray[Any]) -> list[int]:
     return [len(rows) - int(np.count_nonzero(rows)), len(rows)]
 
 
-def count_in_sample(keys: Keys, places: NDArray[Any], seen: Keys) -> list[int]:
-    """How many ids are not among the `seen`, of how many that the sample can tell.
+def count_in_sample(keys: NDArray[np.uint64], places: NDArray[Any], seen: Seen) -> list[int]:
+    """How many ids were not `seen`, of how many that the sample can tell.
 
     `keys` and `places` are a feature's arrays of those names in a piece: see parsing.py.
     """
-    counts = np.bincount(places, minlength=SKETCH_KEYS + 1)[: len(keys)]
-    if len(seen) == SKETCH_KEYS:
-        counts[keys > seen[-1]] = 0
-    return [int(counts[~np.isin(keys, seen)].sum()), int(counts.sum())]
+    counts = np.bincount(places, minlength=len(keys))[: len(keys)]
+    counts[keys > seen.limit] = 0
+    return [int(counts[~np.isin(keys, seen.keys)].sum()), int(counts.sum())]
 
 
-def write_seen(folder: Path, seen: dict[str, Keys]) -> None:
+def write_seen(folder: Path, seen: dict[str, Seen]) -> None:
     table = pa.table(
         {
             "table": pa.array(list(seen), pa.string()),
-            "keys": pa.array(list(seen.values()), pa.list_(pa.uint64())),
+            "keys": pa.array([sample.keys for sample in seen.values()], pa.list_(pa.uint64())),
+            "limit": pa.array([sample.limit for sample in seen.values()], pa.uint64()),
         }
     )
     with pa.ipc.new_file(str(folder / SEEN_FILE), table.schema) as writer:
         writer.write_table(table)
 
 
-def read_seen(folder: Path) -> dict[str, Keys]:
+def read_seen(folder: Path) -> dict[str, Seen]:
     """The sample of each table that has one. Runs of the first release have none."""
     if not (folder / SEEN_FILE).exists():
         return {}
     with pa.ipc.open_file(folder / SEEN_FILE) as file:
-        names, samples = file.read_all().columns
-    return {name.as_py(): keys.values.to_numpy() for name, keys in zip(names, samples, strict=True)}
+        columns = file.read_all().columns
+    return {
+        name.as_py(): Seen(keys.values.to_numpy(), limit.as_py())
+        for name, keys, limit in zip(*columns, strict=True)
+    }
 
 
 def shares(counts: Sequence[dict[str, list[int]]]) -> dict[str, float]:

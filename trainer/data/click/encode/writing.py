@@ -122,7 +122,9 @@ class Writer:
         earlier = unknown.read_seen(self._assets) if self._assets else {}
         spans = [span for span in self._spans if span.train_rows]
         seen = {
-            table.name: unknown.training_keys(spans, self._readers(table), earlier.get(table.name))
+            table.name: unknown.training_keys(
+                spans, self._readers(table), earlier.get(table.name, unknown.NOTHING_SEEN)
+            )
             for table in self._recipe.tables
             if table.ids not in ("vocabulary", "buckets")
             and (table.name in earlier or not self._assets)
@@ -271,7 +273,7 @@ class Writer:
         (self._queue.output / "meta.json").write_text(replace(encoding, shape=shape).to_json())
 
     def _write_records(
-        self, span: PieceSpan, encoding: Encoding, seen: dict[str, unknown.Keys]
+        self, span: PieceSpan, encoding: Encoding, seen: dict[str, unknown.Seen]
     ) -> dict[str, Any]:
         """Write one piece's rows at their offsets in rows.bin and bags.bin.
 
@@ -307,7 +309,7 @@ class Writer:
         span: PieceSpan,
         piece: SavedArrays,
         ids: list[NDArray[Any]],
-        seen: dict[str, unknown.Keys],
+        seen: dict[str, unknown.Seen],
     ) -> dict[str, Any]:
         """For a piece's training rows and its others: by column, its unknown ids and all its ids.
 
