@@ -17,7 +17,9 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 
 def encoding_of(sample: bytes) -> str:
     """Python's name for the encoding of these bytes. Raises `UnicodeError` if they are no text."""
-    import chardet  # here, since most processes read no text
+    if sample.isascii() and b"\0" not in sample:  # spares a rank the memory of chardet's models
+        return "utf-8"
+    import chardet
 
     encoding = chardet.detect(
         sample, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False

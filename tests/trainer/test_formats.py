@@ -125,6 +125,7 @@ def test_every_column_that_is_left_out_has_its_reason(tmp_path, capsys):
         "vector": ["[0.5, 0.25]"] * 6,
         "extra": ['{"a": 1}'] * 6,
         "day": [datetime.date(2024, 1, 1)] * 6,
+        "paid": ["15 Jan 2024", "1-Feb-24", "March 3, 2024"] * 2,
     }
     table = pa.table(TABLE.to_pydict() | columns)
     (tmp_path / "in").mkdir()
@@ -140,13 +141,13 @@ def test_every_column_that_is_left_out_has_its_reason(tmp_path, capsys):
         "geo (of objects: name a field, as in geo.city)",
         "vector (of lists of numbers that are not whole)",
         "extra (of objects, or of lists of lists)",
-        "day (a time)",
+        "day, paid (a time)",
         "new (not in the first file)",
     ]
     data = prepare(tmp_path, tmp_path / "in/1", label="y", categorical="geo.city", eval_fraction=0)
     assert decoded(data, "geo_city") == [*"xxxxx", ""]
     summary.show(data.folder)
-    assert "Left out: user, country, vector, extra, day (not named" in capsys.readouterr().err
+    assert "Left out: user, country, vector, extra, day, paid (not named" in capsys.readouterr().err
     with pytest.raises(ShardwrightError, match="'props' is a column of type map"):
         prepare(tmp_path, tmp_path / "in", label="y", categorical="props")
 

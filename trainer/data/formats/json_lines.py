@@ -25,6 +25,7 @@ from shardwright.trainer.data.formats.source import (
 )
 
 _LINES_SEEN = 5000
+_DECODER = json.JSONDecoder(parse_int=str)
 _OTHER_KEYS_LISTED = 20  # in a block
 _STRING = r'"(?:[^"\\]|\\.)*"'
 
@@ -67,11 +68,14 @@ class JsonLines:
         """Keep examples of an object's named keys, and with `all_keys` of the others too."""
         for key, value in fields.items():
             steps = (*above, key)
-            title = _plain_title(steps)
-            if self._examples.get(steps) is None and (all_keys or title in self._named):
+            if self._examples.get(steps) is None and (
+                all_keys or _plain_title(steps) in self._named
+            ):
                 self._examples[steps] = value
-            if isinstance(value, dict) and any(n.startswith(f"{title}.") for n in self._named):
-                self._note(value, all_keys=False, above=steps)
+            if isinstance(value, dict):
+                prefix = f"{_plain_title(steps)}."
+                if any(name.startswith(prefix) for name in self._named):
+                    self._note(value, all_keys=False, above=steps)
 
     def _look_for_named_keys(self) -> None:
         """Read on until each named key has had a value, which tells its type."""
@@ -167,7 +171,7 @@ def _only_keys(keys: set[str]) -> str:
 def _fields(line: str) -> dict[str, object]:
     """The object on a line, or an empty one if the line holds anything else."""
     try:
-        value = json.loads(line, parse_int=str)
+        value = _DECODER.decode(line)
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}

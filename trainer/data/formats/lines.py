@@ -26,24 +26,23 @@ class Lines(NamedTuple):
 
 
 def as_utf8(path: Path, lines: Lines) -> bytes:
-    """The lines' text in UTF-8. The first line that is not ASCII tells which encoding it is in."""
+    """The lines' text in UTF-8. Its first line that is not ASCII tells which encoding it is in."""
     text = lines.text
-    if text.isascii():
-        return text
-    start = int(np.argmax(np.frombuffer(text, np.uint8) > 127))
-    sample = re.split(rb"[\0-\x1f]", text[start : start + _SAMPLE_BYTES], maxsplit=1)[0]
-    encoding = encoding_of(sample + b"\n" if len(sample) < _SAMPLE_BYTES else sample)
-    if encoding == "cp1252":  # five of its bytes have no character
-        return text.decode(encoding, "backslashreplace").encode()
     try:
-        text.decode()
+        if not text.isascii():
+            text.decode()
+        return text
     except UnicodeDecodeError as error:
-        line = lines.first + text.count(b"\n", 0, error.start)
+        fault = error.start
+    start = int(np.argmax(np.frombuffer(text, np.uint8) > 127))
+    encoding = encoding_of(re.split(rb"[\0-\x1f]", text[start:], maxsplit=1)[0] + b"\n")
+    if encoding != "cp1252":
+        line = lines.first + text.count(b"\n", 0, fault)
         raise ShardwrightError(
-            f"{path}, line {line}: byte 0x{text[error.start]:02x} is not UTF-8, as the text before "
-            "it is. Save the whole file in one encoding."
-        ) from None
-    return text
+            f"{path}, line {line}: byte 0x{text[fault]:02x} is not UTF-8, as the text before it "
+            "is. Save the whole file in one encoding."
+        )
+    return text.decode(encoding, "backslashreplace").encode()  # five bytes have no character
 
 
 def head_of(path: Path) -> str:

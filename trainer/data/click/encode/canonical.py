@@ -18,6 +18,8 @@ _WIDER = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary(), pa.float
 def canonical(values: pa.Array, rules: Rules) -> pa.Array:
     """The id of each value. A missing value's is the empty text."""
     values = computable(values, rules)
+    if pa.types.is_integer(values.type):
+        return values.cast(pa.string()).fill_null(EMPTY)
     if pa.types.is_floating(values.type):  # as pandas saves ids where a column has gaps
         exact = 2.0 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
         whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), exact))
@@ -26,7 +28,8 @@ def canonical(values: pa.Array, rules: Rules) -> pa.Array:
     ids = as_text(values)
     characters = bytes(ids.buffers()[2] or b"")
     for marker, pattern, replacement in rules.rewrites:
-        if marker.encode() in characters:
+        # One byte is found many times as fast as several.
+        if ord(marker[0]) in characters and marker.encode() in characters:
             matches = pc.match_substring_regex(ids, pattern)  # much quicker than to replace
             if matches.true_count:
                 rewritten = pc.replace_substring_regex(ids.filter(matches), pattern, replacement)

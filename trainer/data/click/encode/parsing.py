@@ -208,16 +208,17 @@ def _ids(column: pa.Array, feature: IdColumn, rules: Rules, piece: Piece) -> dic
     ids = values.as_ids(column, rules, feature.separator)
     keys, is_integer = keys_of(ids.dictionary)
     scrambled = splitmix(keys)
-    counts = np.bincount(ids.codes, minlength=len(keys))
     arrays = {}
     if ids.lengths is None:
-        empty_rows = counts[np.flatnonzero(pc.equal(ids.dictionary, EMPTY))].sum()
+        empty_codes = np.flatnonzero(pc.equal(ids.dictionary, EMPTY)).tolist()
+        empty_rows = sum(np.count_nonzero(ids.codes == code) for code in empty_codes)
     else:
         arrays["lengths"] = ids.lengths
         empty_rows = (ids.lengths == 0).sum()
     piece.missing[feature.column] = int(empty_rows)
     if table.ids == "vocabulary":
         order = np.argsort(scrambled).astype(np.int32)
+        counts = np.bincount(ids.codes, minlength=len(keys))
         return arrays | {
             "words": ids.dictionary,
             "order": order,
@@ -232,8 +233,15 @@ def _ids(column: pa.Array, feature: IdColumn, rules: Rules, piece: Piece) -> dic
         rows = table.max_rows or MAX_ROWS
         problem = f"not a row from 0 to {rows - 1:,} (for any ids, use a vocabulary or a hash)"
         ids.refuse(~is_integer | (keys < 0) | (keys >= rows), problem)
-    sketch = np.sort(scrambled)[:SKETCH_KEYS]
+    smallest = np.arange(len(keys))
+    if len(keys) > SKETCH_KEYS:
+        smallest = np.argpartition(scrambled, SKETCH_KEYS)[:SKETCH_KEYS]
+    smallest = smallest[np.argsort(scrambled[smallest])]
     places = np.full(len(keys), SKETCH_KEYS, np.uint16)
-    in_sketch = scrambled <= sketch.max(initial=0)
-    places[in_sketch] = sketch.searchsorted(scrambled[in_sketch])
-    return arrays | {"ids": keys[ids.codes], "keys": sketch, "places": places.take(ids.codes)}
+    places[smallest] = np.arange(len(smallest))
+    codes = ids.codes.astype(np.intp)  # else each `take` converts them
+    return arrays | {
+        "ids": keys.take(codes),
+        "keys": scrambled[smallest],
+        "places": places.take(codes),
+    }

@@ -1,6 +1,7 @@
 """Infers the columns' roles from the first rows."""
 
 import re
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,8 @@ _ID_NAME += r"|.*(user|item|movie)id"
 _COUNT_NAME = r"^(n|num|total|count)_|_(per|of)_"
 _TIME_NAME = r"(.*[\W_])?(timestamp|datetime|date|ts)|time|.*ed_at"
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ t]\d.*)?$"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE_IN_WORDS = rf"^(\d\d?[ -]{_MONTH}[ -]\d\d(\d\d)?|{_MONTH} \d\d?, \d{{4}})$"
 # Also with units and separators, so that such a column is refused and not taken for ids.
 _QUANTITY = (
     r"^[$€£]? ?[+\x{2212}(-]?[$€£]?(\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+|\d*)([.,]\d*)?"
@@ -160,10 +163,21 @@ class _Sample:
     """A column's values that are not missing, as lower-case ids."""
 
     def __init__(self, chunks: list[pa.Array], rules: Rules) -> None:
-        text = pc.utf8_lower(pa.concat_arrays([canonical(chunk, rules) for chunk in chunks]))
-        self.text = text.filter(pc.invert(pc.is_in(text, values.MISSING)))
-        self.distinct, counts = self.text.value_counts().flatten()
-        self._counts = counts.to_numpy()
+        spellings = []
+        codes = []  # each row's index among the spellings of all chunks
+        for _, alike in groupby(chunks, key=lambda chunk: chunk.type):
+            column = computable(pa.concat_arrays(list(alike)), rules)
+            if pa.types.is_null(column.type):
+                continue
+            coded = column.dictionary_encode(null_encoding="encode")
+            codes.append(coded.indices.to_numpy() + sum(map(len, spellings)))
+            spellings.append(pc.utf8_lower(canonical(coded.dictionary, rules)))
+        text = pa.chunked_array(spellings, pa.string()).combine_chunks()
+        ids = pc.if_else(pc.is_in(text, values.MISSING), None, text).dictionary_encode()
+        by_row = ids.indices.fill_null(-1).to_numpy()[np.concatenate([np.empty(0, int), *codes])]
+        self.distinct = ids.dictionary
+        self.codes = by_row[by_row >= 0]  # each value's index in `distinct`, in the rows' order
+        self._counts = np.bincount(self.codes, minlength=len(self.distinct))
 
     def share(self, pattern: str) -> float:
         """The fraction of the values that match."""
@@ -171,7 +185,7 @@ class _Sample:
 
     def share_of(self, mask: pa.Array) -> float:
         """The fraction of the values that a mask over `distinct` marks."""
-        return float(self._counts[np.flatnonzero(mask)].sum() / max(1, len(self.text)))
+        return float(self._counts[np.flatnonzero(mask)].sum() / max(1, len(self.codes)))
 
 
 def _role(name: str, chunks: list[pa.Array], config: TableData, rules: Rules) -> str:
@@ -190,7 +204,7 @@ def _role(name: str, chunks: list[pa.Array], config: TableData, rules: Rules) ->
     if rules.typed_titles and colon and declared in _ROLE_OF_TYPE:
         return _ROLE_OF_TYPE[declared]
     sample = _Sample(chunks, rules)
-    if rules.printed_lists:
+    if rules.printed_lists and sample.share(r"^[\[{(]") > 0.5:
         if sample.share(_OBJECT) > 0.5:
             return "of objects, or of lists of lists"
         if sample.share_of(are_printed_lists(sample.distinct, config.value_separator)) > 0.5:
@@ -201,6 +215,8 @@ def _role(name: str, chunks: list[pa.Array], config: TableData, rules: Rules) ->
         return "categorical"
     if not len(sample.distinct):
         return "empty in the first rows"
+    if rules.by_value and sample.share(_DATE_IN_WORDS) > 0.9:
+        return "a time"
     if rules.by_value:
         has_fractions = holds(sample.distinct, b".")
     else:
@@ -230,7 +246,7 @@ def _role_of_lists(chunks: list[pa.Array], separator: str, rules: Rules) -> str:
 def _role_of_values(name: str, sample: _Sample, *, has_fractions: bool) -> str:
     """The role of a column with one value a row."""
     share = sample.share
-    rows = len(sample.text)
+    rows = len(sample.codes)
     distinct = len(sample.distinct)
     snake_name = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
     if share(_DATE) > 0.9 or (re.fullmatch(_TIME_NAME, snake_name) and share(r"^\d{8}") > 0.9):
@@ -240,7 +256,9 @@ def _role_of_values(name: str, sample: _Sample, *, has_fractions: bool) -> str:
     if quantity and (has_fractions or share(r"[^\d-]")):
         return "numeric"
     if rows >= ENOUGH_ROWS and distinct >= UNIQUE_SHARE * rows:
-        steps = np.diff(values.as_numbers(sample.text)) if share(r"^\d+$") == 1 else np.zeros(1)
+        steps = np.zeros(1)
+        if share(r"^\d+$") == 1:
+            steps = np.diff(values.as_numbers(sample.distinct)[sample.codes])
         if not quantity or share(r"^\d{10}") or (steps > 0).all():
             return "unique to each row"
     few_values = distinct <= _FEW_VALUES and rows // _FEW_VALUES > _FEW_VALUES

@@ -107,7 +107,7 @@ def _rates_of_the_other_half(labels: NDArray[Any], codes: NDArray[Any]) -> tuple
 
 def _auc(labels: NDArray[Any], scores: NDArray[Any]) -> float:
     """The area under the ROC curve, from [rows] each. 0.5 if a class has too few rows to tell."""
-    positives, negatives = scores[labels == 1], np.sort(scores[labels == 0])
+    positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
     if min(len(positives), len(negatives)) < 5:
         return 0.5
     twice_won = (
