@@ -163,7 +163,7 @@ class _Sample:
     """A column's values that are not missing, as lower-case ids."""
 
     def __init__(self, chunks: list[pa.Array], rules: Rules) -> None:
-        spellings = []
+        spellings: list[pa.Array] = []
         codes = []  # each row's index among the spellings of all chunks
         for _, alike in groupby(chunks, key=lambda chunk: chunk.type):
             column = computable(pa.concat_arrays(list(alike)), rules)
