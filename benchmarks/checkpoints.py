@@ -38,7 +38,7 @@ def measure(write, read, folder: Path) -> list[float]:
 def main() -> None:
     model = sw.EmbeddingBagCollection([sw.TableConfig("big", 7_812_500, 64)], device="meta")
     sw.shard(model, optimizer=sw.TableOptimizer("sgd", lr=1))
-    (values,) = model.bag("big").weight.pieces.values()
+    (values,) = model.bag("big").weight.local_shards.values()
     raw, state, times = values.numpy().data.cast("B"), {"model": model}, []
     with tempfile.TemporaryDirectory() as folder:
         plain, ours = Path(folder, "plain"), Path(folder, "ours")

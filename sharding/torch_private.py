@@ -104,7 +104,7 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def never_compiled(kind: type[torch.optim.Optimizer]) -> Any:
+def without_compile_guards(kind: type[torch.optim.Optimizer]) -> Any:
     """A subclass of `kind` without the torch.compile guards, which spend seconds on imports.
 
     The guards import the compiler at their first use.

@@ -18,7 +18,7 @@ def error_to_json(error: ShardwrightError) -> dict[str, str]:
 
 
 def error_from_json(fields: dict[str, str]) -> ShardwrightError:
-    """The error that `error_to_json` described. Every type that can travel is in this module."""
+    """The error that `error_to_json` described. Only direct subclasses keep their type."""
     types = {kind.__name__: kind for kind in ShardwrightError.__subclasses__()}
     return types.get(fields["type"], ShardwrightError)(fields["message"])
 

@@ -21,7 +21,7 @@ from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.runtime.process import peak_rss_bytes
 
-_IDS = 2**15  # that a rank looks up in a timed step
+_IDS = 2**15  # the ids that a rank looks up in a timed step
 _TABLE_VALUES = 2**24  # of a table that is too large for the CPU's caches
 _MESSAGE_BYTES = 2**22  # that a rank sends in all, to measure bandwidth
 _REPEATS = 9

@@ -34,7 +34,7 @@ class Auc:
         if self._unmerged > _MERGE_ROWS:
             self._merge()
 
-    def over(self, comm: Communicator) -> float | None:
+    def compute(self, comm: Communicator) -> float | None:
         """The AUC over all ranks. Ties count half. None if only one class occurs. Collective."""
         self._merge()
         local_levels = self._levels.pop()

@@ -23,7 +23,7 @@ _CLASSES: dict[str, Any] = {
 
 def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     settings = given_settings(config)
-    optimizer_class = torch_private.never_compiled(_CLASSES[settings.pop("name")])
+    optimizer_class = torch_private.without_compile_guards(_CLASSES[settings.pop("name")])
     accepted = inspect.signature(optimizer_class).parameters
     unknown = settings.keys() - accepted.keys()
     if unknown:

@@ -17,7 +17,7 @@ from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.warm_start import warm_start
-from shardwright.trainer.monitoring.reporter import Reporter, Silent
+from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, peak_rss_bytes
@@ -68,7 +68,7 @@ class Run:
         self._state = resumed or TrainState()
         self._trace_path = run_dir / f"trace_{comm.rank}.json"
         self._usage = Usage(self._trainer.model, comm)
-        self._reporter = Silent()
+        self._reporter = NullReporter()
         if folder:
             self._reporter = Reporter(
                 config,

@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.futures import Future
 
+from shardwright.sharding.checkpoint.local_chunks import LocalChunks
 from shardwright.sharding.checkpoint.manifest import damaged, reading
-from shardwright.sharding.checkpoint.pieces import Pieces
 from shardwright.sharding.comm.shared_memory import as_bytes
 
 # A chunk's entry in the manifest: its "file", its byte offset there ("at"), its "digest", the index
@@ -31,7 +31,7 @@ from shardwright.sharding.comm.shared_memory import as_bytes
 Chunk = dict[str, Any]
 
 
-def write_pieces(tensors: dict[str, Pieces], path: Path) -> dict[str, list[Chunk]]:
+def write_local_chunks(tensors: dict[str, LocalChunks], path: Path) -> dict[str, list[Chunk]]:
     """Write this rank's file, and return each tensor's chunks in it."""
     writer = _Writer(path)
     planner = _LocalSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -40,7 +40,9 @@ def write_pieces(tensors: dict[str, Pieces], path: Path) -> dict[str, list[Chunk
     return writer.chunks
 
 
-def read_pieces(tensors: dict[str, Pieces], folder: Path, stored: dict[str, Any]) -> None:
+def read_local_chunks(
+    tensors: dict[str, LocalChunks], folder: Path, stored: dict[str, Any]
+) -> None:
     """Fill `tensors` from the chunks that overlap them, however they were sharded."""
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     reader = _Reader(folder, {key: stored[key] for key in tensors})

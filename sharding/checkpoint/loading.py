@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, listing, suggest
-from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_pieces
+from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_local_chunks
 from shardwright.sharding.checkpoint.flatten import flatten_state, unflatten_state
+from shardwright.sharding.checkpoint.local_chunks import to_read
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
-from shardwright.sharding.checkpoint.pieces import to_read
 from shardwright.sharding.checkpoint.saving import state_of, unwrapped
 from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
 from shardwright.sharding.comm.communicator import Communicator, default_device
@@ -77,7 +77,7 @@ def _read_tensors(folder: Path, stored: dict[str, Any], targets: dict[str, Tenso
     """Fill `targets` in place. `stored` has the manifest's entry for each."""
     streamed = {key: tensor for key, tensor in targets.items() if is_streamed(tensor)}
     in_memory = {key: to_read(tensor) for key, tensor in targets.items() if key not in streamed}
-    read_pieces(in_memory, folder, stored)
+    read_local_chunks(in_memory, folder, stored)
     # Weights go first: a dynamic table's bring the keys that its optimizer state needs.
     for key in sorted(streamed, key=lambda key: streamed[key].field != "weight"):
         load_streamed(folder, stored, key, streamed[key])
@@ -89,7 +89,7 @@ def _read_tensors(folder: Path, stored: dict[str, Any], targets: dict[str, Tenso
 def read_tensor(folder: Path, manifest: dict[str, Any], key: str) -> Tensor:
     """One whole tensor, in this process alone."""
     tensor = _target(folder, key, manifest["tensors"][key], None)
-    read_pieces({key: to_read(tensor)}, folder, manifest["tensors"])
+    read_local_chunks({key: to_read(tensor)}, folder, manifest["tensors"])
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""The parts of a tensor that this rank writes or reads, in the form that the checkpointer takes."""
+"""The chunks of a tensor that this rank writes or reads, as the checkpointer takes them."""
 
 import math
 from collections.abc import Callable
@@ -29,20 +29,21 @@ class LazyChunk(NamedTuple):
     fetch: Callable[[], Tensor]
 
 
-Part = tuple[tuple[int, ...], Tensor | LazyChunk]  # where it starts in the whole, and its values
+# Where a chunk starts in the whole, and its values.
+PlacedChunk = tuple[tuple[int, ...], Tensor | LazyChunk]
 
 
-class Pieces(Tensor):
+class LocalChunks(Tensor):
     """A tensor without storage, of the whole's shape, that lists this rank's chunks of it."""
 
-    parts: list[Part]
+    chunks: list[PlacedChunk]
 
-    def __new__(cls, like: Tensor, parts: list[Part]) -> Self:
+    def __new__(cls, like: Tensor, chunks: list[PlacedChunk]) -> Self:
         self = torch_private.wrapper_tensor(cls, like.shape, like.dtype, like.device)
-        self.parts = parts
+        self.chunks = chunks
         return self
 
-    def __init__(self, like: Tensor, parts: list[Part]) -> None:
+    def __init__(self, like: Tensor, chunks: list[PlacedChunk]) -> None:
         pass
 
     @classmethod
@@ -50,7 +51,9 @@ class Pieces(Tensor):
         raise NotImplementedError(func)
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [ChunkStorageMetadata(torch.Size(start), part.shape) for start, part in self.parts]
+        return [
+            ChunkStorageMetadata(torch.Size(start), chunk.shape) for start, chunk in self.chunks
+        ]
 
     def __create_write_items__(self, fqn: str, value: object) -> list[WriteItem]:
         return [
@@ -64,27 +67,27 @@ class Pieces(Tensor):
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None  # not by offset: shards of a stripe share a row's state
-        part = self.parts[index.index][1]
-        return part.fetch() if isinstance(part, LazyChunk) else part
+        chunk = self.chunks[index.index][1]
+        return chunk.fetch() if isinstance(chunk, LazyChunk) else chunk
 
 
-def to_read(tensor: Tensor) -> Pieces:
+def to_read(tensor: Tensor) -> LocalChunks:
     """The chunks of `tensor` that this rank holds, as views for the checkpointer to fill."""
     if not isinstance(tensor, ShardedTensor):
-        return Pieces(tensor, [((0,) * tensor.dim(), tensor.detach())])
-    parts: list[Part] = [
+        return LocalChunks(tensor, [((0,) * tensor.dim(), tensor.detach())])
+    chunks: list[PlacedChunk] = [
         ((shard_plan.rows[0], tensor.columns_of(shard_plan).start), matrix[:])
-        for shard_plan, matrix in tensor.pieces.items()
+        for shard_plan, matrix in tensor.local_shards.items()
     ]
-    return Pieces(tensor, parts)
+    return LocalChunks(tensor, chunks)
 
 
-def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> Pieces:
+def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> LocalChunks:
     """The chunks that this rank writes: CPU copies if `copy`, else fetched when they are written.
 
     Chunks are blocks of rows, which bounds the memory of a later read.
     """
-    chunks: list[Part] = []
+    chunks: list[PlacedChunk] = []
     for start, values in _values_to_write(tensor, first_rank=first_rank):
         if isinstance(values, Tensor) and (values.dim() == 0 or values.numel() == 0):
             chunks.append((start, values.clone()))
@@ -97,7 +100,7 @@ def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> Pieces:
                 shape = torch.Size([rows.stop - rows.start, *values.shape[1:]])
                 block = LazyChunk(shape, partial(values.__getitem__, rows))
             chunks.append(((start[0] + rows.start, *start[1:]), block))
-    return Pieces(tensor, chunks)
+    return LocalChunks(tensor, chunks)
 
 
 def _values_to_write(tensor: Tensor, *, first_rank: bool) -> list[tuple[tuple[int, ...], Matrix]]:
@@ -106,7 +109,7 @@ def _values_to_write(tensor: Tensor, *, first_rank: bool) -> list[tuple[tuple[in
         return [((0,) * tensor.dim(), tensor.detach())] if first_rank else []
     rowwise_state = tensor.shape[1] != tensor.table.dim
     shards: list[tuple[tuple[int, ...], Matrix]] = []
-    for shard_plan, matrix in tensor.pieces.items():
+    for shard_plan, matrix in tensor.local_shards.items():
         duplicate = rowwise_state and shard_plan.columns[0] > 0  # the stripe's first shard has it
         if tensor.table.counted_here and not duplicate:
             shards.append(((shard_plan.rows[0], tensor.columns_of(shard_plan).start), matrix))

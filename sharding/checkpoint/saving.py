@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors, fsync
-from shardwright.sharding.checkpoint.chunk_files import Chunk, write_pieces
+from shardwright.sharding.checkpoint.chunk_files import Chunk, write_local_chunks
 from shardwright.sharding.checkpoint.flatten import flatten_state
+from shardwright.sharding.checkpoint.local_chunks import to_write
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
-from shardwright.sharding.checkpoint.pieces import to_write
-from shardwright.sharding.checkpoint.streamed import dynamic_pieces, is_streamed
+from shardwright.sharding.checkpoint.streamed import dynamic_chunks, is_streamed
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.state_dict import walk
 
@@ -80,23 +80,23 @@ class Saving:
         # A copy of a table on disk would not fit, and a dynamic one has no fixed rows to copy.
         if any(is_streamed(tensor) for tensor in tensors.values()):
             background = False
-        pieces, metadata = dynamic_pieces(tensors, comm)
+        local_chunks, metadata = dynamic_chunks(tensors, comm)
         for key, tensor in tensors.items():
-            if key not in pieces:
-                pieces[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
+            if key not in local_chunks:
+                local_chunks[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
         random_state = torch.get_rng_state()
-        pieces[f"/random/{comm.rank}"] = to_write(random_state, first_rank=True, copy=False)
+        local_chunks[f"/random/{comm.rank}"] = to_write(random_state, first_rank=True, copy=False)
         self._entries = {  # for the manifest, as yet without their chunks
             key: {
                 "shape": list(tensor.shape),
                 "dtype": str(tensor.dtype).removeprefix("torch."),
                 **metadata.get(key, {}),
             }
-            for key, tensor in pieces.items()
+            for key, tensor in local_chunks.items()
         }
         writer = ThreadPoolExecutor(1)
         self._written: Future[dict[str, list[Chunk]]] = writer.submit(
-            write_pieces, pieces, self._partial / f"rank_{comm.rank}.bin"
+            write_local_chunks, local_chunks, self._partial / f"rank_{comm.rank}.bin"
         )
         writer.shutdown(wait=not background)
 

@@ -16,7 +16,12 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.checkpoint.chunk_files import read_chunks
-from shardwright.sharding.checkpoint.pieces import BLOCK_VALUES, LazyChunk, Part, Pieces
+from shardwright.sharding.checkpoint.local_chunks import (
+    BLOCK_VALUES,
+    LazyChunk,
+    LocalChunks,
+    PlacedChunk,
+)
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.storage.hash_index import HashIndex, Integers
 from shardwright.sharding.storage.key_index import (
@@ -37,27 +42,27 @@ def is_streamed(tensor: Tensor) -> TypeGuard[ShardedTensor]:
     return isinstance(tensor, ShardedTensor) and tensor.table.remapped and tensor.live
 
 
-def dynamic_pieces(
+def dynamic_chunks(
     tensors: Mapping[str, Tensor], comm: Communicator
-) -> tuple[dict[str, Pieces], dict[str, dict[str, Any]]]:
+) -> tuple[dict[str, LocalChunks], dict[str, dict[str, Any]]]:
     """What to write of the dynamic tables among `tensors`, and their metadata. Collective."""
     tensors_by_table: dict[Table, dict[str, ShardedTensor]] = {}
     for path, tensor in tensors.items():
         if isinstance(tensor, ShardedTensor) and tensor.table.dynamic:
             tensors_by_table.setdefault(tensor.table, {})[path] = tensor
-    pieces: dict[str, Pieces] = {}
+    local_chunks: dict[str, LocalChunks] = {}
     metadata: dict[str, dict[str, Any]] = {}
     for table, table_tensors in tensors_by_table.items():
         keys_path = f"/keys/{next(iter(table_tensors))}"
-        pieces[f"{keys_path}/waiting"] = _UsedSlots(table, comm, waiting=True).key_pieces()
+        local_chunks[f"{keys_path}/waiting"] = _UsedSlots(table, comm, waiting=True).key_chunks()
         admitted = _UsedSlots(table, comm, waiting=False)
-        pieces[keys_path] = admitted.key_pieces()
+        local_chunks[keys_path] = admitted.key_chunks()
         distribution, seed = table.initial
         metadata[keys_path] = {"initial": [list(distribution), seed]}
         for path, tensor in table_tensors.items():
-            pieces[path] = admitted.row_pieces(tensor)
+            local_chunks[path] = admitted.row_chunks(tensor)
             metadata[path] = {"keys": keys_path}
-    return pieces, metadata
+    return local_chunks, metadata
 
 
 class _UsedSlots:
@@ -77,32 +82,32 @@ class _UsedSlots:
         self._first_row = sum(counts[: comm.rank])
         self._total_rows = sum(counts)
 
-    def key_pieces(self) -> Pieces:
+    def key_chunks(self) -> LocalChunks:
         """This rank's chunks of the entries of all ranks' keys, [keys, ENTRY_WIDTH]."""
         sources = [
             (partial(_entries, self._indexes[shard], self._clock), slots)
             for shard, slots in self._slots.items()
         ]
-        return self._pieces(sources, ENTRY_WIDTH, torch.int64)
+        return self._chunks(sources, ENTRY_WIDTH, torch.int64)
 
-    def row_pieces(self, tensor: ShardedTensor) -> Pieces:
+    def row_chunks(self, tensor: ShardedTensor) -> LocalChunks:
         """This rank's chunks of the rows that all ranks' keys have in `tensor`, [keys, width]."""
         sources = [
             (partial(_rows, shard.matrix(tensor.field)), slots)
             for shard, slots in self._slots.items()
         ]
-        return self._pieces(sources, tensor.shape[1], tensor.dtype)
+        return self._chunks(sources, tensor.shape[1], tensor.dtype)
 
-    def _pieces(self, sources: Sequence[_RowSource], width: int, dtype: torch.dtype) -> Pieces:
-        parts: list[Part] = []
+    def _chunks(self, sources: Sequence[_RowSource], width: int, dtype: torch.dtype) -> LocalChunks:
+        chunks: list[PlacedChunk] = []
         top = self._first_row
         for fetch, rows in sources:
             for block in row_blocks(len(rows), max(width, 8), BLOCK_VALUES):
                 shape = torch.Size([block.stop - block.start, width])
                 chunk = LazyChunk(shape, partial(fetch, rows[block]))
-                parts.append(((top + block.start, 0), chunk))
+                chunks.append(((top + block.start, 0), chunk))
             top += len(rows)
-        return Pieces(torch.empty(self._total_rows, width, dtype=dtype, device="meta"), parts)
+        return LocalChunks(torch.empty(self._total_rows, width, dtype=dtype, device="meta"), chunks)
 
 
 def _entries(index: HashIndex, clock: int, slots: Any) -> Tensor:

@@ -38,24 +38,32 @@ class ShardedTensor(StoragelessTensor):
     """
 
     field: str  # "weight", or the name of a state
-    pieces: dict[ShardPlan, Matrix]  # this rank's shards, each [shard rows, shard columns]
-    live: bool  # the pieces are the table's own memory, not a clone
+    local_shards: dict[ShardPlan, Matrix]  # this rank's shards, each [shard rows, shard columns]
+    live: bool  # the shards are the table's own memory, not a clone
 
     def __new__(
-        cls, table: Table, field: str = "weight", pieces: dict[ShardPlan, Matrix] | None = None
+        cls,
+        table: Table,
+        field: str = "weight",
+        local_shards: dict[ShardPlan, Matrix] | None = None,
     ) -> Self:
         dtype, row_wise = table.state_layout().get(field, (table.dtype, False))
         shape = (table.rows, 1 if row_wise else table.dim)
         self = super().__new__(cls, table, shape, dtype)
         self.field = field
-        self.live = pieces is None
-        if pieces is None:
-            pieces = {placement: shard.matrix(field) for placement, shard in table.shards.items()}
-        self.pieces = pieces
+        self.live = local_shards is None
+        if local_shards is None:
+            local_shards = {
+                placement: shard.matrix(field) for placement, shard in table.shards.items()
+            }
+        self.local_shards = local_shards
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        here = ", ".join(f"rows {p.rows} x columns {p.columns}" for p in self.pieces) or "nothing"
+        here = (
+            ", ".join(f"rows {p.rows} x columns {p.columns}" for p in self.local_shards)
+            or "nothing"
+        )
         return f"{type(self).__name__}('{self.table.name}', {list(self.shape)}, here: {here})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -75,11 +83,11 @@ class ShardedTensor(StoragelessTensor):
         for placement in chain.from_iterable(self.table.stripes):
             target = whole[slice(*placement.rows), self.columns_of(placement)]
             if self.table.replicated:
-                target.copy_(self.pieces[placement][:])
+                target.copy_(self.local_shards[placement][:])
                 continue
             for rows in row_blocks(*target.shape):
                 if placement.rank == comm.rank:
-                    block = self.pieces[placement][rows]
+                    block = self.local_shards[placement][rows]
                 else:
                     block = torch.empty(target[rows].shape, dtype=self.dtype, device=comm.device)
                 target[rows] = comm.broadcast_(block, placement.rank)
@@ -92,13 +100,15 @@ class ShardedTensor(StoragelessTensor):
         self = first_instance(ShardedTensor, (args, kwargs))
         if self is args[0]:
             if func in (aten.detach.default, aten.alias.default):
-                return ShardedTensor(self.table, self.field, None if self.live else self.pieces)
+                return ShardedTensor(
+                    self.table, self.field, None if self.live else self.local_shards
+                )
             copy_to_itself = func is aten.copy_.default and self._aliases(args[1])
             if self.table.dynamic and not copy_to_itself:
                 self._refuse(f"{func}, on a dynamic table,")
             if func is aten.clone.default:
                 copies: dict[ShardPlan, Matrix] = {
-                    placement: piece[:].clone() for placement, piece in self.pieces.items()
+                    placement: matrix[:].clone() for placement, matrix in self.local_shards.items()
                 }
                 return ShardedTensor(self.table, self.field, copies)
             if func is aten.copy_.default:
@@ -131,12 +141,12 @@ class ShardedTensor(StoragelessTensor):
                 or source.table.dynamic != self.table.dynamic
             ):
                 self._refuse("copying from a table under another plan")
-            source_shards = source.pieces
+            source_shards = source.local_shards
         else:
             whole = source.expand(self.shape)
             source_shards = {
                 placement: whole[slice(*placement.rows), self.columns_of(placement)]
-                for placement in self.pieces
+                for placement in self.local_shards
             }
         if not self._aliases(source):
             for placement, values in source_shards.items():
@@ -144,7 +154,7 @@ class ShardedTensor(StoragelessTensor):
                     for rows in row_blocks(values.shape[0], values.shape[1]):
                         self.table.shards[placement].assign(self.field, rows, values[rows])
                 else:
-                    self.pieces[placement][:] = values[:]
+                    self.local_shards[placement][:] = values[:]
         self.table.squared_norm = None
         return self
 

@@ -45,7 +45,7 @@ def mlp(rng, folder):
     """Sound operands give torch's result in any layout, and a misfit never reaches C."""
     samples = rng.choice(SIZES)
     widths = rng.choices(SIZES, k=rng.randint(2, 4))
-    ours, plain = Mlp(widths), Mlp(widths, compiled=False)
+    ours, plain = Mlp(widths), Mlp(widths, use_extension=False)
     plain.load_state_dict({name: _whole_numbers(*p.shape) for name, p in plain.named_parameters()})
     ours.load_state_dict(plain.state_dict())
     inputs, gradient = _whole_numbers(samples, widths[0]), _whole_numbers(samples, widths[-1])
@@ -90,7 +90,7 @@ def interaction(rng, folder):
     samples, features, dim = rng.choice((1, 2, 9)), rng.randrange(40), rng.choice(SIZES[:-2])
     inputs = [_whole_numbers(samples, dim), _whole_numbers(samples, features * dim)]
     gradient = _whole_numbers(samples, dim + features * (features + 1) // 2)
-    expected = _output_and_gradients(DotInteraction(compiled=False), inputs, gradient)
+    expected = _output_and_gradients(DotInteraction(use_extension=False), inputs, gradient)
     with _threads(rng.choice((1, 1, 3))):
         relaid_inputs = [relaid(rng, tensor) for tensor in inputs]
         actual = _output_and_gradients(DotInteraction(), relaid_inputs, relaid(rng, gradient))

@@ -205,7 +205,7 @@ def test_first_values_are_the_same_without_compiled_code(dim, monkeypatch):
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
 def test_an_optimizer_is_the_same_without_its_guards(name):
     kind, results = getattr(torch.optim, name), []
-    for each in (kind, torch_private.never_compiled(kind)):
+    for each in (kind, torch_private.without_compile_guards(kind)):
         weight = torch.nn.Parameter(torch.arange(4.0))
         optimizer = each([weight], lr=0.1, weight_decay=0.1)
         for _ in range(3):

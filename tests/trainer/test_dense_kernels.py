@@ -1,4 +1,4 @@
-"""The compiled kernels equal plain torch ops."""
+"""The C kernels equal plain torch ops."""
 
 import copy
 import platform
@@ -110,10 +110,10 @@ def test_bf16_layers_bit_for_bit(bf16_kernel, samples, widths, shift):
 
 def test_rounded_layers_are_those_of_autocast(bf16_kernel):
     results = []
-    for compiled in (True, False):
+    for use_extension in (True, False):
         torch.manual_seed(0)
         module, leaf = (
-            Mlp([13, 40, 24, 5], compiled=compiled),
+            Mlp([13, 40, 24, 5], use_extension=use_extension),
             torch.randn(30, 13, requires_grad=True),
         )
         with torch.autocast("cpu", torch.bfloat16):
@@ -130,11 +130,13 @@ def test_rounded_layers_are_those_of_autocast(bf16_kernel):
 
 def assert_same_gradients(build, *inputs):
     results = []
-    for compiled in (True, False):
+    for use_extension in (True, False):
         torch.manual_seed(1)
-        module, leaves = build(compiled), [x.clone().requires_grad_() for x in inputs]
+        module, leaves = build(use_extension), [x.clone().requires_grad_() for x in inputs]
         output = module(*leaves)
-        assert isinstance(output.grad_fn, torch.autograd.function.BackwardCFunction) == compiled
+        assert (
+            isinstance(output.grad_fn, torch.autograd.function.BackwardCFunction) == use_extension
+        )
         output.backward(torch.randn(output.shape))
         results.append([output, *(x.grad for x in (*leaves, *module.parameters()))])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
@@ -144,12 +146,14 @@ def assert_same_gradients(build, *inputs):
 def test_interaction(samples, features, dim):
     torch.manual_seed(0)
     inputs = torch.randn(samples, dim), torch.randn(samples, features * dim)
-    assert_same_gradients(lambda compiled: DotInteraction(compiled=compiled), *inputs)
+    assert_same_gradients(
+        lambda use_extension: DotInteraction(use_extension=use_extension), *inputs
+    )
 
 
 def test_mlp():
     torch.manual_seed(0)
-    assert_same_gradients(lambda c: Mlp([13, 100, 64, 5], compiled=c), torch.randn(150, 13))
+    assert_same_gradients(lambda c: Mlp([13, 100, 64, 5], use_extension=c), torch.randn(150, 13))
 
 
 @pytest.fixture(
@@ -194,9 +198,9 @@ def assert_same_nans(actual, expected, cause):
 
 
 def mlp_pair(widths):
-    """A compiled MLP and a plain one that share their parameters."""
+    """An MLP on the C kernels and a plain one that share their parameters."""
     torch.manual_seed(0)
-    ours, plain = Mlp(widths), Mlp(widths, compiled=False)
+    ours, plain = Mlp(widths), Mlp(widths, use_extension=False)
     for our_layer, plain_layer in zip(ours, plain, strict=True):
         plain_layer.weight, plain_layer.bias = our_layer.weight, our_layer.bias
     return ours, plain
@@ -241,7 +245,7 @@ def test_a_weight_that_meets_only_zeros(kernel, value):
 @pytest.mark.parametrize(("features", "dim"), [(1, 3), (4, 16), (18, 17)])
 def test_interaction_gives_nan_where_torch_does(features, dim, payload):
     torch.manual_seed(0)
-    ours, plain = DotInteraction(), DotInteraction(compiled=False)
+    ours, plain = DotInteraction(), DotInteraction(use_extension=False)
     inputs = torch.randn(5, dim).relu(), torch.randn(5, features * dim).relu()
     gradient = torch.randn(ours(*inputs).shape).relu()
     for name, tensor in {"dense": inputs[0], "pooled": inputs[1], "gradient": gradient}.items():

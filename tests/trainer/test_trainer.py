@@ -112,7 +112,7 @@ def split_auc(rank, size, scores, labels):
     own = slice(*[0, 0, 10, 700, len(scores)][rank : rank + 2])
     auc = Auc(len(scores))
     auc.add(scores[own], labels[own], torch.ones(len(labels))[own])
-    return auc.over(Communicator(CPU))
+    return auc.compute(Communicator(CPU))
 
 
 def test_auc_with_ties_and_empty_ranks(pool):
@@ -131,7 +131,7 @@ def test_weighted_auc_of_many_rows_keeps_few_scores():
     for batch in zip(*(each.split(50_000) for each in (scores, labels, weights)), strict=True):
         auc.add(*batch)
     expected = roc_auc_score(labels, scores, sample_weight=weights)
-    assert auc.over(Communicator(CPU)) == pytest.approx(expected, abs=1e-6)
+    assert auc.compute(Communicator(CPU)) == pytest.approx(expected, abs=1e-6)
     assert len(auc._levels[0]) < 30_000
 
 

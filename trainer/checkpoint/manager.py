@@ -61,7 +61,7 @@ class Checkpoints:
         self._spec = spec
         self._comm = trainer.comm
         self._pending: _PendingSave | None = None
-        self._last_step: int | None = None  # that was saved or loaded
+        self._last_step: int | None = None  # the step that was last saved or loaded
 
     @property
     def busy(self) -> bool:

@@ -12,12 +12,12 @@ from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 class DotInteraction(nn.Module):
     """A sample's dense vector, followed by the dot product of each pair of its vectors.
 
-    With `compiled`, it uses the C kernel where that is available.
+    With `use_extension`, it uses the C kernel where that is available.
     """
 
-    def __init__(self, *, compiled: bool = True) -> None:
+    def __init__(self, *, use_extension: bool = True) -> None:
         super().__init__()
-        self._compiled = compiled
+        self._use_extension = use_extension
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """From [B, dim] and [B, features * dim] to [B, dim + features * (features + 1) / 2]."""
@@ -25,7 +25,7 @@ class DotInteraction(nn.Module):
         dtype = dense.dtype
         dense = dense.float()
         pooled = pooled.float()
-        if self._compiled and cpu_kernels.serves(dense):
+        if self._use_extension and cpu_kernels.serves(dense):
             output: Tensor = _InteractionFunction.apply(dense.contiguous(), pooled.contiguous())
             return output.to(dtype)
         count = 1 + pooled.shape[1] // dense.shape[1]

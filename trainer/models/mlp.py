@@ -14,15 +14,15 @@ from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
 class Mlp(nn.ModuleList):
-    """`widths` includes the input and the output. With `compiled`, C kernels run where they can."""
+    """`widths` includes the input and the output. `use_extension` allows our C kernels."""
 
-    def __init__(self, widths: Sequence[int], *, compiled: bool = True) -> None:
+    def __init__(self, widths: Sequence[int], *, use_extension: bool = True) -> None:
         super().__init__(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
-        self._compiled = compiled and len(widths) > 1
+        self._use_extension = use_extension and len(widths) > 1
 
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
-        kernel = cpu_kernels.mlp_kernel_for(values) if self._compiled else None
+        kernel = cpu_kernels.mlp_kernel_for(values) if self._use_extension else None
         if kernel is not None and values.dim():
             layers = cast("Iterable[nn.Linear]", self)
             parameters = [p for layer in layers for p in (layer.weight, layer.bias)]

@@ -20,7 +20,7 @@ from shardwright.units import format_size
 _RANKS_SHOWN = 4
 
 
-class Silent:
+class NullReporter:
     """The reporter of every rank but 0."""
 
     def __enter__(self) -> Self:
@@ -37,7 +37,7 @@ class Silent:
     def finish(self, summary: dict[str, Any]) -> None: ...
 
 
-class Reporter(Silent):
+class Reporter(NullReporter):
     """The reporter of rank 0. It unlocks `folder` and closes the endpoint when it is left."""
 
     def __init__(

@@ -37,7 +37,7 @@ class Task(Protocol[Batch]):
         """Start to read the batch's rows of the tables that lie on disk. Collective."""
 
     def counts(self, batches: Sequence[Batch], samples: int) -> Sequence[float]:
-        """What each term is divided by, given this rank's part of `samples` samples. Collective."""
+        """The denominator of each term of the loss, in a step of `samples` samples. Collective."""
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Sequence[Tensor]:
         """Each term of the loss, summed over the batch: scalars."""

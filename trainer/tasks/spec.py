@@ -23,7 +23,7 @@ class TaskSpec:
     eval_rows: int
     data_bytes: int
     _: KW_ONLY
-    library_bytes: int = 0  # that the task's libraries add to the runtime
+    library_bytes: int = 0  # what the task's libraries add to the runtime
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
     digest: str | None = None  # of the prepared data
     warnings: tuple[str, ...] = ()  # about the data
@@ -31,6 +31,6 @@ class TaskSpec:
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
 
-def files_of(folder: Path) -> dict[str, Any]:
+def prepared_fields(folder: Path) -> dict[str, Any]:
     """The fields of a `TaskSpec` that come from a folder of prepared data."""
     return {"assets": assets_of(folder), "digest": (folder / "digest").read_text()}

@@ -9,7 +9,7 @@ from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text.masked import MaskedText, open_text
 from shardwright.trainer.tasks.bert import hub
-from shardwright.trainer.tasks.spec import TaskSpec, files_of
+from shardwright.trainer.tasks.spec import TaskSpec, prepared_fields
 from shardwright.units import MIB
 
 
@@ -65,7 +65,7 @@ def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:
         architecture=architecture,
         pretrained=model.pretrained,
         library_bytes=_LIBRARY_BYTES,
-        **files_of(data.folder),
+        **prepared_fields(data.folder),
     )
 
 

@@ -83,7 +83,7 @@ def export_clicks(
         (folder / "predict.py").write_text(script.read_text())
     description["tables"] = list(tables.values())
 
-    dlrm = build_model(model, shape, "meta", compiled=False)
+    dlrm = build_model(model, shape, "meta", use_extension=False)
     dlrm.add_module("embeddings", nn.Identity())
     weights = {name: read(name) for name in dlrm.state_dict()}
     dlrm.load_state_dict(weights)

@@ -15,7 +15,7 @@ class Dlrm(nn.Module):
     """Maps numeric features and bags of ids to one logit a sample.
 
     `bottom` and `top` are the widths of the two MLPs, inputs and outputs included. Without
-    `compiled`, it runs on plain torch ops alone.
+    `use_extension`, it runs on plain torch ops alone.
     """
 
     def __init__(
@@ -26,13 +26,13 @@ class Dlrm(nn.Module):
         top: Sequence[int],
         positive_rate: float = 0.5,
         *,
-        compiled: bool = True,
+        use_extension: bool = True,
     ) -> None:
         super().__init__()
         self.embeddings = embeddings
-        self.bottom = Mlp(bottom, compiled=compiled)
+        self.bottom = Mlp(bottom, use_extension=use_extension)
         self.interaction = interaction
-        self.top = Mlp(top[:-1], compiled=compiled)
+        self.top = Mlp(top[:-1], use_extension=use_extension)
         self.output = nn.Linear(top[-2], top[-1])
         # Products of two fresh embeddings are near 0. Products with a bottom vector that is not
         # give each id a direct effect from the first step, which matters on small data.

@@ -13,14 +13,14 @@ from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.data.click.summary import warnings_of
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.tasks.spec import TaskSpec, files_of
+from shardwright.trainer.tasks.spec import TaskSpec, prepared_fields
 
 
 @dataclass(frozen=True)
 class ClickSpec(TaskSpec):
     data: ClickData
     model: ClickModel
-    compiled: bool  # whether the dense part may use our C kernels
+    use_extension: bool  # whether the dense part may use our C kernels
 
 
 def mlp_widths(model: ClickModel, shape: ClickShape) -> tuple[list[int], list[int]]:
@@ -83,7 +83,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
     )
     file_fields: dict[str, Any] = {}
     if isinstance(data, PreparedClicks):
-        file_fields = files_of(data.folder) | {"warnings": warnings_of(data.folder)}
+        file_fields = prepared_fields(data.folder) | {"warnings": warnings_of(data.folder)}
     return ClickSpec(
         tables=tables,
         dense=_dense_model(model, shape),
@@ -92,7 +92,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         data_bytes=shape.resident_bytes,
         data=data,
         model=model,
-        compiled=config.kernel != "portable",
+        use_extension=config.kernel != "portable",
         by_blocks=isinstance(data, PreparedClicks),
         **file_fields,
     )

@@ -40,7 +40,7 @@ _loss = partial(F.binary_cross_entropy_with_logits, reduction="sum")
 
 
 def build_model(
-    config: ClickModel, shape: ClickShape, tables_device: str, *, compiled: bool
+    config: ClickModel, shape: ClickShape, tables_device: str, *, use_extension: bool
 ) -> Dlrm:
     tables: list[TableConfig] = []
     for name, features in shape.tables.items():
@@ -61,8 +61,10 @@ def build_model(
     if isinstance(config, Dcnv2Model):
         interaction = CrossInteraction(top[0], config.cross_layers, config.cross_rank)
     else:
-        interaction = DotInteraction(compiled=compiled)
-    return Dlrm(embeddings, bottom, interaction, top, shape.positive_rate, compiled=compiled)
+        interaction = DotInteraction(use_extension=use_extension)
+    return Dlrm(
+        embeddings, bottom, interaction, top, shape.positive_rate, use_extension=use_extension
+    )
 
 
 class ClickTask:
@@ -71,12 +73,14 @@ class ClickTask:
     def __init__(self, spec: ClickSpec, comm: Communicator) -> None:
         self._config = spec.model
         self._data = spec.data
-        self._compiled = spec.compiled
+        self._use_extension = spec.use_extension
         self._comm = comm
         self._feature_names = [feature.name for feature in spec.data.shape.features]
 
     def build_model(self, tables_device: str = "meta") -> nn.Module:
-        return build_model(self._config, self._data.shape, tables_device, compiled=self._compiled)
+        return build_model(
+            self._config, self._data.shape, tables_device, use_extension=self._use_extension
+        )
 
     def initialise(self, model: nn.Module) -> None:
         """Sharding has initialised the tables already."""
@@ -128,7 +132,7 @@ class ClickTask:
             sums += torch.stack([loss, weights.sum(), loss.new_tensor(len(labels))])
         loss_sum, weight_sum, rows = self._comm.all_reduce_(sums).tolist()
         scores: Scores = {"rows": int(rows), "loss": loss_sum / (weight_sum or 1)}
-        scores["auc"] = auc.over(self._comm)
+        scores["auc"] = auc.compute(self._comm)
         if scores["auc"] is None:
             scores["note"] = "no AUC, since all evaluation rows have the same label"
         return scores

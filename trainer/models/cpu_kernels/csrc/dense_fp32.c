@@ -383,7 +383,7 @@ int mlp_backward(int64_t layers, const int64_t *widths, float *const *parameters
 
 // c[4, 16] = a[4, depth] b[depth, 16]. Rows of b and c are `width` apart.
 static inline void matmul_4x16(const float *a, int64_t a_row, const float *b, float *c,
-                                 int64_t width, int64_t depth) {
+                               int64_t width, int64_t depth) {
   __m256 sum[8];
   UNROLLED for (int v = 0; v < 8; v++) sum[v] = _mm256_setzero_ps();
   for (int64_t k = 0; k < depth; k++) {
