@@ -1,4 +1,4 @@
-"""The encoding of text, and the small files that people write or edit for the planner."""
+"""Reading the small files that people write or edit for the planner."""
 
 from pathlib import Path
 from typing import TypeVar
@@ -6,27 +6,11 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from shardwright.errors import ShardwrightError
+from shardwright.text_encoding import encoding_of
 
 _T = TypeVar("_T")
 
 MAX_BYTES = 2**27
-
-# No others, since a free guess could read one name in two ways, and so give it two ids.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-
-
-def encoding_of(sample: bytes) -> str:
-    """Python's name for the encoding of these bytes. Raises `UnicodeError` if they are no text."""
-    if sample.isascii() and b"\0" not in sample:  # spares a rank the memory of chardet's models
-        return "utf-8"
-    import chardet
-
-    encoding = chardet.detect(
-        sample, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False
-    )["encoding"]
-    if encoding is None:
-        raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return encoding
 
 
 def read_text(name: str, key: str) -> str:

@@ -212,7 +212,6 @@ def test_ordinary_text_gives_the_same_tokens_every_time(corpus, tmp_path):
     ("content", "message"),
     [
         (b" \n\n", "the corpus is empty"),
-        ("fine\nnaïve\n".encode() + b"caf\xe9\n", "line 3: byte 0xe9 is not UTF-8"),
         (b"fine\nno\0text", "line 2: not text"),
     ],
 )

@@ -1,7 +1,6 @@
 """A text file in any usual compression and encoding, as UTF-8 blocks that end where a row does."""
 
 import codecs
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardwright.documents import encoding_of
 from shardwright.errors import ShardwrightError
+from shardwright.text_encoding import as_utf8, encoding_of
 
 MAX_LINE_BYTES = 2**22
 BLOCK_BYTES = 2**24 - 2**20
@@ -25,32 +24,12 @@ class Lines(NamedTuple):
     progress: float  # the fraction of the file that is read, up to here
 
 
-def as_utf8(path: Path, lines: Lines) -> bytes:
-    """The lines' text in UTF-8. Its first line that is not ASCII tells which encoding it is in."""
-    text = lines.text
-    try:
-        if not text.isascii():
-            text.decode()
-        return text
-    except UnicodeDecodeError as error:
-        fault = error.start
-    start = int(np.argmax(np.frombuffer(text, np.uint8) > 127))
-    encoding = encoding_of(re.split(rb"[\0-\x1f]", text[start:], maxsplit=1)[0] + b"\n")
-    if encoding != "cp1252":
-        line = lines.first + text.count(b"\n", 0, fault)
-        raise ShardwrightError(
-            f"{path}, line {line}: byte 0x{text[fault]:02x} is not UTF-8, as the text before it "
-            "is. Save the whole file in one encoding."
-        )
-    return text.decode(encoding, "backslashreplace").encode()  # five bytes have no character
-
-
 def head_of(path: Path) -> str:
     """Whole lines from the start of the file, or all of it."""
     lines = next(blocks_of(path, min_bytes=1), Lines(b"", first=1, progress=1))
     if b"\0" in lines.text[:1000].partition(b"\n")[0]:
         raise ShardwrightError(f"{path} is not text, Parquet or Feather")
-    return as_utf8(path, lines).decode()
+    return as_utf8(lines.text).decode()
 
 
 def blocks_of(
