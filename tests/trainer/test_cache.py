@@ -21,16 +21,18 @@ ROLES = {"categorical": ["user"], "multi_valued": ["tags"]}
 
 @pytest.mark.parametrize("harm", [cut, remove])
 def test_any_damaged_file_of_an_entry_is_noticed(tmp_path, harm):
-    folder = prepare(tmp_path, CONTENT, **ROLES).folder
+    hashed = {"user": {"ids": "hash", "max_table_rows": 9}}
+    folder = prepare(tmp_path, CONTENT, per_column=hashed, **ROLES).folder
+    assert {"seen.arrow", "unknown.json", "sizes"} < set(os.listdir(folder))
     for name in os.listdir(folder):
         copy = shutil.copytree(folder, tmp_path / name)
         assert entry.is_whole(copy)
         harm(copy / name)
-        assert entry.is_whole(copy) == (name == "sizes")  # the digest then stands in
+        assert not entry.is_whole(copy)
 
 
 @pytest.mark.parametrize("name", ["rows.bin", "vocabulary_2.arrow", "meta.json", "digest"])
-def test_an_entry_of_the_first_release_is_checked_by_its_digest(tmp_path, name):
+def test_an_entry_without_sizes_is_checked_by_its_digest(tmp_path, name):
     stored = ROOT / "tests/stored/format_2/adam/prepared"
     assert entry.is_whole(shutil.copytree(stored, tmp_path / "whole"))
     cut(shutil.copytree(stored, tmp_path / "cut") / name)

@@ -59,7 +59,7 @@ def check_same_run(checkpoint: Path, config: Config, spec: TaskSpec, run: Path) 
 def is_same_data(checkpoint: Path, spec: TaskSpec) -> bool:
     """Whether `spec` has the run's rows, in their order, and holds the same ones out."""
     metadata = run_metadata(checkpoint)
-    if metadata.get("eval_rows", spec.eval_rows) != spec.eval_rows:  # the first release has none
+    if "eval_rows" in metadata and metadata["eval_rows"] != spec.eval_rows:
         return False
     return bool(metadata["data"] == spec.digest) or _matches_format_1_data(checkpoint, spec)
 

@@ -41,7 +41,11 @@ def are_whole(folder: Path, sizes: Mapping[str, int]) -> bool:
 
 
 def _matches_digest(folder: Path) -> bool:
-    """Check an entry that has no sizes, as those of the first release. It is read whole, once."""
+    """Check an entry that has no sizes, by reading it whole, once.
+
+    Click data under version 1 of the rules for ids may have been written without sizes. Click data
+    with unknown.json never matches, and is prepared anew: only its sizes vouch for that file.
+    """
     is_click_data = (folder / "summary.txt").exists()
     undigested = ("meta.json", "summary.txt") if is_click_data else ()
     try:

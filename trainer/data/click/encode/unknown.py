@@ -89,7 +89,7 @@ def write_seen(path: Path, seen: dict[str, Seen]) -> None:
 
 
 def read_seen(folder: Path) -> dict[str, Seen]:
-    """The sample of each table that has one. Runs of the first release have none."""
+    """The sample of each table that has one. Under rules 1, a run may have none."""
     if not (folder / SEEN_FILE).exists():
         return {}
     with pa.ipc.open_file(folder / SEEN_FILE) as file:
@@ -110,7 +110,7 @@ def shares(counts: Sequence[dict[str, list[int]]]) -> dict[str, float]:
 
 
 def usual_shares(assets: Path) -> dict[str, float]:
-    """The shares in a run's held-out rows. Runs of the first release did not measure them."""
+    """The shares in a run's held-out rows. Under rules 1, a run may have none."""
     path = assets / SHARES_FILE
     return dict(json.loads(path.read_text())) if path.exists() else {}
 
