@@ -1,12 +1,11 @@
 """The `TaskSpec` for each kind of model."""
 
 import contextlib
-from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
-from shardwright.trainer.checkpoint.saved_runs import saved_steps, warm_start_assets
+from shardwright.trainer.checkpoint.saved_runs import own_assets, warm_start_assets
 from shardwright.trainer.data.click import summary
 from shardwright.trainer.data.click.prepared import read_encoding
 from shardwright.trainer.data.click.rules import LATEST
@@ -32,7 +31,7 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
         reuse = Reuse(warm_start_assets(config))
     if config.model.name == "bert":
         return bert_spec(config, reuse)
-    spec = click_spec(config, reuse, _rules_of(config.run_dir))
+    spec = click_spec(config, reuse) if reuse else click_spec(config, rules=_rules_of(config.run_dir))
     if spec.assets and not quiet:
         summary.show(spec.assets[0].parent)
     return spec
@@ -40,8 +39,7 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
 
 def _rules_of(run_dir: str | None) -> int:
     """The version of the rules for ids that the run began with, or for a new run the latest."""
-    checkpoints = saved_steps(Path(run_dir).expanduser()).values() if run_dir else ()
-    for checkpoint in checkpoints:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # the resume reports the damage
-            return read_encoding(checkpoint / "assets").rules
+    if assets := own_assets(run_dir):
+        with contextlib.suppress(FileNotFoundError, KeyError):  # other data, which a resume refuses
+            return read_encoding(assets).rules
     return LATEST

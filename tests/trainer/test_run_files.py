@@ -9,7 +9,8 @@ import pytest
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, saved_steps
+from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, run_metadata, saved_steps
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click import standalone
 from tests.support.commands import metrics, summary
@@ -136,6 +137,14 @@ def test_a_damaged_checkpoint_is_named_and_another_is_offered(command, run, name
     warm = f"checkpoint.warm_start={run}", f"run_dir={run.parent}/warm"
     assert str(run / LAST / name) in command("train", *warm)
     assert not list(run.glob("*export*")) and not list(run.glob("*predictions*"))
+
+
+@pytest.mark.parametrize("content", ["[]", '{"format_version": 2}', '{"format_version": 9}'])
+def test_a_resume_takes_its_rules_from_whole_assets(original, run, content):
+    config = load_config([*training(original), f"run_dir={run}"])
+    for checkpoint in saved_steps(run).values():
+        (checkpoint / "assets/meta.json").write_text(content)
+        assert load_task_spec(config).digest == run_metadata(run / LAST)["data"]
 
 
 def test_a_best_checkpoint_that_is_gone_is_not_replaced_by_the_last(command, run):

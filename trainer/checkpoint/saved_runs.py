@@ -64,6 +64,16 @@ def verified_checkpoint(name: str, key: str) -> Path:
     return checkpoint
 
 
+def own_assets(run_dir: str | None) -> Path | None:
+    """The folder of the assets in the run's newest checkpoint that has them whole, if any."""
+    checkpoints = saved_steps(Path(run_dir).expanduser()) if run_dir else {}
+    for checkpoint in reversed(checkpoints.values()):
+        with suppress(DamagedCheckpointError):
+            check_assets(checkpoint, read_manifest(checkpoint))
+            return checkpoint / "assets"
+    return None
+
+
 def warm_start_assets(config: Config) -> Path:
     """The folder of the vocabularies that checkpoint.warm_start brings.
 
@@ -73,10 +83,8 @@ def warm_start_assets(config: Config) -> Path:
         source = str(config.checkpoint.warm_start)
         return verified_checkpoint(source, "checkpoint.warm_start") / "assets"
     except ShardwrightError:
-        own = saved_steps(Path(config.run_dir).expanduser()) if config.run_dir else {}
-        for checkpoint in reversed(own.values()):
-            with suppress(DamagedCheckpointError):
-                return verified_checkpoint(str(checkpoint), "run_dir") / "assets"
+        if assets := own_assets(config.run_dir):
+            return assets
         raise
 
 
