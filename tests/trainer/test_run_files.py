@@ -61,6 +61,14 @@ def test_held_out_rows_are_scored_only_while_the_data_is_the_same(pool, tmp_path
     assert "rows.csv' does not exist" in error and "input=FILE" in error
 
 
+def test_held_out_rows_are_scored_with_their_own_share_of_unknown_ids(pool, tmp_path, capsys):
+    write_table(tmp_path / "rows.csv", [*ROWS[:57], "0,x,1\n", "1,y,1\n", "0,z,1\n"])
+    run = f"run_dir={tmp_path}/run"
+    assert pool.run(1, outcome, "train", [*training(tmp_path), run]) == [None]
+    assert outcome(0, 1, "evaluate", [run]) is None
+    assert capsys.readouterr().err == "Unknown ids in the scored rows: user 50.0%\n"
+
+
 def test_rows_that_cross_the_split_are_other_data(pool, tmp_path):
     """Hashed ids and unscaled records are then the same bytes as before."""
     hashed = ["data.ids=hash", "data.max_table_rows=50", f"data.eval_path={tmp_path}/eval.csv"]

@@ -20,6 +20,7 @@ class Reuse:
     assets: Path
     scoring: bool = False  # all rows are evaluation rows
     labelled: bool = True
+    held_out: bool = False  # the data is the run's own, and its held-out rows are to be scored
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
@@ -68,9 +69,12 @@ def reuse_request(reuse: Reuse | None) -> dict[str, Any]:
     if reuse is None:
         return {}
     digests = [file_digest(file) for file in assets_of(reuse.assets)]
-    return {
+    request = {
         "assets": str(reuse.assets.resolve()),
         "digests": digests,
         "scoring": reuse.scoring,
         "labelled": reuse.labelled or not reuse.scoring,
     }
+    if reuse.held_out:  # the request is the cache's key, so a default stays out of it
+        request["held_out"] = True
+    return request

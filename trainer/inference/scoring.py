@@ -77,7 +77,7 @@ def _held_out_rows(config: Config, checkpoint: Path) -> TaskSpec:
     """The run's own data. It is refused if it has changed: other rows would count as held out."""
     advice = "To score other rows, give input=FILE."
     try:
-        spec = load_task_spec(config, Reuse(checkpoint / "assets"))
+        spec = load_task_spec(config, Reuse(checkpoint / "assets", held_out=True))
     except ShardwrightError as error:
         raise ShardwrightError(
             f"cannot read the rows that the run held out: {str(error).rstrip('.')}. {advice}"

@@ -72,7 +72,10 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
 
     def write_summary() -> None:
         shares_file = queue.writes(queue.output / unknown.SHARES_FILE)
-        line, warnings = unknown.report(written.unknown, shares_file, assets)
+        found = written.unknown
+        if request.get("held_out"):  # the training rows are read only to see that they are the same
+            found = found._replace(training={})
+        line, warnings = unknown.report(found, shares_file, assets)
         text = summary.describe(
             recipe,
             written.encoding,
