@@ -268,6 +268,7 @@ class Config:
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     run_dir: str | None
     input: str | None
+    input_cache_dir: str | None
     to: str | None
     kernel: Literal["auto", "fbgemm", "portable"]
     runtime: Literal["native", "torchrec"]

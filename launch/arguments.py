@@ -75,8 +75,12 @@ def _config_text(arguments: argparse.Namespace) -> str:
 
 
 def _config_for_a_run(overrides: Sequence[str]) -> Config:
-    """The model and how its data is read come from the run. `data.path` stands for `input`."""
+    """The model and how its data is read come from the run.
+
+    `data.path` stands for `input`, and `data.cache_dir` for `input_cache_dir`.
+    """
     overrides = [re.sub(r"^data\.(eval_)?path=", "input=", override) for override in overrides]
+    overrides = [re.sub(r"^data\.cache_dir=", "input_cache_dir=", each) for each in overrides]
     for override in overrides:
         if re.match(r"[+~]*(data|model|train|optim|seed|experiment)\b", override):
             raise ShardwrightError(

@@ -8,9 +8,11 @@ import pytest
 
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
+from shardwright.launch.arguments import read_config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, run_metadata, saved_steps
+from shardwright.trainer.inference.scoring import evaluate
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click import standalone
 from tests.support.commands import metrics, summary
@@ -67,6 +69,14 @@ def test_held_out_rows_are_scored_with_their_own_share_of_unknown_ids(pool, tmp_
     assert pool.run(1, outcome, "train", [*training(tmp_path), run]) == [None]
     assert outcome(0, 1, "evaluate", [run]) is None
     assert capsys.readouterr().err == "Unknown ids in the scored rows: user 50.0%\n"
+
+
+def test_scoring_prepares_its_rows_in_the_cache_that_it_is_given(original, run, tmp_path):
+    before = os.listdir(original / "cache")
+    config = read_config("evaluate", "", [f"run_dir={run}", f"data.cache_dir={tmp_path}/other"])
+    assert evaluate(config, Communicator(CPU)) == 0
+    assert len(os.listdir(tmp_path / "other")) == 1
+    assert os.listdir(original / "cache") == before
 
 
 def test_rows_that_cross_the_split_are_other_data(pool, tmp_path):

@@ -97,7 +97,9 @@ def _held_out_rows(config: Config, checkpoint: Path) -> TaskSpec:
 def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config:
     """The saved run's config, with this command's input and cluster."""
     data = saved.data
-    if isinstance(data, FileData) and data.cache_dir:
+    if isinstance(data, FileData) and command.input_cache_dir:
+        data = replace(data, cache_dir=command.input_cache_dir)
+    elif isinstance(data, FileData) and data.cache_dir:
         try:
             check_writable(Path(data.cache_dir).expanduser())
         except OSError:  # the run is another user's, or from another host
