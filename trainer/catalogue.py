@@ -31,9 +31,10 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
         reuse = Reuse(warm_start_assets(config))
     if config.model.name == "bert":
         return bert_spec(config, reuse)
-    spec = (
-        click_spec(config, reuse) if reuse else click_spec(config, rules=_rules_of(config.run_dir))
-    )
+    if reuse:
+        spec = click_spec(config, reuse)
+    else:
+        spec = click_spec(config, rules=_rules_of(config.run_dir))
     if spec.assets and not quiet:
         summary.show(spec.assets[0].parent)
     return spec
