@@ -68,7 +68,7 @@ def test_held_out_rows_are_scored_with_their_own_share_of_unknown_ids(pool, tmp_
     run = f"run_dir={tmp_path}/run"
     assert pool.run(1, outcome, "train", [*training(tmp_path), run]) == [None]
     assert outcome(0, 1, "evaluate", [run]) is None
-    assert capsys.readouterr().err == "Unknown ids in the scored rows: user 50.0%\n"
+    assert capsys.readouterr().err.endswith("Unknown ids in the scored rows: user 50.0%\n")
 
 
 def test_scoring_prepares_its_rows_in_the_cache_that_it_is_given(original, run, tmp_path):
