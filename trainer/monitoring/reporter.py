@@ -76,6 +76,7 @@ class Reporter(NullReporter):
             from shardwright.trainer.monitoring.tensorboard import Events
 
             self._events = Events(folder.path / "tensorboard", (resumed_step or 0) + 1)
+            self._cleanup.callback(self._events.close)
         shardings = Counter(table.sharding for table in plan.tables)
         tables = ", ".join(f"{count} {sharding}" for sharding, count in shardings.items())
         self.say(

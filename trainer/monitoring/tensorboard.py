@@ -1,6 +1,7 @@
 """TensorBoard's event files."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -25,6 +26,10 @@ class Events:
     def add(self, step: int, scalars: dict[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
+
+    def close(self) -> None:
+        with suppress(OSError):  # each write is flushed, so this error has been raised before
+            self._file.close()
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
