@@ -6,7 +6,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from shardwright.errors import ShardwrightError
-from shardwright.text_encoding import encoding_of
+from shardwright.text_encoding import as_text
 
 _T = TypeVar("_T")
 
@@ -22,10 +22,7 @@ def read_text(name: str, key: str) -> str:
         raise ShardwrightError(f"{key}: cannot read '{name}': {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise ShardwrightError(f"{key}: '{name}' is larger than {MAX_BYTES // 2**20} MiB")
-    try:
-        return content.decode(encoding_of(content))
-    except UnicodeError as error:
-        raise ShardwrightError(f"{key}: cannot read '{name}': {error}") from None
+    return as_text(content)
 
 
 def validated(kind: type[_T], fields: object, complaint: str) -> _T:

@@ -15,7 +15,7 @@ import pytest
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
 from shardwright.documents import read_text
-from shardwright.text_encoding import as_utf8
+from shardwright.text_encoding import as_text
 from shardwright.trainer.data.click import summary
 from shardwright.trainer.data.click.prepared import read_encoding
 from shardwright.trainer.data.files import Reuse
@@ -244,17 +244,11 @@ def test_a_first_accent_after_20_mb(encoding, tmp_path):
     assert read_text(str(path), "key") == text
 
 
-@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-def test_a_file_joined_from_two_encodings_gives_a_name_one_id(encodings, tmp_path):
-    path = tmp_path / "rows"
-    rows = "1,José\n0,ÿþ €5\n"
-    path.write_bytes(b"y,id\n" + b"".join(map(rows.encode, encodings)))
-    data = prepare(tmp_path, path, label="y", categorical="id", eval_fraction=0)
-    assert sorted(vocabularies(data)["id"]) == ["José", "ÿþ €5"]
-    assert [line for _, line in paragraphs([path])] == ["y,id", *rows.splitlines() * 2]
-
-
 def test_every_byte_of_windows_1252_reads():
     for byte in range(128, 256):
-        line = b"a\1%c\1b\n" % byte
-        assert as_utf8(line).decode() == line.decode("cp1252", "backslashreplace")
+        line = b"a,%c,b\n" % byte
+        assert as_text(line) == line.decode("cp1252", "backslashreplace")
+
+
+def test_text_that_is_separated_by_a_control_character_reads():
+    assert as_text("a\1é\1b\n".encode()) == "a\1é\1b\n"

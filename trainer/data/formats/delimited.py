@@ -17,7 +17,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
-from shardwright.text_encoding import as_utf8
+from shardwright.text_encoding import as_text
 from shardwright.trainer.data.formats.lines import Lines, blocks_of, newlines
 from shardwright.trainer.data.formats.source import MAX_COLUMNS, Block, ColumnBatch, plain
 
@@ -139,7 +139,7 @@ class Delimited:
         return f"line {number}"
 
     def _parse(self, lines: Lines, positions: list[int]) -> ColumnBatch:
-        text = as_utf8(lines.text)
+        text = as_text(lines.text).encode()
         separator = self.separator
         if len(separator.encode()) > 1:
             text = text.replace(separator.encode(), _STAND_IN.encode())

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from shardwright.errors import ShardwrightError
-from shardwright.text_encoding import as_utf8
+from shardwright.text_encoding import as_text
 from shardwright.trainer.data.formats.lines import Lines, blocks_of
 from shardwright.trainer.data.formats.source import (
     MAX_COLUMNS,
@@ -88,7 +88,7 @@ class JsonLines:
         if found_all():
             return
         for lines in blocks_of(self._path, min_bytes=1):
-            for line in as_utf8(lines.text).decode().split("\n"):
+            for line in as_text(lines.text).split("\n"):
                 self._note(_fields(line), all_keys=False)
             if found_all():
                 return
@@ -113,7 +113,7 @@ class JsonLines:
 
     def _parse(self, lines: Lines, wanted: list[tuple[str, ...]]) -> ColumnBatch:
         schema = pa.schema(self._type(wanted))
-        text = pa.array([as_utf8(lines.text)]).view(pa.string())
+        text = pa.array([as_text(lines.text).encode()]).view(pa.string())
         texts = pc.split_pattern(text, "\n").flatten()
         non_blank = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(texts), ""))
         texts = texts.take(non_blank)

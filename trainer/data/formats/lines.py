@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.errors import ShardwrightError
-from shardwright.text_encoding import as_utf8, encoding_of
+from shardwright.text_encoding import as_text, encoding_of
 
 MAX_LINE_BYTES = 2**22
 BLOCK_BYTES = 2**24 - 2**20
@@ -29,7 +29,7 @@ def head_of(path: Path) -> str:
     lines = next(blocks_of(path, min_bytes=1), Lines(b"", first=1, progress=1))
     if b"\0" in lines.text[:1000].partition(b"\n")[0]:
         raise ShardwrightError(f"{path} is not text, Parquet or Feather")
-    return as_utf8(lines.text).decode()
+    return as_text(lines.text)
 
 
 def blocks_of(
@@ -122,10 +122,5 @@ def _reads(path: Path) -> Iterator[tuple[bytes, float]]:
 
 def _wide_decoder(start: bytes) -> codecs.IncrementalDecoder | None:
     """A decoder if the file is UTF-16, which cannot be cut into lines before it is decoded."""
-    if b"\0" not in start:  # in UTF-16, each newline and separator has one
-        return None
-    try:
-        encoding = encoding_of(start[:_SAMPLE_BYTES])
-    except UnicodeError:  # the caller decides what a stray NUL means
-        return None
+    encoding = encoding_of(start[:_SAMPLE_BYTES])
     return codecs.getincrementaldecoder(encoding)() if encoding.startswith("utf-16") else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
-from shardwright.text_encoding import as_utf8
+from shardwright.text_encoding import as_text
 from shardwright.trainer.data.formats.lines import blocks_of
 from shardwright.trainer.data.formats.source import reading
 
@@ -26,7 +26,7 @@ def paragraphs(files: Sequence[Path]) -> Iterator[tuple[bool, str]]:
 def _lines(path: Path) -> Iterator[str]:
     with reading(path):
         for lines in blocks_of(path, min_bytes=1, max_line_bytes=MAX_LINE_BYTES):
-            text = as_utf8(lines.text).decode()
+            text = as_text(lines.text)
             for number, line in enumerate(io.StringIO(text, newline=None), lines.first):
                 if "\0" in line:
                     raise ShardwrightError(f"{path}, line {number:,}: not text (it has NUL bytes)")
