@@ -30,6 +30,7 @@ class Contender:
     overrides: list[str]
     ranks: int
     threads: int = 1
+    python: str = sys.executable  # another one runs the version that it has installed
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Job:
     """A contender under torchrun, which can be paused."""
 
     def __init__(self, contender: Contender, folder: Path) -> None:
-        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        launch = [contender.python, "-m", "torch.distributed.run", "--standalone"]
         launch += [f"--nproc-per-node={contender.ranks}", "-m", contender.module]
         settings = [f"run_dir={folder}", f"cluster.threads_per_rank={contender.threads}"]
         self._command = [*launch, *settings, "train.log_every=1", *contender.overrides]
@@ -52,7 +53,12 @@ class _Job:
         self._resumed: list[float] = []
         self._started = time.time()
         with self._errors.open("w") as errors:
-            self.process = psutil.Popen(self._command, stdout=subprocess.DEVNULL, stderr=errors)
+            self.process = psutil.Popen(
+                self._command,
+                cwd=None if contender.python == sys.executable else folder.parent,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+            )
 
     def advance(self, lines: float) -> None:
         """Let it run until it has logged this many more lines, or has ended."""

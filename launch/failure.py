@@ -8,7 +8,7 @@ import traceback
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import CommunicationError, ShardwrightError
 from shardwright.file_io import explain
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)  # they c
 
 def describe(error: BaseException) -> str:
     """One line for a user's mistake or a file that fails, and a traceback for ours."""
-    if isinstance(error, ShardwrightError):
+    if isinstance(error, ShardwrightError | CommunicationError):
         return f"error: {error}"
     if isinstance(error, OSError) and error.filename is not None:
         return f"error: {explain(error, f'cannot use {error.filename}')}"

@@ -1,6 +1,7 @@
 """A plan: plain data that says which rank holds which rectangle of which table."""
 
 import json
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -45,19 +46,20 @@ class TablePlan:
     hit_rate: float | None = None  # expected of that cache, once it is warm
 
     def stripes(self) -> list[list[ShardPlan]]:
-        """The shards, cut at every row boundary and grouped by row range, left to right.
+        """The shards, cut at every row and column boundary and grouped by rows, left to right.
 
-        Any tiling becomes stripes whose members see the same ids. Empty shards drop out.
+        Any tiling becomes a grid: the members of a stripe see the same ids, and all stripes have
+        the same columns. Empty shards drop out.
         """
-        shards = sorted((s for s in self.shards if s.height and s.width), key=lambda s: s.columns)
-        cuts = sorted({0, self.rows, *(edge for shard in shards for edge in shard.rows)})
-        position = {cut: index for index, cut in enumerate(cuts)}
-        stripes: list[list[ShardPlan]] = [[] for _ in cuts[1:]]
+        shards = [shard for shard in self.shards if shard.height and shard.width]
+        row_cuts = sorted({0, self.rows, *(edge for shard in shards for edge in shard.rows)})
+        column_cuts = sorted({edge for shard in shards for edge in shard.columns})
+        stripes: dict[Range, list[ShardPlan]] = {rows: [] for rows in pairwise(row_cuts)}
         for shard in shards:
-            for index in range(position[shard.rows[0]], position[shard.rows[1]]):
-                rows = (cuts[index], cuts[index + 1])
-                stripes[index].append(ShardPlan(shard.rank, rows, shard.columns))
-        return stripes
+            for rows in _cut(shard.rows, row_cuts):
+                for columns in _cut(shard.columns, column_cuts):
+                    stripes[rows].append(ShardPlan(shard.rank, rows, columns))
+        return [sorted(stripe, key=lambda shard: shard.columns) for stripe in stripes.values()]
 
     def check(self, world_size: int) -> None:
         """Refuse shards that miss a value, hold it twice, or name no rank."""
@@ -193,6 +195,11 @@ class Plan:
         for table in plan.tables:
             table.check(plan.world_size)
         return plan
+
+
+def _cut(span: Range, cuts: list[int]) -> list[Range]:
+    """`span` in pieces between the ascending `cuts`, which include both of its ends."""
+    return list(pairwise(cuts[bisect_left(cuts, span[0]) : bisect_right(cuts, span[1])]))
 
 
 def cached_rows(cache_rows: int, table_rows: int, height: int) -> int:

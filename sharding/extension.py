@@ -6,14 +6,17 @@ from array import array
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 
 TABLES = "shardwright.sharding.kernels._tables"
+ROUTING = "shardwright.sharding.lookup._routing"
 
-Argument: TypeAlias = "Tensor | array[Any] | int | None"
+Argument: TypeAlias = "Tensor | NDArray[Any] | array[Any] | int | None"
 
 
 class OperandError(ShardwrightError):
@@ -41,6 +44,11 @@ def call(module: str, name: str, *arguments: Argument) -> None:
         raise MemoryError(f"no memory for the scratch space of the kernel '{name}'")
 
 
+def struct(*fields: Argument) -> "array[int]":
+    """A C struct of 64-bit fields. The caller keeps alive whatever they point to."""
+    return array("q", map(word, fields))
+
+
 def word(argument: Argument) -> int:
     """An argument as C receives it: tensors and arrays by their address, and None as NULL."""
     if argument is None:
@@ -50,6 +58,10 @@ def word(argument: Argument) -> int:
     if isinstance(argument, array):
         address, _ = argument.buffer_info()
         return address
+    if isinstance(argument, np.ndarray):
+        assert argument.flags.c_contiguous
+        address, _ = argument.__array_interface__["data"]
+        return int(address)
     if not (argument.is_cpu and argument.is_contiguous()):
         raise OperandError(f"a C kernel needs contiguous CPU memory, not {_describe(argument)}")
     address = argument.data_ptr()

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -59,6 +60,11 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(hidden)
 
 
+def leaves(value: Any) -> list[Any]:
+    """What nested lists, tuples and dicts hold."""
+    return torch.utils._pytree.tree_leaves(value)
+
+
 def foreach(name: str) -> Callable[..., Any]:
     """The multi-tensor form of the op `name`."""
     return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
@@ -72,9 +78,37 @@ def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
 
 
-def collective_timeout(group: Any) -> float:
-    """The seconds that the CPU backend of a process group waits for a collective."""
-    return float(group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
+def collective_timeout(group: Any, device: torch.device) -> float:
+    """The seconds that a process group's backend for `device` waits for a collective."""
+    options = getattr(group._get_backend(device), "options", None)
+    timeout = getattr(options, "_timeout", None) or torch.distributed.default_pg_timeout
+    return float(timeout.total_seconds())
+
+
+def gloo_backend(group: Any, name: str, timeout: float) -> Any:
+    """New gloo connections among the ranks of `group`. Collective over those ranks alone.
+
+    `new_group` would need all ranks of the job, or all to have made equally many groups.
+    """
+    store = torch.distributed.PrefixStore(name, group.get_group_store())
+    return torch.distributed.ProcessGroupGloo(
+        store, group.rank(), group.size(), timedelta(seconds=timeout)
+    )
+
+
+def backward_pass_id() -> int:
+    """A number that tells the backward pass under way from all others in this process."""
+    return int(torch._C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the backward pass under way, unless that fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count that rises with each in-place change that torch makes to the tensor."""
+    return tensor._version
 
 
 def updated_in_backward(parameter: torch.Tensor) -> bool:
@@ -92,6 +126,11 @@ def has_call_hooks(module: nn.Module) -> bool:
     """Whether anything waits for the forward or backward pass of `module`."""
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether anything waits for the forward or backward pass of every module."""
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def will_run(node: Any) -> bool:

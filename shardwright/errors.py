@@ -12,6 +12,10 @@ class DamagedCheckpointError(ShardwrightError):
     """A checkpoint's file is missing, cut short or changed. An older checkpoint may be whole."""
 
 
+class CommunicationError(RuntimeError):
+    """A rank has stalled or exited. It is no bad input: the ranks cannot go on together."""
+
+
 def error_to_json(error: ShardwrightError) -> dict[str, str]:
     """The error's type and message, to be sent to another process."""
     return {"type": type(error).__name__, "message": str(error)}

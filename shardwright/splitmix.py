@@ -7,6 +7,7 @@ Bits = NDArray[np.uint64]
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
+LAST_SHIFT = 31
 
 
 def splitmix_(bits: Bits) -> Bits:
@@ -14,7 +15,7 @@ def splitmix_(bits: Bits) -> Bits:
     for shift, factor in ROUNDS:
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
+    bits ^= bits >> np.uint64(LAST_SHIFT)
     return bits
 
 

@@ -10,7 +10,7 @@ from shardwright.conf.schema import Config, Train
 from shardwright.planner.plan import Plan
 from shardwright.sharding import torch_private
 from shardwright.sharding.api.optimizers import get_fused_optimizers
-from shardwright.sharding.api.plan import detect_cluster
+from shardwright.sharding.api.plan import detect_cluster, plan_on_first_rank
 from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import discover
@@ -40,7 +40,10 @@ def build_trainer(
     """Collective. A plan that does not fit is refused before any table is allocated."""
     spec = spec or load_task_spec(config)
     task = _build_task(spec, comm)
-    plan = plan_for(config, spec, describe_cluster(config, comm.size, detect_cluster(comm)))
+    detected = detect_cluster(comm)
+    plan = plan_on_first_rank(
+        comm, lambda: plan_for(config, spec, describe_cluster(config, comm.size, detected))
+    )
 
     devices.seed(comm, config.seed)
     model = task.build_model()
@@ -65,7 +68,8 @@ def build_trainer(
         sampler=sampler,
         eval_rows=spec.eval_rows,
         comm=comm,
-        prefetches=any(table.cache_rows for table in plan.tables),
+        # Through shared memory nothing travels meanwhile, so a prefetch would only add work.
+        prefetches=comm.asynchronous or any(table.cache_rows for table in plan.tables),
     )
     return trainer, plan
 
@@ -100,6 +104,7 @@ def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> 
             kernel=config.kernel,
             exchange_dtype=exchange_dtype,
             disk_dir=config.cluster.disk_dir,
+            process_group=comm.group,
         )
         return [get_fused_optimizers(model)]
     load_torchrec()

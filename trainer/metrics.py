@@ -39,8 +39,8 @@ class Auc:
         self._merge()
         local_levels = self._levels.pop()
         local_weights = self._weights.pop()
-        counts = comm.all_to_all_ints([[len(local_levels)]] * comm.size)
-        for source, (count,) in enumerate(counts):
+        counts = comm.all_gather_ints([len(local_levels)])[:, 0].tolist()
+        for source, count in enumerate(counts):
             if source == comm.rank:
                 levels = local_levels
                 weights = local_weights

@@ -202,8 +202,7 @@ class Run:
             self._report_failure is not None,
             self._checkpoints.busy,
         ]
-        flags_by_rank = self._comm.all_to_all_ints([flags] * self._comm.size)
-        terminated, interrupted, failed, writing = map(any, zip(*flags_by_rank, strict=True))
+        terminated, interrupted, failed, writing = self._comm.on_any_rank(flags)
         if terminated:
             return signal.SIGTERM, True, writing
         if interrupted:

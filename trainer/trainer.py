@@ -42,7 +42,7 @@ class Trainer:
     sampler: Sampler
     eval_rows: int
     comm: Communicator
-    prefetches: bool = False  # some tables lie on disk
+    prefetches: bool = False
     # What `batches` has built ahead, by step.
     _built: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
     phases: PhaseTimer = field(default_factory=PhaseTimer)
@@ -100,7 +100,7 @@ class Trainer:
             return self.task.loss_sums(self.dense_sync.model, batch)
 
     def _prefetch_next(self, step: int, remaining: list[Any]) -> None:
-        """Start to read the rows of the next pass: of this step, or else of the next one."""
+        """Start the lookups of the next pass: of this step, or else of the next one."""
         with self.phases("data"):
             if not remaining:
                 remaining, _ = self.batches(step + 1)

@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -132,6 +132,17 @@ def job_for_model(
         dense=DenseModel(all_values - table_values),
         library_bytes=COMPILER_BYTES,
     )
+
+
+def plan_on_first_rank(comm: Communicator, make: Callable[[], Plan]) -> Plan:
+    """The plan that `make` gives on rank 0, so that hosts with other CPUs cannot differ."""
+    if comm.size == 1:
+        return make()
+    text = ""
+    with comm.raising_on_all_ranks():
+        if comm.rank == 0:
+            text = make().to_json()
+    return Plan.from_json(comm.broadcast_text(text))
 
 
 def detect_cluster(comm: Communicator) -> Cluster:

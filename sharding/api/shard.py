@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError, listing
@@ -21,14 +23,15 @@ from shardwright.sharding.api.plan import (
     Shardings,
     detect_cluster,
     job_for_model,
+    plan_on_first_rank,
     table_optimizers,
 )
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable, discover
 from shardwright.sharding.integrations.forms import integrated_forms
-from shardwright.sharding.kernels.choice import fused_kernel
-from shardwright.sharding.lookup.base import Options
+from shardwright.sharding.kernels.choice import kernel_class
+from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.modules.sharded import Sharded
 from shardwright.sharding.tables.allocation import allocate_shards
 from shardwright.sharding.tables.table import Table
@@ -37,6 +40,8 @@ from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.unstepped import warn_if_never_stepped
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+_MANY_PLAIN_MODULES = 8
 
 
 def shard(
@@ -48,8 +53,9 @@ def shard(
     kernel: str = "auto",
     exchange_dtype: torch.dtype | None = None,
     disk_dir: str | os.PathLike[str] | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> _Model:
-    """Shard every embedding table of `model`, in place, over the default process group.
+    """Shard every embedding table of `model`, in place, over the ranks of a process group.
 
     >>> model = sw.shard(model, optimizer=sw.TableOptimizer("rowwise_adagrad", lr=0.05))
 
@@ -64,21 +70,29 @@ def shard(
         kernel: `auto`, `fbgemm` or `portable`.
         exchange_dtype: `torch.bfloat16` halves the bytes sent, and rounds what is sent.
         disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
+        process_group: by default all ranks. Only its members call this, and "rank" then means a
+            rank in it. Gradients are averaged over it, so give DistributedDataParallel the same.
     """
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise ShardwrightError(
+            f"process_group must be a group that this rank is a member of, not {process_group!r}"
+        )
     devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    comm = Communicator(next(devices, None) or default_device())
+    tables_comm = Communicator(next(devices, None) or default_device(process_group), process_group)
+    comm = tables_comm.named("shard()")
     with comm.raising_on_all_ranks():
         _check_arguments(plan, sharding, exchange_dtype)
         modules, discovered = discover(model, integrated_forms())
         job = job_for_model(model, discovered, optimizer, sharding, comm.size)
         for dtype in {table.weight.dtype for table in discovered}:
-            fused_kernel(kernel, comm.device, dtype)  # raises if this kernel cannot be used
+            kernel_class(kernel, comm.device, dtype)  # raises if this kernel cannot be used
         paths_to_reset = meta_init.materialise(
             model, [table.weight for table in discovered], comm.device
         )
     _check_same(comm, "model or table optimizer", repr(job))
     if plan is None:
-        plan = make_plan(job, detect_cluster(comm))
+        cluster = detect_cluster(comm)
+        plan = plan_on_first_rank(comm, lambda: make_plan(job, cluster))
     placements = _placements(plan, discovered, comm.size)
     _check_same(comm, "plan", repr(placements))
     for spec, placement in zip(job.tables, placements, strict=True):
@@ -90,7 +104,7 @@ def shard(
             placement,
             dtype=table.weight.dtype,
             optimizer=optimizers.get(table.name),
-            comm=comm,
+            comm=tables_comm,
             dynamic=table.dynamic,
         )
         for table, placement in zip(discovered, placements, strict=True)
@@ -113,6 +127,7 @@ def shard(
     meta_init.initialise(model, paths_to_reset, uninitialised, collection_leaves)
     broadcast_dense(model, comm)
     warn_if_never_stepped(table for table in tables if table.optimizer)
+    _advise_collection(modules, comm)
     return model
 
 
@@ -206,3 +221,20 @@ def _swap_class(discovered: DiscoveredModule) -> Sharded:
         form = type(f"Sharded{original.__name__}", (original, form), {})
     discovered.module.__class__ = form
     return cast(Sharded, discovered.module)
+
+
+def _advise_collection(modules: list[DiscoveredModule], comm: Communicator) -> None:
+    """Tell the user, on the first of several ranks, what many separate tables cost."""
+    count = sum(
+        isinstance(found.module, nn.Embedding | nn.EmbeddingBag) and not found.in_collection
+        for found in modules
+    )
+    if count >= _MANY_PLAIN_MODULES and comm.size > 1 and comm.rank == 0:
+        warnings.warn(
+            f"the model has {count} separate embedding modules, and the ranks wait for each other "
+            "at each one's lookup. A collection looks them all up in one exchange:\n"
+            "    tables = [sw.TableConfig(name, rows, dim) for name, rows in sizes.items()]\n"
+            "    self.bags = sw.EmbeddingBagCollection(tables)\n"
+            "    vectors = self.bags(sw.JaggedBatch(list(sizes), ids, lengths))  # side by side",
+            stacklevel=3,
+        )

@@ -13,9 +13,9 @@ from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_local_chu
 from shardwright.sharding.checkpoint.flatten import flatten_state, unflatten_state
 from shardwright.sharding.checkpoint.local_chunks import to_read
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
-from shardwright.sharding.checkpoint.saving import state_of, unwrapped
+from shardwright.sharding.checkpoint.saving import communicator_of, state_of, unwrapped
 from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
-from shardwright.sharding.comm.communicator import Communicator, default_device
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -29,7 +29,7 @@ def load_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> d
     size that saved it, each rank gets its random state back. If damage is found, the error comes
     with the objects partly loaded.
     """
-    return load(Path(path), state, Communicator(default_device()))
+    return load(Path(path), state, communicator_of(state).named("load_checkpoint()"))
 
 
 def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str, Any]:

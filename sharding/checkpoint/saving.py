@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors, fsync
+from shardwright.sharding import torch_private
 from shardwright.sharding.checkpoint.chunk_files import Chunk, write_local_chunks
 from shardwright.sharding.checkpoint.flatten import flatten_state
 from shardwright.sharding.checkpoint.local_chunks import to_write
@@ -20,6 +21,7 @@ from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
 from shardwright.sharding.checkpoint.streamed import dynamic_chunks, is_streamed
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.state_dict import walk
+from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
@@ -30,7 +32,23 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> N
     A value is anything with a `state_dict()`, or plain data. Each rank writes its own shards and
     its random state; all else is taken from rank 0.
     """
-    Saving(Path(path), state, Communicator(default_device())).finish()
+    Saving(Path(path), state, communicator_of(state).named("save_checkpoint()")).finish()
+
+
+def communicator_of(state: Mapping[str, Any]) -> Communicator:
+    """That of the tables in `state`, or if it has none that of all ranks."""
+    tensors: list[Any] = []
+    for value in state.values():
+        if isinstance(value, nn.Module):
+            tensors += value.parameters()
+        elif isinstance(value, torch.optim.Optimizer):
+            tensors += (tensor for group in value.param_groups for tensor in group["params"])
+        else:
+            tensors += torch_private.leaves(value)
+    comms = {t.table.comm.group: t.table.comm for t in tensors if isinstance(t, ShardedTensor)}
+    if len(comms) > 1:
+        raise ShardwrightError("tables of different process groups need separate checkpoints")
+    return next(iter(comms.values()), None) or Communicator(default_device())
 
 
 def unwrapped(value: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Collectives, over torch's backend or through shared memory."""
+"""Collectives over a process group. Nothing else in `sharding/` talks to torch.distributed."""

@@ -1,157 +1,195 @@
-"""The collectives. Nothing else in this package talks to torch.distributed."""
+"""The collectives, over one process group."""
 
+import copy
 import json
-import struct
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
-from shardwright.sharding import torch_private
-from shardwright.sharding.comm import shared_memory
-from shardwright.sharding.comm.shared_memory import spans
-
-_SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
-
-_transports: WeakKeyDictionary[object, shared_memory.SharedMemoryTransport | None] = (
-    WeakKeyDictionary()
-)
-
-
-class Awaitable:
-    """A message that may still be on its way."""
-
-    def __init__(self, buffer: Tensor, finish: Callable[[], object] | None = None) -> None:
-        self._buffer = buffer
-        self._finish = finish
-
-    def wait(self) -> Tensor:
-        if self._finish is not None:
-            self._finish()
-            self._finish = None
-        return self._buffer
+from shardwright.sharding.comm.channel import HEADER_NUMBERS, Awaitable, channel_of
+from shardwright.sharding.comm.shared_memory import as_bytes
+from shardwright.sharding.comm.transport import Numbers
+from shardwright.splitmix import splitmix
 
 
 class Communicator:
-    """The default process group, or this process alone if there is none or `alone` is set.
+    """The ranks of `group`: by default of the default group, or this process alone if it has none.
 
-    CPU ranks that are all on one host exchange and sum through shared memory. Making the first
-    `Communicator` of a group finds that out, and is collective.
+    Every method is collective, and so is making the first `Communicator` of a group. If the ranks
+    are in different calls, all raise a ShardwrightError that names them. If one has stalled or
+    exited, the others raise a CommunicationError, at this call and at every later one.
     """
 
-    def __init__(self, device: torch.device, *, alone: bool = False) -> None:
-        grouped = dist.is_initialized() and not alone
-        self.device = device
-        self.rank = dist.get_rank() if grouped else 0
-        self.size = dist.get_world_size() if grouped else 1
-        self.shared_memory: shared_memory.SharedMemoryTransport | None = None
-        if self.size > 1 and device.type == "cpu":
+    def __init__(
+        self, device: torch.device, group: dist.ProcessGroup | None = None, *, alone: bool = False
+    ) -> None:
+        if group is None and dist.is_initialized() and not alone:
             group = dist.group.WORLD
-            if group not in _transports:
-                timeout = torch_private.collective_timeout(group)
-                _transports[group] = shared_memory.connect(
-                    self.rank, self.size, timeout, self.all_gather_json
-                )
-            self.shared_memory = _transports[group]
+        self.device = device
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+        self._name: str | None = None
+        if group is not None and self.size > 1:
+            self._channel = channel_of(group, device)
+            self._payloads = self._channel.payloads
 
-    def all_to_all_async(
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The process group, if there is more than one rank."""
+        return self._channel.backend.group if self.size > 1 else None
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether messages travel while this rank computes, so that it pays to send them early."""
+        return self.size > 1 and self._payloads.asynchronous
+
+    @property
+    def calls(self) -> int:
+        """The number of calls that the group has begun, which is the same on all ranks."""
+        return self._channel.calls if self.size > 1 else 0
+
+    def named(self, name: str) -> Self:
+        """The same ranks, for the collectives of one call, such as "the lookup of 'items'"."""
+        renamed = copy.copy(self)
+        renamed._name = name
+        return renamed
+
+    def for_prefetch(self) -> Self:
+        """The same ranks, with other connections for `all_to_all_announced`."""
+        aside = copy.copy(self)
+        if self.size > 1:
+            aside._payloads = self._channel.prefetch_payloads
+        return aside
+
+    def agree(self, details: str, numbers: Numbers | None = None) -> Numbers:
+        """Check that all ranks are in this call, with the same `details`.
+
+        Each rank is sent its row of `numbers` [ranks, up to 7]. Returns the rows sent here.
+        """
+        if numbers is None:
+            numbers = np.empty((self.size, 0), np.int64)
+        if self.size == 1:
+            return numbers
+        return self._channel.agree(self._name or details, details, numbers)
+
+    def all_to_all_announced(
         self, message: Tensor, send: Sequence[int], receive: Sequence[int]
     ) -> Awaitable:
-        """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""
+        """Begin to send `send[r]` values of the flat `message` to rank r, and to get `receive[r]`.
+
+        Nothing is checked, so an `agree` must have shown that all ranks come here with these sizes.
+        """
         if self.size == 1:
             return Awaitable(message)
         buffer = message.new_empty(sum(receive))
-        if self.shared_memory:
-            message = message.contiguous()
-            assert message.numel() == sum(send) and send[self.rank] == receive[self.rank]
-            outgoing = spans(message.data_ptr(), send, message.itemsize)
-            incoming = spans(buffer.data_ptr(), receive, buffer.itemsize)
-            self.shared_memory.start(outgoing, incoming, message, buffer)
-            return Awaitable(buffer, self.shared_memory.finish)
-        work = dist.all_to_all_single(buffer, message, list(receive), list(send), async_op=True)
-        return Awaitable(buffer, work.wait)
+        finish = self._channel.track(
+            lambda: self._payloads.all_to_all(message.contiguous(), buffer, send, receive)
+        )
+        return Awaitable(buffer, finish)
 
     def all_to_all(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
-        return self.all_to_all_async(message, send, receive).wait()
-
-    def all_to_all_ints(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Send `rows[r]`, all of one length, to rank r. Returns what each rank sent here."""
+        """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""
         if self.size == 1:
-            return [list(rows[0])]
-        sizes = [len(rows[0])] * self.size
-        if self.shared_memory:
-            sent = array("q", chain.from_iterable(rows))
-            received = sent[:]  # of the same length, to be overwritten
-            outgoing = spans(sent.buffer_info()[0], sizes, sent.itemsize)
-            incoming = spans(received.buffer_info()[0], sizes, received.itemsize)
-            self.shared_memory.start(outgoing, incoming, sent, received)
-            self.shared_memory.finish()
-            width = len(rows[0])
-            return [
-                received[rank * width : (rank + 1) * width].tolist() for rank in range(self.size)
-            ]
-        message = torch.tensor(rows, dtype=torch.int64, device=self.device)
-        return self.all_to_all(message.view(-1), sizes, sizes).view(self.size, -1).tolist()
+            return message
+        balances = self.agree(f"an all-to-all of {message.dtype}", self._balance(send, receive))
+        if balances.sum():
+            raise ShardwrightError(
+                f"the ranks disagree on the sizes of their messages in {self._name or 'a call'}: "
+                "all must have the same settings, and clear their gradients together"
+            )
+        return self.all_to_all_announced(message, send, receive).wait()
+
+    def _balance(self, send: Sequence[int], receive: Sequence[int]) -> Numbers:
+        """[ranks, 1]: a checksum, whose sum over ranks is 0 if each expects what it is sent."""
+        others = np.arange(self.size)
+        to_others = splitmix(1 + self.rank * self.size + others)
+        from_others = splitmix(1 + others * self.size + self.rank)
+        terms = to_others * np.array(send, np.uint64) - from_others * np.array(receive, np.uint64)
+        return np.full((self.size, 1), terms.view(np.int64).sum())
+
+    def finish_messages(self) -> None:
+        """Wait for the messages that are on their way, and let go of their buffers."""
+        if self.size > 1:
+            self._channel.finish_all()
+
+    def all_gather_ints(self, numbers: Sequence[int]) -> Numbers:
+        """Every rank's `numbers`, of which all have equally many: [ranks, numbers]."""
+        details = f"an all-gather of {len(numbers)} numbers"
+        rows = np.array([numbers], np.int64).repeat(self.size, 0)
+        if len(numbers) <= HEADER_NUMBERS or self.size == 1:
+            return self.agree(details, rows)
+        self.agree(details)
+        with self._channel:
+            return self._channel.headers.exchange_rows(rows)
+
+    def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        """For each of `flags`, whether any rank has it set."""
+        return list(map(bool, self.all_gather_ints(flags).max(0).tolist()))
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, flattened. Their lengths may differ."""
-        send = [tensor.numel()] * self.size
-        receive = [row[0] for row in self.all_to_all_ints([[size] for size in send])]
+        lengths = np.full((self.size, 1), tensor.numel())
+        receive = self.agree(f"an all-gather of {tensor.dtype}", lengths)[:, 0].tolist()
         message = tensor.reshape(-1).repeat(self.size)
-        return list(self.all_to_all(message, send, receive).split_with_sizes(receive))
+        gathered = self.all_to_all_announced(message, [tensor.numel()] * self.size, receive)
+        return list(gathered.wait().split_with_sizes(receive))
 
     def all_gather_json(self, value: Any) -> list[Any]:
-        """Every rank's value. JSON, so that no rank unpickles what another sent."""
-        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        parts = self.all_gather(text.to(self.device))
-        return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+        """Every rank's value, as JSON gives it back."""
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
+        self.agree("an all-gather of JSON")
+        with self._channel:
+            return self._channel.headers.gather_json(value, self.size)
+
+    def broadcast_text(self, text: str) -> str:
+        """The `text` of rank 0."""
+        encoded = np.frombuffer(text.encode(), np.uint8)
+        length = int(self.all_gather_ints([len(encoded)])[0, 0])
+        buffer = torch.from_numpy(np.resize(encoded, length)).to(self.device)
+        return self.broadcast_(buffer).cpu().numpy().tobytes().decode()
 
     def all_reduce_(self, tensor: Tensor) -> Tensor:
         """Replace the contiguous `tensor` by its sum over ranks, with the same bits on all."""
-        if self.shared_memory is None:
-            if self.size > 1:
-                dist.all_reduce(tensor)
-            return tensor
-        assert tensor.is_contiguous()
-        flat = tensor.view(-1)
-        small = tensor.numel() < _SMALL_VALUES
-        # Every rank sums all of a small tensor. A large one is reduce-scattered, then gathered.
-        chunks = [flat] * self.size if small else flat.tensor_split(self.size)
-        local_chunk = chunks[self.rank]
-        terms = local_chunk.new_empty(self.size, local_chunk.numel()).unbind()
-        _all_to_all_into(self.shared_memory, chunks, terms)
-        torch.add(terms[0], terms[1], out=local_chunk)
-        for term in terms[2:]:
-            local_chunk += term
-        if not small:
-            _all_to_all_into(self.shared_memory, [local_chunk] * self.size, chunks)
+        if self.size > 1:
+            self.agree(f"a sum of {tensor.numel()} values of {tensor.dtype}")
+            with self._channel:
+                self._payloads.all_reduce_(tensor)
         return tensor
 
     def all_reduce_float(self, number: float) -> float:
         """The sum over ranks, with the same bits on all."""
-        if self.shared_memory is None:
-            return float(self.all_reduce_(torch.tensor([number], device=self.device)))
-        (bits,) = struct.unpack("q", struct.pack("d", number))
-        bits_by_rank = self.all_to_all_ints([[bits]] * self.size)
-        terms = [struct.unpack("d", struct.pack("q", row[0]))[0] for row in bits_by_rank]
-        return float(sum(terms))
+        bits = np.full((self.size, 1), number, np.float64).view(np.int64)
+        terms = self.agree("a sum of one number", bits).view(np.float64)
+        return float(sum(terms[:, 0].tolist()))
+
+    def average_(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each contiguous tensor by its mean over ranks, with the same bits on all."""
+        if self.size > 1:
+            values = sum(map(Tensor.numel, tensors))
+            self.agree(f"a mean of {values} values in {len(tensors)} tensors")
+            with self._channel:
+                self._payloads.average_(tensors, self.size)
 
     def all_reduce_max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+            self.agree(f"a maximum of {tensor.numel()} values of {tensor.dtype}")
+            with self._channel:
+                self._channel.backend.all_reduce_max_(tensor)
         return tensor
 
     def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
         """Overwrite the contiguous `tensor`, of any dtype, with that of rank `source`."""
+        self.agree(f"a broadcast of {tensor.nbytes} bytes from rank {source}")
         if self.size > 1 and tensor.numel():
-            dist.broadcast(shared_memory.as_bytes(tensor), source)
+            with self._channel:
+                self._channel.backend.broadcast_(as_bytes(tensor), source)
         return tensor
 
     @contextmanager
@@ -161,29 +199,21 @@ class Communicator:
         try:
             yield
         except ShardwrightError as error:
-            failure = error_to_json(error)
-        for reported in self.all_gather_json(failure):
+            failure = error
+        self.raise_first(failure)
+
+    def raise_first(self, failure: ShardwrightError | None) -> None:
+        """Raise on all ranks the `failure` of the lowest rank that has one."""
+        for reported in self.all_gather_json(failure and error_to_json(failure)):
             if reported is not None:
                 raise error_from_json(reported)
 
 
-def _all_to_all_into(
-    transport: shared_memory.SharedMemoryTransport,
-    outgoing: Sequence[Tensor],
-    incoming: Sequence[Tensor],
-) -> None:
-    """Send `outgoing[r]` to rank r, and fill `incoming[r]` from it. All are contiguous."""
-    sent = [(tensor.data_ptr(), tensor.nbytes) for tensor in outgoing]
-    received = [(tensor.data_ptr(), tensor.nbytes) for tensor in incoming]
-    transport.start(sent, received, outgoing, incoming)
-    transport.finish()
-
-
-def default_device() -> torch.device:
+def default_device(group: dist.ProcessGroup | None = None) -> torch.device:
     """The accelerator if the process group runs on its backend, else the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or not dist.is_initialized():
         return torch.device("cpu")
-    if dist.get_default_backend_for_device(accelerator) not in dist.get_backend_config():
+    if dist.get_default_backend_for_device(accelerator) not in dist.get_backend_config(group):
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())

@@ -2,8 +2,10 @@
 
 Each pair of ranks shares an anonymous memory file and a Unix socket. Data goes through the file.
 One byte on the socket says that it is there, and the socket's end says that the peer has died.
+A silent peer raises TimeoutError and a dead one ConnectionError, each with the peer's name.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -16,15 +18,17 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.cluster import shared_memory_slot_bytes
+from shardwright.sharding.comm.transport import Finish, Numbers, Transport
 
 _SPIN_SECONDS = 0.02
 _SLOTS_PER_PAIR = 4  # two each way
 _ALIGNMENT = 64  # in bytes, of tensors that share a slot
+_SMALL_VALUES = 2**12  # a sum of fewer is bound by latency, and takes one exchange instead of two
 
 Span = tuple[int, int]  # an address, and a number of bytes
 
@@ -36,16 +40,15 @@ class _Peer:
     peer's signal for the turn between has shown that it has read it.
     """
 
-    def __init__(
-        self, rank: int, link: socket.socket, file: int, slot_bytes: int, side: int
-    ) -> None:
+    def __init__(self, rank: int, ranks: range, link: socket.socket, file: int, side: int) -> None:
+        slot_bytes = shared_memory_slot_bytes(len(ranks))
         self.rank = rank
+        self.index = ranks.index(rank)
         self.link = link
         self.turn = 0
         pages = mmap.mmap(file, _SLOTS_PER_PAIR * slot_bytes)
         # [the side that writes, the parity of the turn, bytes]
         self._slots = torch.frombuffer(pages, dtype=torch.uint8).view(2, 2, slot_bytes)
-        os.close(file)
         self._signals = select.poll()
         self._signals.register(link, select.POLLIN)
         self.inbox = self._slots[1 - side].unbind()
@@ -72,31 +75,73 @@ class _Peer:
         except ConnectionError:
             raise self._exited_error() from None
         except TimeoutError:
-            raise ShardwrightError(
-                f"rank {self.rank} has stalled: no answer in {self.link.gettimeout():g} seconds "
-                "(the process group's timeout, which is cluster.timeout_seconds in the trainer)"
-            ) from None
+            raise TimeoutError(f"rank {self.rank}") from None
         self.turn += 1
         return self.inbox[(self.turn - 1) % 2]
 
-    def _exited_error(self) -> ShardwrightError:
-        return ShardwrightError(f"rank {self.rank} has exited while the others still need it")
+    def _exited_error(self) -> ConnectionError:
+        return ConnectionError(f"rank {self.rank}")
 
 
-class SharedMemoryTransport:
-    """This rank's connections to all others. One exchange at most is under way at a time.
+class SharedMemoryTransport(Transport):
+    """This rank's connections to `ranks`, which are on its host and include itself.
 
-    `start` finishes the one before, and sends the first slot's worth. `finish` does what is left.
+    Sizes are listed for those ranks alone. One exchange at most is under way at a time: `_start`
+    finishes the one before, and sends the first slot's worth. `_finish` does what is left.
     """
 
-    def __init__(self, rank: int, peers: list[_Peer]) -> None:
-        self._rank = rank
+    asynchronous = False
+
+    def __init__(self, rank: int, ranks: range, peers: list[_Peer]) -> None:
+        self.ranks = ranks
+        self._index = ranks.index(rank)
         self._peers = peers
-        self._slot_bytes = peers[0].inbox[0].numel()
+        self._slot_bytes = shared_memory_slot_bytes(len(ranks))
         self._unfinished: Iterator[None] = iter(())
         self._views: dict[object, Tensor] = {}
 
-    def start(
+    def all_to_all(
+        self, message: Tensor, buffer: Tensor, send: Sequence[int], receive: Sequence[int]
+    ) -> Finish:
+        assert message.is_contiguous() and message.numel() == sum(send)
+        assert buffer.numel() == sum(receive) and send[self._index] == receive[self._index]
+        outgoing = _spans(message.data_ptr(), send, message.itemsize)
+        incoming = _spans(buffer.data_ptr(), receive, buffer.itemsize)
+        self._start(outgoing, incoming, message, buffer)
+        return self._finish
+
+    def exchange_rows(self, rows: Numbers) -> Numbers:
+        received = np.empty_like(rows)
+        sizes = [rows.shape[1]] * len(rows)
+        outgoing = _spans(rows.ctypes.data, sizes, rows.itemsize)
+        self._start(outgoing, _spans(received.ctypes.data, sizes, rows.itemsize))
+        self._finish()
+        return received
+
+    def all_reduce_(self, tensor: Tensor) -> None:
+        assert tensor.is_contiguous()
+        size = len(self.ranks)
+        flat = tensor.view(-1)
+        small = tensor.numel() < _SMALL_VALUES
+        # Every rank sums all of a small tensor. A large one is reduce-scattered, then gathered.
+        chunks = [flat] * size if small else flat.tensor_split(size)
+        local_chunk = chunks[self._index]
+        terms = local_chunk.new_empty(size, local_chunk.numel()).unbind()
+        self._all_to_all_into(chunks, terms)
+        torch.add(terms[0], terms[1], out=local_chunk)
+        for term in terms[2:]:
+            local_chunk += term
+        if not small:
+            self._all_to_all_into([local_chunk] * size, chunks)
+
+    def _all_to_all_into(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        """Send `outgoing[r]` to rank r, and fill `incoming[r]` from it. All are contiguous."""
+        sent = [(tensor.data_ptr(), tensor.nbytes) for tensor in outgoing]
+        received = [(tensor.data_ptr(), tensor.nbytes) for tensor in incoming]
+        self._start(sent, received)
+        self._finish()
+
+    def _start(
         self, outgoing: Sequence[Span], incoming: Sequence[Span], *keep_alive: object
     ) -> None:
         """Begin to send `outgoing[r]` to rank r and to fill `incoming[r]` from it.
@@ -104,16 +149,14 @@ class SharedMemoryTransport:
         It takes spans, since a tensor's view costs more than copying a small message. `keep_alive`
         are the objects whose memory the spans point into.
         """
-        self.finish()
+        self._finish()
         self._unfinished = self._turns(outgoing, incoming, keep_alive)
         next(self._unfinished)
         # A later turn needs both ranks, and one of them may go on to wait in another collective.
-        if any(
-            max(outgoing[p.rank][1], incoming[p.rank][1]) > self._slot_bytes for p in self._peers
-        ):
-            self.finish()
+        if self._peers_with_more(outgoing, incoming, self._slot_bytes):
+            self._finish()
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         for _ in self._unfinished:
             pass
 
@@ -123,30 +166,43 @@ class SharedMemoryTransport:
         """Exchange one slot's worth with each peer in a turn, and pause before receiving it."""
         peers = self._peers
         moved = 0  # bytes of each span
-        while peers:
+        while peers or moved == 0:
             for peer in peers:
-                address, size = self._span_of_turn(outgoing[peer.rank], moved)
+                address, size = self._span_of_turn(outgoing[peer.index], moved)
                 peer.write(address, size)
                 peer.signal()
-            if moved == 0 and incoming[self._rank] != outgoing[self._rank]:
-                source, size = outgoing[self._rank]
-                destination, _ = incoming[self._rank]
+            if moved == 0 and incoming[self._index] != outgoing[self._index]:
+                source, size = outgoing[self._index]
+                destination, _ = incoming[self._index]
                 ctypes.memmove(destination, source, size)
             yield
             for peer in peers:
-                address, size = self._span_of_turn(incoming[peer.rank], moved)
+                address, size = self._span_of_turn(incoming[peer.index], moved)
                 ctypes.memmove(address, peer.collect().data_ptr(), size)
             moved += self._slot_bytes
-            peers = [p for p in peers if max(outgoing[p.rank][1], incoming[p.rank][1]) > moved]
+            peers = self._peers_with_more(outgoing, incoming, moved)
+
+    def _peers_with_more(
+        self, outgoing: Sequence[Span], incoming: Sequence[Span], moved: int
+    ) -> list[_Peer]:
+        """The peers with which more than `moved` bytes pass, in either direction."""
+        return [
+            peer
+            for peer in self._peers
+            if outgoing[peer.index][1] > moved or incoming[peer.index][1] > moved
+        ]
 
     def _span_of_turn(self, span: Span, moved: int) -> Span:
         """What fits a slot of `span`, after its first `moved` bytes."""
         address, size = span
         return address + moved, max(0, min(self._slot_bytes, size - moved))
 
-    def average_pair_(self, tensors: Sequence[Tensor]) -> None:
-        """Average over two ranks, in place, with one copy and no flat buffer on either side."""
-        self.finish()
+    def average_(self, tensors: Sequence[Tensor], ranks: int) -> None:
+        """Two ranks average with one copy, and no flat buffer on either side."""
+        if ranks > 2:
+            super().average_(tensors, ranks)
+            return
+        self._finish()
         (peer,) = self._peers
         for chunks in self._pack_into_slots(tensors):
             for offset, chunk in chunks:
@@ -159,7 +215,7 @@ class SharedMemoryTransport:
                     raw = slot[offset : offset + chunk.nbytes]
                     self._views[key] = raw.view(chunk.dtype).view(chunk.shape)
                 # Rank 0's values come first on both ranks, so that they round alike.
-                if self._rank == 0:
+                if self._index == 0:
                     torch.lerp(chunk, self._views[key], 0.5, out=chunk)
                 else:
                     torch.lerp(self._views[key], chunk, 0.5, out=chunk)
@@ -182,7 +238,7 @@ class SharedMemoryTransport:
         yield chunks
 
 
-def spans(address: int, sizes: Sequence[int], itemsize: int) -> list[Span]:
+def _spans(address: int, sizes: Sequence[int], itemsize: int) -> list[Span]:
     """The spans of consecutive chunks from `address` on, of `sizes` values each."""
     starts = accumulate(sizes, initial=0)
     return [
@@ -199,45 +255,77 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def connect(
-    rank: int, size: int, timeout: float, gather: Callable[[Any], list[Any]]
-) -> SharedMemoryTransport | None:
-    """A transport between all ranks, or None on all if two cannot connect. Collective."""
-    slot_bytes = shared_memory_slot_bytes(size)
+def connect(rank: int, timeout: float, gather: Callable[[Any], list[Any]]) -> SharedMemoryTransport:
+    """A transport to the neighbouring ranks on this host. Collective over all hosts.
+
+    If any two ranks cannot connect, every rank gets a transport to itself alone.
+    """
+    alone = SharedMemoryTransport(rank, range(rank, rank + 1), [])
     enabled = hasattr(os, "memfd_create") and os.environ.get("SHARDWRIGHT_SHARED_MEMORY") != "0"
-    if not all(gather(enabled)):
-        return None
-    peers = []
+    hosts = gather(_host_identity() if enabled else None)
+    if None in hosts:
+        return alone
+    ranks = _neighbours(rank, hosts)
     with socket.socket(socket.AF_UNIX) as listener:
         address = f"\0shardwright-{secrets.token_hex(16)}"  # abstract: no file, and this host only
         listener.bind(address)
-        listener.listen(size)
+        listener.listen(len(ranks))
         listener.settimeout(timeout)
         addresses = gather(address)
-        try:
-            for other in range(rank):  # connect to lower ranks here, and accept higher ones below
-                link = socket.socket(socket.AF_UNIX)
-                link.connect(addresses[other])
-                file = os.memfd_create("shardwright")
-                os.ftruncate(file, _SLOTS_PER_PAIR * slot_bytes)
-                socket.send_fds(link, [struct.pack("i", rank)], [file])
-                peers.append(_Peer(other, link, file, slot_bytes, side=0))
-        except OSError:
-            link.close()
-        if not all(gather(len(peers) == rank)):
+        lower_ranks = range(ranks.start, rank)
+        peers = []
+        with contextlib.suppress(OSError):
+            for other in lower_ranks:
+                peers.append(_call_peer(rank, other, ranks, addresses[other]))
+        if not all(gather(len(peers) == len(lower_ranks))):
             for peer in peers:
                 peer.link.close()
-            return None
-        while len(peers) < size - 1:
-            link, _ = listener.accept()
-            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            _, peer_uid, _ = struct.unpack("iII", credentials)
-            if peer_uid != os.geteuid():
-                link.close()
-                continue
-            hello, (file,), _, _ = socket.recv_fds(link, 4, 1)
-            (peer_rank,) = struct.unpack("i", hello)
-            peers.append(_Peer(peer_rank, link, file, slot_bytes, side=1))
+            return alone
+        while len(peers) < len(ranks) - 1:
+            peers.append(_accept_peer(listener, ranks))
     for peer in peers:
         peer.link.settimeout(timeout)
-    return SharedMemoryTransport(rank, peers)
+    return SharedMemoryTransport(rank, ranks, peers)
+
+
+def _host_identity() -> list[Any]:
+    """Equal for processes that can reach each other's abstract sockets."""
+    network_namespace = None
+    with contextlib.suppress(OSError):
+        network_namespace = os.readlink("/proc/self/ns/net")
+    return [socket.gethostname(), network_namespace, os.geteuid()]
+
+
+def _neighbours(rank: int, hosts: list[Any]) -> range:
+    """The longest run of consecutive ranks that has `rank` and lies on one host."""
+    start = rank
+    while start > 0 and hosts[start - 1] == hosts[rank]:
+        start -= 1
+    stop = rank + 1
+    while stop < len(hosts) and hosts[stop] == hosts[rank]:
+        stop += 1
+    return range(start, stop)
+
+
+def _call_peer(rank: int, other: int, ranks: range, address: str) -> _Peer:
+    """Connect to the lower rank `other`, and hand it the memory file of the pair."""
+    with open(os.memfd_create("shardwright"), "wb") as file, socket.socket(socket.AF_UNIX) as link:
+        file.truncate(_SLOTS_PER_PAIR * shared_memory_slot_bytes(len(ranks)))
+        link.connect(address)
+        socket.send_fds(link, [struct.pack("i", rank)], [file.fileno()])
+        return _Peer(other, ranks, link.dup(), file.fileno(), side=0)
+
+
+def _accept_peer(listener: socket.socket, ranks: range) -> _Peer:
+    """Wait for the call of a higher rank. Other users' processes are turned away."""
+    while True:
+        link, _ = listener.accept()
+        credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        _, peer_uid, _ = struct.unpack("iII", credentials)
+        if peer_uid == os.geteuid():
+            break
+        link.close()
+    hello, (descriptor,), _, _ = socket.recv_fds(link, 4, 1)
+    (peer_rank,) = struct.unpack("i", hello)
+    with open(descriptor, "wb") as file:
+        return _Peer(peer_rank, ranks, link, file.fileno(), side=1)

@@ -1,103 +1,89 @@
-"""What a kernel is given: the bags that a rank looks up, and later their gradient."""
+"""The kernel seam: what a table kernel is given, and what it must do."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
-from types import ModuleType
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from shardwright.sharding.comm.communicator import Awaitable
-from shardwright.sharding.tables.gradient import RowGradient, coalesce
+from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
 from shardwright.sharding.tables.table import Shard
 
-FUSED_RULES = ("sgd", "adagrad", "rowwise_adagrad")
+FUSED_RULES = {"sgd": 0, "adagrad": 1, "rowwise_adagrad": 2}
 
-_MOST_FUSED_ROWS = 2**31 - 1  # FBGEMM's update sorts ids as 32-bit integers
-
-
-class Lanes:
-    """The lookups that a rank serves for a module: one lane for each feature and local shard.
-
-    Lanes of one shard stand together. Their results lie side by side, lane i from `edges[i]`.
-    """
-
-    def __init__(self, shards: list[Shard], kernel: ModuleType | None) -> None:
-        self.shards = shards
-        fits = shards and all(len(shard.weight) <= _MOST_FUSED_ROWS for shard in shards)
-        self.kernel = kernel if fits else None  # see choice.py
-        self.edges = [0, *accumulate(shard.place.width for shard in shards)]
-        self.of_shard: dict[Shard, range] = {}
-        for shard, run in groupby(range(len(shards)), key=shards.__getitem__):
-            lanes = list(run)
-            self.of_shard[shard] = range(lanes[0], lanes[-1] + 1)
+FusedUpdate = tuple[int, float, float]  # a number from FUSED_RULES, the learning rate, and eps
 
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    """`count` bags in each lane. Ids count from the top of the lane's shard."""
+    """What all ranks have asked of this rank's shards in one lookup. No bag is empty.
 
-    lanes: Lanes
-    count: int
-    lengths: Tensor  # [lanes, count]
-    ids: Tensor  # [ids], lane after lane
+    Bags are listed shard after shard, and ids count from the top of their shard. Each bag's sum
+    has a place in the flat message that goes back, and its gradient arrives in the same place.
+    """
+
+    starts: Tensor  # [shards + 1]: the first bag of each shard
+    offsets: Tensor  # [bags + 1]: the first id of each bag
+    positions: Tensor  # [bags]: the first value of each bag's sum in the message
+    message_size: int
+    ids: Tensor  # [ids]
     weights: Tensor | None  # [ids]
-    starts: list[int]  # where each lane's ids start, and where the last lane's end
-    rows: list[Tensor] | None = None  # [lane's ids, width] for each lane, if kept for backward
+    occurrences: Tensor | None  # [ids]: how many of a batch's ids each stands for, if needed
 
     @cached_property
-    def offsets(self) -> Tensor:
-        """[lanes * count + 1]: where each bag starts in `ids`, and the end of the last."""
-        offsets = self.ids.new_zeros(self.lengths.numel() + 1)
-        torch.cumsum(self.lengths.view(-1), 0, out=offsets[1:])
-        return offsets
+    def edges(self) -> list[list[int]]:
+        """The first bag and the first id of each shard, and the ends. This reads the device."""
+        edges: list[list[int]] = torch.stack([self.starts, self.offsets[self.starts]]).tolist()
+        return edges
 
-    def span(self, lanes: range) -> slice:
-        """Where the ids of these lanes lie in `ids`."""
-        return slice(self.starts[lanes.start], self.starts[lanes.stop])
+    def spans(self, shards: range) -> tuple[slice, slice]:
+        """Where the bags of these shards are among all bags, and their ids among all ids."""
+        if len(shards) == len(self.starts) - 1:
+            return slice(0, len(self.positions)), slice(0, len(self.ids))
+        bags, ids = self.edges
+        bag_span = slice(bags[shards.start], bags[shards.stop])
+        return bag_span, slice(ids[shards.start], ids[shards.stop])
 
-    def bag_of_ids(self, lanes: range) -> Tensor:
-        """[ids of these lanes]: the index of each id's bag among the bags of these lanes."""
-        span = self.span(lanes)
-        lengths = self.lengths[lanes.start : lanes.stop].view(-1)
-        return torch.repeat_interleave(lengths, output_size=span.stop - span.start)
+
+class TableKernel(Protocol):
+    """Serves one module's shards on this rank. It trusts its ids, and sums in a fixed order."""
+
+    shards: Sequence[Shard]
+    fuses_updates: bool  # whether it has `update`
+
+    def pool(self, bags: Bags) -> Tensor:
+        """The flat message that holds the weighted sum of each bag."""
+
+    def sum_by_row(self, bags: Bags, gradient: Tensor, shard: int) -> RowGradient:
+        """The gradient of shard number `shard`, given that of the message."""
+
+    def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
+        """Sum by row the gradient of each shard in `updates`, and apply it."""
 
 
 @dataclass(frozen=True, eq=False)
 class BagsGradient:
-    """The gradient of the pooled results of `bags`, perhaps still on its way here."""
+    """The gradient of the sums of `bags`, perhaps still on its way here. Shards defer to it."""
 
+    kernel: TableKernel
     bags: Bags
-    awaitable: Awaitable
-    dtype: torch.dtype
+    receive: Callable[[], Tensor]
+    shard_numbers: Mapping[ShardGradient, int]
+    padding: int | None  # a row of the table that gets no gradient
+    fusable: bool
 
     @cached_property
     def values(self) -> Tensor:
-        """[count, all lanes' columns]. Waits for the gradient to arrive."""
-        return self.awaitable.wait().view(self.bags.count, self.bags.lanes.edges[-1]).to(self.dtype)
+        """The flat message. Waits for it to arrive."""
+        return self.receive()
 
-    def vectors(self, lanes: range) -> Tensor:
-        """The gradients of the bags of equally wide lanes, lane after lane: [bags, width]."""
-        edges = self.bags.lanes.edges
-        width = edges[lanes.start + 1] - edges[lanes.start]
-        columns = self.values[:, edges[lanes.start] : edges[lanes.stop]]
-        return torch.unflatten(columns, 1, (len(lanes), width)).transpose(0, 1).reshape(-1, width)
-
-
-class ShardBags(NamedTuple):
-    """One shard's part of a `BagsGradient`."""
-
-    gradient: BagsGradient
-    lanes: range
-
-    def coalesce(self) -> RowGradient:
-        bags = self.gradient.bags
-        span = bags.span(self.lanes)
-        return coalesce(
-            bags.ids[span],
-            self.gradient.vectors(self.lanes),
-            sources=bags.bag_of_ids(self.lanes),
-            weights=None if bags.weights is None else bags.weights[span],
-        )
+    def sum_by_row(self, target: ShardGradient) -> RowGradient:
+        number = self.shard_numbers[target]
+        rows, values = self.kernel.sum_by_row(self.bags, self.values, number)
+        if self.padding is None:
+            return RowGradient(rows, values)
+        shard = self.kernel.shards[number]
+        kept = (rows != self.padding - shard.place.rows[0]).nonzero().view(-1)
+        return RowGradient(rows[kept], values[kept])

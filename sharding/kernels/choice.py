@@ -1,30 +1,43 @@
 """Which kernels serve a table: ours if they were built, else FBGEMM's, else plain torch ops."""
 
-from types import ModuleType
+from collections.abc import Sequence
 
 import torch
 
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.sharding import extension
-from shardwright.sharding.kernels import cpu, fbgemm
+from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.kernels.bags import TableKernel
+from shardwright.sharding.kernels.cpu import CpuKernel
+from shardwright.sharding.kernels.portable import PortableKernel
+from shardwright.sharding.tables.table import Shard
 
 KERNELS = ("auto", "fbgemm", "portable")
 
 
-def fused_kernel(kernel: str, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
-    """The module with `pool` and `update` that the setting means, or None for the portable path."""
+def make_kernel(kernel: str, shards: Sequence[Shard], dtype: torch.dtype) -> TableKernel:
+    """The kernel that the setting means for these shards, whose sums are taken in `dtype`."""
+    classes = {kernel_class(kernel, shard.weight.device, shard.weight.dtype) for shard in shards}
+    chosen = classes.pop() if len(classes) == 1 and dtype == torch.float32 else PortableKernel
+    if chosen is fbgemm.FbgemmKernel and not fbgemm.fits(shards):
+        chosen = PortableKernel
+    return chosen(shards, dtype)
+
+
+def kernel_class(kernel: str, device: torch.device, dtype: torch.dtype) -> type[PortableKernel]:
+    """The kernel that the setting means for a table. Raises if it names one that cannot serve."""
     if kernel not in KERNELS:
         raise ShardwrightError(f"unknown kernel '{kernel}'. {suggest(kernel, KERNELS)}")
     if kernel == "portable":
-        return None
+        return PortableKernel
     if device.type != "cpu" or dtype != torch.float32:
         obstacle = f"it serves fp32 tables on the CPU, not {dtype} on {device.type}"
     elif kernel == "auto" and extension.load(extension.TABLES):
-        return cpu
+        return CpuKernel
     elif failure := fbgemm.load_failure():
         obstacle = f"FBGEMM does not load ({failure}); `shardwright doctor` gives the fix"
     else:
-        return fbgemm
+        return fbgemm.FbgemmKernel
     if kernel == "fbgemm":
         raise ShardwrightError(f"kernel=fbgemm cannot be used: {obstacle}. Or set kernel=auto.")
-    return None
+    return PortableKernel

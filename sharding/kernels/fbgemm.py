@@ -6,20 +6,29 @@ They trust their ids, so the caller must have checked them.
 
 import functools
 import logging
-from dataclasses import dataclass
-from itertools import accumulate
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from shardwright.sharding.kernels.bags import Bags, BagsGradient, Lanes
+from shardwright.sharding.kernels.bags import FUSED_RULES, Bags, FusedUpdate
+from shardwright.sharding.kernels.flat import take_vectors
+from shardwright.sharding.kernels.portable import (
+    PortableKernel,
+    Stack,
+    StackedBags,
+    stacked_bags,
+    stacks_of,
+)
 from shardwright.sharding.tables.table import Shard
 
 # Values of FBGEMM's enums.
 _SUM_POOLING = 0
 _FP32_OUTPUT = 0
 _ON_HOST = 3
+
+_MOST_ROWS = 2**31 - 1  # the update sorts ids as 32-bit integers
 
 
 @functools.cache
@@ -38,94 +47,74 @@ def load_failure() -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """The lanes, in the arrays that the ops take."""
+class FbgemmKernel(PortableKernel):
+    """To FBGEMM, each stack of shards is one table."""
 
-    weight_offsets: Tensor
-    state_offsets: Tensor
-    column_edges: Tensor
-    row_edges: Tensor  # neighbouring lanes with an equal entry are taken to share a table
-    placements: Tensor
+    fuses_updates = True
 
-
-_layouts: WeakKeyDictionary[Lanes, _Layout] = WeakKeyDictionary()
-
-
-def _layout(lanes: Lanes) -> _Layout:
-    if lanes not in _layouts:
-        row_edges = [0, *accumulate(len(shard.weight) for shard in lanes.of_shard)]
-        first_row = dict(zip(lanes.of_shard, row_edges, strict=False))
-        state_offsets = [
-            shard.views["sum"].offset if "sum" in shard.views else 0 for shard in lanes.shards
-        ]
-        cpu_tensor = functools.partial(torch.tensor, device="cpu")
-        _layouts[lanes] = _Layout(
-            weight_offsets=cpu_tensor([shard.views["weight"].offset for shard in lanes.shards]),
-            state_offsets=cpu_tensor(state_offsets),
-            column_edges=cpu_tensor(lanes.edges, dtype=torch.int32),
-            row_edges=cpu_tensor([*(first_row[shard] for shard in lanes.shards), row_edges[-1]]),
-            placements=cpu_tensor([_ON_HOST] * len(lanes.shards), dtype=torch.int32),
+    def _pool_stack(self, stack: Stack, bags: StackedBags) -> Tensor:
+        rows, width = stack.weights.shape
+        pooled: Tensor = torch.ops.fbgemm.split_embedding_codegen_forward_cpu(
+            stack.weights.view(-1),
+            _ints(0),
+            _ints(0, width).int(),
+            width,
+            _ints(0, rows),
+            bags.rows,
+            bags.offsets,
+            _SUM_POOLING,
+            bags.weights,
+            _FP32_OUTPUT,
         )
-    return _layouts[lanes]
+        return pooled
+
+    def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
+        by_shard = list(map(updates.get, self.shards))
+        for stack in self._stacks:
+            # Neighbours with the same settings share a call.
+            for update, run in groupby(stack.shards, by_shard.__getitem__):
+                numbers = list(run)
+                if update is not None:
+                    stacked = stacked_bags(bags, stack, range(numbers[0], numbers[-1] + 1))
+                    _update_stack(stack, stacked, gradient, update)
 
 
-def pool(bags: Bags) -> Tensor:
-    """The weighted sum of each bag of every lane, in one call: [count, all lanes' columns]."""
-    lanes = bags.lanes
-    layout = _layout(lanes)
-    if not len(bags.ids):
-        return torch.zeros(bags.count, lanes.edges[-1], dtype=torch.float32, device="cpu")
-    pooled: Tensor = torch.ops.fbgemm.split_embedding_codegen_forward_cpu(
-        lanes.shards[0].views["weight"].buffer,
-        layout.weight_offsets,
-        layout.column_edges,
-        lanes.edges[-1],
-        layout.row_edges,
-        bags.ids,
-        bags.offsets,
-        _SUM_POOLING,
-        bags.weights,
-        _FP32_OUTPUT,
-    )
-    return pooled
+def fits(shards: Sequence[Shard]) -> bool:
+    """Whether FBGEMM can serve these shards."""
+    return all(len(stack.weights) <= _MOST_ROWS for stack in stacks_of(shards))
 
 
-def update(gradient: BagsGradient, lanes: range, optimizer: str, lr: float, eps: float) -> None:
-    """Sum by row and apply the gradient of these lanes, which hold all lanes of their shards."""
-    bags = gradient.bags
-    layout = _layout(bags.lanes)
-    if bags.starts[lanes.start] == bags.starts[lanes.stop]:
-        gradient.awaitable.wait()
+def _update_stack(stack: Stack, bags: StackedBags, gradient: Tensor, update: FusedUpdate) -> None:
+    if not len(bags.rows):
         return
-    shards: list[Shard] = bags.lanes.shards[lanes.start : lanes.stop]
-    selected = slice(lanes.start, lanes.stop)
-    edges = slice(lanes.start, lanes.stop + 1)
+    rule, lr, eps = update
+    name = list(FUSED_RULES)[rule]
+    rows, width = stack.weights.shape
+    placement = _ints(_ON_HOST).int()
     rate = torch.tensor(lr, dtype=torch.float32, device="cpu")
     optimizer_arguments: tuple[object, ...] = (rate,)
-    if optimizer != "sgd":
-        state = shards[0].views["sum"].buffer
-        optimizer_arguments = (
-            state,
-            layout.placements[selected],
-            layout.state_offsets[selected],
-            rate,
-            eps,
-        )
-    backward = getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{optimizer}_cpu")
+    if name != "sgd":
+        # Its Adagrad finds the state at the offset of the weights, so both offsets are made 0.
+        state = stack.top.views["sum"]
+        optimizer_arguments = (state.buffer[state.offset :], placement, _ints(0), rate, eps)
+    backward = getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{name}_cpu")
     backward(
-        gradient.values,
-        shards[0].views["weight"].buffer,
-        layout.placements[selected],
-        layout.weight_offsets[selected],
-        layout.column_edges[edges],
-        max(shard.place.width for shard in shards),
-        layout.row_edges[edges],
-        int(layout.row_edges[-1]).bit_length(),
-        bags.ids,
-        bags.offsets[lanes.start * bags.count : lanes.stop * bags.count + 1],
+        take_vectors(gradient, bags.positions, width),
+        stack.weights.view(-1),
+        placement,
+        _ints(0),
+        _ints(0, width).int(),
+        width,
+        _ints(0, rows),
+        rows.bit_length(),
+        bags.rows,
+        bags.offsets,
         _SUM_POOLING,
         bags.weights,
         False,  # no stochastic rounding
         *optimizer_arguments,
     )
+
+
+def _ints(*numbers: int) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -4,7 +4,7 @@ So a backward pass visits the lookup just when it would have reached the unshard
 `torch.autograd.grad` for something else records nothing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,8 +17,9 @@ from shardwright.sharding.tables.table import Table
 class GradientTargets(NamedTuple):
     """The tables whose gradients a lookup must record, and its autograd edge to their weights."""
 
-    tables: frozenset[Table]
+    tables: Collection[Table]  # in the same order on all ranks
     edge: Tensor
+    digest: int  # of which features learn, for the ranks to compare
 
 
 class TableSource(Protocol):
@@ -39,8 +40,8 @@ def autograd_edge(parameters: Iterable[Tensor]) -> Tensor:
     return tensor
 
 
-def wanted(ctx: Any) -> bool:
-    """In the backward of a lookup's autograd function: whether its tables' gradients are needed."""
+def needs_table_gradients(ctx: Any) -> bool:
+    """In the backward of a lookup's autograd function: whether the pass is to reach its tables."""
     node, _ = ctx.next_functions[0]
     return node is not None and torch_private.will_run(node)
 

@@ -1,181 +1,181 @@
-"""Takes each id to the ranks that hold its row."""
+"""The first stage of a lookup: check the batch, bucketize its ids, and send them to their owners.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from types import ModuleType
-from typing import NamedTuple
+It reads no weights, so it can run a step early and change no result.
+"""
 
+import contextlib
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.planner.plan import ShardPlan
+from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
+from shardwright.sharding.comm.channel import Awaitable
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.kernels.bags import Bags, Lanes
-from shardwright.sharding.storage.key_index import places_of
-from shardwright.sharding.tables.table import Table
+from shardwright.sharding.comm.transport import Numbers
+from shardwright.sharding.kernels.bags import Bags
+from shardwright.sharding.lookup.features import Features, check_features
+from shardwright.sharding.lookup.route import Route
+from shardwright.sharding.lookup.routers.choice import Routers
+from shardwright.sharding.lookup.routers.protocol import COUNT_COLUMNS, WORDS, Buckets, Router
+
+# A header has the counts of a message of ids, and then these two columns.
+_FAILED = COUNT_COLUMNS
+_PREFETCHED = COUNT_COLUMNS + 1  # bit i is set if prefetch number i was of this rank's batch
+
+# The next batch is often prefetched before the present one, itself prefetched, is looked up.
+_MOST_PREFETCHES = 2
+
+ReadBatch = Callable[[], Features]
 
 
-class Feature(NamedTuple):
-    """One feature's part of a rank's batch."""
-
-    ids: Tensor
-    lengths: Tensor  # of each bag
-    weights: Tensor | None
-
-
-class FeatureShard(NamedTuple):
-    """One feature's lookups in one shard."""
-
-    feature: int
-    stripe: int
-    place: ShardPlan
-
-
-class Selection(NamedTuple):
-    """The ids of a feature that fall in one stripe, counted from its top unless they are keys."""
-
-    ids: Tensor
-    lengths: Tensor
-    positions: Tensor | None  # among the feature's ids; None if these are all of them
-
-
-@dataclass(frozen=True)
 class Delivery:
-    """The ids of one call, at their owners, with what is needed to answer."""
+    """The ids of one batch of every rank, perhaps still on their way to their owners.
 
-    sent: list[list[Selection]]  # by owner and lane
-    bags: Bags  # what this rank looks up
-    bag_counts: list[int]  # by source
-    id_counts: list[list[int]]  # by source and lane
-
-
-class Route:
-    """The lanes of some features, worked out once for a plan.
-
-    Replicated tables have a route of their own, over this rank alone.
+    `buckets` is what this rank has asked, and `counts` describes each rank's message to this one.
     """
 
     def __init__(
-        self, tables: dict[int, Table], comm: Communicator, kernel: ModuleType | None
+        self, router: Router, buckets: Buckets, counts: Numbers, message: Awaitable
     ) -> None:
-        self.comm, self.tables = comm, tables
-        readers: dict[Table, list[int]] = {}
-        for feature, table in tables.items():
-            readers.setdefault(table, []).append(feature)
-        self.lanes: list[list[FeatureShard]] = [[] for _ in range(comm.size)]  # by owner
-        for table, features in readers.items():
-            for stripe, places in enumerate(table.stripes):
-                for place in places:
-                    owner = 0 if table.replicated else place.rank
-                    self.lanes[owner] += [
-                        FeatureShard(feature, stripe, place) for feature in features
-                    ]
-        shards = [tables[lane.feature].shards[lane.place] for lane in self.lanes[comm.rank]]
-        self.local = Lanes(shards, kernel)
-        self._tops = {
-            table: torch.tensor([stripe[0].rows[0] for stripe in table.stripes], device=comm.device)
-            for table in readers
-            if len(table.stripes) > 1
-        }
+        self.buckets = buckets
+        self.counts = counts
+        self._router = router
+        self._message = message
 
-    def select(self, features: Sequence[Feature]) -> list[list[Selection]]:
-        """What each lane of each owner is to get."""
-        stripes = {
-            index: _bucketize(features[index], self._tops[table], table)
-            if table in self._tops
-            else [Selection(features[index].ids, features[index].lengths, None)]
-            for index, table in self.tables.items()
-        }
-        return [[stripes[lane.feature][lane.stripe] for lane in lanes] for lanes in self.lanes]
-
-    def input_dist(
-        self,
-        sent: list[list[Selection]],
-        weights: Sequence[Tensor] | None,
-        bag_counts: list[int],
-        id_totals: list[int],
-    ) -> Delivery:
-        """Exchange the ids. The last two arguments say how much each source sends here."""
-        lanes = len(self.local.shards)
-        pieces = [[part.lengths for part in parts] + [part.ids for part in parts] for parts in sent]
-        sizes = [lanes * bags + ids for bags, ids in zip(bag_counts, id_totals, strict=True)]
-        messages = self.send(pieces, sizes, torch.int64)
-        lengths = [
-            message[: lanes * bags].view(lanes, bags)
-            for message, bags in zip(messages, bag_counts, strict=True)
-        ]
-        id_counts = [own.sum(1).tolist() for own in lengths]
-        ids = [message[own.numel() :] for message, own in zip(messages, lengths, strict=True)]
-        arrived = None
-        if weights is not None:
-            pieces = [
-                [
-                    weights[lane.feature][slice(None) if part.positions is None else part.positions]
-                    for lane, part in zip(own, parts, strict=True)
-                ]
-                for own, parts in zip(self.lanes, sent, strict=True)
-            ]
-            arrived = _by_lane(self.send(pieces, id_totals, weights[0].dtype), id_counts)
-        starts = [0, *accumulate(map(sum, zip(*id_counts, strict=True)))]
-        all_lengths, all_ids = torch.cat(lengths, 1), _by_lane(ids, id_counts)
-        bags = Bags(self.local, sum(bag_counts), all_lengths, all_ids, arrived, starts)
-        return Delivery(sent, bags, bag_counts, id_counts)
-
-    def send(
-        self, pieces: Sequence[Sequence[Tensor]], receive: list[int], dtype: torch.dtype
-    ) -> tuple[Tensor, ...]:
-        """Send each rank its flat pieces, joined. Returns each rank's message to this one."""
-        flat = [piece for own in pieces for piece in own]
-        message = torch.cat(flat) if flat else torch.empty(0, device=self.comm.device)
-        send = [sum(map(Tensor.numel, own)) for own in pieces]
-        return self.comm.all_to_all(message.to(dtype), send, receive).split_with_sizes(receive)
-
-    def output_dist(
-        self, delivery: Delivery, results: Sequence[Tensor], dtype: torch.dtype, *, wide: bool
-    ) -> list[tuple[FeatureShard, Selection, Tensor]]:
-        """Return a result for each id to the rank that sent it: a row if `wide`, else a number.
-
-        `results` has a tensor for each local lane. What comes back is listed for every lane.
-        """
-        by_lane = [
-            result.split_with_sizes([counts[lane] for counts in delivery.id_counts])
-            for lane, result in enumerate(results)
-        ]
-        pieces = [[lane[source].view(-1) for lane in by_lane] for source in range(self.comm.size)]
-        sizes = [
-            [len(p.ids) * (lane.place.width if wide else 1) for lane, p in zip(*own, strict=True)]
-            for own in zip(self.lanes, delivery.sent, strict=True)
-        ]
-        messages = self.send(pieces, [sum(own) for own in sizes], dtype)
-        return [
-            (lane, part, values.view(-1, lane.place.width) if wide else values)
-            for lanes, parts, message, own in zip(
-                self.lanes, delivery.sent, messages, sizes, strict=True
-            )
-            for lane, part, values in zip(lanes, parts, message.split_with_sizes(own), strict=True)
-        ]
+    @cached_property
+    def bags(self) -> Bags:
+        """What this rank has been asked. Waits for it to arrive."""
+        bags = self._router.unpack(self._message.wait(), self.counts)
+        del self._message
+        return bags
 
 
-def _bucketize(feature: Feature, tops: Tensor, table: Table) -> list[Selection]:
-    ids, lengths, _ = feature
-    places = ids
-    if table.dynamic:
-        places = torch.from_numpy(places_of(ids.cpu().numpy(), table.rows)).to(ids.device)
-    stripe = torch.bucketize(places, tops, right=True).sub_(1)
-    bag = torch.repeat_interleave(lengths, output_size=len(ids))
-    cells = torch.bincount(bag.add_(stripe, alpha=len(lengths)), minlength=len(tops) * len(lengths))
-    cells = cells.view(len(tops), len(lengths))
-    order = torch.argsort(stripe.to(torch.int32), stable=True)
-    sizes = cells.sum(1).tolist()
-    local = (ids if table.dynamic else ids - tops.index_select(0, stripe)).index_select(0, order)
-    parts = zip(local.split_with_sizes(sizes), cells, order.split_with_sizes(sizes), strict=True)
-    return [Selection(*part) for part in parts]
+class InputDist:
+    """Every method is collective. `name` is the module's, for errors."""
+
+    def __init__(self, name: str, route: Route, routers: Routers) -> None:
+        self._routers = routers
+        self._comm = route.comm.named(f"the lookup of {name}")
+        self._prefetch_comm = route.comm.named(f"the prefetch of {name}")
+        self._prefetches: list[tuple[_Snapshot, Delivery]] = []
+        # Modules of models that were sharded separately can have the same name.
+        self._details = f"sharded at call {route.comm.calls}"
+
+    def __call__(self, read_batch: ReadBatch) -> tuple[Features, Delivery]:
+        """Deliver the batch, unless all ranks have prefetched theirs. If one is bad, all raise."""
+        comm = self._comm
+        buckets = failure = None
+        prefetched = 0
+        try:
+            features = self._read(read_batch)
+            for number, (snapshot, _) in enumerate(self._prefetches):
+                prefetched |= snapshot.matches(features) << number
+            if not prefetched:
+                buckets = self._bucketize(features)
+        except ShardwrightError as error:
+            failure = error
+        headers = self._exchange_headers(comm, buckets, failure is not None, prefetched)
+        any_rank = headers.max(0)
+        if any_rank[_FAILED]:
+            comm.raise_first(failure)
+        if any_rank[_PREFETCHED]:
+            on_all_ranks = int(np.bitwise_and.reduce(headers[:, _PREFETCHED]))
+            if on_all_ranks:
+                return features, self._take_prefetch(on_all_ranks)
+            # Some ranks have sent no counts, since they expected to use a prefetch.
+            buckets = buckets or self._bucketize(features)
+            headers = self._exchange_headers(comm, buckets)
+        assert buckets is not None
+        return features, self._send(comm, buckets, headers)
+
+    def prefetch(self, read_batch: ReadBatch) -> Delivery | None:
+        """Begin to deliver a batch that a later call may have. A bad one is left for that call."""
+        buckets = None
+        with contextlib.suppress(ShardwrightError):
+            snapshot = _Snapshot(self._read(read_batch))
+            buckets = self._bucketize(snapshot.features)
+        headers = self._exchange_headers(self._prefetch_comm, buckets, failed=buckets is None)
+        if buckets is None or headers[:, _FAILED].any():
+            return None
+        delivery = self._send(self._prefetch_comm.for_prefetch(), buckets, headers)
+        self._prefetches = [*self._prefetches, (snapshot, delivery)][-_MOST_PREFETCHES:]
+        return delivery
+
+    def _take_prefetch(self, candidates: int) -> Delivery:
+        """The oldest prefetch whose bit is set. Older ones were of batches that were dropped."""
+        number = (candidates & -candidates).bit_length() - 1
+        _, delivery = self._prefetches[number]
+        del self._prefetches[: number + 1]
+        return delivery
+
+    def _read(self, read_batch: ReadBatch) -> Features:
+        features = read_batch()
+        check_features(features, self._comm.device)
+        return features
+
+    def _bucketize(self, features: Features) -> Buckets:
+        router = self._routers.portable if features.weights_learn else self._routers.fastest
+        return router.bucketize(features)
+
+    def _exchange_headers(
+        self, comm: Communicator, buckets: Buckets | None, failed: bool = False, prefetched: int = 0
+    ) -> Numbers:
+        headers = np.zeros((comm.size, COUNT_COLUMNS + 2), np.int64)
+        if buckets is not None:
+            headers[:, :COUNT_COLUMNS] = buckets.counts
+        if failed or prefetched:
+            headers[:, [_FAILED, _PREFETCHED]] = failed, prefetched
+        return comm.agree(self._details, headers)
+
+    def _send(self, comm: Communicator, buckets: Buckets, headers: Numbers) -> Delivery:
+        send = buckets.counts[:, WORDS].tolist()
+        message = comm.all_to_all_announced(buckets.pack(), send, headers[:, WORDS].tolist())
+        return Delivery(self._routers.fastest, buckets, headers[:, :COUNT_COLUMNS], message)
 
 
-def _by_lane(messages: Sequence[Tensor], counts: list[list[int]]) -> Tensor:
-    """Values that came source after source, reordered lane after lane."""
-    if len(messages) == 1 or not counts[0]:
-        return messages[0]
-    by_source = [m.split_with_sizes(own) for m, own in zip(messages, counts, strict=True)]
-    return torch.cat([piece for lane in zip(*by_source, strict=True) for piece in lane])
+class _Snapshot:
+    """What a batch was when it was prefetched.
+
+    On the CPU it is a copy, and values are compared, since NumPy changes a tensor without a trace.
+    On another device that would be a read, so a batch must be the same tensors, unchanged.
+    """
+
+    def __init__(self, features: Features) -> None:
+        self._weights_learn = features.weights_learn
+        self._on_cpu = features.ids.is_cpu
+        if self._on_cpu:
+            ids, lengths, weights, order = features
+            weights = None if weights is None else weights.clone()
+            features = Features(ids.clone(), lengths.clone(), weights, order)
+        self.features = features
+        self._identities = None if self._on_cpu else _identities(features)
+
+    def matches(self, features: Features) -> bool:
+        ours = self.features
+        if features.order.keys != ours.order.keys or features.weights_learn != self._weights_learn:
+            return False
+        if not self._on_cpu:
+            return self._identities is not None and self._identities == _identities(features)
+        return all(map(_equal, _tensors(features), _tensors(ours)))
+
+
+def _tensors(features: Features) -> tuple[Tensor | None, ...]:
+    return features.lengths, features.ids, features.weights
+
+
+def _equal(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.dtype == second.dtype and torch.equal(first, second)
+
+
+def _identities(features: Features) -> list[object] | None:
+    """The tensors' places in memory and their versions, or None if they do not keep a version."""
+    tensors = [tensor for tensor in _tensors(features) if tensor is not None]
+    if any(tensor.is_inference() for tensor in tensors):
+        return None
+    return [(t.data_ptr(), t.dtype, t.shape, t.stride(), torch_private.version(t)) for t in tensors]

@@ -1,81 +1,166 @@
-"""Between a lookup's output and the message that holds each owner's part of it."""
+"""The last stage of a lookup: vectors go back to the ranks that asked, and gradients return."""
 
-from array import array
-from itertools import accumulate
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.sharding import extension
-from shardwright.sharding.lookup.input_dist import Route
+from shardwright.errors import listing
+from shardwright.sharding import torch_private
+from shardwright.sharding.comm.channel import Awaitable
+from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.comm.transport import Numbers
+from shardwright.sharding.lookup.input_dist import Delivery
+from shardwright.sharding.lookup.routers.protocol import VALUES
+
+Receive = Callable[[], Tensor]  # waits for a flat message, and returns it in the dtype of the sums
 
 
-class _Segment(NamedTuple):
-    """Columns of an owner's results, and where they go in the output."""
+class _Outgoing(NamedTuple):
+    """A flat message in the dtype that it travels in."""
 
-    later_stripe: bool  # the first stripe is copied and later ones are added
-    owner: int
-    start: int
-    target: int
-    width: int
+    values: Tensor
+    send: list[int]
+    receive: list[int]
 
 
-class OutputLayout:
-    """A message is flat: for each owner in turn, [bags, the columns of its lanes]."""
+class OutputDist:
+    """Sums are in `dtype`, and travel in `wire_dtype`. Those of replicated tables do not travel.
 
-    def __init__(self, route: Route, edges: list[int], *, compiled: bool) -> None:
-        self.widths = [sum(lane.place.width for lane in lanes) for lanes in route.lanes]
-        self._segments, self._compiled = _segments(route, edges), compiled
-        before, self._words = [0, *accumulate(self.widths)], array("q")
-        for later_stripe, owner, *columns in self._segments:
-            self._words.extend((later_stripe, before[owner], self.widths[owner], *columns))
+    With `gradients_wait`, gradients leave at the end of the backward pass, in one message with
+    those of all other such modules. That suits modules of one table, of which a model has many.
+    """
 
-    def unpack(self, message: Tensor, output: Tensor) -> None:
-        if not self._in_one_call(message, output, None):
-            parts = self._by_owner(message, len(output))
-            for later_stripe, owner, start, target, width in self._segments:
-                columns, part = (
-                    output.narrow(1, target, width),
-                    parts[owner].narrow(1, start, width),
-                )
-                (columns.add_ if later_stripe else columns.copy_)(part)
+    def __init__(
+        self,
+        name: str,
+        comm: Communicator,
+        dtype: torch.dtype,
+        wire_dtype: torch.dtype,
+        *,
+        gradients_wait: bool,
+    ) -> None:
+        self._name = name
+        self._comm = comm
+        self._backward_comm = comm.named(f"the backward pass of {name}")
+        self._dtype = dtype
+        self._wire_dtype = wire_dtype
+        self._gradients_wait = gradients_wait and comm.size > 1
 
-    def pack(self, gradient: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-        """The message that gives each owner its columns of the output's gradient, scaled."""
-        message = gradient.new_empty(gradient.shape[0] * sum(self.widths), dtype=dtype)
-        if not self._in_one_call(message, gradient, array("d", [scale])):
-            parts = self._by_owner(message, len(gradient))
-            for _, owner, start, target, width in self._segments:
-                columns = parts[owner].narrow(1, start, width)
-                torch.mul(gradient.narrow(1, target, width), scale, out=columns)
-        return message
+    def send_vectors(self, delivery: Delivery, vectors: Tensor) -> Receive:
+        """Begin to send the sums of `delivery.bags`. The header of `input_dist` announced them."""
+        outgoing, widen = self._narrow(delivery, vectors, delivery.counts, delivery.buckets.counts)
+        awaitable = self._comm.all_to_all_announced(*outgoing)
+        return lambda: widen(awaitable.wait())
 
-    def _in_one_call(self, message: Tensor, matrix: Tensor, scale: extension.Argument) -> bool:
-        plain = message.dtype == matrix.dtype == torch.float32 and matrix.stride(1) == 1
-        if self._compiled and plain:
-            sizes = matrix.shape[0], matrix.stride(0)
-            segments = self._words, len(self._segments)
-            extension.call(
-                extension.TABLES, "move_columns", *segments, message, matrix, *sizes, scale
-            )
-        return self._compiled and plain
+    def send_gradient(
+        self,
+        delivery: Delivery,
+        gradient: Tensor,
+        details: str,
+        on_sent: Callable[[Receive], None],
+    ) -> None:
+        """Send the gradient of those sums to the owners, and then call `on_sent`. Collective.
 
-    def _by_owner(self, message: Tensor, count: int) -> list[Tensor]:
-        parts = message.split_with_sizes([count * width for width in self.widths])
-        return [part.view(count, width) for part, width in zip(parts, self.widths, strict=True)]
+        `details` must tell the lookup from all others, and be the same on all ranks.
+        """
+        outgoing, widen = self._narrow(delivery, gradient, delivery.buckets.counts, delivery.counts)
+
+        def sent(receive: Receive) -> None:
+            on_sent(lambda: widen(receive()))
+
+        if self._gradients_wait:
+            bundle = _bundle_of_this_pass(self._comm, self._wire_dtype)
+            bundle.gradients.append(_WaitingGradient(details, self._name, outgoing, sent))
+        else:
+            self._backward_comm.agree(details)
+            sent(self._comm.all_to_all_announced(*outgoing).wait)
+
+    def _narrow(
+        self, delivery: Delivery, message: Tensor, sent: Numbers, received: Numbers
+    ) -> tuple[_Outgoing, Callable[[Tensor], Tensor]]:
+        """`message` as it travels, and a function that restores what arrives in return."""
+        send = sent[:, VALUES].tolist()
+        receive = received[:, VALUES].tolist()
+        if self._wire_dtype == self._dtype:
+            return _Outgoing(message, send, receive), lambda arrived: arrived
+        through_own = self._comm.rank + 1
+        count = delivery.buckets.replicated_values
+        replicated = message.narrow(0, sum(send[:through_own]) - count, count).clone()
+
+        def widen(arrived: Tensor) -> Tensor:
+            widened = arrived.to(self._dtype)
+            widened.narrow(0, sum(receive[:through_own]) - count, count).copy_(replicated)
+            return widened
+
+        return _Outgoing(message.to(self._wire_dtype), send, receive), widen
 
 
-def _segments(route: Route, edges: list[int]) -> list[_Segment]:
-    segments: list[_Segment] = []
-    for owner, lanes in enumerate(route.lanes):
-        start = 0
-        for feature, stripe, place in lanes:
-            new = _Segment(stripe > 0, owner, start, edges[feature] + place.columns[0], place.width)
-            start += place.width
-            last = segments[-1] if segments else None
-            if last and last[:2] == new[:2] and last.target + last.width == new.target:
-                segments[-1] = last._replace(width=last.width + new.width)
-            else:
-                segments.append(new)
-    return sorted(segments, key=lambda segment: segment.later_stripe)
+class _WaitingGradient(NamedTuple):
+    details: str
+    name: str
+    outgoing: _Outgoing
+    on_sent: Callable[[Receive], None]
+
+
+class _Bundle:
+    """The gradients of one backward pass that will travel together."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self.gradients: list[_WaitingGradient] = []
+
+    def send(self) -> None:
+        """Collective. The order in which a rank's backward pass met the lookups does not matter."""
+        gradients = sorted(self.gradients, key=lambda gradient: gradient.details)
+        self.gradients = []
+        names = listing(dict.fromkeys(gradient.name for gradient in gradients))
+        details = "; ".join(gradient.details for gradient in gradients)
+        self._comm.named(f"the backward pass of {names}").agree(details)
+        messages, sends, receives = zip(*(g.outgoing for g in gradients), strict=True)
+        message = messages[0]
+        if len(messages) > 1:
+            by_lookup = map(Tensor.split_with_sizes, messages, sends)
+            message = torch.cat(list(chain.from_iterable(zip(*by_lookup, strict=True))))
+        send = np.sum(sends, 0).tolist()
+        awaitable = self._comm.all_to_all_announced(message, send, np.sum(receives, 0).tolist())
+        arrival = _BundleArrival(awaitable, np.array(receives))
+        for number, gradient in enumerate(gradients):
+            gradient.on_sent(partial(arrival.message_of, number))
+
+
+class _BundleArrival:
+    """Takes a bundle apart. `sizes` [lookups, ranks] is what each lookup gets from each rank."""
+
+    def __init__(self, awaitable: Awaitable, sizes: Numbers) -> None:
+        self._awaitable = awaitable
+        self._sizes = sizes
+
+    @cached_property
+    def _parts(self) -> tuple[Tensor, ...]:
+        """Rank after rank, and from each rank lookup after lookup."""
+        return self._awaitable.wait().split_with_sizes(self._sizes.T.flatten().tolist())
+
+    def message_of(self, lookup: int) -> Tensor:
+        lookups = len(self._sizes)
+        return self._awaitable.wait() if lookups == 1 else torch.cat(self._parts[lookup::lookups])
+
+
+# A backward pass holds its bundles, so those of a pass that fails go with it.
+_bundles: WeakValueDictionary[tuple[int, Communicator, torch.dtype], _Bundle] = (
+    WeakValueDictionary()
+)
+
+
+def _bundle_of_this_pass(comm: Communicator, dtype: torch.dtype) -> _Bundle:
+    key = (torch_private.backward_pass_id(), comm, dtype)
+    bundle = _bundles.get(key)
+    if bundle is None:
+        bundle = _bundles[key] = _Bundle(comm)
+        torch_private.after_backward(bundle.send)
+    return bundle

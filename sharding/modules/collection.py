@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, cast
 
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic, Eviction, TableSpec
-from shardwright.sharding.lookup.input_dist import Feature
-from shardwright.sharding.modules.jagged import Jagged, read_features
+from shardwright.sharding.lookup.features import Features
+from shardwright.sharding.modules.jagged import BatchReader, Feature, Jagged, split_features
 from shardwright.sharding.tables.init import Distribution, draw_rows, draw_seed
 
 
@@ -67,6 +67,20 @@ def dynamic_of(table: TableConfig) -> Dynamic | None:
     if isinstance(table, DynamicTableConfig):
         return Dynamic(table.admit_after, table.eviction)
     return None
+
+
+class LookupHandle:
+    """What `EmbeddingBagCollection.start` returns."""
+
+    def __init__(self, finish: Callable[[], Tensor]) -> None:
+        self._finish: Callable[[], Tensor] | None = finish
+
+    def wait(self) -> Tensor:
+        """The collection's output. A later call gives the same tensor."""
+        if self._finish is not None:
+            self._output = self._finish()
+            self._finish = None
+        return self._output
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -133,16 +147,32 @@ class EmbeddingBagCollection(nn.Module):
 
     def read(self, batch: Jagged) -> list[Feature]:
         """The batch's features, checked and in the order of `feature_names`."""
-        features = read_features(batch, self.feature_names)
-        for feature, table in zip(features, self.feature_configs, strict=True):
-            if feature.weights is not None and table.pooling == "mean":
-                raise ShardwrightError(
-                    f"table '{table.name}' pools by mean, which takes no weights"
-                )
-        return features
+        features = BatchReader(self.feature_names)(batch)
+        refuse_weighted_means(features, (t for t in self.configs if t.pooling == "mean"))
+        return split_features(features)
+
+    def start(self, batch: Jagged) -> LookupHandle:
+        """Begin the lookup, so that its vectors travel while other layers run. Collective.
+
+        >>> handle = bags.start(batch)
+        >>> dense = bottom_mlp(numbers)
+        >>> pooled = handle.wait()  # what bags(batch) gives
+
+        In backward, the tables' gradients then travel while those layers' are computed.
+        """
+        output = self(batch)
+        return LookupHandle(lambda: output)
 
     def prefetch(self, batch: Jagged) -> None:
-        """Start to read the rows of the next batch, for tables that lie on disk. Collective."""
+        """Send the ids of a later batch now, and start to read its rows from disk. Collective.
+
+        >>> loss = loss_of(bags(batch))
+        >>> bags.prefetch(next_batch)
+        >>> loss.backward()
+
+        It changes no result. If any rank then looks up another batch, or has changed this one, the
+        ids are sent afresh. A bad batch raises at its lookup. The last two prefetches are kept.
+        """
 
     def forward(self, batch: Jagged) -> Tensor:
         """Returns [samples, sum of the features' dims], in the order of `feature_names`."""
@@ -156,3 +186,9 @@ class EmbeddingBagCollection(nn.Module):
             offsets = feature.lengths.cumsum(0) - feature.lengths
             pooled.append(self.bag(table.name)(feature.ids, offsets, feature.weights))
         return torch.cat(pooled, 1)
+
+
+def refuse_weighted_means(features: Features, mean_tables: Iterable[TableConfig]) -> None:
+    table = None if features.weights is None else next(iter(mean_tables), None)
+    if table is not None:
+        raise ShardwrightError(f"table '{table.name}' pools by mean, which takes no weights")

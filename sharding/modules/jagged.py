@@ -1,13 +1,13 @@
 """A batch of variable-length id lists, and how lookups read one."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.sharding.lookup.input_dist import Feature
+from shardwright.sharding.lookup.features import Features, KeyOrder, check_lengths
 
 
 class JaggedBatch:
@@ -59,55 +59,87 @@ class Jagged(Protocol):
     def weights_or_none(self) -> Tensor | None: ...
 
 
-def read_features(batch: Jagged, names: Sequence[str], *, weighted: bool = True) -> list[Feature]:
-    """The features `names` of a batch, after checking that its tensors agree in size.
+class Feature(NamedTuple):
+    """One feature's part of a batch."""
 
-    Each has ids [its ids], lengths [samples] and, if `weighted` and the batch has any, weights
-    [its ids].
-    """
-    keys = batch.keys()
-    ids = as_ids(batch.values())
-    lengths = as_ids(batch.lengths(), "lengths")
-    weights = batch.weights_or_none() if weighted else None
-    check_beside_ids(ids, lengths, "lengths")
-    check_beside_ids(ids, weights, "weights")
-    if not keys or lengths.numel() % len(keys):
-        raise ShardwrightError(f"the batch has {lengths.numel()} lengths for {len(keys)} keys")
-    lengths = lengths.reshape(len(keys), lengths.numel() // len(keys))
+    ids: Tensor  # [its ids]
+    lengths: Tensor  # [samples]
+    weights: Tensor | None  # [its ids]
+
+
+class BatchReader:
+    """Finds the features `names` in batches, whose keys seldom change from one to the next."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._keys: list[str] = []
+        self._order: KeyOrder | None = None
+
+    def __call__(self, batch: Jagged, *, weighted: bool = True) -> Features:
+        """The batch as it is, and without `weighted` as if it had no weights."""
+        keys = list(batch.keys())
+        ids = batch.values()
+        lengths = batch.lengths()
+        weights = batch.weights_or_none() if weighted else None
+        check_integers(ids, "ids")
+        check_integers(lengths, "lengths")
+        check_beside_ids(ids, lengths, "lengths")
+        check_beside_ids(ids, weights, "weights")
+        if not keys or lengths.numel() % len(keys):
+            raise ShardwrightError(f"the batch has {lengths.numel()} lengths for {len(keys)} keys")
+        if keys != self._keys or self._order is None or self._order.index.device != ids.device:
+            self._order = self._order_among(keys, ids.device)
+            self._keys = keys
+        lengths = lengths.reshape(len(keys), lengths.numel() // len(keys))
+        return Features(ids, lengths, weights, self._order)
+
+    def _order_among(self, keys: list[str], device: torch.device) -> KeyOrder:
+        positions = {key: position for position, key in enumerate(keys)}
+        for name in self._names:
+            if name not in positions:
+                raise ShardwrightError(f"the batch has no feature '{name}'. {suggest(name, keys)}")
+        return KeyOrder([positions[name] for name in self._names], len(keys), device)
+
+
+def split_features(features: Features) -> list[Feature]:
+    """Each feature by itself, in int64, after checking that the tensors agree in size."""
+    ids = features.ids.long().contiguous()
+    lengths = features.lengths.long()
+    check_lengths(ids, lengths, features.weights)
     id_counts = lengths.sum(1).tolist()
-    # Each length is bounded first, since a sum of huge ones can wrap around to the right total.
-    for length in map(int, lengths.aminmax() if lengths.numel() else ()):
-        if not 0 <= length <= ids.numel():
-            raise ShardwrightError(
-                f"the batch has a bag of length {length}, and values of shape {list(ids.shape)}"
-            )
-    if ids.shape != (sum(id_counts),) or (weights is not None and weights.shape != ids.shape):
-        message = (
-            f"the batch's lengths sum to {sum(id_counts)}, "
-            f"but its values have shape {list(ids.shape)}"
-        )
-        if weights is not None:
-            message += f" and its weights {list(weights.shape)}"
-        raise ShardwrightError(message)
     ids_by_key = ids.split_with_sizes(id_counts)
-    lengths_by_key = lengths.unbind()
-    weights_by_key = [None] * len(keys) if weights is None else weights.split_with_sizes(id_counts)
-    features = {
-        key: Feature(ids_by_key[index], lengths_by_key[index], weights_by_key[index])
-        for index, key in enumerate(keys)
-    }
-    for name in names:
-        if name not in features:
-            raise ShardwrightError(f"the batch has no feature '{name}'. {suggest(name, keys)}")
-    return [features[name] for name in names]
+    weights_by_key: Sequence[Tensor | None] = [None] * len(lengths)
+    if features.weights is not None:
+        weights_by_key = features.weights.split_with_sizes(id_counts)
+    return [
+        Feature(ids_by_key[key], lengths[key], weights_by_key[key]) for key in features.order.keys
+    ]
+
+
+def join_features(features: Sequence[Feature]) -> Features:
+    """The inverse of `split_features`. A feature without weights gets ones, if another has any."""
+    ids = torch.cat([as_ids(feature.ids) for feature in features])
+    lengths = torch.stack([as_ids(feature.lengths, "lengths") for feature in features])
+    weights = None
+    if any(feature.weights is not None for feature in features):
+        weights = torch.cat(
+            [torch.ones_like(f.ids) if f.weights is None else f.weights for f in features]
+        )
+    return Features(
+        ids, lengths, weights, KeyOrder(range(len(features)), len(features), ids.device)
+    )
 
 
 def as_ids(tensor: Tensor, what: str = "ids") -> Tensor:
     """An int32 or int64 tensor as contiguous int64 of the same shape. Errors call it `what`."""
+    check_integers(tensor, what)
+    return tensor.long().contiguous()
+
+
+def check_integers(tensor: Tensor, what: str) -> None:
     _check_plain(tensor, what)
     if tensor.dtype not in (torch.int32, torch.int64):
         raise ShardwrightError(f"{what} must be int32 or int64, not {tensor.dtype}")
-    return tensor.long().contiguous()
 
 
 def check_beside_ids(ids: Tensor, tensor: Tensor | None, what: str) -> None:

@@ -13,12 +13,23 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding import torch_private
-from shardwright.sharding.lookup.base import Options
-from shardwright.sharding.lookup.input_dist import Feature
+from shardwright.sharding.lookup.features import Features, KeyOrder
+from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
-from shardwright.sharding.modules.collection import EmbeddingBagCollection, dynamic_of
-from shardwright.sharding.modules.jagged import Jagged, as_ids, check_beside_ids
+from shardwright.sharding.modules.collection import (
+    EmbeddingBagCollection,
+    LookupHandle,
+    dynamic_of,
+    refuse_weighted_means,
+)
+from shardwright.sharding.modules.jagged import (
+    BatchReader,
+    Jagged,
+    as_ids,
+    check_beside_ids,
+    join_features,
+)
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights
@@ -113,35 +124,43 @@ class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
     replaces = nn.Embedding
 
     def connect(self, path: str, options: Options) -> None:
+        self._one_key = KeyOrder([0], 1, self.weight.device)
+        source = ModuleWeights([parameter_of(self)])
         self._lookup = SequenceLookup(
-            path, ModuleWeights([parameter_of(self)]), self.padding_idx, options
+            path, source, options, padding=self.padding_idx, gradients_wait=True
         )
 
     def forward(self, input: Tensor) -> Tensor:
         """Ids of any shape [...] give vectors [..., dim]. Collective."""
-        (vectors,) = self._lookup(lambda: [as_ids(input).view(-1)])
+        (vectors,) = self._lookup(lambda: self._read(input), training=self.training)
         return vectors.view(*input.shape, self.embedding_dim)
+
+    def _read(self, input: Tensor) -> Features:
+        ids = as_ids(input).view(-1)
+        return Features(ids, ids.new_full((1, 1), len(ids)), None, self._one_key)
 
 
 class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
     replaces = nn.EmbeddingBag
 
     def connect(self, path: str, options: Options) -> None:
+        self._one_key = KeyOrder([0], 1, self.weight.device)
+        source = ModuleWeights([parameter_of(self)])
         self._lookup = PooledLookup(
-            path, ModuleWeights([parameter_of(self)]), [self.mode == "mean"], options
+            path, source, [self.mode == "mean"], options, gradients_wait=True
         )
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Ids [bags, bag size], or [ids] with `offsets`, give [bags, dim]. Collective."""
-        pooled = self._lookup(
-            lambda: [self._read(input, offsets, per_sample_weights)], training=self.training
+        wait = self._lookup.start(
+            lambda: self._read(input, offsets, per_sample_weights), training=self.training
         )
-        return pooled.to(self._lookup.tables[0].dtype)
+        return wait().to(self._lookup.tables[0].dtype)
 
-    def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Feature:
-        """The arguments of `forward` as a feature: ids [ids] without padding, lengths [bags]."""
+    def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Features:
+        """The arguments of `forward` as one feature, without padding."""
         ids = as_ids(input).view(-1)
         check_beside_ids(ids, offsets, "offsets")
         check_beside_ids(ids, weights, "per_sample_weights")
@@ -153,7 +172,7 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
             kept = (ids[kept] != self.padding_idx).nonzero().view(-1)
             boundaries = torch.searchsorted(kept, boundaries)
         kept_weights = None if weights is None else weights.flatten()[kept]
-        return Feature(ids[kept], boundaries.diff(), kept_weights)
+        return Features(ids[kept], boundaries.diff().unsqueeze(0), kept_weights, self._one_key)
 
     def _bag_boundaries(self, input: Tensor, offsets: Tensor | None) -> Tensor:
         """[bags + 1]: where each bag starts in the flattened ids, and where the last one ends."""
@@ -196,9 +215,12 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
         parameters = [parameter_of(self.bag(table.name)) for table in self.feature_configs]
         means = [table.pooling == "mean" for table in self.feature_configs]
         self._lookup = PooledLookup(path, ModuleWeights(parameters), means, options)
+        self._reader = BatchReader(self.feature_names)
+        self._mean_tables = [table for table in self.configs if table.pooling == "mean"]
 
     def init_weights(self, uninitialised: set[Table]) -> None:
-        seed = self._lookup.comm.all_gather_json(self.seed)[0]  # every rank uses rank 0's
+        comm = self._lookup.tables[0].comm
+        seed = comm.all_gather_json(self.seed)[0]  # every rank uses rank 0's
         for config in self.configs:
             table = parameter_of(self.bag(config.name)).table
             if table in uninitialised:
@@ -207,8 +229,23 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
 
     def forward(self, batch: Jagged) -> Tensor:
         """Returns [this rank's samples, sum of the features' dims]. Collective."""
-        pooled = self._lookup(lambda: self.read(batch), training=self.training)
-        return pooled.to(self._lookup.tables[0].dtype)
+        return self._start(batch).wait()
+
+    def start(self, batch: Jagged) -> LookupHandle:
+        if torch_private.has_call_hooks(self) or torch_private.has_global_hooks():
+            return super().start(batch)  # hooks expect one whole call
+        return self._start(batch)
+
+    def _start(self, batch: Jagged) -> LookupHandle:
+        wait = self._lookup.start(lambda: self._read(batch), training=self.training)
+        return LookupHandle(lambda: wait().to(self._lookup.tables[0].dtype))
 
     def prefetch(self, batch: Jagged) -> None:
-        self._lookup.prefetch(lambda: self.read(batch))
+        self._lookup.prefetch(lambda: self._read(batch))
+
+    def _read(self, batch: Jagged) -> Features:
+        if type(self).read is not EmbeddingBagCollection.read:  # a subclass has its own
+            return join_features(self.read(batch))
+        features = self._reader(batch)
+        refuse_weighted_means(features, self._mean_tables)
+        return features

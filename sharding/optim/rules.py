@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding.blocks import row_blocks
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.tables.table import Index, Shard, Table
 
 _BLOCK_VALUES = 2**18  # temporaries of this size stay in cache
@@ -72,7 +73,7 @@ def learning_rate(table: Table) -> float:
     return float(table.group["lr"]) / (1 + (table.steps - 1) * lr_decay)
 
 
-def _sgd(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
+def _sgd(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
     for block in _all_blocks(shards):
         table = block.shard.table
         group = table.group
@@ -101,14 +102,14 @@ def _adagrad_step(block: _Block, gradient: Tensor, squares: Tensor) -> None:
     block.write("weight", weights)
 
 
-def _adagrad(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
+def _adagrad(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
     for block in _all_blocks(shards):
         gradient = block.decayed_gradient()
         _adagrad_step(block, gradient, gradient.square())
 
 
-def _rowwise_adagrad(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
-    whole_row_squares = _whole_row_squares(tables)
+def _rowwise_adagrad(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
+    whole_row_squares = _whole_row_squares(tables, comm)
     for shard in shards:
         offset = 0
         for block in _blocks(shard):
@@ -121,16 +122,17 @@ def _rowwise_adagrad(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
             _adagrad_step(block, gradient, (squares / shard.table.dim).unsqueeze(1))
 
 
-def _whole_row_squares(tables: Sequence[Table]) -> dict[Shard, Tensor]:
+def _whole_row_squares(tables: Sequence[Table], comm: Communicator) -> dict[Shard, Tensor]:
     """For local shards narrower than their table, the squared gradient summed over each whole row.
 
     Each result is [rows that the step moves]. A stripe is the shards that hold the same rows. They
     saw the same ids, so they list the same rows. Collective if any table is split by columns.
     """
-    stripes = [(table, stripe) for table in tables for stripe in table.stripes if len(stripe) > 1]
+    stripes = [
+        (table, stripe) for table in tables if table.split_by_columns for stripe in table.stripes
+    ]
     if not stripes:
         return {}
-    comm = tables[0].comm
     any_double = any(table.dtype == torch.float64 for table in tables)
     # `empty` leads each cat, which then has an input and the same dtype on every rank.
     empty = torch.empty(0, dtype=torch.float64 if any_double else torch.float32, device=comm.device)
@@ -188,7 +190,7 @@ def _bias_corrections(table: Table) -> tuple[float, float]:
     return 1 - beta1**table.steps, math.sqrt(1 - beta2**table.steps)
 
 
-def _adam(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
+def _adam(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
     for block in _all_blocks(shards):
         table = block.shard.table
         group = table.group
@@ -221,33 +223,34 @@ def _squared_norm(values: Tensor) -> Tensor:
     return values.square().sum(1).sum(dtype=torch.float64)
 
 
-def _sum_over_ranks(local: dict[Table, float]) -> dict[Table, float]:
+def _sum_over_ranks(local: dict[Table, float], comm: Communicator) -> dict[Table, float]:
     """Each table's sum of the ranks' `local` values. Collective, unless there are no tables."""
     if not local:
         return {}
-    comm = next(iter(local)).comm
     terms = [value if table.counted_here else 0.0 for table, value in local.items()]
     sums = comm.all_reduce_(torch.tensor(terms, dtype=torch.float64, device=comm.device))
     return dict(zip(local, sums.tolist(), strict=True))
 
 
-def _squared_weight_norms(tables: Sequence[Table]) -> dict[Table, float]:
+def _squared_weight_norms(tables: Sequence[Table], comm: Communicator) -> dict[Table, float]:
     """The squared norm of each table's weights. Collective.
 
     Steps keep the norms up to date, so a table is scanned only after its weights have been set.
+    One rank may have set them alone, so the ranks first agree on which tables to scan.
     """
+    stale = comm.on_any_rank([table.squared_norm is None for table in tables])
     local_scans = {}
     local_changes = {}  # from keys that a dynamic table has admitted or evicted
-    for table in tables:
-        if table.squared_norm is None:
-            local_scans[table] = sum(shard.squared_norm() for shard in table.shards.values())
+    for table, is_stale in zip(tables, stale, strict=True):
+        if is_stale:
+            local_scans[table] = sum(shard.squared_norm() for shard in table.local_shards)
         elif table.dynamic:
-            local_changes[table] = sum(shard.norm_change for shard in table.shards.values())
-        for shard in table.shards.values():
+            local_changes[table] = sum(shard.norm_change for shard in table.local_shards)
+        for shard in table.local_shards:
             shard.norm_change = 0
-    for table, change in _sum_over_ranks(local_changes).items():
+    for table, change in _sum_over_ranks(local_changes, comm).items():
         table.squared_norm = max(0, (table.squared_norm or 0) + change)
-    for table, scanned in _sum_over_ranks(local_scans).items():
+    for table, scanned in _sum_over_ranks(local_scans, comm).items():
         # The saved figure continues a run bit for bit, if these are still the saved weights.
         saved = table.saved_squared_norm
         if saved and math.isclose(saved, scanned, rel_tol=1e-6):
@@ -264,8 +267,8 @@ def _trust_ratio(weight_norm_sq: float, direction_norm_sq: float) -> float:
     return 1.0
 
 
-def _lamb(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
-    weight_norms_sq = _squared_weight_norms(tables)
+def _lamb(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
+    weight_norms_sq = _squared_weight_norms(tables, comm)
     direction_norms_sq = dict.fromkeys(tables, 0.0)
     for block in _all_blocks(shards):
         table = block.shard.table
@@ -274,7 +277,7 @@ def _lamb(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
         direction_norms_sq[table] += float(_squared_norm(direction))
     trust_ratios = {
         table: _trust_ratio(weight_norms_sq[table], direction_norm_sq)
-        for table, direction_norm_sq in _sum_over_ranks(direction_norms_sq).items()
+        for table, direction_norm_sq in _sum_over_ranks(direction_norms_sq, comm).items()
     }
 
     # The direction is worked out again, since keeping it could take as much memory as the table.
@@ -287,12 +290,13 @@ def _lamb(tables: Sequence[Table], shards: Sequence[Shard]) -> None:
         weights.add_(direction, alpha=-learning_rate(table) * trust_ratios[table])
         block.write("weight", weights)
         norm_changes[table] += float(_squared_norm(weights) - norm_sq_before)
-    for table, change in _sum_over_ranks(norm_changes).items():
+    for table, change in _sum_over_ranks(norm_changes, comm).items():
         table.squared_norm = weight_norms_sq[table] + change
 
 
-# A rule takes the tables that step, the same on all ranks, and the local shards to update.
-RULES: dict[str, Callable[[Sequence[Table], Sequence[Shard]], None]] = {
+# A rule takes the tables that step, the same on all ranks, the local shards to update, and the
+# communicator of those tables.
+RULES: dict[str, Callable[[Sequence[Table], Sequence[Shard], Communicator], None]] = {
     "sgd": _sgd,
     "adagrad": _adagrad,
     "rowwise_adagrad": _rowwise_adagrad,

@@ -94,7 +94,6 @@ class Cache:
                 self.misses += len(missing)
         if learning:
             index.counts[slots] = _DIRTY
-            self.lookups += len(rows)
         else:
             index.stamps[hit_slots] = earlier_stamps
         return slots

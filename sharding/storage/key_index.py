@@ -24,7 +24,7 @@ def places_of(keys: Integers, rows: int) -> Integers:
 
 class Admission(NamedTuple):
     rows: Integers  # of each key, or -1
-    new: Integers  # rows that have just been given out
+    new: Integers  # the first position of each key that has just been given a row
     evicted: Integers
 
 
@@ -44,19 +44,24 @@ class KeyIndex:
         self._last_new = np.empty(0, np.int64)
         self.newest_evicted = -(2**31)
 
-    def admit(self, keys: Integers, clock: int, pinned_from: int) -> Admission:
-        """Note that these keys are seen in training, and give rows to those that are due one."""
+    def admit(
+        self, keys: Integers, occurrences: Integers, clock: int, pinned_from: int
+    ) -> Admission:
+        """Note that training saw `keys` [n] so many times, and give rows to those that are due."""
         index = self.rows
         rows = index.find(keys)
-        new_rows = evicted = rows[:0]
-        self._last_new = new_rows
+        new = evicted = self._last_new = rows[:0]
         absent = np.flatnonzero(rows < 0)
         index.stamps[np.delete(rows, absent)] = clock
         if len(absent):
-            unknown, inverse = np.unique(keys[absent], return_inverse=True)
-            due, sightings = self._due_for_admission(unknown, keys[absent], clock)
+            unknown, first, inverse = np.unique(
+                keys[absent], return_index=True, return_inverse=True
+            )
+            seen = np.repeat(keys[absent], occurrences[absent])
+            due, sightings = self._due_for_admission(unknown, seen, clock)
             evicted = self._make_room(len(due), pinned_from)
             new_rows = index.add(unknown[due])
+            new = absent[first[due]]
             self._last_new = new_rows
             index.stamps[new_rows] = clock
             index.counts[new_rows] = sightings
@@ -64,8 +69,9 @@ class KeyIndex:
             rows_of_unknown[due] = new_rows
             rows[absent] = rows_of_unknown[inverse]
         if self._rule.eviction == "lfu":
-            _add_sightings(index, rows[rows >= 0])
-        return Admission(rows=rows, new=new_rows, evicted=evicted)
+            has_row = rows >= 0
+            _add_sightings(index, np.repeat(rows[has_row], occurrences[has_row]))
+        return Admission(rows=rows, new=new, evicted=evicted)
 
     def _due_for_admission(
         self, unknown: Integers, seen: Integers, clock: int

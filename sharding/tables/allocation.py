@@ -35,17 +35,23 @@ def allocate_shards(tables: Sequence[Table], comm: Communicator, disk: Path) -> 
 
 
 def _requests(tables: Sequence[Table], rank: int) -> dict[_MatrixKey, Request]:
-    """The matrices that `rank` holds in memory."""
+    """The matrices that `rank` holds, in the order that they lie in memory."""
+    local_shards = [
+        (table, shard_plan)
+        for table in tables
+        for stripe in table.stripes
+        for shard_plan in stripe
+        if shard_plan.rank == rank
+    ]
+    local_shards.sort(key=lambda shard: shard[0].memory_order(shard[1].width))
     requests: dict[_MatrixKey, Request] = {}
-    for table in tables:
+    for table, shard_plan in local_shards:
         layout = {"weight": (table.dtype, False), **table.state_layout()}
-        local_plans = [plan for stripe in table.stripes for plan in stripe if plan.rank == rank]
-        for shard_plan in local_plans:
-            for name, (dtype, rowwise) in layout.items():
-                requests[_MatrixKey(table, shard_plan, name)] = Request(
-                    pool=name,
-                    dtype=dtype,
-                    height=table.rows_in_memory(shard_plan),
-                    width=1 if rowwise else shard_plan.width,
-                )
+        for name, (dtype, rowwise) in layout.items():
+            requests[_MatrixKey(table, shard_plan, name)] = Request(
+                pool=name,
+                dtype=dtype,
+                height=table.rows_in_memory(shard_plan),
+                width=1 if rowwise else shard_plan.width,
+            )
     return requests

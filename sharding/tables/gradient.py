@@ -18,9 +18,10 @@ class RowGradient(NamedTuple):
 
 
 class Deferred(Protocol):
-    """A gradient in the form that backward left it, not yet summed by row."""
+    """The gradient of some shards in the form that backward left it, not yet summed by row."""
 
-    def coalesce(self) -> RowGradient: ...
+    def sum_by_row(self, target: "ShardGradient") -> RowGradient:
+        """The part of the shard that `target` belongs to."""
 
 
 def coalesce(
@@ -76,17 +77,15 @@ class ShardGradient:
 
     def clear(self) -> None:
         self._deferred: Deferred | None = None
+        self.only_deferred: Deferred | None = None  # the same, if nothing else has been added
         self._parts: list[RowGradient] = []
         self._dense: tuple[Tensor, Tensor] | None = None  # sums, and which rows were touched
 
-    @property
-    def only_deferred(self) -> Deferred | None:
-        """The deferred gradient, if nothing else has been added."""
-        return None if self._parts or self._dense else self._deferred
-
     def defer(self, gradient: Deferred) -> None:
-        self._sum_deferred()
+        if self._deferred is not None:
+            self._sum_deferred()
         self._deferred = gradient
+        self.only_deferred = None if self._parts or self._dense else gradient
 
     def add_rows(self, gradient: RowGradient) -> None:
         self._sum_deferred()
@@ -131,9 +130,9 @@ class ShardGradient:
 
     def _sum_deferred(self) -> None:
         deferred = self._deferred
-        self._deferred = None
+        self._deferred = self.only_deferred = None
         if deferred is not None:
-            self.add_rows(deferred.coalesce())
+            self.add_rows(deferred.sum_by_row(self))
 
     def _merge(self) -> None:
         if len(self._parts) > 1:

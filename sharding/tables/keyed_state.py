@@ -11,7 +11,8 @@ from shardwright.sharding.tables.table import Table
 
 def gather_keyed(table: Table, field: str, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The keys [n] and their rows of `field` [n, width], on the CPU of every rank. Collective."""
-    device = table.comm.device
+    comm = table.comm.named(f"gathering table '{table.name}'")
+    device = comm.device
     keys = [torch.empty(0, dtype=torch.int64, device=device)]
     values = [torch.empty(0, width, dtype=dtype, device=device)]
     for shard in table.shards.values():
@@ -19,8 +20,8 @@ def gather_keyed(table: Table, field: str, width: int, dtype: torch.dtype) -> tu
         used = shard.key_index.rows.used()
         keys.append(torch.from_numpy(shard.key_index.rows.keys[used]).to(device))
         values.append(shard.matrix(field)[torch.from_numpy(used)])
-    all_keys = torch.cat(table.comm.all_gather(torch.cat(keys))).cpu()
-    rows = torch.cat(table.comm.all_gather(torch.cat(values))).cpu()
+    all_keys = torch.cat(comm.all_gather(torch.cat(keys))).cpu()
+    rows = torch.cat(comm.all_gather(torch.cat(values))).cpu()
     ordered, order = all_keys.sort()
     return ordered, rows.view(-1, width)[order]
 

@@ -17,10 +17,11 @@ from shardwright.sharding.storage.cache import Cache, CachedMatrix, record_bytes
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.hash_index import Integers
 from shardwright.sharding.storage.key_index import KeyIndex
+from shardwright.sharding.storage.row_store import CachedRows, KeyedRows, ResidentRows, RowStore
 from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.tables.buffers import BufferView
 from shardwright.sharding.tables.gradient import ShardGradient
-from shardwright.sharding.tables.init import Distribution, draw_rows
+from shardwright.sharding.tables.init import Distribution, draw_for_keys, draw_rows
 
 LOWER_HALF = "lower_half"  # the state that makes a bf16 weight an fp32 one
 
@@ -35,6 +36,7 @@ class Shard:
 
     `views` is its memory, on which kernels, gradients, `read` and `write` work. With a `cache`, the
     memory holds only some rows, and `matrix` has all. With a `key_index`, rows belong to keys.
+    Lookups ask `store` where in memory the row of an id is.
     """
 
     def __init__(self, table: "Table", place: ShardPlan, views: dict[str, BufferView]) -> None:
@@ -48,13 +50,18 @@ class Shard:
         self.key_index: KeyIndex | None = None
         if table.dynamic:
             self.key_index = KeyIndex(table.name, self.height - 1, table.dynamic)
+        self.store = self._store_over(ResidentRows())
         self.norm_change = 0.0  # of the squared weights, by keys that came and went
+
+    def _store_over(self, rows: RowStore) -> RowStore:
+        return KeyedRows(self.key_index, rows, self) if self.key_index else rows
 
     def spill(self, folder: Path) -> None:
         """Keep all rows in a file in `folder`, with the shard's memory as their cache."""
         matrices = {name: view.matrix for name, view in self.views.items()}
         file = RowFile(folder, self.table.name, self.height, record_bytes(matrices)[-1])
         self.cache = Cache(self.table.name, matrices, file)
+        self.store = self._store_over(CachedRows(self.cache))
         for name in self.table.state_layout():
             initial_value = self.table.first_state(name)
             if initial_value:  # the file starts as zeros
@@ -87,7 +94,25 @@ class Shard:
             total += float(values.square().sum(1).sum(dtype=torch.float64))
         return total
 
-    def reset(self, rows: Tensor, weights: Tensor) -> None:
+    def forget_rows(self, rows: Integers) -> None:
+        """These rows of `matrix` have lost their keys."""
+        if self.table.squared_norm is not None:
+            self.norm_change -= self.squared_norm(torch.from_numpy(rows))
+
+    def init_rows(self, rows: Integers, keys: Integers) -> None:
+        """Give `rows` [n] in memory the initial weights and state of `keys` [n]."""
+        table = self.table
+        distribution, seed = table.initial
+        weights = draw_for_keys(distribution, seed, keys, table.dim).to(table.dtype)
+        self._reset(torch.from_numpy(rows), weights)
+        if table.squared_norm is not None:
+            self.norm_change += float(weights.double().square().sum())
+
+    def zero_rows(self, rows: Integers) -> None:
+        """Give `rows` [n] in memory weights of 0, and the optimizer state of a new row."""
+        self._reset(torch.from_numpy(rows), self.weight.new_zeros(len(rows), self.table.dim))
+
+    def _reset(self, rows: Tensor, weights: Tensor) -> None:
         """Give `rows` [n] in memory `weights` [n, width], and the optimizer state of a new row."""
         rows = rows.to(self.weight.device)
         for name in self.table.state_layout():
@@ -151,13 +176,17 @@ class Table:
         self.dtype = dtype
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # of sums and state
         self.optimizer = optimizer  # None: frozen
+        self.rule = optimizer.name if optimizer else ""
+        self.state_names = tuple(self.state_layout())
         self.comm = comm
         self.replicated = plan.sharding == "replicated"
         # A replicated table is, to each rank, one stripe of one shard: its own copy.
         local_copy = ShardPlan(comm.rank, (0, plan.rows), (0, plan.dim))
         self.stripes = [[local_copy]] if self.replicated else plan.stripes()
+        self.split_by_columns = len(self.stripes[0]) > 1
         self.small = optimizer is not None and plan.rows <= optimizer.dense_rows
         self.shards: dict[ShardPlan, Shard] = {}
+        self.local_shards = self.shards.values()  # a live view, which a step reads with no call
         self.dynamic = dynamic
         self.cache_rows = plan.cache_rows
         self.remapped = dynamic is not None or plan.cache_rows is not None
@@ -193,6 +222,14 @@ class Table:
             layout[LOWER_HALF] = (torch.int16, False)
         return layout
 
+    def memory_order(self, width: int) -> tuple[Any, ...]:
+        """A key that orders shards in memory. Those with equal keys form one matrix.
+
+        Widths with more factors of 2 come first, so that their rows start on cache lines.
+        """
+        alignment = width & -width
+        return (self.replicated, -alignment, width, str(self.dtype), self.rule, self.state_names)
+
     def first_state(self, name: str) -> float:
         """The value that the optimizer state `name` starts from."""
         return float(self.group["initial_accumulator_value"]) if name == "sum" else 0
@@ -214,11 +251,10 @@ class Table:
         return min(rows, held)
 
     def keys_here(self) -> int:
-        return sum(shard.key_index.rows.size for shard in self.shards.values() if shard.key_index)
+        return sum(shard.store.keys for shard in self.local_shards)
 
     def newest_evicted_here(self) -> int:
-        stores = (s for shard in self.shards.values() for s in (shard.cache, shard.key_index))
-        return max((store.newest_evicted for store in stores if store), default=-1)
+        return max((shard.store.newest_evicted for shard in self.local_shards), default=-1)
 
     @property
     def pinned_from(self) -> int:
@@ -235,7 +271,7 @@ class Table:
                     "pass. Call backward() before the optimizer's next step."
                 )
         if self.reduced:  # the next reduction would count what is there once for each rank
-            for shard in self.shards.values():
+            for shard in self.local_shards:
                 shard.gradient.as_rows().values.div_(self.comm.size)
         self.has_gradient = self.new_gradient = True
         self.reduced = False
@@ -248,7 +284,7 @@ class Table:
             self.clock += 1
         self.gradient_since = None
         self.has_gradient = self.reduced = self.dense_gradient = False
-        for shard in self.shards.values():
+        for shard in self.local_shards:
             shard.gradient.clear()
 
     def assign(self, top: int, rows: Tensor) -> None:

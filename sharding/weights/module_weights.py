@@ -1,12 +1,14 @@
 """Tells a module's lookups which of its tables learn, from the state of its parameters."""
 
+import zlib
 from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
 
 import torch
 
 from shardwright.sharding import torch_private
 from shardwright.sharding.lookup.autograd_edge import GradientTargets, autograd_edge
-from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.parameter import TableParameter
 
 
@@ -16,14 +18,22 @@ class ModuleWeights:
     def __init__(self, parameters: Sequence[TableParameter]) -> None:
         self._parameters = parameters
         self.tables = [parameter.table for parameter in parameters]
-        self._targets: dict[frozenset[Table], GradientTargets] = {}
+        self._targets: dict[tuple[bool, ...], GradientTargets] = {}
 
     def gradient_targets(self) -> GradientTargets:
         """The tables that a lookup made now must record gradients for, and the edge to them."""
         with torch_private.plain_torch_functions():
-            learning = frozenset(p.table for p in self._parameters if p.learns())
-        if learning not in self._targets:
-            with torch.inference_mode(False):  # the edge is kept for later calls
-                edge = autograd_edge(p for p in self._parameters if p.table in learning)
-            self._targets[learning] = GradientTargets(learning, edge)
+            learning: tuple[bool, ...] = ()
+            if torch.is_grad_enabled():
+                learning = tuple(map(attrgetter("requires_grad"), self._parameters))
+            if learning not in self._targets:
+                self._targets[learning] = self._find_targets()
         return self._targets[learning]
+
+    def _find_targets(self) -> GradientTargets:
+        learns = [parameter.learns() for parameter in self._parameters]
+        parameters = list(compress(self._parameters, learns))
+        with torch.inference_mode(False):  # the edge is kept for later calls
+            edge = autograd_edge(parameters)
+        tables = dict.fromkeys(parameter.table for parameter in parameters)
+        return GradientTargets(tables, edge, digest=zlib.crc32(bytes(learns)))

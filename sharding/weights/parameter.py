@@ -1,6 +1,7 @@
 """A sharded table as an `nn.Parameter`, whose `.grad` works with PyTorch's own tools."""
 
 import math
+from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.lookup.autograd_edge import autograd_edge
-from shardwright.sharding.lookup.tied_linear import tied_linear
+from shardwright.sharding.lookup.tied_linear import TiedLinear
 from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.storageless import StoragelessTensor, first_instance
@@ -60,8 +61,12 @@ class TableParameter(ShardedTensor, nn.Parameter):
             weight = arguments["weight"]
             if isinstance(weight, TableParameter):
                 edge = autograd_edge([weight] if weight.learns() else [])
-                return tied_linear(weight.table, arguments["input"], arguments.get("bias"), edge)
+                return weight._tied_linear(arguments["input"], arguments.get("bias"), edge)
         return super().__torch_function__(func, types, args, kwargs)
+
+    @cached_property
+    def _tied_linear(self) -> TiedLinear:
+        return TiedLinear(self.table)
 
     def learns(self) -> bool:
         """Whether a lookup made now must record a gradient."""

@@ -75,7 +75,7 @@ class ShardedTensor(StoragelessTensor):
 
     def whole(self) -> Tensor:
         """The whole tensor, on the CPU of every rank. Collective."""
-        comm = self.table.comm
+        comm = self.table.comm.named(f"gathering table '{self.table.name}'")
         if self.table.dynamic:
             _, values = gather_keyed(self.table, self.field, self.shape[1], self.dtype)
             return values

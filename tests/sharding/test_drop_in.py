@@ -55,6 +55,11 @@ class Named(nn.Embedding):
         return self(torch.tensor(0))
 
 
+class Mirrored(sw.EmbeddingBagCollection):
+    def read(self, batch):
+        return [feature._replace(ids=9 - feature.ids) for feature in super().read(batch)]
+
+
 def shared_weight():
     pair = nn.ModuleList([nn.Embedding(10, 4), nn.EmbeddingBag(10, 4), nn.Embedding(3, 2)])
     pair[1].weight = pair[0].weight
@@ -99,6 +104,10 @@ CASES = {
         lambda m, w: m[0](FLAT[:4]) * m[1](FLAT, OFFSETS),
     ),
     "a hook": (hooked, lambda m, w: m(FLAT)),
+    "a collection that reads batches its own way": (
+        lambda: Mirrored([sw.TableConfig("x", 10, 3, features=["a", "c"])]),
+        lambda m, w: m(keyed(w)),
+    ),
     "torchrec bags": (
         lambda: nn.Sequential(nn.Sequential(bags())),
         lambda m, w: pooled(m(keyed(w))),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
 from tests.support.reference import assert_same_state
-from tests.support.scenario import KINDS, Model, Scenario, Table, check
+from tests.support.scenario import KINDS, Model, Scenario, Table, check, compare
 
 TABLES = (
     Table(50, 8, features=2),
@@ -34,6 +34,52 @@ def test_matches_plain_pytorch(pool, size, sharding, optimizer):
     scenario = Scenario(TABLES, *OPTIMIZERS[optimizer], sharding=sharding)
     for kernel in ("auto", "portable", *["fbgemm"] * (size == 2)):
         assert check(pool, size, replace(scenario, kernel=kernel, shared_memory=False)) > 0.01
+
+
+@pytest.mark.parametrize("sharding", [*KINDS, "auto"])
+def test_two_hosts_of_two_ranks_with_prefetch(pool, sharding):
+    scenario = Scenario(
+        TABLES, *OPTIMIZERS["rowwise_adagrad"], sharding, ranks_per_host=2, prefetch=True
+    )
+    assert check(pool, 4, scenario) > 0.01
+    assert check(pool, 4, replace(scenario, micro_batches=2, clip=0.1, kernel="portable")) > 0.01
+
+
+def compare_in_groups(rank, size, scenario, folder):
+    """Two groups train different models at once, and each saves its own."""
+    members = [[0, 2], [1, 3]]
+    groups = [torch.distributed.new_group(ranks) for ranks in members]
+    group = groups[rank % 2]
+    with pytest.raises(sw.ShardwrightError, match="a member of"):
+        sw.shard(Model(TABLES), optimizer=None, process_group=groups[1 - rank % 2])
+    for sharding in KINDS:
+        own = replace(scenario, sharding=sharding, seed=rank % 2)
+        state, moved = compare(rank // 2, 2, own, group)
+        assert moved > 0.01
+    rule = sw.TableOptimizer("sgd", lr=1)
+    saved, loaded = (sw.shard(Model(TABLES), optimizer=rule, process_group=group) for _ in "ab")
+    saved.load_state_dict(state)
+    sw.save_checkpoint(folder / str(rank % 2), {"model": saved})
+    sw.load_checkpoint(folder / str(rank % 2), {"model": loaded})
+    assert_same_state(sw.full_state_dict(loaded), state, atol=0)
+
+
+@pytest.mark.parametrize("ranks_per_host", [2, 4])
+def test_sub_groups(pool, ranks_per_host, tmp_path):
+    scenario = Scenario(TABLES, "lamb", {"lr": 0.1, "eps": 1e-3}, clip=0.1, prefetch=True)
+    pool.run(4, compare_in_groups, scenario, tmp_path, ranks_per_host=ranks_per_host)
+
+
+def compare_with_mixed_routers(rank, size, scenario):
+    kernel = ["auto", "portable", "fbgemm"][rank]
+    return compare(rank, size, replace(scenario, kernel=kernel))[1]
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "column_wise"])
+def test_ranks_may_differ_in_their_kernels(pool, sharding):
+    """As when one host has no compiler."""
+    scenario = Scenario(TABLES, *OPTIMIZERS["adagrad"], sharding)
+    assert min(pool.run(3, compare_with_mixed_routers, scenario)) > 0.01
 
 
 @pytest.mark.parametrize("dense_rows", [0, 1000])

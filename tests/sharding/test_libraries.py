@@ -41,7 +41,7 @@ def hidden_from_ddp(rank, size):
     return (
         model.weight.item(),
         model.bias.item(),
-        torch_private.collective_timeout(dist.group.WORLD),
+        torch_private.collective_timeout(dist.group.WORLD, torch.device("cpu")),
     )
 
 
@@ -117,6 +117,38 @@ def test_module_hooks_are_seen_until_removed(kind):
     assert not torch_private.has_call_hooks(module)
 
 
+def test_global_module_hooks_are_seen_until_removed():
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert torch_private.has_global_hooks()
+    assert not torch_private.has_global_hooks()
+
+
+def test_a_backward_pass_has_a_number_and_calls_back_at_its_end():
+    events, weight = [], torch.ones(1, requires_grad=True)
+    weight.register_post_accumulate_grad_hook(lambda _: events.append("gradient"))
+
+    def in_backward(gradient):
+        number = torch_private.backward_pass_id()
+        torch_private.after_backward(lambda: events.append(number))
+
+    for _ in range(2):
+        loss = 2 * weight
+        loss.register_hook(in_backward)
+        loss.backward()
+    assert events[::2] == ["gradient"] * 2 and len(set(events[1::2])) == 2
+
+
+def test_a_change_through_a_view_raises_the_version():
+    tensor = torch.ones(3)
+    before = torch_private.version(tensor)
+    tensor[:1].zero_()
+    assert torch_private.version(tensor) > before
+
+
+def test_leaves_of_nested_data():
+    assert torch_private.leaves({"a": [1, (2,)], "b": "text"}) == [1, 2, "text"]
+
+
 def test_other_wrapper_tensors_can_still_be_assigned_to_data():
     with FakeTensorMode():
         target, source = torch.ones(2), torch.ones(3)
@@ -150,20 +182,22 @@ def test_a_backward_pass_knows_which_nodes_it_will_reach():
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
-def test_one_fbgemm_call_serves_all_tables_at_any_width(optimizer):
+def test_one_fbgemm_call_serves_all_tables_of_a_width_and_any_width_works(optimizer):
     dims = (1, 3, 10, 1280)
-    model = sw.EmbeddingBagCollection([sw.TableConfig(f"t{dim}", 5, dim) for dim in dims])
+    tables = [sw.TableConfig(f"t{number}", 8, dim) for number, dim in enumerate(3 * dims)]
+    model = sw.EmbeddingBagCollection(tables)
     sw.shard(
         model, optimizer=sw.TableOptimizer(optimizer, lr=1), sharding="table_wise", kernel="fbgemm"
     )
-    batch = sw.JaggedBatch(model.feature_names, torch.arange(4), torch.ones(4, dtype=torch.int64))
+    ids = torch.arange(len(tables)) % 8
+    batch = sw.JaggedBatch(model.feature_names, ids, torch.ones_like(ids))
     before = model(batch).detach()
     with torch.profiler.profile() as profile:
         model(batch).sum().backward()
         sw.get_fused_optimizers(model).step()
     assert [event.name for event in profile.events() if "fbgemm" in event.name] == [
-        "fbgemm::split_embedding_codegen_forward_cpu",
-        f"fbgemm::split_embedding_backward_codegen_{optimizer}_cpu",
+        *["fbgemm::split_embedding_codegen_forward_cpu"] * len(dims),
+        *[f"fbgemm::split_embedding_backward_codegen_{optimizer}_cpu"] * len(dims),
     ]
     torch.testing.assert_close(model(batch), before - 1)
 

@@ -95,3 +95,32 @@ def test_steps_equal_plain_pytorch(kernel_calls, threads, widths, optimizer, wei
         reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=1e-6)
 
     assert kernel_calls == {("pool", threads): STEPS, ("update", threads): STEPS}
+
+
+@pytest.mark.parametrize("kernel", ["auto", "fbgemm", "portable"])
+def test_tables_with_their_own_rules_and_rates_beside_a_frozen_one(kernel):
+    """A table's state then lies at another offset than its weights, in buffers that all share."""
+    torch.manual_seed(0)
+    rules = [
+        (name, SETTINGS[name] | {"lr": rate}) for name in SETTINGS for rate in (0.05, 0.05, 0.2)
+    ]
+    names = [f"t{number}" for number in range(len(rules) + 1)]
+    plain = sw.EmbeddingBagCollection(
+        [sw.TableConfig(name, ROWS, (16, 7)[number % 2]) for number, name in enumerate(names)]
+    )
+    plain.bag("t0").weight.requires_grad_(False)
+    by_table = dict(zip(names[1:], rules, strict=True))
+    ours = {table: sw.TableOptimizer(name, **own) for table, (name, own) in by_table.items()}
+    model = sw.shard(copy.deepcopy(plain), optimizer=ours, kernel=kernel)
+    optimizers = [sw.get_fused_optimizers(model)]
+    for table, rule in by_table.items():
+        optimizers.append(reference.table_optimizer([plain.bag(table).weight], *rule))
+    for _ in range(STEPS):
+        batch = random_batch(names, weighted=False, empty_feature=None)
+        gradient = torch.randint(-8, 9, plain(batch).shape) / 8
+        model(batch).backward(gradient)
+        plain(batch).backward(gradient)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=1e-5)

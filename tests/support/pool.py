@@ -1,7 +1,8 @@
-"""Four long-lived worker processes, which form a process group of whatever size a test asks for."""
+"""Long-lived worker processes, which form a process group of whatever size a test asks for."""
 
 import os
 import pickle
+import socket
 import tempfile
 import time
 import traceback
@@ -22,7 +23,9 @@ def _serve(rank, pipe):
     warnings.filterwarnings("error", module="shardwright")
     joined = None
     while (order := pickle.loads(pipe.recv_bytes())) is not None:
-        size, rendezvous, shared_memory, function, args = order
+        (size, shared_memory, ranks_per_host), rendezvous, function, args = order
+        host = f"host{rank // (ranks_per_host or size)}"
+        socket.gethostname = lambda host=host: host
         os.environ["SHARDWRIGHT_SHARED_MEMORY"] = str(int(shared_memory))
         try:
             if joined != rendezvous:
@@ -48,18 +51,22 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         self._group, self._groups = None, 0
 
-    def run(self, size, function, *args, shared_memory=True):
-        """Each rank's result of `function(rank, size, *args)`, on gloo alone or not."""
+    def run(self, size, function, *args, shared_memory=True, ranks_per_host=None):
+        """Each rank's result of `function(rank, size, *args)`, on gloo alone or not.
+
+        With `ranks_per_host`, the ranks take themselves to be on several hosts.
+        """
         while len(self._workers) < size:
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        if (size, shared_memory) != self._group:
-            self._group, self._groups = (size, shared_memory), self._groups + 1
+        group = size, shared_memory, ranks_per_host
+        if group != self._group:
+            self._group, self._groups = group, self._groups + 1
         rendezvous = f"{self._folder.name}/{self._groups}"
-        order = pickle.dumps((size, rendezvous, shared_memory, function, args))
+        order = pickle.dumps((group, rendezvous, function, args))
         pipes = [pipe for _, pipe in self._workers[:size]]
         for pipe in pipes:
             pipe.send_bytes(order)

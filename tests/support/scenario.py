@@ -41,6 +41,8 @@ class Scenario:
     clip: float | None = None
     ddp: bool = True
     shared_memory: bool = True
+    ranks_per_host: int | None = None
+    prefetch: bool = False
     seed: int = 0
 
 
@@ -81,20 +83,18 @@ class Model(nn.Module):
         """The planner's name for each table."""
         return [f"single.{name}" if name in self.single else name for name in self.specs]
 
-    def forward(self, samples):
-        def jagged(key):
-            bags = [sample[key] for sample in samples]
-            ids = torch.tensor([i for bag in bags for i in bag], dtype=torch.int64)
-            return ids, torch.tensor([len(bag) for bag in bags], dtype=torch.int64)
+    def batch(self, samples):
+        keys = self.collection.feature_names[::-1]
+        ids, lengths = map(torch.cat, zip(*(jagged(samples, key) for key in keys), strict=True))
+        return sw.JaggedBatch(keys, ids, lengths)
 
+    def forward(self, samples):
         outputs = []
         if self.collection is not None:
-            keys = self.collection.feature_names[::-1]
-            ids, lengths = map(torch.cat, zip(*map(jagged, keys), strict=True))
-            outputs.append(self.collection(sw.JaggedBatch(keys, ids, lengths)))
+            outputs.append(self.collection(self.batch(samples)))
         for name, module in self.single.items():
             for feature in range(self.specs[name].features):  # the module is called for each
-                ids, lengths = jagged(f"{name}_{feature}")
+                ids, lengths = jagged(samples, f"{name}_{feature}")
                 if isinstance(module, nn.EmbeddingBag):
                     outputs.append(module(ids, lengths.cumsum(0) - lengths))
                 else:
@@ -102,6 +102,12 @@ class Model(nn.Module):
                     owners = torch.repeat_interleave(lengths)
                     outputs.append(sums.index_add(0, owners, module(ids).sin()))
         return self.head(torch.cat(outputs, 1).tanh()).squeeze(1)
+
+
+def jagged(samples, key):
+    bags = [sample[key] for sample in samples]
+    ids = torch.tensor([i for bag in bags for i in bag], dtype=torch.int64)
+    return ids, torch.tensor([len(bag) for bag in bags], dtype=torch.int64)
 
 
 def draw_samples(scenario, rng):
@@ -125,7 +131,7 @@ def loss_sum(model, samples):
     return (model(samples) - torch.tensor([s["target"] for s in samples])).square().sum()
 
 
-def compare(rank, size, scenario):
+def compare(rank, size, scenario, group=None):
     """Ranks and micro-batches get unequal shares of each batch, some of them none."""
     torch.manual_seed(scenario.seed)
     plain = Model(scenario.tables)
@@ -136,11 +142,12 @@ def compare(rank, size, scenario):
         plan=scenario.plan,
         sharding=scenario.sharding,
         kernel=scenario.kernel,
+        process_group=group,
     )
     reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=0)
     start = copy.deepcopy(plain.state_dict())
 
-    wrapped = DistributedDataParallel(model) if scenario.ddp else model
+    wrapped = DistributedDataParallel(model, process_group=group) if scenario.ddp else model
     model.head.requires_grad_(scenario.ddp)
     plain.head.requires_grad_(scenario.ddp)
     dense = torch.optim.SGD(sw.dense_parameters(model), lr=0.1)
@@ -158,6 +165,8 @@ def compare(rank, size, scenario):
         cuts = [0, *sorted(rng.randint(0, len(samples)) for _ in range(pieces - 1)), len(samples)]
         for micro in range(scenario.micro_batches):
             own = samples[cuts[micro * size + rank] : cuts[micro * size + rank + 1]]
+            if scenario.prefetch:
+                model.collection.prefetch(model.batch(own))
             early = scenario.ddp and micro < scenario.micro_batches - 1
             with wrapped.no_sync() if early else nullcontext():
                 (loss_sum(wrapped, own) * size / len(samples)).backward()
@@ -181,7 +190,13 @@ def compare(rank, size, scenario):
 
 def check(pool, size, scenario):
     """All ranks match plain PyTorch, and each other bit for bit. Returns how far tables moved."""
-    results = pool.run(size, compare, scenario, shared_memory=scenario.shared_memory)
+    results = pool.run(
+        size,
+        compare,
+        scenario,
+        shared_memory=scenario.shared_memory,
+        ranks_per_host=scenario.ranks_per_host,
+    )
     for state, _ in results[1:]:
         reference.assert_same_state(state, results[0][0], atol=0)
     return results[0][1]

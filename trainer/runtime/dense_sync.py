@@ -3,7 +3,6 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,14 +22,13 @@ class DenseGradSync:
         self.model = model
         self._comm = comm
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        if comm.shared_memory:
-            if comm.size > 2:  # a pair of ranks averages in place, with no bucket
-                sizes = [parameter.numel() for parameter in self._parameters]
-                self._bucket = self._parameters[0].new_zeros(sum(sizes))
-                self._views = self._bucket.split_with_sizes(sizes)
-        elif comm.size > 1:
+        if comm.asynchronous:
             self.model = DistributedDataParallel(
-                model, init_sync=False, forward_sync_buffers=False, gradient_as_bucket_view=True
+                model,
+                process_group=comm.group,
+                init_sync=False,
+                forward_sync_buffers=False,
+                gradient_as_bucket_view=True,
             )
 
     def during(self, *, last: bool) -> AbstractContextManager[object]:
@@ -39,13 +37,5 @@ class DenseGradSync:
         return nullcontext()
 
     def finish(self) -> None:
-        comm = self._comm
-        if comm.shared_memory is None:
-            return
-        gradients = [cast(Tensor, parameter.grad) for parameter in self._parameters]
-        if comm.size == 2:
-            comm.shared_memory.average_pair_(gradients)
-            return
-        for parameter, gradient, view in zip(self._parameters, gradients, self._views, strict=True):
-            parameter.grad = torch.mul(gradient, 1 / comm.size, out=view.view_as(gradient))
-        comm.all_reduce_(self._bucket)
+        if self._comm.size > 1 and not self._comm.asynchronous:
+            self._comm.average_([cast(Tensor, parameter.grad) for parameter in self._parameters])

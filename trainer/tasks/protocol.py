@@ -34,7 +34,7 @@ class Task(Protocol[Batch]):
         """A batch for each pair of row numbers and epoch."""
 
     def prefetch(self, model: nn.Module, batch: Batch) -> None:
-        """Start to read the batch's rows of the tables that lie on disk. Collective."""
+        """Send the ids of a later batch, and start to read its rows from disk. Collective."""
 
     def counts(self, batches: Sequence[Batch], samples: int) -> Sequence[float]:
         """The denominator of each term of the loss, in a step of `samples` samples. Collective."""

@@ -8,11 +8,11 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.lookup.base import Options
-from shardwright.sharding.lookup.input_dist import Feature
+from shardwright.sharding.lookup.features import Features
+from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
-from shardwright.sharding.modules.jagged import read_features
+from shardwright.sharding.modules.jagged import BatchReader
 from shardwright.sharding.modules.sharded import Sharded, TableUse, parameter_of
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights
@@ -59,19 +59,20 @@ class _Collection(Sharded):
         tables = _tables(self)
         output_names_by_table = get_embedding_names_by_table([config for config, _ in tables])
         self._input_names = [name for config, _ in tables for name in config.feature_names]
+        self._reader = BatchReader(self._input_names)
         self._output_names = [name for names in output_names_by_table for name in names]
         _, first_leaf = tables[0]
         self._device = first_leaf.weight.device
         return [parameter_of(leaf) for config, leaf in tables for _ in config.feature_names]
 
-    def _read(self, batch: Any, *, weighted: bool) -> list[Feature]:
+    def _read(self, batch: Any, *, weighted: bool) -> Features:
         if batch.variable_stride_per_key():
             raise ShardwrightError("a batch with stride_per_key_per_rank is not supported")
         if self.replaces is torchrec.EmbeddingBagCollection and batch.inverse_indices_or_none():
             raise ShardwrightError("a batch with inverse_indices is not supported")
         if weighted and batch.weights_or_none() is None:
             raise ShardwrightError("the collection has is_weighted=True, but the batch no weights")
-        return read_features(batch, self._input_names, weighted=weighted)
+        return self._reader(batch, weighted=weighted)
 
 
 class ShardedEmbeddingBagCollection(torchrec.EmbeddingBagCollection, _Collection):  # type: ignore[misc]
@@ -88,14 +89,14 @@ class ShardedEmbeddingBagCollection(torchrec.EmbeddingBagCollection, _Collection
             leaf.mode == "mean" for config, leaf in _tables(self) for _ in config.feature_names
         ]
         self._lookup = PooledLookup(path, ModuleWeights(self._bind_features()), means, options)
+        self._dims = [table.dim for table in self._lookup.tables]
 
     def forward(self, features: Any) -> Any:
         """A KeyedJaggedTensor gives a KeyedTensor of [samples, sum of dims]. Collective."""
         batch = maybe_td_to_kjt(features, None)
-        pooled = self._lookup(lambda: self._read(batch, weighted=self.is_weighted()))
-        dims = [table.dim for table in self._lookup.tables]
+        wait = self._lookup.start(lambda: self._read(batch, weighted=self.is_weighted()))
         return torchrec.KeyedTensor(
-            keys=self._output_names, length_per_key=dims, values=pooled.float()
+            keys=self._output_names, length_per_key=list(self._dims), values=wait().float()
         )
 
 
@@ -103,12 +104,12 @@ class ShardedEmbeddingCollection(torchrec.EmbeddingCollection, _Collection):  # 
     replaces = torchrec.EmbeddingCollection
 
     def connect(self, path: str, options: Options) -> None:
-        self._lookup = SequenceLookup(path, ModuleWeights(self._bind_features()), None, options)
+        self._lookup = SequenceLookup(path, ModuleWeights(self._bind_features()), options)
 
     def forward(self, features: Any) -> dict[str, Any]:
         """A KeyedJaggedTensor gives a JaggedTensor of [ids, dim] for each output. Collective."""
         batch = maybe_td_to_kjt(features, None)
-        vectors = self._lookup(lambda: [f.ids for f in self._read(batch, weighted=False)])
+        vectors = self._lookup(lambda: self._read(batch, weighted=False))
         jagged_by_name = batch.to_dict()
         return {
             output: torchrec.JaggedTensor(

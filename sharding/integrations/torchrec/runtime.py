@@ -15,7 +15,7 @@ from shardwright.planner.plan import Plan
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
-from shardwright.sharding.modules.collection import EmbeddingBagCollection
+from shardwright.sharding.modules.collection import EmbeddingBagCollection, LookupHandle
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.sharding.tables.init import draw_rows
 
@@ -96,6 +96,13 @@ class TorchRecBags(nn.Module):
         if not weights:
             return []
         return [self._replicated_optimizer_class(weights, **self._settings)]
+
+    def start(self, batch: JaggedBatch) -> LookupHandle:
+        output = self(batch)
+        return LookupHandle(lambda: output)
+
+    def prefetch(self, batch: JaggedBatch) -> None:
+        """TorchRec overlaps its `input_dist` only in its own training pipelines."""
 
     def forward(self, batch: JaggedBatch) -> Tensor:
         """Returns [this rank's samples, sum of the features' dims]. Collective."""

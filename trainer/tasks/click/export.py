@@ -50,8 +50,8 @@ class _Scorer(nn.Module):
             F.embedding_bag(feature_ids, table, feature_offsets, mode=self._pooling)
             for feature_ids, table, feature_offsets in zip(ids, tables, offsets, strict=True)
         ]
-        scores: Tensor = self.dlrm(numeric, torch.cat(pooled, 1)).sigmoid()
-        return scores
+        logits: Tensor = self.dlrm.logits(self.dlrm.bottom_vectors(numeric), torch.cat(pooled, 1))
+        return logits.sigmoid()
 
 
 def export_clicks(

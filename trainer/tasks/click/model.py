@@ -43,10 +43,18 @@ class Dlrm(nn.Module):
 
     def forward(self, numeric: Tensor, ids: JaggedBatch) -> Tensor:
         """From `numeric` [B, columns] and B bags a feature, to [B] logits in fp32."""
+        # The vectors travel while the bottom MLP runs, and their gradients during its backward.
+        pooled = self.embeddings.start(ids)
+        return self.logits(self.bottom_vectors(numeric), pooled.wait())
+
+    def bottom_vectors(self, numeric: Tensor) -> Tensor:
+        """From [B, columns] to [B, dim]."""
         if not numeric.shape[1]:  # the bottom MLP then learns one vector for all samples
             numeric = torch.ones(numeric.shape[0], 1, device=numeric.device)
-        # Bottom first: its backward then runs while the tables' gradients travel.
-        dense = self.bottom(numeric.to(self.output.weight.dtype))
-        interactions = self.interaction(dense, self.embeddings(ids))
-        logits: Tensor = self.output(self.top(interactions))
+        vectors: Tensor = self.bottom(numeric.to(self.output.weight.dtype))
+        return vectors
+
+    def logits(self, bottom_vectors: Tensor, pooled: Tensor) -> Tensor:
+        """From [B, dim] and the features' [B, features * dim], to [B] in fp32."""
+        logits: Tensor = self.output(self.top(self.interaction(bottom_vectors, pooled)))
         return logits.squeeze(1).float()
