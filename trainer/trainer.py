@@ -84,15 +84,14 @@ class Trainer:
         self._built = {}
         step_count = max(1, _ROWS_AT_ONCE * comm.size // self.sampler.batch_size)
         steps = range(first_step, first_step + step_count)
-        global_batches = [self.sampler.batch(step - 1) for step in steps]
         micro_batches = []
-        for epoch, rows in global_batches:
-            local_rows = part(rows, comm.rank, comm.size)
+        for step in steps:
+            epoch, local_rows = self.sampler.batch(step - 1, comm.rank, comm.size)
             for index in range(passes):
                 micro_batches.append((part(local_rows, index, passes), epoch))
         built = iter(self.task.batches(micro_batches))
-        for step, (_, rows) in zip(steps, global_batches, strict=True):
-            self._built[step] = list(islice(built, passes)), len(rows)
+        for step in steps:
+            self._built[step] = list(islice(built, passes)), self.sampler.samples(step - 1)
 
     def _forward(self, batch: Any) -> Sequence[Tensor]:
         """Each term of the loss, summed over the batch: scalars."""

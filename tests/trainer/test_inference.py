@@ -176,7 +176,7 @@ def test_transformers_loads_an_exported_bert(pool, corpus, tmp_path, capsys):
     stored = ours.task._spec.data
     assert tokens == [
         stored.special["cls"],
-        *stored._tokens[: len(tokens) - 2],
+        *np.fromfile(stored.folder / "tokens.bin", "<i4", len(tokens) - 2),
         stored.special["sep"],
     ]
     scoring.evaluate(

@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
+from shardwright.trainer.data.sampler import LATEST_ORDER, WINDOW_ORDER
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
 
@@ -96,6 +97,9 @@ class Checkpoints:
         with self._comm.raising_on_all_ranks():
             metadata = run_metadata(path)
             resume_checks.check_same_run(path, self._config, self._spec, self._run_dir)
+        row_order = metadata.get("row_order", WINDOW_ORDER)
+        if row_order > LATEST_ORDER:
+            raise ShardwrightError(f"{path} was written by a later release: upgrade Shardwright")
         trainer = self._trainer
         # Rates and the like follow the config, which may have been changed on purpose.
         group_settings = [
@@ -112,6 +116,7 @@ class Checkpoints:
         for group, settings in zip(trainer.optimizer.param_groups, group_settings, strict=True):
             group.update(settings)
         trainer.scheduler.go_to(train_state.step)
+        trainer.sampler = replace(trainer.sampler, order=row_order)
         return train_state
 
     def save(self, train_state: TrainState) -> None:
@@ -124,6 +129,7 @@ class Checkpoints:
         background = self._config.checkpoint.background
         metadata = {
             "position": asdict(train_state),
+            "row_order": trainer.sampler.order,
             "config": to_fields(self._config),
             "data": self._spec.digest,
             "eval_rows": self._spec.eval_rows,

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwright.conf.schema import ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.click.reader import RecordReader
 from shardwright.trainer.data.click.recipe import Roles, given_roles
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
 from shardwright.trainer.data.click.rules import LATEST, RULES
@@ -33,7 +33,7 @@ from shardwright.trainer.randomness import Integers
 FORMAT_VERSION = 2
 
 MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
-HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows
+HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows, or two blocks of each stream
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,18 @@ class PreparedClicks:
         self._mean = np.array(self._encoding.mean, dtype=np.float32)
         self._deviation = np.array(self._encoding.deviation, dtype=np.float32)
         self._flagged = np.array(self._encoding.flagged, dtype=np.int64)
-        self._blocks = _BlockCache(folder, self._encoding)
+        self._reader = RecordReader(
+            folder,
+            self._encoding.record,
+            self._encoding.id_type,
+            rows=self.shape.train_rows + self.shape.eval_rows,
+            block_rows=BLOCK_ROWS,
+            held_blocks=HELD_BLOCKS,
+        )
 
     def take(self, rows: Integers) -> ClickRows:
         """The rows numbered `rows` [rows]. `ClickRows` gives the shapes."""
-        records = self._blocks.records(rows)
+        records, bags = self._reader.read(rows)
         single_ids = records["ids"].T  # [features with one id, rows]
         bag_lengths = records["lengths"].T  # [multi-valued features, rows]
         lengths = np.ones((len(self.shape.features), len(rows)), dtype=np.int64)
@@ -153,7 +160,7 @@ class PreparedClicks:
             sizes = lengths[len(single_ids) :].ravel()
             positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
             positions += np.arange(len(positions))
-            ids[single_ids.size :] = self._blocks.bags.take(positions)
+            ids[single_ids.size :] = bags.take(positions)
         values = (records["numeric"] - self._mean) / self._deviation
         missing = np.isnan(values)
         values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
@@ -161,74 +168,3 @@ class PreparedClicks:
         mean_weight = self._encoding.mean_weight
         weights = None if mean_weight is None else records["weight"] / np.float32(mean_weight)
         return ClickRows(records["label"].copy(), numeric, ids, lengths, weights)
-
-
-class _BlockCache:
-    """The blocks in use, in memory that is reused. Mapped files would stay in the rank's memory.
-
-    Blocks are appended to the buffer as they are needed. When it is full, all are dropped at once.
-    """
-
-    def __init__(self, folder: Path, encoding: Encoding) -> None:
-        self._folder = folder
-        self._record = encoding.record
-        self._rows = encoding.shape.train_rows + encoding.shape.eval_rows
-        # Open from now on, so that the cache may be cleared under a run.
-        self._files = {
-            name: (folder / name).open("rb", buffering=0) for name in ("rows.bin", "bags.bin")
-        }
-        block_count = (self._rows + BLOCK_ROWS - 1) // BLOCK_ROWS
-        # Each block's first row in `_buffer`, or -1 if the block is not loaded.
-        self._block_starts = np.full(block_count, -1, np.int32)
-        self._buffer = np.empty((0, self._record.itemsize), np.uint8)
-        self.bags: NDArray[Any] = np.empty(0, encoding.id_type)
-        self._rows_held = self._ids_held = 0
-
-    def __del__(self) -> None:
-        for file in getattr(self, "_files", {}).values():
-            file.close()
-
-    def records(self, rows: Integers) -> NDArray[Any]:
-        """The records [rows] of `rows`. Each `bag_start` points into `bags` until the next call."""
-        blocks, offsets = np.divmod(rows, BLOCK_ROWS)
-        if (self._block_starts[blocks] < 0).any():
-            self._load(np.unique(blocks))
-        return self._buffer.take(self._block_starts[blocks] + offsets, 0).view(self._record)[:, 0]
-
-    def _load(self, blocks: Integers) -> None:
-        """Make sure that all of these distinct blocks are in the buffer."""
-        missing_blocks = (self._block_starts[blocks] < 0).sum()
-        if self._rows_held + BLOCK_ROWS * missing_blocks > len(self._buffer):
-            self._block_starts[:] = -1
-            self._rows_held = self._ids_held = 0
-            capacity = BLOCK_ROWS * max(len(blocks), min(HELD_BLOCKS, len(self._block_starts)))
-            if capacity > len(self._buffer):
-                self._buffer = np.empty((capacity, self._record.itemsize), np.uint8)
-        for block in blocks[self._block_starts[blocks] < 0].tolist():
-            first_row = block * BLOCK_ROWS
-            row_count = min(BLOCK_ROWS, self._rows - first_row)
-            target = self._buffer[self._rows_held : self._rows_held + row_count]
-            self._read("rows.bin", first_row * self._record.itemsize, target)
-            self._block_starts[block] = self._rows_held
-            self._rows_held += BLOCK_ROWS
-            if "bag_start" in (self._record.names or ()):
-                self._load_bags(target.view(self._record)[:, 0])
-
-    def _load_bags(self, records: NDArray[Any]) -> None:
-        """Append the ids of a block's records to `bags`, and point their `bag_start` there."""
-        start = int(records["bag_start"][0])
-        count = int(records["lengths"].sum())
-        if self._ids_held + count > len(self.bags):  # pages are not taken until they are written
-            larger = np.empty(2 * self._ids_held + HELD_BLOCKS * count, self.bags.dtype)
-            larger[: self._ids_held] = self.bags[: self._ids_held]
-            self.bags = larger
-        target = self.bags[self._ids_held : self._ids_held + count]
-        self._read("bags.bin", start * self.bags.itemsize, target)
-        records["bag_start"] += self._ids_held - start
-        self._ids_held += count
-
-    def _read(self, name: str, offset: int, target: NDArray[Any]) -> None:
-        file = self._files[name]
-        file.seek(offset)
-        if file.readinto(target.data) != target.nbytes:
-            raise ShardwrightError(f"{file.name} is cut short. The same command prepares it anew.")

@@ -34,7 +34,7 @@ class ClickShape:
     train_rows: int
     eval_rows: int
     positive_rate: float  # in the training rows
-    resident_bytes: int  # that reading keeps in a rank's memory
+    resident_bytes: int  # that shuffled reading keeps in a rank's memory, at most
 
     @property
     def tables(self) -> dict[str, list[IdFeature]]:

@@ -16,7 +16,8 @@ def measure_skew(data: ClickData) -> list[Skew | None]:
     ids_per_sample = sum(feature.ids_per_sample for feature in shape.features)
     rows = shape.train_rows or shape.eval_rows
     count = min(rows, _MAX_SAMPLES, max(4, int(_MAX_IDS / max(ids_per_sample, 1))))
-    sample = data.take(shuffled_by_blocks(np.arange(count), rows, 0))
+    # Sorted rows are read alone, without the rest of their blocks.
+    sample = data.take(np.sort(shuffled_by_blocks(np.arange(count), rows, 0)))
     by_feature = np.split(sample.ids, sample.lengths.sum(1).cumsum()[:-1])
     ids = dict(zip(shape.features, by_feature, strict=True))
     return [_skew(np.concatenate([ids[f] for f in features])) for features in shape.tables.values()]

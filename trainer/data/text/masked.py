@@ -1,4 +1,4 @@
-"""Masked sentence pairs, from tokens that are kept on disk and mapped.
+"""Masked sentence pairs, from tokens that are kept on disk and read sample by sample.
 
 meta.json       format_version, vocabulary_size, special token ids, train_tokens
 tokenizer.json  the tokenizer that was used
@@ -16,6 +16,7 @@ import numpy as np
 from shardwright.conf.schema import TextData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.files import Reuse, find_files, reuse_request
+from shardwright.trainer.data.prepare.array_file import ArrayFile
 from shardwright.trainer.data.prepare.cache import prepared
 from shardwright.trainer.randomness import Integers, uniform
 
@@ -78,7 +79,6 @@ class MaskedText:
         self.folder = folder
         self.vocabulary_size: int = meta["vocabulary_size"]
         self.special: dict[str, int] = meta["special"]
-        self.resident_bytes = sum(file.stat().st_size for file in folder.glob("*.bin"))
         self._config = config
         self._seed = seed
         self._text_length = config.sequence_length - _SPECIALS_PER_SAMPLE
@@ -93,8 +93,10 @@ class MaskedText:
         needed_rows = self.train_rows if meta["train_tokens"] else self.eval_rows
         if not needed_rows:
             raise ShardwrightError("data.path: the corpus is empty: no document has two tokens")
-        self._tokens = np.asarray(np.memmap(folder / "tokens.bin", "<i4", "r"))
+        self._tokens = ArrayFile(folder / "tokens.bin", "<i4")
         self._train_tokens: int = meta["train_tokens"]
+        indexes = self._paragraphs, self._documents, self._first_sample
+        self.resident_bytes = sum(index.nbytes for index in indexes)
 
     def take(self, rows: Integers, epoch: int) -> TextRows:
         """The samples numbered `rows` [rows], paired and masked for this epoch."""
@@ -121,24 +123,20 @@ class MaskedText:
         first_sep = (cut - start + 1)[:, None]
         last_sep = lengths[:, None] - 1
         column = np.arange(lengths.max(initial=_SPECIALS_PER_SAMPLE))
-        source = np.where(
-            column < first_sep,
-            start[:, None] + column - 1,
-            second_start[:, None] + column - first_sep - 1,
-        )
-        tokens = self._tokens[source.clip(0, len(self._tokens) - 1)].astype(np.int64)
+        is_text = (column > 0) & (column != first_sep) & (column < last_sep)
+        tokens = np.full(is_text.shape, self.special["pad"], np.int64)
+        tokens[is_text] = self._read_pairs(start, cut, second_start, second_stop)
         tokens[(column == first_sep) | (column == last_sep)] = self.special["sep"]
         tokens[:, 0] = self.special["cls"]
-        tokens[column > last_sep] = self.special["pad"]
         segments = ((column > first_sep) & (column <= last_sep)).astype(np.int64)
 
         # In each row, mask the text tokens with the lowest draws.
         cells = rows[:, None] * self._config.sequence_length + column
-        is_text = (column > 0) & (column != first_sep) & (column < last_sep)
         mask_order = np.where(is_text, draw(_DRAW_MASK_ORDER, cells), np.inf)
         text_lengths = lengths - _SPECIALS_PER_SAMPLE
         mask_counts = np.maximum(1, np.rint(text_lengths * self._config.mask_fraction))
-        masked = np.flatnonzero(mask_order.argsort(1).argsort(1) < mask_counts[:, None])
+        highest_masked = np.sort(mask_order)[np.arange(len(rows)), mask_counts.astype(np.int64) - 1]
+        masked = np.flatnonzero(mask_order <= highest_masked[:, None])
         targets = tokens.ravel()[masked]
         masked_cells = cells.ravel()[masked]
         random_tokens = (draw(_DRAW_RANDOM_TOKEN, masked_cells) * self.vocabulary_size).astype(
@@ -157,6 +155,16 @@ class MaskedText:
             targets=targets,
             unrelated=unrelated.astype(np.int64),
         )
+
+    def _read_pairs(
+        self, start: Integers, stop: Integers, second_start: Integers, second_stop: Integers
+    ) -> np.ndarray:
+        """The tokens of each row's two spans, end to end. All arguments are [rows]."""
+        adjacent = second_start == stop  # then one read gives both
+        starts = np.stack([start, second_start], 1)
+        counts = np.stack([np.where(adjacent, second_stop, stop), second_stop], 1) - starts
+        wanted = np.stack([np.ones_like(adjacent), ~adjacent], 1)
+        return self._tokens.read(starts[wanted], counts[wanted])
 
     def _cut(self, start: Integers, stop: Integers, draw: np.ndarray) -> Integers:
         """Where the first segment ends. All arrays are [rows].
@@ -177,7 +185,7 @@ class MaskedText:
         """
         is_eval = rows >= self.train_rows
         low = np.where(is_eval, self._train_tokens, 0)
-        high = np.where(is_eval, len(self._tokens), self._train_tokens)
+        high = np.where(is_eval, self._documents[-1], self._train_tokens)
         start = low
         other_document = document
         for draw in draws:

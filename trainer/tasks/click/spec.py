@@ -89,7 +89,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         dense=_dense_model(model, shape),
         train_rows=shape.train_rows,
         eval_rows=shape.eval_rows,
-        data_bytes=shape.resident_bytes,
+        data_bytes=shape.resident_bytes if config.train.shuffle else 0,
         data=data,
         model=model,
         use_extension=config.kernel != "portable",
