@@ -118,8 +118,9 @@ def _shuffled_blockwise(positions: Integers, size: int, *keys: int) -> Integers:
     """As `permute`, but the rows of a block stay together. A short last block stays last."""
     whole_blocks, last_rows = divmod(size, BLOCK_ROWS)
     in_whole_block = positions < size - last_rows
-    blocks, offsets = np.divmod(positions[in_whole_block], BLOCK_ROWS)
-    distinct, inverse = np.unique(blocks, return_inverse=True)
+    whole = positions[in_whole_block]
+    offsets = whole & (BLOCK_ROWS - 1)
+    distinct, inverse = np.unique(whole // BLOCK_ROWS, return_inverse=True)
 
     # One permutation of the offsets serves all blocks, between two masks that differ by block.
     shuffled_offsets = mix(np.arange(BLOCK_ROWS), *keys, 0).argsort()

@@ -45,10 +45,10 @@ class RecordReader:
         gaps = rows[1:] - rows[:-1]
         if len(rows) and (gaps > 0).all():
             return self._read_runs(rows, np.concatenate([[0], np.flatnonzero(gaps > 1) + 1]))
-        blocks, offsets = np.divmod(rows, self._block_rows)
+        blocks = rows // self._block_rows
         if (self._slots[blocks] < 0).any():
-            self._load(np.unique(blocks))
-        places = self._slots[blocks] * self._block_rows + offsets
+            self._load(blocks)
+        places = rows + (self._slots[blocks] - blocks) * self._block_rows
         record = self._records.dtype
         as_bytes = self._records.view(np.uint8).reshape(-1, record.itemsize)  # faster to gather
         return as_bytes.take(places, 0).view(record)[:, 0], self._bags
@@ -62,9 +62,11 @@ class RecordReader:
         return records, self._bags_file.read(*_relocate_bags(records, firsts, 0))
 
     def _load(self, blocks: Integers) -> None:
-        """Make sure that all of these blocks, which are distinct and sorted, are held."""
-        self._make_room(blocks)
-        missing = blocks[self._slots[blocks] < 0]
+        """Make sure that all of these blocks are held."""
+        missing = np.unique(blocks[self._slots[blocks] < 0])
+        if (len(self._held) + len(missing)) * self._block_rows > len(self._records):
+            self._make_room(np.unique(blocks))
+            missing = np.unique(blocks[self._slots[blocks] < 0])
         first_rows = missing * self._block_rows
         counts = np.minimum(self._block_rows, self._rows - first_rows)  # the last may be short
         free = self._records[len(self._held) * self._block_rows :]

@@ -161,10 +161,11 @@ class MaskedText:
     ) -> np.ndarray:
         """The tokens of each row's two spans, end to end. All arguments are [rows]."""
         adjacent = second_start == stop  # then one read gives both
-        starts = np.stack([start, second_start], 1)
-        counts = np.stack([np.where(adjacent, second_stop, stop), second_stop], 1) - starts
-        wanted = np.stack([np.ones_like(adjacent), ~adjacent], 1)
-        return self._tokens.read(starts[wanted], counts[wanted])
+        stop = np.where(adjacent, second_stop, stop)
+        second_start = np.where(adjacent, second_stop, second_start)
+        starts = np.array([start, second_start]).T  # [rows, 2]
+        counts = np.array([stop, second_stop]).T - starts
+        return self._tokens.read(starts[counts > 0], counts[counts > 0])
 
     def _cut(self, start: Integers, stop: Integers, draw: np.ndarray) -> Integers:
         """Where the first segment ends. All arrays are [rows].
