@@ -97,7 +97,7 @@ class RecordReader:
         slots = self._slots[blocks]
         room = self._capacity - (slots < 0).sum()
         if len(self._held) > room:
-            needed = np.sort(slots[slots >= 0])
+            needed = np.sort(slots[slots >= 0]).astype(np.int64)
             with_newest = np.union1d(needed, np.arange(len(self._held))[-self._capacity // 2 :])
             self._keep(with_newest if len(with_newest) <= room else needed)
 
