@@ -68,10 +68,18 @@ def build_trainer(
         sampler=sampler,
         eval_rows=spec.eval_rows,
         comm=comm,
-        # Through shared memory nothing travels meanwhile, so a prefetch would only add work.
-        prefetches=comm.asynchronous or any(table.cache_rows for table in plan.tables),
+        prefetches=_prefetch_pays(plan, comm),
     )
     return trainer, plan
+
+
+def _prefetch_pays(plan: Plan, comm: Communicator) -> bool:
+    """It does for tables on disk, and between CPU hosts.
+
+    Through shared memory nothing travels meanwhile. On an accelerator it needs streams of its own.
+    """
+    between_hosts = comm.asynchronous and comm.device.type == "cpu"
+    return between_hosts or any(table.cache_rows for table in plan.tables)
 
 
 def _remaining_parameters(model: nn.Module, table_optims: list[Optimizer]) -> list[nn.Parameter]:

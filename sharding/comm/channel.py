@@ -3,6 +3,7 @@
 import secrets
 import zlib
 from collections.abc import Callable
+from datetime import timedelta
 from functools import cached_property
 from types import TracebackType
 from typing import Any
@@ -73,7 +74,8 @@ class Channel:
                 return payloads
             group = self.backend.group
             if group is dist.group.WORLD:  # only then do all ranks of the job come here
-                return GroupTransport(dist.new_group(), self._device)
+                second = dist.new_group(timeout=timedelta(seconds=self._timeout))
+                return GroupTransport(second, self._device)
             return self.backend
 
     def _uses_gloo_on_cpu(self) -> bool:

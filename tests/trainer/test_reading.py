@@ -173,7 +173,7 @@ def test_a_run_keeps_the_order_that_it_began_with(tmp_path, monkeypatch):
 
     def attempt(run):
         trainer, _ = build_trainer(config, Communicator(CPU), spec)
-        return trainer, manager.Checkpoints(config, tmp_path / run, trainer, spec)
+        return trainer, manager.Checkpoints(config, tmp_path / run, trainer, spec, spec.assets)
 
     def assert_resumes_under(order, run, step):
         trainer, checkpoints = attempt(run)

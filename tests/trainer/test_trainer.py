@@ -1,6 +1,7 @@
 """The trainer on 1 to 4 ranks, against a plain loop over the unsharded model."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -39,6 +40,26 @@ def train(rank, size, overrides):
     trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     losses = [trainer.step(step)[0] for step in range(1, 6)]
     return losses, sw.full_state_dict(trainer.model), trainer.evaluate()
+
+
+def train_across_hosts(rank, size, overrides, prefetch):
+    """With an evaluation between two steps. Returns the results, and the prefetches made."""
+    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
+    trainer.prefetches &= prefetch
+    bags = trainer.model.embeddings
+    with mock.patch.object(bags, "prefetch", wraps=bags.prefetch) as spy:
+        results = [trainer.step(1), trainer.step(2), trainer.evaluate(), trainer.step(3)]
+    return results, sw.full_state_dict(trainer.model), spy.call_count
+
+
+def test_between_hosts_the_trainer_prefetches_and_no_bit_changes(pool):
+    overrides = [*SMALL, "train.accumulation_steps=2", "planner.sharding=row_wise"]
+    plain, overlapped = (
+        pool.run(3, train_across_hosts, overrides, prefetch, ranks_per_host=2)[0]
+        for prefetch in (False, True)
+    )
+    assert (plain[2], overlapped[2]) == (0, 6) and plain[0] == overlapped[0]
+    assert_same_state(overlapped[1], plain[1], atol=0)
 
 
 def train_plainly(overrides, clip=None):

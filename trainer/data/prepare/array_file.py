@@ -17,7 +17,7 @@ class ArrayFile:
 
     def __init__(self, path: Path, dtype: DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
-        self._folder = path.parent
+        self._path = path
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -36,6 +36,8 @@ class ArrayFile:
         for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
             size = count * item_bytes
             if os.preadv(self._descriptor, [target[done : done + size]], start * item_bytes) < size:
-                raise ShardwrightError(f"the prepared data is cut short: delete {self._folder}")
+                raise ShardwrightError(
+                    f"{self._path} is cut short. The same command prepares it anew."
+                )
             done += size
         return out
