@@ -44,6 +44,7 @@ def write_clicks(folder, train_rows, eval_rows=0):
     np.repeat(numbers, lengths).astype("<i4").tofile(folder / "bags.bin")
     (folder / "meta.json").write_text(encoding.to_json())
     (folder / "digest").write_text("digest")
+    (folder / "summary.txt").touch()
     return folder
 
 
@@ -137,6 +138,7 @@ def test_a_rank_holds_what_the_dry_run_counts(tmp_path, shuffle):
     keys = {"label": "label", "numeric": ["price"], "categorical": ["user"], "eval_fraction": 0}
     folder = prepare(tmp_path, "label,price,user\n" + "".join(lines), **keys).folder
     (folder / "digest").write_text("digest")
+    (folder / "summary.txt").touch()
     config = load_config([*TABLE, f"train.shuffle={shuffle}"])
     sampler = Sampler(400_000, 2000, 0, shuffle, by_blocks=True)
     batches = [sampler.batch(step, 0, 2)[1] for step in range(2 * sampler.steps_per_epoch)]
