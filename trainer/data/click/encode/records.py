@@ -1,0 +1,109 @@
+"""The last stage of preparation: from pieces to the records of prepared.py."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.trainer.data.click.encode import fitting, unknown
+from shardwright.trainer.data.click.encode.fitting import PieceSpan
+from shardwright.trainer.data.click.prepared import Encoding
+from shardwright.trainer.data.click.recipe import Recipe
+from shardwright.trainer.data.prepare.arrays import SavedArrays
+from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
+
+
+class RecordWriter:
+    """Needs the files that `Writer` has made of the tables: their indexes, and seen.arrow."""
+
+    def __init__(
+        self, recipe: Recipe, encoding: Encoding, queue: FileTaskQueue, *, reuses_vocabularies: bool
+    ) -> None:
+        self._recipe = recipe
+        self._encoding = encoding
+        self._queue = queue
+        self._reuses_vocabularies = reuses_vocabularies
+        self._seen = unknown.read_seen(queue.output)
+        self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
+
+    def write(self, span: PieceSpan) -> dict[str, Any]:
+        """Write one piece's rows at their offsets in rows.bin and bags.bin.
+
+        Returns the counts of `_count_unknown`.
+        """
+        encoding = self._encoding
+        piece = SavedArrays(span.path)
+        records = np.zeros(span.rows, encoding.record)
+        records["label"] = piece["label"]
+        records["numeric"] = piece["numeric"].reshape(span.rows, len(encoding.mean))
+        if self._recipe.weight:
+            records["weight"] = piece["weight"]
+        ids = [self._ids(piece, index) for index in range(len(self._recipe.features))]
+        singles = records["ids"].shape[1]
+        if singles:
+            records["ids"] = np.stack(ids[:singles], dtype=encoding.id_type, casting="unsafe").T
+        bag_ids = ids[singles:]
+        bags = np.empty(sum(map(len, bag_ids)), encoding.id_type)
+        if bag_ids:
+            # Both are [rows, multi-valued features]. Bags are stored row after row.
+            lengths = np.stack([piece[f"lengths_{index}"] for index in range(singles, len(ids))], 1)
+            starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
+            records["lengths"] = lengths
+            records["bag_start"] = starts[:, 0] + span.bag_start
+            for feature_ids, sizes, targets in zip(bag_ids, lengths.T, starts.T, strict=True):
+                shifts = np.repeat(targets - (np.cumsum(sizes) - sizes), sizes)
+                bags[shifts + np.arange(len(feature_ids))] = feature_ids
+        _write_at(self._queue.writes(self._queue.output / "rows.bin"), records, span.start)
+        _write_at(self._queue.writes(self._queue.output / "bags.bin"), bags, span.bag_start)
+        return self._count_unknown(span, piece, ids)
+
+    def _count_unknown(
+        self, span: PieceSpan, piece: SavedArrays, ids: list[NDArray[Any]]
+    ) -> dict[str, Any]:
+        """For a piece's training rows and its others: by column, its unknown ids and all its ids.
+
+        Training rows can have unknown ids only in the vocabulary of an earlier run.
+        """
+        training = {}
+        evaluation = {}
+        for index, feature in enumerate(self._recipe.features):
+            split = fitting.train_ids(span, piece, index, bool(feature.separator))
+            if feature.table.ids == "vocabulary":
+                evaluation[feature.column] = unknown.count_in_vocabulary(ids[index][split:])
+                if self._reuses_vocabularies:
+                    training[feature.column] = unknown.count_in_vocabulary(ids[index][:split])
+            elif feature.table.name in self._seen and span.train_rows < span.rows:
+                evaluation[feature.column] = unknown.count_in_sample(
+                    piece[f"keys_{index}"],
+                    piece[f"places_{index}"][split:],
+                    self._seen[feature.table.name],
+                )
+        return {"training": training, "evaluation": evaluation}
+
+    def _ids(self, piece: SavedArrays, index: int) -> NDArray[Any]:
+        """[ids] of feature number `index` as they are stored: rows, or keys of a dynamic table."""
+        table = self._recipe.features[index].table
+        ids = piece[f"ids_{index}"]
+        if table.ids == "buckets":  # row 0 is for a missing number
+            edges = np.array(self._encoding.edges[table.name], np.float64)
+            return np.where(np.isnan(ids), 0, edges.searchsorted(ids, "right") + 1)
+        if table.ids != "vocabulary":
+            return np.asarray(ids)
+        lookup = SavedArrays(self._queue.scratch / f"index_{self._table_numbers[table]}")
+        known_keys = lookup["keys"]
+        keys = piece[f"keys_{index}"]
+        positions = known_keys.searchsorted(keys)
+        is_known = known_keys[positions] == keys
+        row_of_code = np.empty(len(keys), self._encoding.id_type)
+        row_of_code[piece[f"order_{index}"]] = np.where(is_known, lookup["rows"][positions], 0)
+        return np.asarray(row_of_code.take(ids))
+
+
+def _write_at(path: Path, array: NDArray[Any], start: int) -> None:
+    """Write `array` from element `start` on, without truncating what other workers have written."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    with open(descriptor, "r+b") as file:
+        file.seek(start * array.itemsize)
+        file.write(array.view(np.uint8).data)
