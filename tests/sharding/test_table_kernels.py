@@ -124,3 +124,14 @@ def test_tables_with_their_own_rules_and_rates_beside_a_frozen_one(kernel):
             optimizer.step()
             optimizer.zero_grad()
     reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=1e-5)
+
+
+def test_a_gradient_of_zeros_that_have_no_memory():
+    """The backward of `sgn` gives one."""
+    bags = sw.EmbeddingBagCollection([sw.TableConfig("t", 8, 4)])
+    sw.shard(bags, optimizer=sw.TableOptimizer("sgd", lr=1))
+    before = sw.full_state_dict(bags)["tables.t.weight"]
+    ids = torch.arange(8)
+    bags(sw.JaggedBatch(["t"], ids, torch.ones_like(ids))).sgn().sum().backward()
+    sw.get_fused_optimizers(bags).step()
+    assert torch.equal(sw.full_state_dict(bags)["tables.t.weight"], before)

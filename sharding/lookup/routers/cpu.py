@@ -150,7 +150,8 @@ class CpuBuckets:
     def scatter_gradient(self, gradient: Tensor, scale: float) -> Tensor:
         assert gradient.shape == self._output_shape() and gradient.dtype == torch.float32
         assert gradient.is_cpu
-        if gradient.stride(-1) != 1 or gradient.is_neg():
+        # Autograd may give zeros that have no memory, as the backward of `sgn` does.
+        if gradient.stride(-1) != 1 or gradient.is_neg() or not gradient.data_ptr():
             gradient = gradient.clone(memory_format=torch.contiguous_format)
         message = _empty(self._totals[VALUES], torch.float32)
         rows = gradient.data_ptr(), gradient.stride(0)  # it may be some columns of a wider matrix
