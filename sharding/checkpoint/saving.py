@@ -44,7 +44,7 @@ def communicator_of(state: Mapping[str, Any]) -> Communicator:
         elif isinstance(value, torch.optim.Optimizer):
             tensors += (tensor for group in value.param_groups for tensor in group["params"])
         else:
-            tensors += torch_private.leaves(value)
+            tensors += torch_private.leaves(state_of(value))
     comms = {t.table.comm.group: t.table.comm for t in tensors if isinstance(t, ShardedTensor)}
     if len(comms) > 1:
         raise ShardwrightError("tables of different process groups need separate checkpoints")

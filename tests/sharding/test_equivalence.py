@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,6 +62,10 @@ def compare_in_groups(rank, size, scenario, folder):
     saved.load_state_dict(state)
     sw.save_checkpoint(folder / str(rank % 2), {"model": saved})
     sw.load_checkpoint(folder / str(rank % 2), {"model": loaded})
+    assert_same_state(sw.full_state_dict(loaded), state, atol=0)
+    holder = SimpleNamespace(state_dict=saved.state_dict)  # it is no module, but has tables
+    sw.save_checkpoint(folder / f"held{rank % 2}", {"model": holder})
+    sw.load_checkpoint(folder / f"held{rank % 2}", {"model": loaded})
     assert_same_state(sw.full_state_dict(loaded), state, atol=0)
 
 
