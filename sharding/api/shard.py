@@ -90,6 +90,7 @@ def shard(
             model, [table.weight for table in discovered], comm.device
         )
     _check_same(comm, "model or table optimizer", repr(job))
+    _check_same(comm, "exchange_dtype", repr(exchange_dtype))
     if plan is None:
         cluster = detect_cluster(comm)
         plan = plan_on_first_rank(comm, lambda: make_plan(job, cluster))

@@ -18,12 +18,15 @@ class GroupTransport(Transport):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = weakref.ref(group)  # so that `destroy_process_group` frees it
+        self._is_default = group is dist.group.WORLD
+        self._rank_and_size = group.rank(), group.size()
         self._device = device
 
     @property
     def group(self) -> dist.ProcessGroup:
-        group = self._group()
-        if group is None:
+        """The default group may have been destroyed and made anew, with the same ranks."""
+        group = dist.group.WORLD if self._is_default else self._group()
+        if group is None or (group.rank(), group.size()) != self._rank_and_size:
             raise CommunicationError("the process group of this model has been destroyed")
         return group
 

@@ -130,6 +130,9 @@ def differ_in_state(rank, size):
     with pytest.raises(sw.ShardwrightError, match="takes vectors of 4 values"):
         F.linear(torch.ones(2, 4 + rank), model.bag("t").weight)
 
+    with pytest.raises(sw.ShardwrightError, match="exchange_dtype on rank 1 differs"):
+        build(exchange_dtype=torch.bfloat16 if rank else None)
+
     with pytest.raises(sw.ShardwrightError, match="disagree on the sizes"):
         Communicator(torch.device("cpu")).all_to_all(torch.ones(4), [2, 2], [2, 2 + (rank == 0)])
 
@@ -188,3 +191,22 @@ def go_on_after_a_time_out(rank, size):
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_time_out_names_the_call_and_ends_the_group(pool, shared_memory):
     pool.run(2, go_on_after_a_time_out, shared_memory=shared_memory)
+
+
+def outlive_the_default_group(rank, size, folder):
+    model = build()
+    before = sw.full_state_dict(model)
+    dist.barrier()
+    dist.destroy_process_group()
+    with pytest.raises(CommunicationError, match="has been destroyed"):
+        sw.save_checkpoint(folder / "saved", {"model": model})
+    dist.init_process_group("gloo", f"file://{folder}/again", rank=rank, world_size=size)
+    sw.save_checkpoint(folder / "saved", {"model": model})
+    loaded = build(sharding="table_wise")
+    sw.load_checkpoint(folder / "saved", {"model": loaded})
+    for restored in (model, loaded):
+        assert_same_state(sw.full_state_dict(restored), before, atol=0)
+
+
+def test_a_model_goes_on_when_the_default_group_is_made_anew(pool, tmp_path):
+    pool.run(2, outlive_the_default_group, tmp_path)
