@@ -57,6 +57,8 @@ class Locator:
             if len(absent) and access.learning:
                 if weights is None:
                     weights = torch.ones_like(bags.ids, dtype=self._dtype)
+                elif weights.is_inference():  # they were prefetched in inference mode
+                    weights = weights.clone()
                 weights[absent + span.start] = 0
         rows_in_memory = torch.from_numpy(ids).to(bags.ids.device)
         return replace(bags, ids=rows_in_memory, weights=weights, occurrences=None)

@@ -136,24 +136,22 @@ class Lookup:
 
 
 class Pending:
-    """A lookup whose vectors are on their way. It keeps the grad mode of its start."""
+    """A lookup whose vectors are on their way."""
 
     def __init__(self, lookup: Lookup, call: Call, features: Features, receive: Receive) -> None:
         self._lookup = lookup
         self._call = call
         self._receive = receive
         self._learning_weights = features.weights if features.weights_learn else None
-        self._grad_enabled = torch.is_grad_enabled()
         self.features = features
         self.buckets = call.delivery.buckets
 
     def wait(self) -> Tensor:
-        """The output, as `Buckets.assemble` gives it. Not collective."""
+        """The output, as `Buckets.assemble` gives it. Call it in the grad mode of `start`."""
         call = self._call
-        with torch.set_grad_enabled(self._grad_enabled):
-            output: Tensor = _Assemble.apply(
-                self._lookup, call, self._receive, call.targets.edge, self._learning_weights
-            )
+        output: Tensor = _Assemble.apply(
+            self._lookup, call, self._receive, call.targets.edge, self._learning_weights
+        )
         return output
 
 

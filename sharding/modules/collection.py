@@ -74,11 +74,14 @@ class LookupHandle:
 
     def __init__(self, finish: Callable[[], Tensor]) -> None:
         self._finish: Callable[[], Tensor] | None = finish
+        self._inference = torch.is_inference_mode_enabled()
+        self._grad_enabled = torch.is_grad_enabled()
 
     def wait(self) -> Tensor:
-        """The collection's output. A later call gives the same tensor."""
+        """The collection's output, in the grad mode of `start`. It is always the same tensor."""
         if self._finish is not None:
-            self._output = self._finish()
+            with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_enabled):
+                self._output = self._finish()
             self._finish = None
         return self._output
 

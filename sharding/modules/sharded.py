@@ -4,7 +4,7 @@
 references to the module stay valid.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -229,16 +229,17 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
 
     def forward(self, batch: Jagged) -> Tensor:
         """Returns [this rank's samples, sum of the features' dims]. Collective."""
-        return self._start(batch).wait()
+        return self._start(batch)()
 
     def start(self, batch: Jagged) -> LookupHandle:
-        if torch_private.has_call_hooks(self) or torch_private.has_global_hooks():
-            return super().start(batch)  # hooks expect one whole call
-        return self._start(batch)
+        wrapped = "forward" in vars(self)
+        if wrapped or torch_private.has_call_hooks(self) or torch_private.has_global_hooks():
+            return super().start(batch)  # wrappers and hooks expect one whole call
+        return LookupHandle(self._start(batch))
 
-    def _start(self, batch: Jagged) -> LookupHandle:
+    def _start(self, batch: Jagged) -> Callable[[], Tensor]:
         wait = self._lookup.start(lambda: self._read(batch), training=self.training)
-        return LookupHandle(lambda: wait().to(self._lookup.tables[0].dtype))
+        return lambda: wait().to(self._lookup.tables[0].dtype)
 
     def prefetch(self, batch: Jagged) -> None:
         self._lookup.prefetch(lambda: self._read(batch))

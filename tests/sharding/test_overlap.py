@@ -148,6 +148,20 @@ def test_ranks_may_differ_in_whether_they_have_weights_and_whether_those_learn(p
     pool.run(3, prefetch_weights_that_learn)
 
 
+def test_training_may_use_what_an_evaluation_has_prefetched(tmp_path):
+    bags = sw.EmbeddingBagCollection([sw.DynamicTableConfig("t", 40, 2, admit_after=2)])
+    rule = sw.TableOptimizer("sgd", lr=1)
+    on_disk = {"constraints": {"t": {"cache_rows": 8}}, "disk_per_rank": "1MiB"}
+    plan = sw.plan(bags, optimizer=rule, world_size=1, **on_disk)
+    sw.shard(bags, optimizer=rule, plan=plan, disk_dir=tmp_path)
+    batch = sw.JaggedBatch(["t"], torch.tensor([7]), torch.tensor([1]), torch.ones(1))
+    with torch.inference_mode():
+        bags.prefetch(batch)
+    with counting_fresh_exchanges() as fresh:
+        assert not bags(batch).any()  # the key is not admitted yet
+    assert not fresh
+
+
 def order_of_events(rank, size):
     bags, bottom, events = build(size), nn.Linear(2, 11), []
     bottom.weight.register_hook(lambda gradient: events.append("bottom's gradient"))
@@ -183,6 +197,11 @@ def test_a_handle_gives_what_a_call_gives():
         with torch.no_grad():
             handle = bags.start(batch)
         assert not handle.wait().requires_grad
+        handle = bags.start(batch)
+        with torch.inference_mode():
+            assert handle.wait().requires_grad
+        with mock.patch.object(bags, "forward", return_value=batch):
+            assert bags.start(batch).wait() is batch
         bags.register_forward_hook(lambda module, inputs, output: output + 100)
         assert bags.start(batch).wait().min() > 99
 
