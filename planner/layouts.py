@@ -1,6 +1,7 @@
 """The ways to lay a table out, priced for the search, and its choices turned back into shards."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
@@ -8,8 +9,9 @@ from typing import NamedTuple
 
 from shardwright.planner import constraints
 from shardwright.planner.cost import memory
+from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
-from shardwright.planner.cost.traffic import traffic
+from shardwright.planner.cost.traffic import Traffic, replicated_traffic, traffic, uneven_traffic
 from shardwright.planner.plan import Range, ShardPlan, TablePlan, block_ranges, even_ranges
 from shardwright.planner.search.problem import Choice, Divisible, Item, Option, Problem
 from shardwright.planner.specs.cluster import Cluster
@@ -87,9 +89,10 @@ class Layouts:
         return layouts, Item(options, self._stripes(table) if uneven else None, ranks)
 
     def _stripes(self, table: TableSpec) -> Divisible:
-        """A stripe's costs are linear in its rows, so two stripes give them all."""
-        least = self._piece(table, 1, table.dim)
-        most = self._piece(table, table.rows - 1, table.dim)
+        """These costs of a stripe are linear in its rows, so two stripes give them all."""
+        world_size = self._cluster.world_size
+        least = self._piece(uneven_traffic(self._job, world_size, table, 1))
+        most = self._piece(uneven_traffic(self._job, world_size, table, table.rows - 1))
         span = table.rows - 2
         spare = _ROUNDING_BYTES
         if table.remapped:  # caches come in whole rows, and the room for keys grows as a root
@@ -149,19 +152,21 @@ class Layouts:
 
     def _option(self, table: TableSpec, layout: Layout) -> Option:
         """All pieces are priced as the largest."""
+        world_size = self._cluster.world_size
         if layout.kind == "replicated":
-            world_size = self._cluster.world_size
-            shard = traffic(self._job, world_size, table, table.rows, table.dim, replicated=True)
+            shard = replicated_traffic(self._job, world_size, table)
             return Option(
                 count=0,
                 seconds=0,
                 size=0,
                 common_seconds=self._costs.owner_seconds(shard),
-                common_size=sum(memory.shard_memory(self._job, world_size, shard)),
+                common_size=sum(memory.shard_memory(self._job, self._cluster, shard)),
             )
         height = -(-table.rows // layout.stripes)
         width = -(-table.dim // self._column_unit // layout.strips) * self._column_unit
-        piece = self._piece(table, height, width, layout.one_host)
+        parts = parts_per_bag(table, _stripes_by_height(table.rows, layout.stripes))
+        shard = traffic(self._job, world_size, table, height, width, parts)
+        piece = self._piece(shard, layout.one_host)
         count = layout.stripes * layout.strips
         return Option(
             count=count,
@@ -172,16 +177,14 @@ class Layouts:
             one_host=layout.one_host,
         )
 
-    def _piece(self, table: TableSpec, rows: int, width: int, one_host: bool = False) -> Option:
-        """The costs of one shard of `rows` x `width`."""
-        world_size = self._cluster.world_size
-        shard = traffic(self._job, world_size, table, rows, width, replicated=False)
+    def _piece(self, shard: Traffic, one_host: bool = False) -> Option:
+        """The costs of one shard."""
         return Option(
             count=1,
             seconds=self._costs.owner_seconds(shard, one_host=one_host),
-            size=sum(memory.shard_memory(self._job, world_size, shard)),
+            size=sum(memory.shard_memory(self._job, self._cluster, shard)),
             common_seconds=self._costs.source_seconds(shard),
-            common_size=memory.source_memory(self._job, world_size, shard),
+            common_size=memory.source_memory(self._job, self._cluster, shard),
         )
 
     def _shards(self, table: TableSpec, layouts: list[Layout], choice: Choice) -> TablePlan:
@@ -200,10 +203,7 @@ class Layouts:
         else:
             layout = layouts[choice.option]
             kind = layout.kind
-            # TorchRec's stripes, unless they would leave a rank without one.
-            rows = block_ranges(table.rows, layout.stripes)
-            if len(rows) < layout.stripes:
-                rows = even_ranges(table.rows, layout.stripes)
+            rows = _stripe_ranges(table.rows, layout.stripes)
             unit = self._column_unit
             strips = even_ranges(table.dim // unit, layout.strips)
             columns = [(start * unit, stop * unit) for start, stop in strips]
@@ -212,6 +212,22 @@ class Layouts:
             for rank, (row_range, column_range) in zip(ranks, product(rows, columns), strict=True)
         )
         return TablePlan(table.name, table.rows, table.dim, kind, shards, table.cache_rows)
+
+
+def _stripe_ranges(rows: int, stripes: int) -> list[Range]:
+    """TorchRec's stripes, unless they would leave a rank without one."""
+    blocks = block_ranges(rows, stripes)
+    return blocks if len(blocks) == stripes else even_ranges(rows, stripes)
+
+
+def _stripes_by_height(rows: int, stripes: int) -> Counter[int]:
+    """How many of `_stripe_ranges` have each height. It does not list them, which is slow."""
+    height = -(-rows // stripes)
+    last = rows - height * (stripes - 1)
+    if last > 0:
+        return Counter({height: stripes - 1}) + Counter({last: 1})
+    taller = rows % stripes
+    return Counter({height: taller, height - 1: stripes - taller})
 
 
 def _counts(most: int) -> list[int]:

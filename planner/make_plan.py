@@ -90,7 +90,9 @@ def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostMode
                     plan = evener
                     break
     assert all(rank.peak_bytes <= rank.memory_bytes for rank in plan.ranks)
-    return replace(plan, lower_bound_seconds=min(solution.lower_bound, plan.step_seconds))
+    # The search adds up all times, of which a plan may hide this much behind the dense model.
+    bound = solution.lower_bound - costs.overlap_seconds()
+    return replace(plan, lower_bound_seconds=min(bound, plan.step_seconds))
 
 
 def _evener_memory(plan: Plan) -> list[tuple[int, ...]]:

@@ -115,7 +115,7 @@ class RankPlan:
     items: dict[str, int]  # they sum to peak_bytes
     memory_bytes: int  # what it may use
     step_seconds: float
-    exchange_bytes: int  # of vectors and their gradients, sent to other ranks in a step
+    exchange_bytes: int  # of vectors and their gradients, sent to other ranks in the mean step
     disk_bytes: int = 0
 
 

@@ -157,7 +157,9 @@ def _link(comm: Communicator, is_peer: list[bool]) -> tuple[float, float]:
         """The seconds that it takes to send `size` bytes to each peer, and the bytes sent."""
         sizes = [size if is_peer[rank] and rank != comm.rank else 0 for rank in range(comm.size)]
         message = torch.zeros(sum(sizes), dtype=torch.uint8, device=comm.device)
-        return _seconds(comm, lambda: comm.all_to_all(message, sizes, sizes)), sum(sizes)
+        # Without a header, which the cost model counts as an exchange of its own.
+        seconds = _seconds(comm, lambda: comm.all_to_all_announced(message, sizes, sizes).wait())
+        return seconds, sum(sizes)
 
     latency, _ = exchange(8)
     seconds, sent_bytes = exchange(max(2**16, _MESSAGE_BYTES // comm.size))

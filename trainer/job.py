@@ -92,6 +92,8 @@ def _dense_model(config: Config, spec: TaskSpec) -> DenseModel:
 def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     train = config.train
     on_cpu = config.cluster.device == "cpu"
+    native = config.runtime == "native"
+    compiled = on_cpu and config.kernel != "portable"
     if config.planner.batch_per_rank:
         batch_size = config.planner.batch_per_rank * world_size
     else:
@@ -103,10 +105,13 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         dense=_dense_model(config, spec),
         data_bytes=spec.data_bytes if on_cpu else 0,
         library_bytes=_library_bytes(config, spec),
-        fused_kernels=on_cpu and config.kernel != "portable" and train.table_precision == "fp32",
+        fused_kernels=compiled and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
+        sparse_exchange=native,
+        compiled_router=compiled,
+        prefetches=native and all(table.pooled for table in spec.tables),  # a collection can
     )
     if config.runtime == "torchrec":
         return torchrec_limits.restrict(config, job, world_size)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from shardwright.planner.cost import memory
 from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
-from shardwright.planner.cost.traffic import traffic
-from shardwright.planner.plan import Plan, RankPlan, TablePlan
+from shardwright.planner.cost.traffic import remote_requests, replicated_traffic, traffic
+from shardwright.planner.plan import Plan, RankPlan, TablePlan, even_ranges
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job, TableSpec
 
-# The fields of ShardMemory that add up over a rank's shards. Scratch is reused.
-_SUMMED_ITEMS = tuple(item for item in memory.ShardMemory._fields if item != "scratch")
+# The fields of ShardMemory that add up over a rank's shards. The others are reused.
+_SUMMED_ITEMS = tuple(item for item in memory.ShardMemory._fields if item in memory.ITEMS)
 
 
 class _ShardCost(NamedTuple):
@@ -23,7 +24,8 @@ class _ShardCost(NamedTuple):
     owner_seconds: float
     source_bytes: int  # on every rank
     source_seconds: float
-    returned_bytes: float  # of results, for each sample
+    link_seconds: float  # of `owner_seconds`
+    returned_bytes: dict[int, float]  # of results for another rank, by that rank's samples
 
 
 def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[TablePlan]) -> Plan:
@@ -31,61 +33,81 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
     world_size = cluster.world_size
     common_bytes = Counter(memory.common_memory(job, cluster))
     common_seconds = costs.base_seconds()
-    # These five are by rank.
+    samples = [stop - start for start, stop in even_ranges(job.batch_size, world_size)]
+    ranks_by_samples = Counter(samples)
+    # These six are by rank.
     held = [dict.fromkeys(_SUMMED_ITEMS, 0) for _ in range(world_size)]
     seconds = [0.0] * world_size
     scratch = [0] * world_size
+    grouping = [0] * world_size
     disk = [0] * world_size
-    served = [0.0] * world_size  # bytes of results that a rank returns for each sample
+    on_link = [0.0] * world_size
+    # By a number of samples, then by owner: the bytes of results for a rank that has so many.
+    served = {count: [0.0] * world_size for count in ranks_by_samples}
 
     @functools.cache
     def price(
-        spec: TableSpec, rows: int, width: int, replicated: bool, one_host: bool
+        spec: TableSpec, rows: int, width: int, parts: float, replicated: bool, one_host: bool
     ) -> _ShardCost:
-        shard = traffic(job, world_size, spec, rows, width, replicated)
-        vectors = spec.features if spec.pooled else spec.pooling * rows / spec.rows
+        returned_bytes = {}
+        if replicated:
+            shard = replicated_traffic(job, world_size, spec)
+        else:
+            shard = traffic(job, world_size, spec, rows, width, parts)
+            for count in ranks_by_samples:
+                vectors = remote_requests(job, spec, count, rows / spec.rows, parts).vectors
+                returned_bytes[count] = vectors * width * job.wire_bytes
         return _ShardCost(
-            owner_memory=memory.shard_memory(job, world_size, shard),
+            owner_memory=memory.shard_memory(job, cluster, shard),
             owner_seconds=costs.owner_seconds(shard, one_host=one_host),
-            source_bytes=memory.source_memory(job, world_size, shard),
+            source_bytes=memory.source_memory(job, cluster, shard),
             source_seconds=costs.source_seconds(shard),
-            returned_bytes=0 if replicated else vectors * width * job.wire_bytes,
+            link_seconds=costs.link_seconds(shard),
+            returned_bytes=returned_bytes,
         )
 
     for spec, table in zip(job.tables, tables, strict=True):
         replicated = table.sharding == "replicated"
         shards = table.shards if replicated else [s for stripe in table.stripes() for s in stripe]
         one_host = len({shard.rank // cluster.ranks_per_host for shard in shards}) == 1
+        heights = Counter(bottom - top for top, bottom in {shard.rows for shard in shards})
+        parts = parts_per_bag(spec, heights)
         owners_by_shape: dict[tuple[int, int], list[int]] = {}
         for shard in shards:
             owners_by_shape.setdefault((shard.height, shard.width), []).append(shard.rank)
         for (height, width), owners in owners_by_shape.items():
-            cost = price(spec, height, width, replicated, one_host)
+            cost = price(spec, height, width, parts, replicated, one_host)
             common_bytes["exchange_buffers"] += len(owners) * cost.source_bytes
             common_seconds += len(owners) * cost.source_seconds
             for rank in owners:
                 for item in _SUMMED_ITEMS:
                     held[rank][item] += getattr(cost.owner_memory, item)
                 scratch[rank] = max(scratch[rank], cost.owner_memory.scratch)
+                grouping[rank] = max(grouping[rank], cost.owner_memory.grouping)
                 disk[rank] += memory.disk_bytes(spec, height)
                 seconds[rank] += cost.owner_seconds
-                served[rank] += cost.returned_bytes
+                on_link[rank] += cost.link_seconds
+                for count, size in cost.returned_bytes.items():
+                    served[count][rank] += size
 
     ranks = []
-    all_served = sum(served)
+    all_served = {count: sum(by_owner) for count, by_owner in served.items()}
     for rank in range(world_size):
         rank_bytes = common_bytes + Counter(held[rank])
         rank_bytes["gradients"] += scratch[rank]
-        samples = job.batch_size * (rank + 1) // world_size - job.batch_size * rank // world_size
-        # Results for the others' samples, and gradients of its own samples' for the others' shards.
-        sent = served[rank] * (job.batch_size - samples) + (all_served - served[rank]) * samples
+        rank_bytes["exchange_buffers"] += grouping[rank]
+        # Results for all ranks' samples, and gradients of its own samples' for all ranks' shards.
+        sent = sum(served[count][rank] * sources for count, sources in ranks_by_samples.items())
+        sent += all_served[samples[rank]]
+        sent -= 2 * served[samples[rank]][rank]  # what it asks of itself does not leave
+        hidden = min(on_link[rank], costs.overlap_seconds())
         ranks.append(
             RankPlan(
                 rank=rank,
                 peak_bytes=rank_bytes.total(),
                 items={item: rank_bytes[item] for item in memory.ITEMS},
                 memory_bytes=cluster.memory[rank],
-                step_seconds=common_seconds + seconds[rank],
+                step_seconds=common_seconds + seconds[rank] - hidden,
                 exchange_bytes=round(sent),
                 disk_bytes=disk[rank],
             )

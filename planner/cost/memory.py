@@ -7,6 +7,7 @@ reuse, and one size seldom fits the hole that another left.
 import math
 from typing import NamedTuple
 
+from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
@@ -30,6 +31,10 @@ SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached ro
 
 _EVICTION_BYTES = 8  # a slot, while victims are chosen, or a checkpoint lists the keys
 _MAPPED_FROM = 2**25  # bytes from which malloc maps a block, and does not put it on the heap
+_GROUPING_BYTES = 40  # an id: its row, group and gradient's place, and a hash table or a sort
+_ROUTE_BYTES = 600  # on every rank, for each shard: its place in the plan and in the route's arrays
+_TERM_BYTES = 8  # for each id of a batch, with the compiled router
+_PORTABLE_TERM_BYTES = 128  # with the portable one, which has about sixteen int64 tensors of ids
 
 
 class ShardMemory(NamedTuple):
@@ -40,7 +45,9 @@ class ShardMemory(NamedTuple):
     checkpoint_copy: int
     cache: int
     key_index: int
-    scratch: int  # for merging gradients or for evicting, which a rank does for one shard at a time
+    # A rank works on one shard at a time, so these two are reused.
+    scratch: int  # for merging gradients, or for evicting
+    grouping: int  # for sorting a pass's ids by row
 
 
 def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
@@ -54,13 +61,13 @@ def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
     return width * table.weight_bytes, state + lower_halves
 
 
-def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
+def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> ShardMemory:
     """The bytes that a shard takes on the rank that holds it."""
     table = shard.table
     passes = job.accumulation_steps
     weights, state = row_bytes(table, shard.width)
     ids = shard.ids / passes
-    buffers = _lookup_buffers(job, world_size, shard)
+    buffers = _owner_buffers(job, cluster, shard)
 
     gradient = 0 if shard.fused else int(shard.touched * (_vector_bytes(shard) + 8))
     # Parts of the sum wait to be merged: those of each pass, or of each copy.
@@ -79,15 +86,19 @@ def shard_memory(job: Job, world_size: int, shard: Traffic) -> ShardMemory:
         buffers += 3 * (shard.touched / passes + cached / 64) * (weights + state)
     if table.remapped:
         buffers += 48 * ids
+    # `source_memory` counts the usual requests on every rank, and the owner's own may be more.
+    own_messages = _source_messages(job, cluster, shard, shard.own)
+    own_messages -= _source_messages(job, cluster, shard, shard.usual)
     return ShardMemory(
         weights=rows * weights,
         optimizer_state=rows * state,
         gradients=gradient + unmerged,
-        exchange_buffers=int(buffers),
+        exchange_buffers=int(buffers) + own_messages,
         checkpoint_copy=rows * (weights + state) if job.saves_a_copy else 0,
         cache=cached * (weights + state),
         key_index=(slots + cached) * SLOT_BYTES,
         scratch=unmerged + (evicting + cached) * _EVICTION_BYTES,
+        grouping=int(_GROUPING_BYTES * ids) if table.update else 0,
     )
 
 
@@ -95,25 +106,27 @@ def _vector_bytes(shard: Traffic) -> int:
     return shard.width * max(shard.table.weight_bytes, 4)
 
 
-def _lookup_buffers(job: Job, world_size: int, shard: Traffic) -> float:
+def _prefetches(job: Job, cluster: Cluster) -> bool:
+    return job.prefetches and (cluster.asynchronous or job.on_disk)
+
+
+def _id_messages(job: Job, cluster: Cluster, ids: float, requests: float) -> float:
+    """The bytes of a pass's message of ids, and of the next pass's if that is prefetched."""
+    return (2 if _prefetches(job, cluster) else 1) * (job.id_bytes * ids + 4 * requests)
+
+
+def _owner_buffers(job: Job, cluster: Cluster, shard: Traffic) -> float:
     """The bytes of ids, results and their gradients that the shard's owner holds for a pass."""
-    table = shard.table
     passes = job.accumulation_steps
-    vector = _vector_bytes(shard)
     ids = shard.ids / passes
     vectors = shard.vectors / passes
-    if not table.pooled:
-        copies = 3
-    elif world_size > 1:
-        copies = 1
-    else:
-        copies = 0  # a lone rank's gradient arrives in the buffer that it was sent from
-    buffers = 16 * ids + 24 * vectors + copies * vectors * vector
+    bags = 8 * ids + 16 * vectors  # the requests as the kernel takes them
+    message = vectors * _vector_bytes(shard)  # of vectors, and later of their gradients
+    buffers = bags + _id_messages(job, cluster, ids, vectors)
+    if cluster.world_size > 1:  # a lone rank's message takes the place of its output or gradient
+        buffers += message
     if passes > 1:  # one pass's gradient is still held while the next one's arrives
-        buffers += 8 * ids + 16 * vectors + vectors * vector
-    # Stripes answer for more bags than a rank has, and messages on the heap leave holes to match.
-    if table.pooled and 4 * job.micro_batch * job.outputs < _MAPPED_FROM:
-        buffers += 2 * vectors * vector * (1 - shard.rows / table.rows)
+        buffers += bags + message
     # Every rank has three sets of its own logits alive at once: two count as activations, and one
     # here or at the source. An owner's share of everyone's is there for only a part of that time.
     buffers += (4 if shard.replicated else 2) * shard.projected / passes * shard.rows
@@ -131,19 +144,26 @@ def disk_bytes(table: TableSpec, height: int) -> int:
     return stored_rows(table, height) * sum(row_bytes(table, table.dim))
 
 
-def source_memory(job: Job, world_size: int, shard: Traffic) -> int:
+def source_memory(job: Job, cluster: Cluster, shard: Traffic) -> int:
     """Exchange buffers that the shard adds to every rank, for what they send it and get back."""
     if shard.replicated:
         return 0
-    wire_vector = job.wire_bytes * shard.width if world_size > 1 else 0
-    sent = 8 * shard.ids + shard.vectors * (8 + wire_vector)
-    if shard.rows < shard.table.rows:  # the ids, sorted by stripe, and where each came from
-        sent += 64 * shard.ids
-    sent += 4 * shard.projected * shard.rows
-    return int(sent / job.accumulation_steps / world_size)
+    logits = 4 * shard.projected * shard.rows / job.accumulation_steps / cluster.world_size
+    return _source_messages(job, cluster, shard, shard.usual) + int(logits) + _ROUTE_BYTES
 
 
-def _heap_holes(job: Job, samples: int) -> float:
+def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Requests) -> int:
+    """The bytes that a rank holds for a pass, if it makes these `requests` in a step."""
+    if cluster.world_size == 1:  # the message that it sends is the one that it receives
+        return 0
+    vector = _vector_bytes(shard)
+    if job.wire_bytes < 4:  # and a copy in the type that travels
+        vector += job.wire_bytes * shard.width
+    messages = _id_messages(job, cluster, requests.ids, requests.vectors)
+    return int((messages + requests.vectors * vector) / job.accumulation_steps)
+
+
+def _heap_holes(job: Job, samples: int, world_size: int) -> float:
     """Blocks too small to be mapped leave holes in the heap, logits most, as their size varies."""
     logit_bytes = [4 * samples * table.projected * table.rows for table in job.tables]
     holes = [5.0 * size for size in logit_bytes if size < _MAPPED_FROM]
@@ -151,31 +171,44 @@ def _heap_holes(job: Job, samples: int) -> float:
     output_bytes = 4 * samples * job.outputs
     if output_bytes < _MAPPED_FROM // 2:
         holes.append(2.5 * output_bytes)
+    elif output_bytes < _MAPPED_FROM and world_size > 1:
+        holes.append(output_bytes)  # messages vary in size, and cut up the place that it leaves
     return sum(holes)
+
+
+def _gradient_copies(cluster: Cluster) -> int:
+    """The copies of the dense gradients that summing them takes."""
+    if cluster.asynchronous:
+        return 1  # the buckets of DistributedDataParallel
+    # Two ranks average in place. More take a flat copy, and every rank's term of their part of it.
+    return 2 if cluster.world_size > 2 else 0
 
 
 def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
-    world_size = cluster.world_size
-    samples = math.ceil(job.micro_batch / world_size)
-    # The step's ids, for all passes.
-    ids = sum(t.pooling + t.features for t in job.tables) * job.accumulation_steps
+    samples = math.ceil(job.micro_batch / cluster.world_size)
+    ids = samples * sum(table.pooling for table in job.tables)
+    bags = samples * sum(table.features for table in job.tables)
     on_cpu = cluster.hardware.device == "cpu"
-    shared_memory = 0
-    if on_cpu and cluster.ranks_per_host >= world_size:
-        shared_memory = 4 * (world_size - 1) * shared_memory_slot_bytes(world_size)
-    holes = _heap_holes(job, samples) if on_cpu else 0
+    batches = job.accumulation_steps  # those of a step are built together
+    buffers = ids * (_TERM_BYTES if job.compiled_router else _PORTABLE_TERM_BYTES) + 4 * bags
+    if on_cpu:
+        buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
+    if _prefetches(job, cluster):  # it has its own terms and slots, and on the CPU copies its batch
+        buffers *= 2
+        batches = 2 * batches + (1 if on_cpu else 0)
+    holes = _heap_holes(job, samples, cluster.world_size) if on_cpu else 0
     dense = job.dense
-    bucket = dense.bucket_bytes if world_size > 1 else 0
+    bucket = _gradient_copies(cluster) * dense.bucket_bytes
     checkpoint_copy = 0
     if job.saves_a_copy:
         checkpoint_copy = int(dense.parameters * (dense.bytes_per_parameter - dense.bucket_bytes))
     return {
-        "exchange_buffers": shared_memory,
+        "exchange_buffers": int(buffers),
         "checkpoint_copy": checkpoint_copy,
         "dense_model": int(dense.parameters * (dense.bytes_per_parameter + bucket)),
         # With each lookup's output, and its gradient.
         "activations": int(samples * (dense.activation_bytes + 8 * job.outputs) + holes),
-        "data": job.data_bytes + int(8 * samples * ids),
+        "data": job.data_bytes + int(8 * (ids + bags) * batches),
         "runtime": cluster.hardware.runtime_bytes + (job.library_bytes if on_cpu else 0),
     }

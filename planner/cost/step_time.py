@@ -1,6 +1,11 @@
-"""Seconds that a step takes on a rank. Nothing is taken to overlap."""
+"""Seconds that a step takes on a rank.
+
+A lookup makes the same torch calls for any number of shards, so a shard costs its ids and bytes.
+Only an unfused update and a remapped table still make calls of their own.
+"""
 
 from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
@@ -8,11 +13,16 @@ from shardwright.planner.specs.job import Job
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
 _CALLS_TO_COALESCE = 30
-_CALLS_PER_FEATURE = 4
-_CALLS_TO_BUCKETIZE = 16
+_CALLS_PER_TABLE = 1  # on every rank: ten Python calls, which take about as long as one torch op
 _CALLS_TO_LOCATE = 60
 _DISK_ROW_SECONDS = 5e-6  # to read a row and write it back, where the page cache has it
 _CALLS_PER_PASS = 600  # what a forward and backward pass costs however small the model is
+# `Hardware.id_seconds` is for an id's whole way, which is this many sweeps over it.
+_SOURCE_SWEEPS = 2  # check and pack
+_OWNER_SWEEPS = 4  # unpack, pool, group by row, and file under its group
+_SWEEPS_PER_TERM = 3  # make it, add it to its bag, and add its gradient to the message
+_SWEEPS_PER_SHARD = 6  # over a feature's entries for one shard, to count, pack and find its vectors
+_HEADER_BYTES = 64
 
 
 class CostModel:
@@ -21,11 +31,14 @@ class CostModel:
     def __init__(self, job: Job, cluster: Cluster) -> None:
         hardware = cluster.hardware
         world_size = cluster.world_size
-        local_ranks = min(cluster.ranks_per_host, world_size)
+        local_ranks = cluster.local_ranks
         self._job = job
         self._hardware = hardware
         self._world_size = world_size
         self._one_host = local_ranks == world_size
+        self._asynchronous = cluster.asynchronous
+        self._latency = hardware.host_latency if self._one_host else hardware.network_latency
+        self._sweep_seconds = hardware.id_seconds / (_SOURCE_SWEEPS + _OWNER_SWEEPS)
         # Seconds for a byte to a rank of this host, and to a rank of another.
         self._intra_host = 1 / hardware.host_bandwidth
         self._inter_host = local_ranks / hardware.network_bandwidth
@@ -33,7 +46,7 @@ class CostModel:
         to_peers = (local_ranks - 1) * self._intra_host + (
             world_size - local_ranks
         ) * self._inter_host
-        self._link = to_peers / world_size
+        self._link = to_peers / max(world_size - 1, 1)
 
     def owner_seconds(self, shard: Traffic, *, one_host: bool = False) -> float:
         """Time on the shard's rank. With `one_host`, the table's other shards share its host."""
@@ -41,9 +54,13 @@ class CostModel:
         passes = self._job.accumulation_steps
         update = shard.table.update
         vector = 4 * shard.width / hardware.memory_bandwidth
-        seconds = shard.ids * (hardware.id_seconds + 2 * vector) + 2 * shard.vectors * vector
+        seconds = shard.ids * (_OWNER_SWEEPS * self._sweep_seconds + 2 * vector)
+        seconds += 2 * shard.vectors * vector
         seconds += 6 * shard.projected * shard.rows * shard.width / hardware.flops
-        calls = _CALLS_PER_FEATURE * shard.table.features * passes
+        # `source_seconds` counts the usual requests on every rank, and the owner's may be more.
+        seconds += self._assembly_seconds(shard, shard.own)
+        seconds -= self._assembly_seconds(shard, shard.usual)
+        calls = 0
         if shard.table.remapped:
             seconds += shard.ids * (
                 2 * hardware.id_seconds + (1 - hit_rate(shard.table)) * _DISK_ROW_SECONDS
@@ -56,11 +73,14 @@ class CostModel:
             seconds += shard.touched * hardware.row_seconds + moved * _PASSES[update.name] * vector
             calls += _CALLS_TO_COALESCE * passes + 2 * _PASSES[update.name]
         if shard.replicated:
+            seconds += shard.ids * self._sweep_seconds  # to pack them
             return seconds + self._reduction_seconds(shard) + calls * hardware.call_seconds
         if update is not None and update.state_per_row and shard.width < shard.table.dim:
             link = self._intra_host if one_host or self._one_host else self._inter_host
             seconds += shard.touched * (4 * (shard.table.dim / shard.width - 1) * link + 3 * vector)
-        return seconds + self._exchanged_bytes(shard) * self._link + calls * hardware.call_seconds
+        # It reads the number of requests in every rank's message.
+        seconds += shard.table.features * passes * self._world_size * self._sweep_seconds
+        return seconds + self.link_seconds(shard) + calls * hardware.call_seconds
 
     def source_seconds(self, shard: Traffic) -> float:
         """What the shard adds to every rank, which sends it ids and assembles its results.
@@ -70,34 +90,71 @@ class CostModel:
         """
         if shard.replicated:
             return 0
-        hardware = self._hardware
-        share = shard.rows / shard.table.rows
-        values = shard.vectors * shard.width + shard.projected * shard.rows
-        seconds = 4 * values * 4 / hardware.memory_bandwidth
-        calls = float(_CALLS_PER_FEATURE)
-        if share < 1:
-            seconds += self._job.batch_size * shard.table.pooling * share * hardware.id_seconds
-            calls += _CALLS_TO_BUCKETIZE * share
-        calls *= shard.table.features * self._job.accumulation_steps
-        return seconds / self._world_size + calls * hardware.call_seconds
+        table = shard.table
+        job = self._job
+        share = shard.rows / table.rows
+        ids = job.batch_size / self._world_size * table.pooling * share
+        sweeps: float = _SWEEPS_PER_SHARD * table.features * job.accumulation_steps
+        sweeps += ids  # to pack them
+        # Once for all columns, ids are hashed to find the distinct ones.
+        hashed = ids * shard.width / table.dim
+        if share == 1 and shard.width == table.dim:  # by all ranks but the owner
+            hashed *= 1 - 1 / self._world_size
+        # An id's stripe is sought to count it, and again to pack it.
+        sought = hashed + ids if share < 1 else 0
+        seconds = (sweeps + hashed + sought) * self._sweep_seconds
+        logits = shard.projected * shard.rows / self._world_size
+        seconds += 4 * 4 * logits / self._hardware.memory_bandwidth
+        return seconds + self._assembly_seconds(shard, shard.usual)
 
     def base_seconds(self) -> float:
-        """The dense model, its all-reduce, and the latency of the step's collectives."""
+        """The dense model, its all-reduce, and what lookups cost wherever the tables go."""
         job = self._job
         hardware = self._hardware
-        seconds = job.batch_size / self._world_size * job.dense.flops / hardware.flops
-        seconds += 8 * 4 * job.dense.parameters / hardware.memory_bandwidth
-        seconds += _CALLS_PER_PASS * job.accumulation_steps * hardware.call_seconds
+        passes = job.accumulation_steps
+        samples = job.batch_size / self._world_size
+        seconds = samples * job.dense.flops / hardware.flops
+        # The output is written and its gradient read, and the dense optimizer makes eight passes.
+        values = 2 * samples * job.outputs + 8 * job.dense.parameters
+        seconds += 4 * values / hardware.memory_bandwidth
+        seconds += (
+            samples * sum(table.pooling for table in job.tables) * self._sweep_seconds
+        )  # check
+        calls = _CALLS_PER_PASS * passes + _CALLS_PER_TABLE * len(job.tables)
+        seconds += calls * hardware.call_seconds
         if self._world_size > 1:
-            latency = hardware.host_latency if self._one_host else hardware.network_latency
             seconds += self._all_reduce_seconds(4 * job.dense.parameters)
-            seconds += (4 * job.accumulation_steps + 3) * latency
+            # A pass waits for two headers, ids, vectors and gradients. Prefetched ids are not
+            # waited for, but have a header of their own. A step sums the loss and dense gradients.
+            headers = 2 * passes + 2
+            seconds += (headers + 3 * passes + 2) * self._latency
+            seconds += headers * _HEADER_BYTES * (self._world_size - 1) * self._link
         return seconds
 
-    def _exchanged_bytes(self, shard: Traffic) -> float:
-        length_bytes = 8 if shard.table.pooled else 0
-        vectors = shard.vectors * (length_bytes + 2 * self._job.wire_bytes * shard.width)
-        return 8 * shard.ids + vectors + 8 * shard.projected * (shard.rows + shard.width)
+    def link_seconds(self, shard: Traffic) -> float:
+        """The part of `owner_seconds` that is spent on the link."""
+        if shard.replicated:
+            return 0
+        job = self._job
+        remote = shard.remote
+        size = remote.vectors * 2 * job.wire_bytes * shard.width
+        size += 8 * shard.projected * (shard.rows + shard.width) * (1 - 1 / self._world_size)
+        if not (job.prefetches and self._asynchronous):  # else ids travel during the step before
+            counts = shard.table.features * job.accumulation_steps * (self._world_size - 1)
+            size += job.id_bytes * remote.ids + 4 * (remote.vectors + counts)
+        return size * self._link
+
+    def overlap_seconds(self) -> float:
+        """The most of a rank's `link_seconds` that passes while it runs the dense model."""
+        if not self._asynchronous:
+            return 0
+        job = self._job
+        return job.batch_size / self._world_size * job.dense.overlapped_flops / self._hardware.flops
+
+    def _assembly_seconds(self, shard: Traffic, requests: Requests) -> float:
+        """At the source, where vectors are summed into the output, and its gradient taken apart."""
+        vector = 4 * shard.width / self._hardware.memory_bandwidth
+        return requests.terms * (_SWEEPS_PER_TERM * self._sweep_seconds + 2 * vector)
 
     def _all_reduce_seconds(self, size: float) -> float:
         """An all-reduce, which crosses each host's network link about twice."""
@@ -115,7 +172,6 @@ class CostModel:
         if shard.rows <= table.update.dense_rows or table.projected:
             return self._all_reduce_seconds(size) + 6 * size / hardware.memory_bandwidth + calls
         gathered = table.distinct(shard.ids) * self._world_size
-        byte_seconds = self._link + 6 / hardware.memory_bandwidth
+        byte_seconds = self._link * (1 - 1 / self._world_size) + 6 / hardware.memory_bandwidth
         row_seconds = (4 * shard.width + 8) * byte_seconds + hardware.id_seconds
-        latency = hardware.host_latency if self._one_host else hardware.network_latency
-        return gathered * row_seconds + 4 * latency + calls * (2 + self._world_size)
+        return gathered * row_seconds + 4 * self._latency + calls * (2 + self._world_size)

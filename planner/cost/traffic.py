@@ -2,35 +2,148 @@
 
 from typing import NamedTuple
 
+from shardwright.planner.cost import requests
+from shardwright.planner.cost.requests import Requests
 from shardwright.planner.specs.job import Job, TableSpec
 
 
 class Traffic(NamedTuple):
-    """Counts are for a whole step."""
+    """Counts are expectations, for a whole step. Vectors are `width` wide.
+
+    Any stripe may be the one that holds the most frequent id, so `own` and `remote` are those of
+    a stripe that does. `usual` is summed over stripes, and so is that of the mean stripe.
+    """
 
     table: TableSpec
     rows: int
     width: int
     replicated: bool
-    ids: float  # looked up in the shard
-    vectors: float  # that it returns, each `width` wide
+    own: Requests  # of the rank that holds it
+    remote: Requests  # of all other ranks together
+    usual: Requests  # of one other rank
     projected: float  # vectors that a tied output layer multiplies with it
     touched: float  # distinct rows with a gradient
     fused: bool  # a kernel applies the gradient as it arrives, with no sum by row first
 
+    @property
+    def ids(self) -> float:
+        """That are looked up in the shard."""
+        return self.own.ids + self.remote.ids
+
+    @property
+    def vectors(self) -> float:
+        """That it returns."""
+        return self.own.vectors + self.remote.vectors
+
 
 def traffic(
-    job: Job, world_size: int, table: TableSpec, rows: int, width: int, replicated: bool
+    job: Job, world_size: int, table: TableSpec, rows: int, width: int, parts: float
 ) -> Traffic:
-    """The work of a shard of `rows` x `width`, or of one copy if it is `replicated`."""
+    """The work of a shard of `rows` x `width`. The table's stripes cut a bag into `parts` parts."""
+    samples = job.batch_size / world_size
     share = rows / table.rows
-    global_ids = job.batch_size * table.pooling
-    samples = job.batch_size / world_size if replicated else job.batch_size
-    # Any stripe may be the one that holds the most frequent id.
+    usual = remote_requests(job, table, samples, share, parts)
+    busiest = remote_requests(job, table, samples, share, parts, hottest=True)
+    own = busiest
+    if world_size == 1 or (rows, width) == (table.rows, table.dim):  # no shard is remote to it
+        own = _bag_requests(job, table, samples, _with_hottest(table, share))
+    return _sharded(job, world_size, table, rows, width, own, busiest, usual)
+
+
+def replicated_traffic(job: Job, world_size: int, table: TableSpec) -> Traffic:
+    """The work of one copy."""
+    samples = job.batch_size / world_size
+    return Traffic(
+        table=table,
+        rows=table.rows,
+        width=table.dim,
+        replicated=True,
+        own=_bag_requests(job, table, samples, 1),
+        remote=Requests(),
+        usual=Requests(),
+        projected=samples * table.projected,
+        touched=_touched(job, table, table.rows),
+        fused=world_size == 1 and _is_fused(job, table, table.dim),
+    )
+
+
+def uneven_traffic(job: Job, world_size: int, table: TableSpec, rows: int) -> Traffic:
+    """No less than the work of a stripe of `rows`, whatever the others are, and linear in them."""
+    passes = job.accumulation_steps
+    # Uneven stripes fill ranks, so a table has about as many as its share of all values needs.
+    usual_stripes = 1 + world_size * table.rows * table.dim // job.table_values
+
+    def bound(share: float) -> Requests:
+        samples = job.batch_size / world_size / passes
+        return requests.linear_bound(
+            table, samples, share, usual_stripes=usual_stripes, most_stripes=world_size
+        ).times(passes)
+
+    share = rows / table.rows
+    busiest = bound(_with_hottest(table, share))
+    return _sharded(job, world_size, table, rows, table.dim, busiest, busiest, bound(share))
+
+
+def remote_requests(
+    job: Job, table: TableSpec, samples: float, share: float, parts: float, *, hottest: bool = False
+) -> Requests:
+    """What a rank with `samples` in a step asks of `share` of a table that it does not hold whole.
+
+    With `hottest`, that share has the most frequent id.
+    """
+    passes = job.accumulation_steps
+    if job.sparse_exchange and requests.asks_for_distinct_ids(table, samples / passes, parts):
+        return requests.of_distinct_ids(table, samples / passes, share).times(passes)
+    return _bag_requests(job, table, samples, _with_hottest(table, share) if hottest else share)
+
+
+def _bag_requests(job: Job, table: TableSpec, samples: float, share: float) -> Requests:
+    if job.sparse_exchange:
+        return requests.of_bags(table, samples, share)
+    return requests.of_every_bag(table, samples, share)
+
+
+def _with_hottest(table: TableSpec, share: float) -> float:
+    """The share of the ids that goes to `share` of the rows, if the most frequent is among them."""
     hottest = table.skew.hottest if table.skew else 0
-    ids = samples * table.pooling * (hottest + (1 - hottest) * share)
+    return hottest + (1 - hottest) * share
+
+
+def _sharded(
+    job: Job,
+    world_size: int,
+    table: TableSpec,
+    rows: int,
+    width: int,
+    own: Requests,
+    busiest: Requests,
+    usual: Requests,
+) -> Traffic:
+    return Traffic(
+        table=table,
+        rows=rows,
+        width=width,
+        replicated=False,
+        own=own,
+        remote=busiest.times(world_size - 1),
+        usual=usual,
+        projected=job.batch_size * table.projected,
+        touched=_touched(job, table, rows),
+        fused=_is_fused(job, table, width),
+    )
+
+
+def _touched(job: Job, table: TableSpec, rows: int) -> float:
+    if table.update is None:
+        return 0
+    if table.projected:
+        return rows
+    return table.distinct(job.batch_size * table.pooling) * rows / table.rows
+
+
+def _is_fused(job: Job, table: TableSpec, width: int) -> bool:
     update = table.update
-    fused = (
+    return (
         update is not None
         and update.name in ("sgd", "adagrad", "rowwise_adagrad")
         and update.plain
@@ -39,26 +152,7 @@ def traffic(
         and job.fused_kernels
         and job.accumulation_steps == 1
         and not job.reads_gradients
-        and table.pooled
+        and (table.pooled or not table.may_pad)
         and table.weight_bytes == 4
         and not table.projected
-        and not (replicated and world_size > 1)
-    )
-    touched: float
-    if update is None:
-        touched = 0
-    elif table.projected:
-        touched = rows
-    else:
-        touched = table.distinct(global_ids) * share
-    return Traffic(
-        table=table,
-        rows=rows,
-        width=width,
-        replicated=replicated,
-        ids=ids,
-        vectors=samples * table.features if table.pooled else ids,
-        projected=samples * table.projected,
-        touched=touched,
-        fused=fused,
     )

@@ -58,8 +58,16 @@ def headlines(plan: Plan) -> list[str]:
         f"It fits {counted(plan.world_size, 'rank')}: the fullest needs "
         f"{format_size(fullest.peak_bytes)} of {format_size(fullest.memory_bytes)}.",
         *_disk_headline(plan),
+        *_exchange_headline(plan),
         time,
     ]
+
+
+def _exchange_headline(plan: Plan) -> list[str]:
+    most = max(rank.exchange_bytes for rank in plan.ranks)
+    if not most:
+        return []
+    return [f"A rank sends up to {format_size(most)} of vectors and gradients in the mean step."]
 
 
 def _disk_headline(plan: Plan) -> list[str]:

@@ -12,6 +12,8 @@ from shardwright.planner.search.problem import Choice, Problem
 
 _ALTERNATIVES = 6  # options that an item tries when its chosen one finds no room
 _RETRIES = 4
+_FILLER_SHARE = 0.25  # of a rank's time, in a piece that is to fill gaps
+_FILLER_COST = 0.05  # that cutting an item into such pieces may add to it
 
 
 class GreedyStrategy(NamedTuple):
@@ -41,8 +43,12 @@ def strategies(problem: Problem, matrix: OptionMatrix, most: int) -> Iterator[Gr
         rated = [(chosen, matrix.estimate(chosen)) for chosen in distinct.values()]
         rated.sort(key=lambda pair: pair[1])
         # A smaller largest piece packs better than its estimate says, so keep some of those too.
-        _, best_estimate = rated[0]
+        best, best_estimate = rated[0]
         finer = []
+        if largest == np.inf and not price:
+            # Items that split at almost no cost fill the gaps that the others' pieces leave.
+            chosen = matrix.refine(best, best_estimate * _FILLER_SHARE, _FILLER_COST)
+            finer.append((chosen, matrix.estimate(chosen)))
         for share in (0.5, 0.25, 0.12):
             chosen = matrix.choose(best_estimate * share, largest, price)
             finer.append((chosen, matrix.estimate(chosen)))

@@ -8,6 +8,7 @@ from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice
 
 _GAIN = 1e-4  # a smaller share of the slowest rank's time is not worth a move
+_MOST_PARTNERS = 150_000  # pieces that the moves of one search consider, which bounds its time
 _CANDIDATES_PER_SWAP = 12  # pieces of the worst rank that one move considers
 
 
@@ -47,7 +48,7 @@ def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) 
         amount = sizes
         scale = np.maximum(room, 1)
     latest = np.inf if deadline is None else deadline - packing.common_seconds
-    for _ in range(moves):
+    for _ in range(min(moves, _MOST_PARTNERS // len(items))):
         worst = int((level / scale).argmax())
         candidates = np.flatnonzero(ranks[:real_pieces] == worst)
         if len(candidates) > _CANDIDATES_PER_SWAP:
@@ -76,9 +77,7 @@ def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) 
             if piece < real_pieces:
                 index = int(items[piece])
                 ranks[piece] = new
-                choice = packing.remove(index)
-                moved = tuple(new if rank == old else rank for rank in choice.ranks)
-                packing.add(index, choice._replace(ranks=moved))
+                packing.move(index, old, new, seconds[piece], sizes[piece])
                 allowed[index, old] = True
                 allowed[index, new] = False
 

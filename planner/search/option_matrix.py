@@ -60,6 +60,13 @@ class OptionMatrix:
         chosen: NDArray[np.intp] = np.where(inside, cost, np.inf).argmin(1)
         return chosen
 
+    def refine(self, chosen: NDArray[np.intp], ceiling: float, extra: float) -> NDArray[np.intp]:
+        """`chosen`, but with pieces under `ceiling` where they add at most `extra` of the cost."""
+        finer = self.choose(ceiling)
+        items = np.arange(len(chosen))
+        cheap = self.total[items, finer] <= self.total[items, chosen] * (1 + extra)
+        return np.where(cheap, finer, chosen)
+
     def estimate(self, chosen: NDArray[np.intp]) -> float:
         """No placement of the options `chosen` [items] is faster than this."""
         seconds, common, total = (

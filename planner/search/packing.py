@@ -51,6 +51,18 @@ class Packing:
         self._update_totals(index, choice, -1)
         return choice
 
+    def move(self, index: int, old: int, new: int, seconds: float, size: float) -> None:
+        """Move the item's piece, of these `seconds` and `size`, from rank `old` to rank `new`."""
+        choice = self.choices[index]
+        assert choice is not None
+        ranks = list(choice.ranks)
+        ranks[ranks.index(old)] = new
+        self.choices[index] = choice._replace(ranks=tuple(ranks))
+        self.load[old] -= seconds
+        self.load[new] += seconds
+        self.used[old] -= size
+        self.used[new] += size
+
     def pieces(self, index: int, choice: Choice) -> tuple[Option, Floats | float, Floats | float]:
         """The choice's option, and the seconds and size of each piece."""
         item = self.problem.items[index]

@@ -13,7 +13,7 @@ from shardwright.planner.search.option_matrix import OptionMatrix
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
 
-_CLOSE_ENOUGH = 1.002  # to the lower bound
+_CLOSE_ENOUGH = 1.002  # to the lower bound of the step
 _SLACK_FOR_MEMORY = 0.003  # of the step: the time that evener memory may cost
 _LEVEL_PLACEMENTS = 700
 _SMALL_ITEMS, _SMALL_RANKS = 12, 8
@@ -36,24 +36,25 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
     if _least_total_size(problem, matrix) > sum(problem.room):
         return None
     bound = 0.0 if any_will_do else matrix.lower_bound()
+    base = problem.base_seconds
+    goal = (base + bound) * _CLOSE_ENOUGH - base
     packings = _first_solutions(problem, matrix, bound, any_will_do)
     if packings and not any_will_do:
         levels = min(12, _LEVEL_PLACEMENTS // len(problem.items))
-        if packings[0].seconds > bound * _CLOSE_ENOUGH and levels > 3:
+        if packings[0].seconds > goal and levels > 3:
             packings += level_fill(problem, matrix, packings[0].seconds, levels)
         for packing in packings:
-            _polish(packing, bound)
+            _polish(packing, goal)
     best = min(packings, key=lambda packing: packing.seconds, default=None)
-    settled = best is not None and (any_will_do or best.seconds <= bound * _CLOSE_ENOUGH)
+    settled = best is not None and (any_will_do or best.seconds <= goal)
     if not settled and len(problem.items) <= _SMALL_ITEMS and len(problem.room) <= _SMALL_RANKS:
         best = _exact(problem, best)
     if best is None:
         return None
     if not any_will_do:
-        slack = _SLACK_FOR_MEMORY * (best.seconds + problem.base_seconds)
+        slack = _SLACK_FOR_MEMORY * (best.seconds + base)
         swap_search(best, 2 * best.ranks, deadline=best.seconds + slack)
     choices = [choice for choice in best.choices if choice is not None]
-    base = problem.base_seconds
     return Solution(choices, base + best.seconds, base + min(bound, best.seconds))
 
 
@@ -77,7 +78,7 @@ def _first_solutions(
     packings: list[Packing] = []
     tried = set()
     crowded = False  # some strategy has run out of memory, or nearly
-    for strategy in strategies(problem, matrix, 12 if few_items else 4):
+    for strategy in strategies(problem, matrix, 13 if few_items else 5):
         best = packings[0].seconds if packings else None
         if best is not None and (any_will_do or best <= good_enough):
             break
@@ -96,10 +97,10 @@ def _first_solutions(
     return packings
 
 
-def _polish(packing: Packing, bound: float) -> None:
+def _polish(packing: Packing, goal: float) -> None:
     for _ in range(4):
         swap_search(packing, 2 * packing.ranks + 8)
-        if packing.seconds <= bound * _CLOSE_ENOUGH or not relayout(packing, 300):
+        if packing.seconds <= goal or not relayout(packing, 300):
             break
 
 

@@ -18,6 +18,17 @@ class Cluster:
     def world_size(self) -> int:
         return len(self.memory)
 
+    @property
+    def local_ranks(self) -> int:
+        """The ranks of one host."""
+        return min(self.ranks_per_host, self.world_size)
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether messages travel while a rank computes. Through shared memory they do not."""
+        shares_memory = self.hardware.device == "cpu" and self.local_ranks == self.world_size
+        return self.world_size > 1 and not shares_memory
+
     def resized(self, world_size: int) -> "Cluster":
         """More or fewer ranks, each with the memory of the smallest here."""
         per_host = self.ranks_per_host
@@ -27,6 +38,6 @@ class Cluster:
         return Cluster(memory, min(per_host, world_size), self.hardware, self.disk)
 
 
-def shared_memory_slot_bytes(world_size: int) -> int:
-    """The size of a shared-memory slot. A rank of a one-host job maps four for each other rank."""
-    return max(2**16, 2**21 // world_size // 4096 * 4096)
+def shared_memory_slot_bytes(local_ranks: int) -> int:
+    """The size of a shared-memory slot. A rank maps four for each other rank of its host."""
+    return max(2**16, 2**21 // local_ranks // 4096 * 4096)

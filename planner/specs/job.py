@@ -54,6 +54,20 @@ class Skew:
     rows: int
     growth: float
     hottest: float  # the most frequent id's share
+    thinned: tuple[float, ...] = ()  # the rows that 1, 2, 4 and so on of those ids touch
+
+    def distinct(self, ids: float) -> float:
+        """The rows that this many ids touch: a power law between the sizes that are known."""
+        if ids >= self.ids or not self.thinned:
+            return float(self.rows * (ids / self.ids) ** self.growth)
+        if ids <= 1:
+            return ids
+        level = int(ids).bit_length() - 1
+        below = self.thinned[level]
+        size, above = self.ids, float(self.rows)
+        if level + 1 < len(self.thinned):
+            size, above = 2 ** (level + 1), self.thinned[level + 1]
+        return float(below * (above / below) ** math.log(ids / 2**level, size / 2**level))
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,7 @@ class TableSpec:
     group: str | None = None  # the tables of a group lie whole on one rank
     dynamic: Dynamic | None = None  # `rows` is then its capacity
     cache_rows: int | None = None  # it lies on disk, with this many rows in memory
+    may_pad: bool = True  # it may have a padding_idx, which unless `pooled` bars a fused update
 
     @property
     def remapped(self) -> bool:
@@ -117,12 +132,13 @@ class TableSpec:
         return None
 
     def distinct(self, ids: float) -> float:
-        """How many rows this many ids are expected to touch."""
-        if self.skew is None:
-            return -self.rows * math.expm1(-ids / self.rows)
-        return float(
-            min(self.rows, ids, self.skew.rows * (ids / self.skew.ids) ** self.skew.growth)
-        )
+        """How many rows this many ids are expected to touch. Uniform ids touch the most."""
+        most = float(min(self.rows, ids))
+        if self.skew is not None:
+            return min(most, self.skew.distinct(ids))
+        if most <= 1:
+            return most
+        return -self.rows * math.expm1(ids * math.log1p(-1 / self.rows))
 
     def __post_init__(self) -> None:
         for key, value, most in (("rows", self.rows, MAX_ROWS), ("dim", self.dim, MAX_DIM)):
@@ -143,9 +159,10 @@ class DenseModel:
 
     parameters: int = 0
     bytes_per_parameter: float = 16  # weight, gradient and optimizer state
-    bucket_bytes: float = 4  # a parameter, in DDP's buckets
+    bucket_bytes: float = 4  # a parameter, in a buffer that sums gradients
     activation_bytes: float = 0  # a sample
     flops: float = 0  # a sample, forward and backward
+    overlapped_flops: float = 0  # those of them that run while vectors and gradients travel
 
 
 # What a process holds of torch's larger packages, once it has used them. Measured.
@@ -168,6 +185,23 @@ class Job:
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
     saves_a_copy: bool = False  # checkpoints are written in the background
     uniform_shards: bool = False  # for TorchRec: equal stripes on all ranks, widths of 4 n
+    sparse_exchange: bool = True  # False for TorchRec, where each stripe answers for every bag
+    compiled_router: bool = True  # False: ids are routed by torch ops, which need more memory
+    prefetches: bool = False  # the loop sends the next batch's ids early, where that pays
+
+    @cached_property
+    def table_values(self) -> int:
+        return sum(table.rows * table.dim for table in self.tables)
+
+    @cached_property
+    def id_bytes(self) -> int:
+        """Of an id in a message. The tables are taken to be in one module."""
+        return 8 if any(table.dynamic or table.rows > 2**31 for table in self.tables) else 4
+
+    @cached_property
+    def on_disk(self) -> bool:
+        """Whether any table is."""
+        return any(table.cache_rows is not None for table in self.tables)
 
     @cached_property
     def outputs(self) -> float:

@@ -1,7 +1,9 @@
 """What the dry run prints, and that it is true."""
 
 import json
+from contextlib import contextmanager
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 import torch
@@ -17,30 +19,78 @@ from tests.support.scenario import KINDS
 from tests.trainer.test_trainer import CPU, SMALL
 
 
-def counted_and_predicted(rank, size, overrides):
-    trainer, plan = build_trainer(load_config(overrides), Communicator(CPU))
-    counted, original = [], Communicator.all_to_all_async
+@contextmanager
+def counting_vectors():
+    """Yields a list of the bytes of each message of vectors or gradients that leave this rank."""
+    counted, original = [], Communicator.all_to_all_announced
 
     def counting(self, message, send, receive):
         if message.is_floating_point():
             counted.append((sum(send) - send[self.rank]) * message.element_size())
         return original(self, message, send, receive)
 
-    Communicator.all_to_all_async = counting
-    try:
-        trainer.step(1)
-    finally:
-        Communicator.all_to_all_async = original
-    assert sum(counted) == plan.ranks[rank].exchange_bytes
-    return sum(counted)
+    with mock.patch.object(Communicator, "all_to_all_announced", counting):
+        yield counted
+
+
+def counted_and_predicted(rank, size, overrides, steps):
+    """The mean bytes of the trainer's steps, and the plan's figure."""
+    trainer, plan = build_trainer(load_config(overrides), Communicator(CPU))
+    with counting_vectors() as counted:
+        for step in range(1, steps + 1):
+            trainer.step(step)
+    return sum(counted) / steps, plan.ranks[rank].exchange_bytes
 
 
 @pytest.mark.parametrize("sharding", [*KINDS, "grid"])
 @pytest.mark.parametrize("wire", ["fp32", "bf16"])
 def test_predicted_exchange_bytes_equal_counted_ones(pool, sharding, wire):
+    """No draw matters here: every bag reaches all stripes, and the small tables send all rows."""
     overrides = [*SMALL, "optim.tables.name=adagrad", "train.accumulation_steps=2"]
+    overrides += ["data.table_rows=[300,3,1]", "data.ids_per_sample=[400,100,1]"]
     overrides += [f"planner.sharding={sharding}", f"train.exchange_precision={wire}"]
-    assert all(pool.run(4, counted_and_predicted, overrides)) == (sharding != "replicated")
+    for counted, predicted in pool.run(4, counted_and_predicted, overrides, 1):
+        assert counted == predicted
+        assert (counted > 0) == (sharding != "replicated")
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "grid"])
+def test_exchange_bytes_of_skewed_ids_are_within_3_percent_over_8_steps(pool, sharding):
+    overrides = [*SMALL, "data.rows=20000", "data.eval_fraction=0.01", "train.batch_size=1024"]
+    overrides += ["data.table_rows=[100000,5000,2000,40]", "data.ids_per_sample=[1,1,4,2]"]
+    overrides += ["optim.tables.name=adagrad", "train.accumulation_steps=2", "train.max_steps=8"]
+    overrides += [f"planner.sharding={sharding}"]
+    for counted, predicted in pool.run(4, counted_and_predicted, overrides, 8):
+        assert counted == pytest.approx(predicted, rel=0.03)
+
+
+def counted_and_predicted_for_uniform_ids(rank, size, sharding, steps):
+    rows, lengths, samples = [10**5, 10**5, 500, 10**4], [1, 3, 1, 12], 256
+    names = list("abcd")
+    configs = [
+        sw.TableConfig(name, count, 4, ids_per_sample=length)
+        for name, count, length in zip(names, rows, lengths, strict=True)
+    ]
+    bags, sgd = sw.EmbeddingBagCollection(configs, device="meta"), sw.TableOptimizer("sgd", lr=1)
+    plan = sw.plan(
+        bags, optimizer=sgd, world_size=size, batch_size=samples * size, sharding=sharding
+    )
+    optimizer = sw.get_fused_optimizers(sw.shard(bags, optimizer=sgd, plan=plan))
+    torch.manual_seed(rank)
+    with counting_vectors() as counted:
+        for _ in range(steps):
+            ids = [torch.randint(n, (samples * k,)) for n, k in zip(rows, lengths, strict=True)]
+            bag_lengths = torch.tensor(lengths).repeat_interleave(samples)
+            bags(sw.JaggedBatch(names, torch.cat(ids), bag_lengths)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return sum(counted) / steps, plan.ranks[rank].exchange_bytes
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+def test_exchange_bytes_of_uniform_ids_are_within_1_percent_over_20_steps(pool, sharding):
+    for counted, predicted in pool.run(4, counted_and_predicted_for_uniform_ids, sharding, 20):
+        assert counted == pytest.approx(predicted, rel=0.01)
 
 
 def test_what_is_planned_for_adam_is_held():

@@ -29,4 +29,14 @@ def _skew(ids: np.ndarray) -> Skew | None:
     counts = np.unique(ids, return_counts=True)[1]
     # Good and Turing: the next id is new as often as an id here stands alone.
     growth = max(1, int((counts == 1).sum())) / len(counts)
-    return Skew(len(ids), len(counts), growth, int(counts.max()) / len(ids))
+    return Skew(len(ids), len(counts), growth, int(counts.max()) / len(ids), _thinned(counts))
+
+
+def _thinned(counts: np.ndarray) -> tuple[float, ...]:
+    """The distinct ids expected in 1, 2, 4 and so on of a sample, where ids occur `counts` times."""
+    total = int(counts.sum())
+    sizes = 2 ** np.arange((total - 1).bit_length())
+    ids_by_count = np.bincount(counts)[1:]
+    # [sizes, counts]: the chance that all occurrences of an id are left out.
+    missed = (1 - sizes[:, None] / (total - np.arange(len(ids_by_count)))).clip(0).cumprod(1)
+    return tuple(((1 - missed) * ids_by_count).sum(1).tolist())

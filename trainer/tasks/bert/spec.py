@@ -80,6 +80,7 @@ def _tables(architecture: dict[str, Any], length: int, masked: int) -> tuple[Tab
             pooling=ids_per_sample,
             pooled=False,
             projected=projected,
+            may_pad=name == "word",
         )
 
     return (

@@ -56,7 +56,10 @@ def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
         parameters -= model.cross_layers * model.cross_rank  # these layers have no bias
     else:
         flops += 4 * (len(shape.features) + 1) ** 2 * model.dim
-    return DenseModel(parameters, activation_bytes=4 * values, flops=flops)
+    bottom_flops = 6 * sum(inputs * outputs for inputs, outputs in pairwise(bottom))
+    return DenseModel(
+        parameters, activation_bytes=4 * values, flops=flops, overlapped_flops=bottom_flops
+    )
 
 
 def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) -> ClickSpec:
