@@ -1,7 +1,6 @@
 """The ways to lay a table out, priced for the search, and its choices turned back into shards."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
@@ -220,14 +219,14 @@ def _stripe_ranges(rows: int, stripes: int) -> list[Range]:
     return blocks if len(blocks) == stripes else even_ranges(rows, stripes)
 
 
-def _stripes_by_height(rows: int, stripes: int) -> Counter[int]:
-    """How many of `_stripe_ranges` have each height. It does not list them, which is slow."""
+def _stripes_by_height(rows: int, stripes: int) -> list[tuple[int, int]]:
+    """Each height in `_stripe_ranges`, and how many have it. To list them all would be slow."""
     height = -(-rows // stripes)
     last = rows - height * (stripes - 1)
     if last > 0:
-        return Counter({height: stripes - 1}) + Counter({last: 1})
+        return [(height, stripes)] if last == height else [(height, stripes - 1), (last, 1)]
     taller = rows % stripes
-    return Counter({height: taller, height - 1: stripes - taller})
+    return [(height, taller), (height - 1, stripes - taller)]
 
 
 def _counts(most: int) -> list[int]:

@@ -71,7 +71,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         shards = table.shards if replicated else [s for stripe in table.stripes() for s in stripe]
         one_host = len({shard.rank // cluster.ranks_per_host for shard in shards}) == 1
         heights = Counter(bottom - top for top, bottom in {shard.rows for shard in shards})
-        parts = parts_per_bag(spec, heights)
+        parts = parts_per_bag(spec, heights.items())
         owners_by_shape: dict[tuple[int, int], list[int]] = {}
         for shard in shards:
             owners_by_shape.setdefault((shard.height, shard.width), []).append(shard.rank)

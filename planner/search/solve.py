@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardwright.planner.search.exact import BranchAndBound
 from shardwright.planner.search.greedy import construct, strategies
 from shardwright.planner.search.level_fill import level_fill
-from shardwright.planner.search.local_search import relayout, swap_search
+from shardwright.planner.search.local_search import occupy_idle_ranks, relayout, swap_search
 from shardwright.planner.search.option_matrix import OptionMatrix
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem
@@ -54,6 +54,7 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
     if not any_will_do:
         slack = _SLACK_FOR_MEMORY * (best.seconds + base)
         swap_search(best, 2 * best.ranks, deadline=best.seconds + slack)
+        occupy_idle_ranks(best)
     choices = [choice for choice in best.choices if choice is not None]
     return Solution(choices, base + best.seconds, base + min(bound, best.seconds))
 

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,11 +17,12 @@ from shardwright.planner.io.workload import read_workload
 from shardwright.planner.make_plan import adopt_plan, find_plan
 from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.search.solve import solve
-from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.hardware import preset
 from shardwright.planner.specs.job import KINDS as ALL_KINDS
-from shardwright.planner.specs.job import Job, TableSpec, Update
+from shardwright.planner.specs.job import DenseModel, Job, TableSpec, Update
 from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
 from tests.support.scenario import KINDS
 
@@ -178,12 +180,81 @@ def test_the_vertical_split_puts_all_ranks_to_work(shared, size):
     assert len(busy) > 0.9 * size
 
 
+@pytest.mark.parametrize(("size", "hardware"), [(64, "a100_80gb"), (512, "cpu")])
+def test_auto_puts_all_ranks_to_work(shared, size, hardware):
+    job, cluster = planner_scale.workload(
+        shared / "workloads/mlperf_dlrm_v1.json",
+        size,
+        "cluster.memory_per_rank=80GiB",
+        f"cluster.hardware={hardware}",
+    )
+    plan = find_plan(job, cluster)
+    sharded = [table for table in plan.tables if table.sharding != "replicated"]
+    assert len({shard.rank for table in sharded for shard in table.shards}) == size
+    assert plan.step_seconds < 1.05 * plan.lower_bound_seconds
+
+
+def test_row_wise_costs_a_rank_the_same_on_any_number_of_ranks():
+    def first_rank(size):
+        job = Job((TableSpec("a", 10**9, 64, kinds=("row_wise",)),), 4096 * size)
+        return find_plan(job, Cluster((2**40,) * size, 1, preset("cpu"))).ranks[0]
+
+    few, many = first_rank(8), first_rank(512)
+    assert many.exchange_bytes == pytest.approx(2 * 4096 * 64 * 4, rel=0.01)
+    assert many.items["exchange_buffers"] < 1.2 * few.items["exchange_buffers"]
+    assert many.step_seconds < 1.2 * few.step_seconds
+
+
+def test_under_torchrec_every_stripe_answers_for_every_bag():
+    job = ["data.table_rows=[1000]", "planner.sharding=row_wise", "cluster.world_size=4"]
+    plan = planned(*job, "train.batch_size=400", "model.dim=8", "runtime=torchrec")
+    assert plan.ranks[0].exchange_bytes == 2 * 300 * 8 * 4
+
+
+def test_between_hosts_a_prefetch_takes_memory_and_hides_the_ids():
+    specs = (TableSpec("a", 10**8, 4, pooling=100, kinds=("row_wise",)),)
+
+    def first_rank(ranks_per_host, prefetches):
+        cluster = Cluster((2**40,) * 4, ranks_per_host, preset("cpu"))
+        return find_plan(Job(specs, 4096, prefetches=prefetches), cluster).ranks[0]
+
+    assert first_rank(4, True) == first_rank(4, False)
+    early, late = first_rank(2, True), first_rank(2, False)
+    slots = 4 * shared_memory_slot_bytes(2)
+    assert early.items["exchange_buffers"] > late.items["exchange_buffers"] + slots
+    assert early.items["data"] == 3 * late.items["data"]  # the next batch, and its copy
+    assert early.step_seconds < late.step_seconds
+
+
+@pytest.mark.parametrize(("ranks_per_host", "hidden"), [(1, 1e-3), (2, 0)])
+def test_between_hosts_vectors_travel_during_the_bottom_mlp(ranks_per_host, hidden):
+    cluster = Cluster((2**40,) * 2, ranks_per_host, preset("cpu"))
+    flops = 1e-3 * cluster.hardware.flops / 4096
+
+    def seconds(overlapped):
+        dense = DenseModel(flops=flops, overlapped_flops=overlapped)
+        return find_plan(
+            Job((TableSpec("a", 10**7, 128),), 8192, dense=dense), cluster
+        ).step_seconds
+
+    assert seconds(0) - seconds(flops) == pytest.approx(hidden)
+
+
+@pytest.mark.parametrize("samples", [16, 300, 3000])
+def test_the_skew_gives_the_distinct_ids_of_a_smaller_batch(samples):
+    data = load_task_spec(load_config(["data.table_rows=[2000]"])).data
+    (skew,) = measure_skew(data)
+    batches = data.take(np.arange(50 * samples)).ids.reshape(50, samples)
+    counted = np.mean([len(np.unique(ids)) for ids in batches])
+    assert skew.distinct(samples) == pytest.approx(counted, rel=0.04)
+
+
 def test_a_slow_network_makes_small_tables_replicated():
     def kinds(*overrides):
-        plan = planned("+experiment=bench_terabyte", "cluster.world_size=8", *overrides)
+        plan = planned("+experiment=bench_terabyte", "cluster.world_size=32", *overrides)
         return [table.sharding for table in plan.tables].count("replicated")
 
-    assert kinds("cluster.ranks_per_host=4", "cluster.memory_per_rank=8GiB") > kinds(
+    assert kinds("cluster.ranks_per_host=8", "cluster.memory_per_rank=8GiB") > kinds(
         "cluster.memory_per_rank=8GiB"
     )
 
@@ -194,7 +265,7 @@ def test_another_cost_model_can_be_plugged_in():
             return 0 if shard.replicated else super().owner_seconds(shard, **options)
 
     job, cluster = Job((TableSpec("a", 10**5, 8),), 64), Cluster((2**32,) * 2, 2, preset("cpu"))
-    assert find_plan(job, cluster).tables[0].sharding == "table_wise"
+    assert find_plan(job, cluster).tables[0].sharding != "replicated"
     assert find_plan(job, cluster, FreeCopies).tables[0].sharding == "replicated"
 
 

@@ -33,7 +33,7 @@ def _skew(ids: np.ndarray) -> Skew | None:
 
 
 def _thinned(counts: np.ndarray) -> tuple[float, ...]:
-    """The distinct ids expected in 1, 2, 4 and so on of a sample, where ids occur `counts` times."""
+    """The distinct ids expected among 1, 2, 4 and so on of a sample. Each occurs `counts` times."""
     total = int(counts.sum())
     sizes = 2 ** np.arange((total - 1).bit_length())
     ids_by_count = np.bincount(counts)[1:]
