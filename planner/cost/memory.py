@@ -32,7 +32,7 @@ SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached ro
 _EVICTION_BYTES = 8  # a slot, while victims are chosen, or a checkpoint lists the keys
 _MAPPED_FROM = 2**25  # bytes from which malloc maps a block, and does not put it on the heap
 _GROUPING_BYTES = 40  # an id: its row, group and gradient's place, and a hash table or a sort
-_ROUTE_BYTES = 600  # on every rank, for each shard: its place in the plan and in the route's arrays
+_ROUTE_BYTES = 750  # on every rank, for each shard: its place in the plan and in the route's arrays
 _TERM_BYTES = 8  # for each id of a batch, with the compiled router
 _PORTABLE_TERM_BYTES = 128  # with the portable one, which has about sixteen int64 tensors of ids
 

@@ -82,26 +82,6 @@ def swap_search(packing: Packing, moves: int, *, deadline: float | None = None) 
                 allowed[index, new] = False
 
 
-def occupy_idle_ranks(packing: Packing) -> None:
-    """Give each rank that has no piece one from the slowest rank that has several.
-
-    That slows no rank past the slowest, and leaves slack for where the estimates are off.
-    """
-    items, ranks, seconds, sizes, host_bound = (a[: -packing.ranks] for a in _pieces(packing))
-    counts = np.bincount(ranks, minlength=packing.ranks)
-    allowed = np.array([packing.allowed(index) for index in range(len(packing.choices))])
-    for target in np.flatnonzero(counts == 0).tolist():
-        movable = (counts[ranks] > 1) & ~host_bound & allowed[items, target]
-        movable &= sizes <= packing.free[target]
-        if movable.any():
-            piece = np.where(movable, packing.load[ranks], -np.inf).argmax()
-            old = int(ranks[piece])
-            packing.move(int(items[piece]), old, target, seconds[piece], sizes[piece])
-            counts[old] -= 1
-            counts[target] += 1
-            ranks[piece] = target
-
-
 def _pieces(packing: Packing) -> _Pieces:
     """The pieces of all items.
 

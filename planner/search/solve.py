@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from shardwright.planner.search.exact import BranchAndBound
 from shardwright.planner.search.greedy import construct, strategies
+from shardwright.planner.search.idle_ranks import occupy_idle_ranks
 from shardwright.planner.search.level_fill import level_fill
-from shardwright.planner.search.local_search import occupy_idle_ranks, relayout, swap_search
+from shardwright.planner.search.local_search import relayout, swap_search
 from shardwright.planner.search.option_matrix import OptionMatrix
 from shardwright.planner.search.packing import Packing
 from shardwright.planner.search.problem import Choice, Problem

@@ -23,6 +23,7 @@ from shardwright.planner.specs.job import KINDS as ALL_KINDS
 from shardwright.planner.specs.job import DenseModel, Job, TableSpec, Update
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import measure_skew
+from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
 from tests.support.scenario import KINDS
 
@@ -250,13 +251,14 @@ def test_the_skew_gives_the_distinct_ids_of_a_smaller_batch(samples):
 
 
 def test_a_slow_network_makes_small_tables_replicated():
-    def kinds(*overrides):
-        plan = planned("+experiment=bench_terabyte", "cluster.world_size=32", *overrides)
-        return [table.sharding for table in plan.tables].count("replicated")
+    config = load_config(["+experiment=bench_terabyte"])
+    job = describe_job(config, load_task_spec(config), 8)
 
-    assert kinds("cluster.ranks_per_host=8", "cluster.memory_per_rank=8GiB") > kinds(
-        "cluster.memory_per_rank=8GiB"
-    )
+    def copies(bandwidth):
+        cluster = Cluster((2**33,) * 8, 4, replace(preset("cpu"), network_bandwidth=bandwidth))
+        return [table.sharding for table in find_plan(job, cluster).tables].count("replicated")
+
+    assert copies(bandwidth=10**7) > copies(bandwidth=10**10)
 
 
 def test_another_cost_model_can_be_plugged_in():
