@@ -1,6 +1,7 @@
 """Each rank's estimated peak beside its measured peak RSS."""
 
 import argparse
+import os
 
 from benchmarks import harness
 from benchmarks.harness import Contender
@@ -10,6 +11,8 @@ TERABYTE = "+experiment=bench_terabyte data.max_table_rows=100000"
 MULTIHOT = "+experiment=bench_multihot data.max_table_rows=100000"
 BERT = "model=bert data=text data.path=CORPUS data.eval_fraction=0.002"
 BF16 = "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16"
+THIN = "model.top=[128]"
+APART = "cluster.ranks_per_host=1"  # such a case runs without shared memory, as between hosts
 
 # The model's constants were set with the first list in view, and not with the second.
 CASES = {
@@ -33,16 +36,22 @@ CASES = {
         (4, f"{KAGGLE} train.batch_size=80000 model.top=[1024,128]"),
         (2, f"{BERT} planner.sharding=table_wise train.batch_size=192 data.sequence_length=96"),
         (2, f"{BERT} model.size=base train.batch_size=8 train.accumulation_steps=2"),
+        (2, f"{TERABYTE} planner.sharding=replicated model.top=[256]"),
+        (1, f"{MULTIHOT} train.batch_size=8192 {THIN}"),
+        (2, f"{MULTIHOT} planner.sharding=table_wise train.batch_size=16384 model.dim=32 {THIN}"),
+        (4, f"{KAGGLE} planner.sharding=row_wise train.batch_size=16384 model.dim=64 {THIN}"),
     ],
     "unseen": [
         (2, f"{KAGGLE} optim.tables.name=adam planner.sharding=grid model.dim=24"),
         (1, f"{KAGGLE} optim.tables.name=adagrad train.precision=fp16"),
         (4, f"{KAGGLE} optim.tables.name=sgd planner.sharding=row_wise {BF16}"),
         (2, f"{MULTIHOT} optim.tables.name=lamb planner.sharding=column_wise model.dim=64"),
-        (2, f"{TERABYTE} planner.sharding=replicated model.top=[256]"),
+        (2, f"{KAGGLE} planner.sharding=replicated model.dim=32 model.top=[256]"),
         (2, f"{KAGGLE} train.batch_size=50000 model.bottom=[128] model.dim=32"),
         (2, f"{BERT} planner.sharding=column_wise train.batch_size=160 data.sequence_length=80"),
         (1, f"{BERT} data.sequence_length=32 data.vocabulary_size=4000"),
+        (2, f"{MULTIHOT} {APART} train.batch_size=8192 model.dim=32 {THIN}"),
+        (2, f"{MULTIHOT} kernel=portable train.batch_size=4096 model.dim=32 {THIN}"),
     ],
 }
 
@@ -62,6 +71,7 @@ def main() -> None:
         words = overrides.replace("CORPUS", arguments.corpus).split()
         # The heap settles over tens of steps, unless its blocks are large enough to be mapped.
         steps = f"train.max_steps={6 if 'batch_size' in overrides else 30}"
+        os.environ["SHARDWRIGHT_SHARED_MEMORY"] = "0" if APART in words else "1"
         summary = harness.run(
             Contender(
                 harness.TRAINER, [*words, "checkpoint.keep=0", steps], ranks, max(1, 2 // ranks)

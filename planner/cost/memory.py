@@ -86,9 +86,10 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> ShardMemory:
         buffers += 3 * (shard.touched / passes + cached / 64) * (weights + state)
     if table.remapped:
         buffers += 48 * ids
-    # `source_memory` counts the usual requests on every rank, and the owner's own may be more.
-    own_messages = _source_messages(job, cluster, shard, shard.own)
-    own_messages -= _source_messages(job, cluster, shard, shard.usual)
+    own_messages = 0
+    if shard.own != shard.usual:  # `source_memory` counts the usual requests on every rank
+        own_messages = _source_messages(job, cluster, shard, shard.own)
+        own_messages -= _source_messages(job, cluster, shard, shard.usual)
     return ShardMemory(
         weights=rows * weights,
         optimizer_state=rows * state,
@@ -171,7 +172,7 @@ def _heap_holes(job: Job, samples: int, world_size: int) -> float:
     output_bytes = 4 * samples * job.outputs
     if output_bytes < _MAPPED_FROM // 2:
         holes.append(2.5 * output_bytes)
-    elif output_bytes < _MAPPED_FROM and world_size > 1:
+    if output_bytes < _MAPPED_FROM and world_size > 1:
         holes.append(output_bytes)  # messages vary in size, and cut up the place that it leaves
     return sum(holes)
 

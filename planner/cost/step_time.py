@@ -5,7 +5,6 @@ Only an unfused update and a remapped table still make calls of their own.
 """
 
 from shardwright.planner.cost.hit_rates import hit_rate
-from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
@@ -57,9 +56,8 @@ class CostModel:
         seconds = shard.ids * (_OWNER_SWEEPS * self._sweep_seconds + 2 * vector)
         seconds += 2 * shard.vectors * vector
         seconds += 6 * shard.projected * shard.rows * shard.width / hardware.flops
-        # `source_seconds` counts the usual requests on every rank, and the owner's may be more.
-        seconds += self._assembly_seconds(shard, shard.own)
-        seconds -= self._assembly_seconds(shard, shard.usual)
+        # `source_seconds` counts the usual terms on every rank, and the owner's own may be more.
+        seconds += self._assembly_seconds(shard, shard.own.terms - shard.usual.terms)
         calls = 0
         if shard.table.remapped:
             seconds += shard.ids * (
@@ -105,7 +103,7 @@ class CostModel:
         seconds = (sweeps + hashed + sought) * self._sweep_seconds
         logits = shard.projected * shard.rows / self._world_size
         seconds += 4 * 4 * logits / self._hardware.memory_bandwidth
-        return seconds + self._assembly_seconds(shard, shard.usual)
+        return seconds + self._assembly_seconds(shard, shard.usual.terms)
 
     def base_seconds(self) -> float:
         """The dense model, its all-reduce, and what lookups cost wherever the tables go."""
@@ -151,10 +149,10 @@ class CostModel:
         job = self._job
         return job.batch_size / self._world_size * job.dense.overlapped_flops / self._hardware.flops
 
-    def _assembly_seconds(self, shard: Traffic, requests: Requests) -> float:
+    def _assembly_seconds(self, shard: Traffic, terms: float) -> float:
         """At the source, where vectors are summed into the output, and its gradient taken apart."""
         vector = 4 * shard.width / self._hardware.memory_bandwidth
-        return requests.terms * (_SWEEPS_PER_TERM * self._sweep_seconds + 2 * vector)
+        return terms * (_SWEEPS_PER_TERM * self._sweep_seconds + 2 * vector)
 
     def _all_reduce_seconds(self, size: float) -> float:
         """An all-reduce, which crosses each host's network link about twice."""

@@ -43,7 +43,9 @@ def traffic(
     samples = job.batch_size / world_size
     share = rows / table.rows
     usual = remote_requests(job, table, samples, share, parts)
-    busiest = remote_requests(job, table, samples, share, parts, hottest=True)
+    busiest = usual
+    if table.skew:
+        busiest = remote_requests(job, table, samples, share, parts, hottest=True)
     own = busiest
     if world_size == 1 or (rows, width) == (table.rows, table.dim):  # no shard is remote to it
         own = _bag_requests(job, table, samples, _with_hottest(table, share))

@@ -37,14 +37,13 @@ def level_fill(
         preferences = [
             row.argsort(kind="stable")[: np.isfinite(row).sum()].tolist() for row in cost
         ]
-        best = None
+        best: Packing | None = None
         centre = seconds * 0.55
         reach = seconds * 0.45
         for _ in range(2):
             for level in np.linspace(centre - reach, centre + reach, levels):
-                packing = _fill_to(problem, order, preferences, level)
-                if packing is not None and (best is None or packing.seconds < best.seconds):
-                    best = packing
+                to_beat = np.inf if best is None else best.seconds
+                best = _fill_to(problem, order, preferences, level, to_beat) or best
             if best is not None:
                 centre = float(best.load.max())
             reach = 2 * reach / levels
@@ -54,16 +53,23 @@ def level_fill(
 
 
 def _fill_to(
-    problem: Problem, order: tuple[int, ...], preferences: list[list[int]], level: float
+    problem: Problem,
+    order: tuple[int, ...],
+    preferences: list[list[int]],
+    level: float,
+    to_beat: float,
 ) -> Packing | None:
-    """Give each item, in `order`, the first of its `preferences` that stays under `level`."""
+    """Give each item, in `order`, the first of its `preferences` that stays under `level`.
+
+    It gives up once the packing takes `to_beat` seconds.
+    """
     packing = Packing(problem)
     for index in order:
         free = packing.free
-        lowest = packing.load.min()
+        loads = np.sort(packing.load)
         for number in preferences[index]:
             option = problem.items[index].options[number]
-            if lowest + option.seconds > level and option.count:
+            if option.count and loads[option.count - 1] + option.seconds > level:
                 continue
             # Best fit: the fullest ranks that stay under the level.
             cost = np.where(packing.load + option.seconds <= level, -packing.load, np.inf)
@@ -72,5 +78,7 @@ def _fill_to(
                 packing.add(index, Choice(number, ranks))
                 break
         else:
+            return None
+        if packing.seconds >= to_beat:
             return None
     return packing

@@ -1,6 +1,7 @@
 """The ranks that a job runs on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardwright.planner.specs.hardware import Hardware
 
@@ -18,12 +19,12 @@ class Cluster:
     def world_size(self) -> int:
         return len(self.memory)
 
-    @property
+    @cached_property
     def local_ranks(self) -> int:
         """The ranks of one host."""
         return min(self.ranks_per_host, self.world_size)
 
-    @property
+    @cached_property
     def asynchronous(self) -> bool:
         """Whether messages travel while a rank computes. Through shared memory they do not."""
         shares_memory = self.hardware.device == "cpu" and self.local_ranks == self.world_size
