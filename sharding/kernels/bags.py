@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
-from shardwright.sharding.tables.table import Shard
+from shardwright.sharding.tables.table import Shard, Table
 
-FUSED_RULES = {"sgd": 0, "adagrad": 1, "rowwise_adagrad": 2}
-
-FusedUpdate = tuple[int, float, float]  # a number from FUSED_RULES, the learning rate, and eps
+FusedUpdate = tuple[float, ...]  # the settings of one step of a table, in a kernel's own terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +49,15 @@ class TableKernel(Protocol):
     """Serves one module's shards on this rank. It trusts its ids, and sums in a fixed order."""
 
     shards: Sequence[Shard]
-    fuses_updates: bool  # whether it has `update`
 
     def pool(self, bags: Bags) -> Tensor:
         """The flat message that holds the weighted sum of each bag."""
 
     def sum_by_row(self, bags: Bags, gradient: Tensor, shard: int) -> RowGradient:
         """The gradient of shard number `shard`, given that of the message."""
+
+    def fused_update(self, table: Table) -> FusedUpdate | None:
+        """What `update` needs for this step of the table, or None if it cannot take that step."""
 
     def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
         """Sum by row the gradient of each shard in `updates`, and apply it."""

@@ -9,16 +9,14 @@ from torch import Tensor
 
 from shardwright.sharding import extension
 from shardwright.sharding.kernels.bags import Bags, FusedUpdate
-from shardwright.sharding.kernels.portable import PortableKernel
+from shardwright.sharding.kernels.plain_rules import PlainRulesKernel
 from shardwright.sharding.tables.table import Shard
 
 _NO_UPDATE = (-1, 0.0, 0.0)
 
 
-class CpuKernel(PortableKernel):
+class CpuKernel(PlainRulesKernel):
     """One call serves all shards, whatever their widths and optimizer settings."""
-
-    fuses_updates = True
 
     def __init__(self, shards: Sequence[Shard], dtype: torch.dtype) -> None:
         super().__init__(shards, dtype)

@@ -12,10 +12,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from shardwright.sharding.kernels.bags import FUSED_RULES, Bags, FusedUpdate
+from shardwright.sharding.kernels.bags import Bags, FusedUpdate
 from shardwright.sharding.kernels.flat import take_vectors
+from shardwright.sharding.kernels.plain_rules import PLAIN_RULES, PlainRulesKernel
 from shardwright.sharding.kernels.portable import (
-    PortableKernel,
     Stack,
     StackedBags,
     stacked_bags,
@@ -47,10 +47,8 @@ def load_failure() -> str | None:
     return None
 
 
-class FbgemmKernel(PortableKernel):
+class FbgemmKernel(PlainRulesKernel):
     """To FBGEMM, each stack of shards is one table."""
-
-    fuses_updates = True
 
     def _pool_stack(self, stack: Stack, bags: StackedBags) -> Tensor:
         rows, width = stack.weights.shape
@@ -88,7 +86,7 @@ def _update_stack(stack: Stack, bags: StackedBags, gradient: Tensor, update: Fus
     if not len(bags.rows):
         return
     rule, lr, eps = update
-    name = list(FUSED_RULES)[rule]
+    name = list(PLAIN_RULES)[int(rule)]
     rows, width = stack.weights.shape
     placement = _ints(_ON_HOST).int()
     rate = torch.tensor(lr, dtype=torch.float32, device="cpu")

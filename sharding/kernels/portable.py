@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwright.sharding.kernels.bags import Bags, FusedUpdate
 from shardwright.sharding.kernels.flat import put_vectors_, take_vectors
 from shardwright.sharding.tables.gradient import RowGradient, coalesce
-from shardwright.sharding.tables.table import Shard
+from shardwright.sharding.tables.table import Shard, Table
 
 
 class Stack(NamedTuple):
@@ -37,8 +37,6 @@ class PortableKernel:
 
     `shards` are in the order of `Table.memory_order`. Sums are taken in `dtype`.
     """
-
-    fuses_updates = False
 
     def __init__(self, shards: Sequence[Shard], dtype: torch.dtype) -> None:
         self.shards = shards
@@ -73,6 +71,9 @@ class PortableKernel:
             sources=torch.repeat_interleave(lengths, output_size=id_span.stop - id_span.start),
             weights=None if bags.weights is None else bags.weights[id_span],
         )
+
+    def fused_update(self, table: Table) -> FusedUpdate | None:
+        return None
 
     def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
         raise NotImplementedError("the rules of optim/rules.py take `sum_by_row` instead")

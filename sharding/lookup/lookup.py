@@ -124,7 +124,7 @@ class Lookup:
 
     def _keep_gradient(self, call: Call, receive: Receive) -> None:
         kernel = self._kernel
-        fusable = kernel.fuses_updates and self._padding is None and len(call.bags.ids) <= MOST_IDS
+        fusable = self._padding is None and len(call.bags.ids) <= MOST_IDS
         gradient = BagsGradient(
             kernel, call.bags, receive, self._shard_numbers, self._padding, fusable
         )

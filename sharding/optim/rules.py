@@ -67,12 +67,6 @@ def _all_blocks(shards: Sequence[Shard]) -> Iterator[_Block]:
         yield from _blocks(shard)
 
 
-def learning_rate(table: Table) -> float:
-    """The table's learning rate at this step, after Adagrad's `lr_decay`."""
-    lr_decay = float(table.group.get("lr_decay", 0))
-    return float(table.group["lr"]) / (1 + (table.steps - 1) * lr_decay)
-
-
 def _sgd(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
     for block in _all_blocks(shards):
         table = block.shard.table
@@ -86,7 +80,7 @@ def _sgd(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -
                 direction = direction.add(buffer, alpha=group["momentum"])
             else:
                 direction = buffer
-        block.write("weight", block.read("weight").add_(direction, alpha=-learning_rate(table)))
+        block.write("weight", block.read("weight").add_(direction, alpha=-table.learning_rate()))
 
 
 def _adagrad_step(block: _Block, gradient: Tensor, squares: Tensor) -> None:
@@ -98,7 +92,7 @@ def _adagrad_step(block: _Block, gradient: Tensor, squares: Tensor) -> None:
     state_sum = block.read("sum").add_(squares)
     block.write("sum", state_sum)
     denominator = state_sum.sqrt().add_(table.group["eps"])
-    weights = block.read("weight").addcdiv_(gradient, denominator, value=-learning_rate(table))
+    weights = block.read("weight").addcdiv_(gradient, denominator, value=-table.learning_rate())
     block.write("weight", weights)
 
 
@@ -129,7 +123,7 @@ def _whole_row_squares(tables: Sequence[Table], comm: Communicator) -> dict[Shar
     saw the same ids, so they list the same rows. Collective if any table is split by columns.
     """
     stripes = [
-        (table, stripe) for table in tables if table.split_by_columns for stripe in table.stripes
+        (table, stripe) for table in tables if table.needs_whole_rows for stripe in table.stripes
     ]
     if not stripes:
         return {}
@@ -202,7 +196,7 @@ def _adam(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) 
         # SparseAdam adds eps before it corrects the root, and Adam after.
         eps = group["eps"] if table.optimizer.lazy else group["eps"] * correction2_sqrt
         denominator = exp_avg_sq.sqrt().add_(eps)
-        lr = learning_rate(table)
+        lr = table.learning_rate()
         weights = block.read("weight")
         if decoupled:
             weights.mul_(1 - lr * group["weight_decay"])
@@ -287,7 +281,7 @@ def _lamb(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) 
         weights = block.read("weight")
         direction = _lamb_direction(table, block.read("exp_avg"), block.read("exp_avg_sq"), weights)
         norm_sq_before = _squared_norm(weights)
-        weights.add_(direction, alpha=-learning_rate(table) * trust_ratios[table])
+        weights.add_(direction, alpha=-table.learning_rate() * trust_ratios[table])
         block.write("weight", weights)
         norm_changes[table] += float(_squared_norm(weights) - norm_sq_before)
     for table, change in _sum_over_ranks(norm_changes, comm).items():

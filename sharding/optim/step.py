@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.kernels.bags import FUSED_RULES, BagsGradient, FusedUpdate
-from shardwright.sharding.optim.rules import RULES, learning_rate
+from shardwright.sharding.kernels.bags import BagsGradient, FusedUpdate
+from shardwright.sharding.optim.rules import RULES
 from shardwright.sharding.tables.reduction import by_communicator, reduce_replicated
 from shardwright.sharding.tables.table import Shard, Table
 
@@ -30,10 +30,13 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
     for table in tables:
         table.steps += 1
         table.clock += 1
-        update = _fused_update(table)
         for shard in table.local_shards:
             gradient = shard.gradient.only_deferred
-            if update and type(gradient) is BagsGradient and gradient.fusable:
+            if (
+                type(gradient) is BagsGradient
+                and gradient.fusable
+                and (update := gradient.kernel.fused_update(table))
+            ):
                 updates_by_gradient[gradient][shard] = update
             else:
                 unfused_shards[table.rule].append(shard)
@@ -58,14 +61,3 @@ def _check_settings(table: Table) -> None:
         raise ShardwrightError(
             f"table '{table.name}' is dynamic or on disk, so its optimizer needs lazy=True"
         )
-
-
-def _fused_update(table: Table) -> FusedUpdate | None:
-    """What a kernel needs for this step of the table, or None if its settings need a rule."""
-    group = table.group
-    has_momentum = "momentum_buffer" in table.state_names
-    needs_whole_rows = table.rule == "rowwise_adagrad" and table.split_by_columns
-    if table.rule not in FUSED_RULES or group["weight_decay"] or has_momentum or needs_whole_rows:
-        return None
-    eps = 0.0 if table.rule == "sgd" else group["eps"]
-    return FUSED_RULES[table.rule], learning_rate(table), eps

@@ -183,7 +183,8 @@ class Table:
         # A replicated table is, to each rank, one stripe of one shard: its own copy.
         local_copy = ShardPlan(comm.rank, (0, plan.rows), (0, plan.dim))
         self.stripes = [[local_copy]] if self.replicated else plan.stripes()
-        self.split_by_columns = len(self.stripes[0]) > 1
+        # Its rule computes over whole rows, of which a shard has only some columns.
+        self.needs_whole_rows = self.rule == "rowwise_adagrad" and len(self.stripes[0]) > 1
         self.small = optimizer is not None and plan.rows <= optimizer.dense_rows
         self.shards: dict[ShardPlan, Shard] = {}
         self.local_shards = self.shards.values()  # a live view, which a step reads with no call
@@ -229,6 +230,11 @@ class Table:
         """
         alignment = width & -width
         return (self.replicated, -alignment, width, str(self.dtype), self.rule, self.state_names)
+
+    def learning_rate(self) -> float:
+        """The rate of the step under way, after Adagrad's `lr_decay`."""
+        lr_decay = float(self.group.get("lr_decay", 0))
+        return float(self.group["lr"]) / (1 + (self.steps - 1) * lr_decay)
 
     def first_state(self, name: str) -> float:
         """The value that the optimizer state `name` starts from."""

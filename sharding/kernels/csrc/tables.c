@@ -46,12 +46,12 @@ typedef struct {
   const float *scales;  // or NULL
 } Bags;
 
-// See `FusedUpdate` in bags.py. A shard with a negative rule is left as it is.
+// See `fused_update` in plain_rules.py. A shard with a negative rule is left as it is.
 typedef struct {
   double rule, rate, eps;
 } Update;
 
-enum { SGD, ADAGRAD, ROWWISE_ADAGRAD };  // in the order of FUSED_RULES in bags.py
+enum { SGD, ADAGRAD, ROWWISE_ADAGRAD };  // in the order of PLAIN_RULES in plain_rules.py
 
 // A row is a random read from memory, so it is asked for this many rows early.
 INLINE int64_t lead(int64_t width) { return width <= 32 ? 24 : 16; }
