@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+EXTRAS := $(VENV)/extras
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-full lint bench
 
 setup: $(READY)
 
@@ -19,6 +20,14 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The extras are heavy, and change what torch imports, so they stay out of the environment.
+test-full: $(READY) $(EXTRAS)
+	PYTHONPATH=$(abspath $(EXTRAS)) $(BIN)/pytest -n 2 tests/full
+
+$(EXTRAS): pyproject.toml | $(READY)
+	rm -rf $@
+	$(BIN)/pip install --quiet --target $@ 'triton==3.6.*'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ run_dir: null  # default: runs/DATE-TIME; the same command with the same run_dir
 input: null  # for `evaluate` and `predict`: new rows; default: those that the run held out
 input_cache_dir: null  # where those two prepare rows; default: the run's data.cache_dir
 to: null  # for `predict`, `export` and `report`: where to write; default: in run_dir
-kernel: auto  # auto: the fastest that is built; fbgemm: FBGEMM's for tables; portable: plain torch
+kernel: auto  # auto: the fastest that is built; fbgemm or triton: those for tables; portable: plain torch
 runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
 output: text  # what `plan` and `evaluate` print: text, json or html
 

@@ -270,7 +270,7 @@ class Config:
     input: str | None
     input_cache_dir: str | None
     to: str | None
-    kernel: Literal["auto", "fbgemm", "portable"]
+    kernel: Literal["auto", "fbgemm", "portable", "triton"]
     runtime: Literal["native", "torchrec"]
     output: Literal["text", "json", "html"]
     data: Annotated[SyntheticData | TableData | PublicData | TextData, Field(discriminator="name")]

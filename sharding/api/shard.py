@@ -67,7 +67,7 @@ def shard(
         plan: from `plan` or `Plan.from_json`. Without it, one is made for the running ranks.
         sharding: `auto`, `table_wise`, `row_wise`, `column_wise` or `replicated`, for all tables
             or as a dict by table name.
-        kernel: `auto`, `fbgemm` or `portable`.
+        kernel: `auto`, `fbgemm`, `portable`, or `triton` for the GPU kernels.
         exchange_dtype: `torch.bfloat16` halves the bytes sent, and rounds what is sent.
         disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
         process_group: by default all ranks. Only its members call this, and "rank" then means a

@@ -1,6 +1,8 @@
 """Which kernels serve a table: ours if they were built, else FBGEMM's, else plain torch ops."""
 
+import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 import torch
 
@@ -12,13 +14,14 @@ from shardwright.sharding.kernels.cpu import CpuKernel
 from shardwright.sharding.kernels.portable import PortableKernel
 from shardwright.sharding.tables.table import Shard
 
-KERNELS = ("auto", "fbgemm", "portable")
+KERNELS = ("auto", "fbgemm", "portable", "triton")
 
 
 def make_kernel(kernel: str, shards: Sequence[Shard], dtype: torch.dtype) -> TableKernel:
     """The kernel that the setting means for these shards, whose sums are taken in `dtype`."""
     classes = {kernel_class(kernel, shard.weight.device, shard.weight.dtype) for shard in shards}
-    chosen = classes.pop() if len(classes) == 1 and dtype == torch.float32 else PortableKernel
+    one_dtype = len({shard.weight.dtype for shard in shards}) == 1
+    chosen = classes.pop() if one_dtype and dtype == torch.float32 else PortableKernel
     if chosen is fbgemm.FbgemmKernel and not fbgemm.fits(shards):
         chosen = PortableKernel
     return chosen(shards, dtype)
@@ -30,6 +33,8 @@ def kernel_class(kernel: str, device: torch.device, dtype: torch.dtype) -> type[
         raise ShardwrightError(f"unknown kernel '{kernel}'. {suggest(kernel, KERNELS)}")
     if kernel == "portable":
         return PortableKernel
+    if kernel == "triton":
+        return _triton_class(device, dtype)
     if device.type != "cpu" or dtype != torch.float32:
         obstacle = f"it serves fp32 tables on the CPU, not {dtype} on {device.type}"
     elif kernel == "auto" and extension.load(extension.TABLES):
@@ -41,3 +46,17 @@ def kernel_class(kernel: str, device: torch.device, dtype: torch.dtype) -> type[
     if kernel == "fbgemm":
         raise ShardwrightError(f"kernel=fbgemm cannot be used: {obstacle}. Or set kernel=auto.")
     return PortableKernel
+
+
+def _triton_class(device: torch.device, dtype: torch.dtype) -> type[PortableKernel]:
+    if dtype not in (torch.float32, torch.bfloat16):
+        obstacle = f"it serves fp32 and bf16 tables, not {dtype}"
+    elif find_spec("triton") is None:
+        obstacle = "Triton is not installed. In a checkout, run `pip install '.[triton]'`"
+    elif device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        obstacle = "on the CPU it runs only in Triton's interpreter, under TRITON_INTERPRET=1"
+    else:
+        from shardwright.sharding.kernels.triton.kernel import TritonKernel
+
+        return TritonKernel
+    raise ShardwrightError(f"kernel=triton cannot be used: {obstacle}. Or set kernel=auto.")

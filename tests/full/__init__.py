@@ -1,0 +1,1 @@
+"""Tests that need heavy extras. `make test-full` runs them, in a process of their own."""

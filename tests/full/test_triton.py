@@ -1,0 +1,178 @@
+"""The Triton kernels equal PyTorch in Triton's interpreter, and compile for real cards.
+
+The interpreter takes milliseconds an op, so cases are tiny. It would pass a racy kernel.
+"""
+
+import copy
+import json
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from shardwright.sharding.kernels.triton.kernel import TritonKernel
+from shardwright.sharding.tables import split_bf16
+from tests.sharding.test_optimizers import RULES
+from tests.support import reference
+from tests.support.commands import ROOT, call
+from tests.support.scenario import Scenario, Table, check
+
+TABLES = (
+    Table(20, 7, features=2),
+    Table(3, 1, pooling="mean"),
+    Table(9, 12, frozen=True),
+    Table(15, 4, module="embedding"),
+)
+
+
+@pytest.mark.parametrize(
+    ("size", "sharding", "rule"),
+    [
+        (1, "table_wise", "sgd"),
+        (1, "table_wise", "sparse adam"),
+        (1, "table_wise", "lazy lamb"),
+        (2, "row_wise", "rowwise"),
+        (2, "column_wise", "adagrad"),
+        (2, "column_wise", "rowwise"),
+        (2, "replicated", "nesterov"),
+    ],
+)
+def test_matches_plain_pytorch(pool, size, sharding, rule):
+    scenario = Scenario(TABLES, *RULES[rule], sharding, kernel="triton", samples=6, longest_bag=3)
+    assert check(pool, size, scenario) > 1e-3
+
+
+def test_accumulation_and_clipping(pool):
+    scenario = Scenario(TABLES[:2], *RULES["adagrad"], "row_wise", kernel="triton", samples=6)
+    assert check(pool, 2, Scenario(**vars(scenario) | {"micro_batches": 2, "clip": 0.1})) > 1e-3
+
+
+LAZY_RULES = [
+    ("sgd", {"lr": 0.2, "weight_decay": 0.1}),
+    ("sgd", {"lr": 0.2, "momentum": 0.9, "dampening": 0.1}),
+    ("sgd", {"lr": 0.2, "momentum": 0.9, "nesterov": True}),
+    ("adagrad", {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.1, "lr_decay": 0.1}),
+    ("rowwise_adagrad", {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.1}),
+    ("adam", {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.1}),
+    ("adam", {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+]
+
+
+def exact_state(model, optimizer):
+    """Weights at full precision, and all optimizer state."""
+    state = {}
+    for name, weight in model.named_parameters():
+        own = {field: tensor.whole() for field, tensor in optimizer.state[weight].items()}
+        lower = own.pop("lower_half", None)
+        own["weight"] = weight.whole() if lower is None else split_bf16.join(weight.whole(), lower)
+        state |= {f"{name}.{field}": tensor for field, tensor in own.items()}
+    return state
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_launch_applies_each_tables_own_rule(dtype):
+    """Beside the rules in torch ops, since PyTorch has no lazy form of most of these."""
+    torch.manual_seed(0)
+    names = [f"t{number}" for number in range(len(LAZY_RULES))]
+    rules = {
+        name: sw.TableOptimizer(rule, lazy=True, **settings)
+        for name, (rule, settings) in zip(names, LAZY_RULES, strict=True)
+    }
+    tables = [sw.TableConfig(n, 6, 8 * (1 + i % 2), init_std=0.3) for i, n in enumerate(names)]
+    plain = sw.EmbeddingBagCollection(tables, dtype=dtype)
+    models = [sw.shard(copy.deepcopy(plain), optimizer=rules, kernel=k) for k in ("triton", "auto")]
+    optimizers = list(map(sw.get_fused_optimizers, models))
+    with mock.patch.object(TritonKernel, "sum_by_row", side_effect=AssertionError("not fused")):
+        for step in range(3):
+            lengths = torch.randint(3, (len(names) * 3,))
+            batch = sw.JaggedBatch(names, torch.randint(6, (int(lengths.sum()),)), lengths)
+            outputs = [model(batch) for model in models]
+            if step == 0:
+                torch.testing.assert_close(outputs[0], outputs[1], atol=1e-6, rtol=0)
+            gradient = torch.randn_like(outputs[0])
+            for output, optimizer in zip(outputs, optimizers, strict=True):
+                output.backward(gradient)
+                optimizer.step()
+                optimizer.zero_grad()
+    reference.assert_same_state(*map(exact_state, models, optimizers))
+
+
+def train_one_bag(dim, ids, offsets, rule, passes=1):
+    """One step with per-sample weights. Values are eighths, so sums are exact in any order."""
+    torch.manual_seed(0)
+    plain = nn.EmbeddingBag.from_pretrained(torch.randint(-8, 9, (5, dim)) / 8, False, mode="sum")
+    name, settings = RULES[rule]
+    model = sw.shard(
+        copy.deepcopy(plain), optimizer=sw.TableOptimizer(name, **settings), kernel="triton"
+    )
+    weights = torch.randint(-8, 9, ids.shape) / 8
+    gradient = torch.randint(-8, 9, (len(offsets), dim)) / 8
+    outputs = []
+    for module, optimizer in (
+        (model, sw.get_fused_optimizers(model)),
+        (plain, reference.table_optimizer([plain.weight], name, settings)),
+    ):
+        for _ in range(passes):
+            outputs.append(module(ids, offsets, weights))
+            outputs[-1].backward(gradient)
+        optimizer.step()
+    assert torch.equal(outputs[0], outputs[-1])
+    reference.assert_same_state(sw.full_state_dict(model), plain.state_dict())
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_width_of_1280_with_weights_and_an_empty_bag(passes):
+    train_one_bag(
+        1280, torch.tensor([4, 0, 4, 2, 1, 4]), torch.tensor([0, 5, 5]), "rowwise", passes
+    )
+
+
+def test_a_hot_row_is_summed_in_pieces_of_both_sizes():
+    """Its run starts at term 990: 2 alone, a small piece, a large one, a small one, and 3 alone."""
+    ids = torch.tensor([0] * 990 + [3] * (2 + 32 + 1024 + 32 + 3) + [4] * 5)
+    train_one_bag(4, ids[torch.randperm(len(ids))], torch.arange(0, len(ids), 4), "sgd")
+
+
+def test_weights_of_ids_get_their_gradient():
+    plain = nn.EmbeddingBag(5, 6, mode="sum")
+    model = sw.shard(
+        copy.deepcopy(plain), optimizer=sw.TableOptimizer("sgd", lr=1), kernel="triton"
+    )
+    gradients = []
+    for module in (model, plain):
+        weights = torch.linspace(-1, 1, 6).view(2, 3).requires_grad_()
+        module(torch.tensor([[1, 1, 4], [0, 4, 2]]), None, weights).sin().sum().backward()
+        gradients.append(weights.grad)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "interpret", "message"),
+    [(torch.float64, "1", "fp32 and bf16"), (torch.float32, "0", "TRITON_INTERPRET=1")],
+)
+def test_what_triton_cannot_serve_is_refused(dtype, interpret, message, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    with pytest.raises(sw.ShardwrightError, match=message):
+        sw.shard(
+            nn.Embedding(3, 2, dtype=dtype),
+            optimizer=sw.TableOptimizer("sgd", lr=1),
+            kernel="triton",
+        )
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "gfx942"])
+def test_every_program_compiles_with_vector_loads_and_no_spills(card, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = sys.executable, "-m", "tests.full.compile_programs", card
+    programs = json.loads(call(*command, cwd=ROOT, env=environment, timeout=900).stdout)
+    assert {program["name"] for program in programs} == {
+        *("pool", "list_terms", "sum_pieces", "update_rows", "store_row_sums")
+    }
+    for program in programs:
+        assert program["spilled"] == 0, program
+        assert program["vector_loads"] or program["name"] == "list_terms", program
+        assert not program["atomics"], program
