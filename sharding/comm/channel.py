@@ -2,7 +2,7 @@
 
 import secrets
 import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
 from types import TracebackType
@@ -61,7 +61,7 @@ class Channel:
         self._timeout = torch_private.collective_timeout(group, device)
         self._last_call = "connecting"
         self._failure: str | None = None
-        self._in_flight: dict[Finish, None] = {}  # oldest first
+        self._in_flight: dict[Finish, Transport] = {}  # oldest first
         with self:
             self.headers, self.payloads = self._connect(self.backend)
 
@@ -122,13 +122,20 @@ class Channel:
             calls = self.headers.gather_json([call, details], self.size)
         raise ShardwrightError(_describe_mismatch(calls))
 
-    def track(self, start: Callable[[], Finish]) -> Finish:
+    def start_all_to_all(
+        self,
+        transport: Transport,
+        message: Tensor,
+        buffer: Tensor,
+        send: Sequence[int],
+        receive: Sequence[int],
+    ) -> Finish:
         """Start an exchange, and keep its buffers alive until somebody has waited for it."""
         if len(self._in_flight) >= _MOST_IN_FLIGHT:
             self._finish(next(iter(self._in_flight)))
         with self:
-            finish = start()
-        self._in_flight[finish] = None
+            finish = transport.all_to_all(message, buffer, send, receive)
+        self._in_flight[finish] = transport
         return lambda: self._finish(finish)
 
     def _finish(self, finish: Finish) -> None:
@@ -137,8 +144,8 @@ class Channel:
                 finish()
             del self._in_flight[finish]
 
-    def finish_all(self) -> None:
-        for finish in list(self._in_flight):
+    def finish_all(self, transport: Transport) -> None:
+        for finish in [finish for finish, own in self._in_flight.items() if own is transport]:
             self._finish(finish)
 
     def __enter__(self) -> None:

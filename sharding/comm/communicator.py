@@ -88,8 +88,8 @@ class Communicator:
         if self.size == 1:
             return Awaitable(message)
         buffer = message.new_empty(sum(receive))
-        finish = self._channel.track(
-            lambda: self._payloads.all_to_all(message.contiguous(), buffer, send, receive)
+        finish = self._channel.start_all_to_all(
+            self._payloads, message.contiguous(), buffer, send, receive
         )
         return Awaitable(buffer, finish)
 
@@ -114,9 +114,9 @@ class Communicator:
         return np.full((self.size, 1), terms.view(np.int64).sum())
 
     def finish_messages(self) -> None:
-        """Wait for the messages that are on their way, and let go of their buffers."""
+        """Wait for the messages on their way, but for prefetches, and let go of their buffers."""
         if self.size > 1:
-            self._channel.finish_all()
+            self._channel.finish_all(self._payloads)
 
     def all_gather_ints(self, numbers: Sequence[int]) -> Numbers:
         """Every rank's `numbers`, of which all have equally many: [ranks, numbers]."""
