@@ -40,6 +40,9 @@ CASES = {
         (1, f"{MULTIHOT} train.batch_size=8192 {THIN}"),
         (2, f"{MULTIHOT} planner.sharding=table_wise train.batch_size=16384 model.dim=32 {THIN}"),
         (4, f"{KAGGLE} planner.sharding=row_wise train.batch_size=16384 model.dim=64 {THIN}"),
+        (2, f"{KAGGLE} train.batch_size=50000 model.bottom=[128] model.dim=32"),
+        (2, APART),
+        (2, f"{MULTIHOT} {APART} train.batch_size=8192 model.dim=32 {THIN}"),
     ],
     "unseen": [
         (2, f"{KAGGLE} optim.tables.name=adam planner.sharding=grid model.dim=24"),
@@ -47,10 +50,10 @@ CASES = {
         (4, f"{KAGGLE} optim.tables.name=sgd planner.sharding=row_wise {BF16}"),
         (2, f"{MULTIHOT} optim.tables.name=lamb planner.sharding=column_wise model.dim=64"),
         (2, f"{KAGGLE} planner.sharding=replicated model.dim=32 model.top=[256]"),
-        (2, f"{KAGGLE} train.batch_size=50000 model.bottom=[128] model.dim=32"),
+        (2, f"{KAGGLE} train.batch_size=40000 model.bottom=[128] model.dim=48"),
         (2, f"{BERT} planner.sharding=column_wise train.batch_size=160 data.sequence_length=80"),
         (1, f"{BERT} data.sequence_length=32 data.vocabulary_size=4000"),
-        (2, f"{MULTIHOT} {APART} train.batch_size=8192 model.dim=32 {THIN}"),
+        (2, f"{MULTIHOT} {APART} train.batch_size=6000 model.dim=64 {THIN}"),
         (2, f"{MULTIHOT} kernel=portable train.batch_size=4096 model.dim=32 {THIN}"),
     ],
 }

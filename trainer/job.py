@@ -94,6 +94,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     on_cpu = config.cluster.device == "cpu"
     native = config.runtime == "native"
     compiled = on_cpu and config.kernel != "portable"
+    library_bytes = _library_bytes(config, spec)
     if config.planner.batch_per_rank:
         batch_size = config.planner.batch_per_rank * world_size
     else:
@@ -104,7 +105,8 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         accumulation_steps=train.accumulation_steps,
         dense=_dense_model(config, spec),
         data_bytes=spec.data_bytes if on_cpu else 0,
-        library_bytes=_library_bytes(config, spec),
+        library_bytes=library_bytes,
+        ddp_library_bytes=spec.library_bytes + COMPILER_BYTES - library_bytes,
         fused_kernels=compiled and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],

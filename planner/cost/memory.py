@@ -172,8 +172,8 @@ def _heap_holes(job: Job, samples: int, world_size: int) -> float:
     output_bytes = 4 * samples * job.outputs
     if output_bytes < _MAPPED_FROM // 2:
         holes.append(2.5 * output_bytes)
-    if output_bytes < _MAPPED_FROM and world_size > 1:
-        holes.append(output_bytes)  # messages vary in size, and cut up the place that it leaves
+    if world_size > 1:  # messages vary in size with the distinct ids, and seldom exceed the output
+        holes.append(min(output_bytes, _MAPPED_FROM))
     return sum(holes)
 
 
@@ -204,6 +204,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     checkpoint_copy = 0
     if job.saves_a_copy:
         checkpoint_copy = int(dense.parameters * (dense.bytes_per_parameter - dense.bucket_bytes))
+    libraries = job.library_bytes + (job.ddp_library_bytes if cluster.asynchronous else 0)
     return {
         "exchange_buffers": int(buffers),
         "checkpoint_copy": checkpoint_copy,
@@ -211,5 +212,5 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         # With each lookup's output, and its gradient.
         "activations": int(samples * (dense.activation_bytes + 8 * job.outputs) + holes),
         "data": job.data_bytes + int(8 * (ids + bags) * batches),
-        "runtime": cluster.hardware.runtime_bytes + (job.library_bytes if on_cpu else 0),
+        "runtime": cluster.hardware.runtime_bytes + (libraries if on_cpu else 0),
     }

@@ -167,7 +167,7 @@ class DenseModel:
 
 # What a process holds of torch's larger packages, once it has used them. Measured.
 CHECKPOINTING_BYTES = 50_000_000  # torch.distributed.checkpoint
-COMPILER_BYTES = 72_000_000  # torch._dynamo, which any torch.optim class loads; with the above
+COMPILER_BYTES = 72_000_000  # torch._dynamo, which torch.optim and DDP load; with the above
 
 
 @dataclass(frozen=True)
@@ -180,6 +180,7 @@ class Job:
     dense: DenseModel = field(default_factory=DenseModel)
     data_bytes: int = 0
     library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
+    ddp_library_bytes: int = 0  # more of those, where DistributedDataParallel is used
     fused_kernels: bool = True  # whether they serve the tables that they can
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step

@@ -20,7 +20,7 @@ from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.hardware import preset
 from shardwright.planner.specs.job import KINDS as ALL_KINDS
-from shardwright.planner.specs.job import DenseModel, Job, TableSpec, Update
+from shardwright.planner.specs.job import COMPILER_BYTES, DenseModel, Job, TableSpec, Update
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.job import describe_job
@@ -225,6 +225,14 @@ def test_between_hosts_a_prefetch_takes_memory_and_hides_the_ids():
     assert early.items["exchange_buffers"] > late.items["exchange_buffers"] + slots
     assert early.items["data"] == 3 * late.items["data"]  # the next batch, and its copy
     assert early.step_seconds < late.step_seconds
+
+
+@pytest.mark.parametrize(("precision", "more"), [("fp32", COMPILER_BYTES), ("bf16", 0)])
+def test_between_hosts_ddp_loads_the_compiler_unless_it_is_loaded(precision, more):
+    job = ["cluster.world_size=2", "checkpoint.keep=0"]
+    job += [f"train.precision={precision}", f"train.dense_precision={precision}"]
+    apart, together = (planned(*job, f"cluster.ranks_per_host={n}").ranks[0] for n in (1, 2))
+    assert apart.items["runtime"] - together.items["runtime"] == more
 
 
 @pytest.mark.parametrize(("ranks_per_host", "hidden"), [(1, 1e-3), (2, 0)])
