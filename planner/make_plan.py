@@ -13,7 +13,7 @@ from shardwright.planner.remedies import fits, no_fit
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
-from shardwright.planner.spilling import spilled
+from shardwright.planner.spilling import fillable_memory, spilled
 from shardwright.units import format_size
 
 _WORTH_OF_EVEN_MEMORY = 1.01  # the step may take this much longer for it
@@ -78,7 +78,9 @@ def _refuse_disk(job: Job) -> None:
 def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel]) -> Plan | None:
     costs = model(job, cluster)
     layouts = Layouts(job, cluster, costs)
-    solution = solve(layouts.problem())
+    # Caches were sized to leave some memory spare, which the search must not spend on speed.
+    solution = solve(layouts.problem(fillable_memory(cluster))) if job.on_disk else None
+    solution = solution or solve(layouts.problem())
     if solution is None:
         return None
     plan = estimate(job, cluster, costs, layouts.tables(solution.choices))

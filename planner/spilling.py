@@ -22,7 +22,7 @@ def spilled(job: Job, cluster: Cluster, fits: Callable[[Job, Cluster], bool]) ->
     low, high = _PRICES
     if not fits(_at_price(job, high), cluster):
         return None
-    roomy = replace(cluster, memory=tuple(int(size * _FILLED) for size in cluster.memory))
+    roomy = replace(cluster, memory=fillable_memory(cluster))
     for _ in range(16):
         middle = (low + high) / 2
         if fits(_at_price(job, middle), roomy):
@@ -30,6 +30,11 @@ def spilled(job: Job, cluster: Cluster, fits: Callable[[Job, Cluster], bool]) ->
         else:
             low = middle
     return _at_price(job, high)
+
+
+def fillable_memory(cluster: Cluster) -> tuple[int, ...]:
+    """The bytes of each rank that a plan with caches should keep within."""
+    return tuple(int(size * _FILLED) for size in cluster.memory)
 
 
 def least_cache(job: Job, table: TableSpec) -> int:

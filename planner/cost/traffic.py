@@ -11,7 +11,7 @@ class Traffic(NamedTuple):
     """Counts are expectations, for a whole step. Vectors are `width` wide.
 
     Any stripe may be the one that holds the most frequent id, so `own` and `remote` are those of
-    a stripe that does. `usual` is summed over stripes, and so is that of the mean stripe.
+    a stripe that does. `usual` gets summed over all stripes, so it is that of a mean stripe.
     """
 
     table: TableSpec

@@ -19,8 +19,8 @@ from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.hardware import preset
-from shardwright.planner.specs.job import KINDS as ALL_KINDS
 from shardwright.planner.specs.job import COMPILER_BYTES, DenseModel, Job, TableSpec, Update
+from shardwright.planner.specs.job import KINDS as ALL_KINDS
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.job import describe_job
