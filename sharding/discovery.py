@@ -47,6 +47,7 @@ class DiscoveredTable:
     features: int = 0
     ids_per_sample: float = 0
     tied: bool = False  # the weight is also that of a linear layer
+    padded: bool = False  # a module that reads it has a padding_idx
     dynamic: Dynamic | None = None
 
 
@@ -177,6 +178,7 @@ def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: st
     table = tables[id(weight)]
     table.paths.append(leaf_path)
     table.dynamic = table.dynamic or use.dynamic
+    table.padded |= use.leaf.padding_idx is not None
     table.features += use.features
     table.ids_per_sample += use.features if use.ids_per_sample is None else use.ids_per_sample
 

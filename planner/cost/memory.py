@@ -108,7 +108,7 @@ def _vector_bytes(shard: Traffic) -> int:
 
 
 def _prefetches(job: Job, cluster: Cluster) -> bool:
-    return job.prefetches and (cluster.asynchronous or job.on_disk)
+    return job.prefetches and (cluster.prefetch_pays or job.on_disk)
 
 
 def _id_messages(job: Job, cluster: Cluster, ids: float, requests: float) -> float:

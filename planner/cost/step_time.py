@@ -36,6 +36,7 @@ class CostModel:
         self._world_size = world_size
         self._one_host = local_ranks == world_size
         self._asynchronous = cluster.asynchronous
+        self._prefetches = job.prefetches and cluster.prefetch_pays
         self._latency = hardware.host_latency if self._one_host else hardware.network_latency
         self._sweep_seconds = hardware.id_seconds / (_SOURCE_SWEEPS + _OWNER_SWEEPS)
         # Seconds for a byte to a rank of this host, and to a rank of another.
@@ -115,9 +116,8 @@ class CostModel:
         # The output is written and its gradient read, and the dense optimizer makes eight passes.
         values = 2 * samples * job.outputs + 8 * job.dense.parameters
         seconds += 4 * values / hardware.memory_bandwidth
-        seconds += (
-            samples * sum(table.pooling for table in job.tables) * self._sweep_seconds
-        )  # check
+        checked_ids = samples * sum(table.pooling for table in job.tables)
+        seconds += checked_ids * self._sweep_seconds
         calls = _CALLS_PER_PASS * passes + _CALLS_PER_TABLE * len(job.tables)
         seconds += calls * hardware.call_seconds
         if self._world_size > 1:
@@ -137,7 +137,7 @@ class CostModel:
         remote = shard.remote
         size = remote.vectors * 2 * job.wire_bytes * shard.width
         size += 8 * shard.projected * (shard.rows + shard.width) * (1 - 1 / self._world_size)
-        if not (job.prefetches and self._asynchronous):  # else ids travel during the step before
+        if not self._prefetches:  # else ids travel during the step before
             counts = shard.table.features * job.accumulation_steps * (self._world_size - 1)
             size += job.id_bytes * remote.ids + 4 * (remote.vectors + counts)
         return size * self._link

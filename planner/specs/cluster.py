@@ -30,6 +30,11 @@ class Cluster:
         shares_memory = self.hardware.device == "cpu" and self.local_ranks == self.world_size
         return self.world_size > 1 and not shares_memory
 
+    @property
+    def prefetch_pays(self) -> bool:
+        """Whether the trainer sends ids a step early, even if no table is on disk."""
+        return self.asynchronous and self.hardware.device == "cpu"
+
     def resized(self, world_size: int) -> "Cluster":
         """More or fewer ranks, each with the memory of the smallest here."""
         per_host = self.ranks_per_host

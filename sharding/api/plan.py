@@ -116,6 +116,7 @@ def job_for_model(
             pooling=table.ids_per_sample,
             features=table.features,
             pooled=table.pooled,
+            may_pad=table.padded,
             projected=table.ids_per_sample if table.tied else 0,
             update=optimizers[table.name].for_planner() if table.name in optimizers else None,
             weight_bytes=table.weight.dtype.itemsize,
