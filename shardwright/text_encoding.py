@@ -3,10 +3,12 @@
 # No others, since a free guess could read one name in two ways, and so give it two ids.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
+DETECTOR_BYTES = 32 * 2**20  # what chardet and its models add to a process
+
 
 def encoding_of(content: bytes) -> str:
     """Python's name for the encoding of these bytes. Text full of control characters is UTF-8."""
-    import chardet  # here, since it takes 34 MiB, and most ranks read no text
+    import chardet  # here, since most ranks read no text
 
     found = chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False

@@ -40,10 +40,8 @@ def build_trainer(
     """Collective. A plan that does not fit is refused before any table is allocated."""
     spec = spec or load_task_spec(config)
     task = _build_task(spec, comm)
-    detected = detect_cluster(comm)
-    plan = plan_on_first_rank(
-        comm, lambda: plan_for(config, spec, describe_cluster(config, comm.size, detected))
-    )
+    cluster = describe_cluster(config, comm.size, detect_cluster(comm))
+    plan = plan_on_first_rank(comm, lambda: plan_for(config, spec, cluster))
 
     devices.seed(comm, config.seed)
     model = task.build_model()

@@ -15,8 +15,10 @@ from shardwright.trainer.tasks.click.spec import click_spec
 from shardwright.trainer.tasks.spec import TaskSpec
 
 
-def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = False) -> TaskSpec:
-    """Prepares the data if need be, and unless `quiet` says what was found in it."""
+def load_task_spec(
+    config: Config, reuse: Reuse | None = None, *, quiet: bool = False, to_log: bool = False
+) -> TaskSpec:
+    """Prepares the data if need be, and unless `quiet` says what it holds: see `summary.show`."""
     if config.planner.tables is not None:
         tables, constraints = read_workload(config.planner.tables)
         return TaskSpec(
@@ -36,7 +38,7 @@ def load_task_spec(config: Config, reuse: Reuse | None = None, *, quiet: bool = 
     else:
         spec = click_spec(config, rules=_rules_of(config.run_dir))
     if spec.assets and not quiet:
-        summary.show(spec.assets[0].parent)
+        summary.show(spec.assets[0].parent, to_log=to_log)
     return spec
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from shardwright.conf.schema import Config, given_settings
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import constrained
+from shardwright.planner.specs.hardware import presets
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
     COMPILER_BYTES,
@@ -16,6 +17,7 @@ from shardwright.planner.specs.job import (
     allowed_kinds,
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
+from shardwright.text_encoding import DETECTOR_BYTES
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.tasks.spec import TaskSpec
 
@@ -42,6 +44,11 @@ def _library_bytes(config: Config, spec: TaskSpec) -> int:
     if spec.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
         return spec.library_bytes + COMPILER_BYTES
     return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
+
+
+def _text_reader_bytes(config: Config) -> int:
+    """Every rank reads a hardware file, and so loads the library that finds its encoding."""
+    return 0 if config.cluster.hardware in (None, *presets()) else DETECTOR_BYTES
 
 
 def _activation_share(config: Config) -> float:
@@ -105,7 +112,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         accumulation_steps=train.accumulation_steps,
         dense=_dense_model(config, spec),
         data_bytes=spec.data_bytes if on_cpu else 0,
-        library_bytes=library_bytes,
+        library_bytes=library_bytes + _text_reader_bytes(config),
         ddp_library_bytes=spec.library_bytes + COMPILER_BYTES - library_bytes,
         fused_kernels=compiled and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,

@@ -41,7 +41,7 @@ class Run:
         self._comm = comm
         self._signal = 0  # the last signal that this rank has had
         self._report_failure: ShardwrightError | None = None  # see `_report`
-        spec = load_task_spec(config)
+        spec = load_task_spec(config, to_log=True)
         self._data_warnings = spec.warnings
         if config.train.target is not None and not spec.eval_rows:
             raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")

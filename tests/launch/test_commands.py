@@ -46,7 +46,7 @@ ONE_LINERS = {
         2,
         10_000,
     ),
-    "open-bandit/random_men.csv": ("data=table data.label=click", 6, 1000),
+    "open-bandit/random_men.csv": ("data=table data.label=click", 40, 1000),
 }
 
 

@@ -1,9 +1,11 @@
 """Files that are missing, cut short or on a full disk, and commands in the test's own process."""
 
 import contextlib
+import io
 import os
 import resource
 import subprocess
+from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 
@@ -65,8 +67,9 @@ def read_only(folder):
 def outcome(rank, size, command, overrides, largest_file=resource.RLIM_INFINITY):
     """For `Pool.run`: the command's error message, or None if it succeeds."""
     on_ranks = {"train": train, "evaluate": scoring.evaluate, "predict": scoring.predict}
+    output = io.StringIO()  # pytest collects output in a file, which the limit would bind too
     try:
-        with files_of_at_most(largest_file):
+        with files_of_at_most(largest_file), redirect_stdout(output), redirect_stderr(output):
             if command == "report":
                 report.main(overrides)
             elif command == "export":

@@ -137,10 +137,11 @@ def warnings_of(folder: Path) -> tuple[str, ...]:
     return tuple(line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING))
 
 
-def show(folder: Path, *, in_full: bool = False) -> None:
+def show(folder: Path, *, in_full: bool = False, to_log: bool = False) -> None:
     """On the first rank: the warnings, the unknown ids, and what is left out.
 
-    The table of all columns is shown if it is asked for, or if we chose their roles.
+    The table of all columns is shown if it is asked for, or if we chose their roles. With
+    `to_log`, standard output is a log and no result, and takes the shares of unknown ids.
     """
     if os.environ.get("RANK", "0") != "0":
         return
@@ -152,5 +153,7 @@ def show(folder: Path, *, in_full: bool = False) -> None:
         elif line.startswith(_LEFT_OUT):
             if not with_table:  # which lists them too
                 print(line, file=sys.stderr)
-        elif with_table or line.startswith(_UNKNOWN):
+        elif line.startswith(_UNKNOWN):
+            print(line, file=sys.stdout if in_full or to_log else sys.stderr, flush=True)
+        elif with_table:
             print(line, file=sys.stdout if in_full else sys.stderr, flush=True)
