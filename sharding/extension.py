@@ -39,14 +39,19 @@ def load(module: str) -> ctypes.CDLL | None:
 def call(module: str, name: str, *arguments: Argument) -> None:
     """Call the C function `name` of the extension `module`, with each argument as a 64-bit word."""
     function = _function(module, name, len(arguments))
-    out_of_memory = function(*map(word, arguments))
+    out_of_memory = function(*_words(arguments))
     if out_of_memory:
         raise MemoryError(f"no memory for the scratch space of the kernel '{name}'")
 
 
 def struct(*fields: Argument) -> "array[int]":
     """A C struct of 64-bit fields. The caller keeps alive whatever they point to."""
-    return array("q", map(word, fields))
+    return array("q", _words(fields))
+
+
+def _words(arguments: tuple[Argument, ...]) -> list[int]:
+    """Most arguments are numbers, and a step has hundreds, so those are spared a call."""
+    return [argument if type(argument) is int else word(argument) for argument in arguments]
 
 
 def word(argument: Argument) -> int:

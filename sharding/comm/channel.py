@@ -60,6 +60,7 @@ class Channel:
         self._device = device
         self._timeout = torch_private.collective_timeout(group, device)
         self._last_call = "connecting"
+        self._outgoing_headers = np.zeros((self.size, 1 + HEADER_NUMBERS), np.int64)
         self._failure: str | None = None
         self._in_flight: dict[Finish, Transport] = {}  # oldest first
         with self:
@@ -103,16 +104,17 @@ class Channel:
         upward = gloo()
         return upward, HybridTransport(local, upward, downward=gloo())
 
-    def agree(self, call: str, details: str, numbers: Numbers) -> Numbers:
+    def agree(self, call: str, details: str, numbers: Numbers | None) -> Numbers:
         """Check that all ranks are in `call`, and send each its row of `numbers` [ranks, 0 to 7].
 
         `details` must be equal on all ranks too. Returns the rows that the ranks sent here.
         """
         tag = zlib.crc32(f"{call}\0{details}".encode(errors="replace"))
-        end = 1 + numbers.shape[1]
-        headers = np.zeros((self.size, 1 + HEADER_NUMBERS), np.int64)
+        end = 1 if numbers is None else 1 + numbers.shape[1]
+        headers = self._outgoing_headers
         headers[:, 0] = tag
-        headers[:, 1:end] = numbers
+        if numbers is not None:
+            headers[:, 1:end] = numbers
         with self:
             self._last_call = call
             self.calls += 1

@@ -56,8 +56,8 @@ class Communicator:
 
     def named(self, name: str) -> Self:
         """The same ranks, for the collectives of one call, such as "the lookup of 'items'"."""
-        renamed = copy.copy(self)
-        renamed._name = name
+        renamed = object.__new__(type(self))  # a step does this, and `copy` takes far longer
+        vars(renamed).update(vars(self), _name=name)
         return renamed
 
     def for_prefetch(self) -> Self:
@@ -72,10 +72,8 @@ class Communicator:
 
         Each rank is sent its row of `numbers` [ranks, up to 7]. Returns the rows sent here.
         """
-        if numbers is None:
-            numbers = np.empty((self.size, 0), np.int64)
         if self.size == 1:
-            return numbers
+            return np.empty((1, 0), np.int64) if numbers is None else numbers
         return self._channel.agree(self._name or details, details, numbers)
 
     def all_to_all_announced(
@@ -121,7 +119,7 @@ class Communicator:
     def all_gather_ints(self, numbers: Sequence[int]) -> Numbers:
         """Every rank's `numbers`, of which all have equally many: [ranks, numbers]."""
         details = f"an all-gather of {len(numbers)} numbers"
-        rows = np.array([numbers], np.int64).repeat(self.size, 0)
+        rows = np.array([numbers] * self.size, np.int64)
         if len(numbers) <= HEADER_NUMBERS or self.size == 1:
             return self.agree(details, rows)
         self.agree(details)
@@ -130,7 +128,7 @@ class Communicator:
 
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
         """For each of `flags`, whether any rank has it set."""
-        return list(map(bool, self.all_gather_ints(flags).max(0).tolist()))
+        return list(map(any, self.all_gather_ints(flags).T.tolist()))
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, flattened. Their lengths may differ."""
@@ -165,9 +163,9 @@ class Communicator:
 
     def all_reduce_float(self, number: float) -> float:
         """The sum over ranks, with the same bits on all."""
-        bits = np.full((self.size, 1), number, np.float64).view(np.int64)
-        terms = self.agree("a sum of one number", bits).view(np.float64)
-        return float(sum(terms[:, 0].tolist()))
+        bits = np.array([[number]] * self.size, np.float64).view(np.int64)
+        (terms,) = self.agree("a sum of one number", bits).view(np.float64).T.tolist()
+        return float(sum(terms))
 
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replace each contiguous tensor by its mean over ranks, with the same bits on all."""

@@ -52,10 +52,14 @@ class _Peer:
         self._signals = select.poll()
         self._signals.register(link, select.POLLIN)
         self.inbox = self._slots[1 - side].unbind()
+        self._inbox_addresses = [slot.data_ptr() for slot in self.inbox]
         self._outbox = [slot.data_ptr() for slot in self._slots[side]]
 
     def write(self, address: int, size: int, offset: int = 0) -> None:
         ctypes.memmove(self._outbox[self.turn % 2] + offset, address, size)
+
+    def write_bytes(self, data: bytearray) -> None:
+        ctypes.memmove(self._outbox[self.turn % 2], bytes(data), len(data))
 
     def signal(self) -> None:
         try:
@@ -63,8 +67,8 @@ class _Peer:
         except ConnectionError:
             raise self._exited_error() from None
 
-    def collect(self) -> Tensor:
-        """The slot that the peer has filled, which is ours until the next `signal`."""
+    def collect(self) -> int:
+        """The address of the slot that the peer has filled. It is ours until we `signal`."""
         # A core that has gone to sleep is slow to wake, so short waits are spent awake.
         spin_until = time.perf_counter() + _SPIN_SECONDS
         while not self._signals.poll(0) and time.perf_counter() < spin_until:
@@ -77,7 +81,7 @@ class _Peer:
         except TimeoutError:
             raise TimeoutError(f"rank {self.rank}") from None
         self.turn += 1
-        return self.inbox[(self.turn - 1) % 2]
+        return self._inbox_addresses[(self.turn - 1) % 2]
 
     def _exited_error(self) -> ConnectionError:
         return ConnectionError(f"rank {self.rank}")
@@ -111,12 +115,21 @@ class SharedMemoryTransport(Transport):
         return self._finish
 
     def exchange_rows(self, rows: Numbers) -> Numbers:
-        received = np.empty_like(rows)
-        sizes = [rows.shape[1]] * len(rows)
-        outgoing = _spans(rows.ctypes.data, sizes, rows.itemsize)
-        self._start(outgoing, _spans(received.ctypes.data, sizes, rows.itemsize))
+        """Headers come several times a step, so a row that fits a slot takes the shortest way."""
+        row_bytes = rows.nbytes // len(rows)
+        if row_bytes > self._slot_bytes:
+            return super().exchange_rows(rows)
         self._finish()
-        return received
+        data = bytearray(rows)
+        spans = [
+            slice(peer.index * row_bytes, (peer.index + 1) * row_bytes) for peer in self._peers
+        ]
+        for peer, span in zip(self._peers, spans, strict=True):
+            peer.write_bytes(data[span])
+            peer.signal()
+        for peer, span in zip(self._peers, spans, strict=True):
+            data[span] = ctypes.string_at(peer.collect(), row_bytes)
+        return np.ndarray(rows.shape, np.int64, data)
 
     def all_reduce_(self, tensor: Tensor) -> None:
         assert tensor.is_contiguous()
@@ -178,7 +191,7 @@ class SharedMemoryTransport(Transport):
             yield
             for peer in peers:
                 address, size = self._span_of_turn(incoming[peer.index], moved)
-                ctypes.memmove(address, peer.collect().data_ptr(), size)
+                ctypes.memmove(address, peer.collect(), size)
             moved += self._slot_bytes
             peers = self._peers_with_more(outgoing, incoming, moved)
 
@@ -208,7 +221,8 @@ class SharedMemoryTransport(Transport):
             for offset, chunk in chunks:
                 peer.write(chunk.data_ptr(), chunk.nbytes, offset)
             peer.signal()
-            slot = peer.collect()
+            peer.collect()
+            slot = peer.inbox[(peer.turn - 1) % 2]
             for offset, chunk in chunks:
                 key = (peer.turn % 2, offset, chunk.shape, chunk.dtype)
                 if key not in self._views:

@@ -4,8 +4,9 @@ It reads no weights, so it can run a step early and change no result.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -79,11 +80,11 @@ class InputDist:
         except ShardwrightError as error:
             failure = error
         headers = self._exchange_headers(comm, buckets, failure is not None, prefetched)
-        any_rank = headers.max(0)
-        if any_rank[_FAILED]:
+        columns = headers.T.tolist()
+        if any(columns[_FAILED]):
             comm.raise_first(failure)
-        if any_rank[_PREFETCHED]:
-            on_all_ranks = int(np.bitwise_and.reduce(headers[:, _PREFETCHED]))
+        if any(columns[_PREFETCHED]):
+            on_all_ranks = reduce(operator.and_, columns[_PREFETCHED])
             if on_all_ranks:
                 return features, self._take_prefetch(on_all_ranks)
             # Some ranks have sent no counts, since they expected to use a prefetch.

@@ -31,6 +31,11 @@ def _empty(size: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> Ten
     return torch.empty(size, dtype=dtype, device="cpu")
 
 
+def _column_sums(counts: Numbers) -> list[int]:
+    """With a few ranks, this is several times as fast as NumPy's reduction."""
+    return list(map(sum, counts.T.tolist()))
+
+
 class CpuRouter:
     def __init__(self, route: Route) -> None:
         self.route = route
@@ -60,7 +65,7 @@ class CpuRouter:
 
     def unpack(self, message: Tensor, counts: Numbers) -> Bags:
         counts = np.ascontiguousarray(counts)
-        totals = counts.sum(0).tolist()
+        totals = _column_sums(counts)
         assert message.shape == (totals[WORDS],)
         requests = totals[REQUESTS]
         ids = totals[IDS]
@@ -118,7 +123,7 @@ class CpuBuckets:
             refuse_values(features, route.tables)
         self.replicated_values = summary[_REPLICATED_VALUES]
         self._output_size = summary[_OUTPUT_SIZE]
-        self._totals = self.counts.sum(0).tolist()
+        self._totals = _column_sums(self.counts)
 
     @property
     def id_counts(self) -> list[int]:
