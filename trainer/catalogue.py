@@ -16,7 +16,7 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 
 def load_task_spec(
-    config: Config, reuse: Reuse | None = None, *, quiet: bool = False, to_log: bool = False
+    config: Config, reuse: Reuse | None = None, *, quiet: bool = False, with_notes: bool = True
 ) -> TaskSpec:
     """Prepares the data if need be, and unless `quiet` says what it holds: see `summary.show`."""
     if config.planner.tables is not None:
@@ -38,7 +38,7 @@ def load_task_spec(
     else:
         spec = click_spec(config, rules=_rules_of(config.run_dir))
     if spec.assets and not quiet:
-        summary.show(spec.assets[0].parent, to_log=to_log)
+        summary.show(spec.assets[0].parent, with_notes=with_notes)
     return spec
 
 

@@ -41,7 +41,8 @@ class Run:
         self._comm = comm
         self._signal = 0  # the last signal that this rank has had
         self._report_failure: ShardwrightError | None = None  # see `_report`
-        spec = load_task_spec(config, to_log=True)
+        spec = load_task_spec(config, with_notes=False)
+        self._notes = spec.notes
         self._data_warnings = spec.warnings
         if config.train.target is not None and not spec.eval_rows:
             raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
@@ -84,6 +85,8 @@ class Run:
         state = self._state
         self._set_up_process()
         with self._reporter:
+            for note in self._notes:
+                self._reporter.say(note)
             if self._config.checkpoint.initial and state.step == 0:
                 self._checkpoints.save(state)
             run_started = time.perf_counter() - state.seconds

@@ -33,6 +33,7 @@ def test_movietweetings_under_torchrun(shared, tmp_path):
     assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["label"] == "label"
     dry_run = shardwright("plan", *movietweetings(shared), "cluster.world_size=2", "output=json")
     assert json.loads(dry_run.stdout) == json.loads((folder / "plan.json").read_text())
+    assert "Unknown ids in the held-out rows: user_id" in done.stdout
     assert done.stdout.count("Training dlrm") == 1 and "\x1b" not in done.stdout
     assert all("torch/distributed/run.py" in line for line in done.stderr.splitlines())
 

@@ -121,13 +121,20 @@ def test_each_further_table_costs_few_calls(pool):
 @contextmanager
 def counting_exchanges(rank):
     """Yields a list that gets the bytes of each exchange, headers too, that leave this rank."""
-    sent, original = [], SharedMemoryTransport._start
+    sent = []
+    start, exchange_rows = SharedMemoryTransport._start, SharedMemoryTransport.exchange_rows
 
-    def counting(self, outgoing, *arguments):
+    def counting_payloads(self, outgoing, *arguments):
         sent.append(sum(size for _, size in outgoing) - outgoing[rank][1])
-        original(self, outgoing, *arguments)
+        start(self, outgoing, *arguments)
 
-    with mock.patch.object(SharedMemoryTransport, "_start", counting):
+    def counting_headers(self, rows):
+        sent.append(rows.nbytes - rows[rank].nbytes)
+        return exchange_rows(self, rows)
+
+    with mock.patch.multiple(
+        SharedMemoryTransport, _start=counting_payloads, exchange_rows=counting_headers
+    ):
         yield sent
 
 

@@ -5,6 +5,7 @@ import io
 import os
 import resource
 import subprocess
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
@@ -67,9 +68,10 @@ def read_only(folder):
 def outcome(rank, size, command, overrides, largest_file=resource.RLIM_INFINITY):
     """For `Pool.run`: the command's error message, or None if it succeeds."""
     on_ranks = {"train": train, "evaluate": scoring.evaluate, "predict": scoring.predict}
-    output = io.StringIO()  # pytest collects output in a file, which the limit would bind too
+    # pytest collects output in files, which the limit would bind too.
+    output, errors = io.StringIO(), io.StringIO()
     try:
-        with files_of_at_most(largest_file), redirect_stdout(output), redirect_stderr(output):
+        with files_of_at_most(largest_file), redirect_stdout(output), redirect_stderr(errors):
             if command == "report":
                 report.main(overrides)
             elif command == "export":
@@ -78,4 +80,7 @@ def outcome(rank, size, command, overrides, largest_file=resource.RLIM_INFINITY)
                 on_ranks[command](load_config(overrides), Communicator(CPU))
     except ShardwrightError as error:
         return str(error)
+    finally:
+        sys.stdout.write(output.getvalue())
+        sys.stderr.write(errors.getvalue())
     return None

@@ -27,6 +27,7 @@ class TaskSpec:
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
     digest: str | None = None  # of the prepared data
     warnings: tuple[str, ...] = ()  # about the data
+    notes: tuple[str, ...] = ()  # on the data, for a run's log
     by_blocks: bool = False  # rows are read from disk, a block at a time
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
 

@@ -137,11 +137,17 @@ def warnings_of(folder: Path) -> tuple[str, ...]:
     return tuple(line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING))
 
 
-def show(folder: Path, *, in_full: bool = False, to_log: bool = False) -> None:
-    """On the first rank: the warnings, the unknown ids, and what is left out.
+def notes_of(folder: Path) -> tuple[str, ...]:
+    """The unknown ids, and what is left out unless the table of all columns is shown."""
+    text = (folder / "summary.txt").read_text(encoding="utf-8")
+    starts = _UNKNOWN if _INFERRED in text else (_UNKNOWN, _LEFT_OUT)
+    return tuple(line for line in text.splitlines() if line.startswith(starts))
 
-    The table of all columns is shown if it is asked for, or if we chose their roles. With
-    `to_log`, standard output is a log and no result, and takes the shares of unknown ids.
+
+def show(folder: Path, *, in_full: bool = False, with_notes: bool = True) -> None:
+    """On the first rank: the warnings and the notes. A run prints the notes in its own log.
+
+    The table of all columns is shown if it is asked for, or if we chose their roles.
     """
     if os.environ.get("RANK", "0") != "0":
         return
@@ -151,9 +157,7 @@ def show(folder: Path, *, in_full: bool = False, to_log: bool = False) -> None:
         if line.startswith(_WARNING):
             print(line, file=sys.stderr)
         elif line.startswith(_LEFT_OUT):
-            if not with_table:  # which lists them too
+            if with_notes and not with_table:  # which lists them too
                 print(line, file=sys.stderr)
-        elif line.startswith(_UNKNOWN):
-            print(line, file=sys.stdout if in_full or to_log else sys.stderr, flush=True)
-        elif with_table:
+        elif with_notes if line.startswith(_UNKNOWN) else with_table:
             print(line, file=sys.stdout if in_full else sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from shardwright.trainer.data.click.prepared import PreparedClicks, open_files
 from shardwright.trainer.data.click.rows import ClickData, ClickShape
 from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.click.skew import measure_skew
-from shardwright.trainer.data.click.summary import warnings_of
+from shardwright.trainer.data.click.summary import notes_of, warnings_of
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.tasks.spec import TaskSpec, prepared_fields
@@ -86,7 +86,10 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
     )
     file_fields: dict[str, Any] = {}
     if isinstance(data, PreparedClicks):
-        file_fields = prepared_fields(data.folder) | {"warnings": warnings_of(data.folder)}
+        file_fields = prepared_fields(data.folder) | {
+            "warnings": warnings_of(data.folder),
+            "notes": notes_of(data.folder),
+        }
     return ClickSpec(
         tables=tables,
         dense=_dense_model(model, shape),
