@@ -40,7 +40,7 @@ def record_launches():
     """Each distinct launch as a source to compile, with its options."""
     launches = {}
 
-    def record(function, *arguments, grid, warmup, num_warps=4, **named):
+    def record(function, *arguments, grid, warmup, num_warps=4, maxnreg=None, **named):
         values = dict(zip(function.arg_names, arguments, strict=False)) | named
         signature, constants, attributes = {}, {}, {}
         for parameter in function.params:
@@ -52,7 +52,7 @@ def record_launches():
             if isinstance(value, torch.Tensor) and value.data_ptr() % 16 == 0:
                 attributes[(parameter.num,)] = [["tt.divisibility", 16]]
         source = ASTSource(function, signature, constants, attributes)
-        launches[function.__name__, str(signature), str(constants)] = source, num_warps
+        launches[function.__name__, str(signature), str(constants)] = source, num_warps, maxnreg
 
     with (
         mock.patch.object(JITFunction, "run", record),
@@ -93,8 +93,11 @@ def main(card):
     else:
         target, describe = GPUTarget("hip", card, 64), describe_amd
     programs = []
-    for source, warps in record_launches():
-        compiled = triton.compile(source, target, {"num_warps": warps})
+    for source, warps, registers in record_launches():
+        options = {"num_warps": warps} | (
+            {"maxnreg": registers} if target.backend == "cuda" else {}
+        )
+        compiled = triton.compile(source, target, options)
         programs.append({"name": source.name, **describe(compiled.asm)})
     print(json.dumps(programs, indent=1))
 

@@ -24,6 +24,8 @@ _MOST_FUSED_WIDTH = 8192  # an update holds a whole row in registers
 _TERMS_A_PROGRAM = 256
 _VECTOR_BYTES = 16
 _PIECE: int = row_sums.PIECE.value
+# Left to itself, NVIDIA's assembler spills to save a few registers. AMD's has no such option.
+_UPDATE_OPTIONS = {} if torch.version.hip else {"maxnreg": 128}
 
 
 class _SortedTerms(NamedTuple):
@@ -130,6 +132,7 @@ class TritonKernel(PortableKernel):
                 ROWS=rows,
                 COLUMNS=columns,
                 num_warps=4 if columns <= _UPDATE_TILE_VALUES else 16,
+                **_UPDATE_OPTIONS,
             )
 
     def _sort_terms(self, bags: Bags, gradient: Tensor, span: slice) -> _SortedTerms:
