@@ -323,10 +323,11 @@ def test_a_warm_start_on_new_users_warns_with_the_remedy(trained):
     rows = [row | {"user_id": 1000 + row["user_id"]} for row in sample_rows(60)]
     (trained.folder / "next.csv").write_text(as_csv(rows, random.Random(0).choice))
     settings = ["data.path=next.csv", "checkpoint.warm_start=run", "run_dir=next"]
-    told = commands.shardwright("train", *trained.overrides, *settings, cwd=trained.folder).stderr
+    done = commands.shardwright("train", *trained.overrides, *settings, cwd=trained.folder)
     [warning] = commands.summary(trained.folder / "next")["warnings"]
     assert "100.0% of the ids in 'user_id'" in warning and "data.ids=dynamic" in warning
-    assert f"warning: {warning}" in told and "training rows: user_id 100.0%, mobile 0.0%" in told
+    assert f"warning: {warning}" in done.stderr
+    assert "training rows: user_id 100.0%, mobile 0.0%" in done.stdout
     assert commands.summary(trained.folder / "run")["warnings"] == []
 
 
