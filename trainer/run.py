@@ -105,9 +105,7 @@ class Run:
                 self._checkpoint_if_due(stopping=stopping, any_writing=any_writing)
             self._checkpoints.finish()
             self._report(self._trainer.phases.end_trace, self._trace_path)
-            with self._comm.raising_on_all_ranks():
-                if self._report_failure:
-                    raise self._report_failure
+            self._comm.raise_first(self._report_failure)
             if not self._done:
                 self._report_stop()
                 return 128 + stop_signal

@@ -1,1 +1,1 @@
-"""Collectives over a process group. Nothing else in `sharding/` talks to torch.distributed."""
+"""Collectives over a process group. The rest of `sharding/` sends only through these."""

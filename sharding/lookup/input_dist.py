@@ -74,7 +74,8 @@ class InputDist:
         try:
             features = self._read(read_batch)
             for number, (snapshot, _) in enumerate(self._prefetches):
-                prefetched |= snapshot.matches(features) << number
+                if snapshot.matches(features):
+                    prefetched |= 1 << number
             if not prefetched:
                 buckets = self._bucketize(features)
         except ShardwrightError as error:
@@ -108,7 +109,7 @@ class InputDist:
 
     def _take_prefetch(self, candidates: int) -> Delivery:
         """The oldest prefetch whose bit is set. Older ones were of batches that were dropped."""
-        number = (candidates & -candidates).bit_length() - 1
+        number = min(bit for bit in range(_MOST_PREFETCHES) if candidates & (1 << bit))
         _, delivery = self._prefetches[number]
         del self._prefetches[: number + 1]
         return delivery

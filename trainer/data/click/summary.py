@@ -153,11 +153,15 @@ def show(folder: Path, *, in_full: bool = False, with_notes: bool = True) -> Non
         return
     text = (folder / "summary.txt").read_text(encoding="utf-8")
     with_table = in_full or _INFERRED in text
+    stream = sys.stdout if in_full else sys.stderr
     for line in text.splitlines():
         if line.startswith(_WARNING):
             print(line, file=sys.stderr)
         elif line.startswith(_LEFT_OUT):
             if with_notes and not with_table:  # which lists them too
                 print(line, file=sys.stderr)
-        elif with_notes if line.startswith(_UNKNOWN) else with_table:
-            print(line, file=sys.stdout if in_full else sys.stderr, flush=True)
+        elif line.startswith(_UNKNOWN):
+            if with_notes:
+                print(line, file=stream, flush=True)
+        elif with_table:
+            print(line, file=stream, flush=True)
