@@ -192,6 +192,8 @@ def go_through_module(rank, size):
     refused = set()
     for path in ("", "words"):
         for name in public_names(nn.Module):
+            if getattr(getattr(nn.Module, name), "__module__", "").startswith("transformers"):
+                continue  # it adds a method to nn.Module once a process has built one of its models
             for arguments in module_arguments(name, plain_model().get_submodule(path)):
                 model, plain = sharded_model(), plain_model()
                 modules = model.get_submodule(path), plain.get_submodule(path)
