@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import pretend
 from tests.support.pool import Pool
 
 settings.register_profile(
@@ -26,6 +27,14 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool():
     workers = Pool()
+    yield workers
+    workers.close()
+
+
+@pytest.fixture(scope="session")
+def device_pool():
+    """Workers that have the pretend accelerator."""
+    workers = Pool(prepare=pretend.install)
     yield workers
     workers.close()
 

@@ -15,12 +15,14 @@ from tests.support.forks import CONTEXT
 TIMEOUT = 120
 
 
-def _serve(rank, pipe):
+def _serve(rank, pipe, prepare):
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="shardwright")
+    if prepare:
+        prepare()
     joined = None
     while (order := pickle.loads(pipe.recv_bytes())) is not None:
         (size, shared_memory, ranks_per_host), rendezvous, function, args = order
@@ -46,7 +48,9 @@ def _serve(rank, pipe):
 
 
 class Pool:
-    def __init__(self):
+    def __init__(self, prepare=None):
+        """Each worker calls `prepare` once, at its start."""
+        self._prepare = prepare
         self._workers = []
         self._folder = tempfile.TemporaryDirectory()
         self._group, self._groups = None, 0
@@ -58,7 +62,8 @@ class Pool:
         """
         while len(self._workers) < size:
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
+            arguments = len(self._workers), theirs, self._prepare
+            process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))

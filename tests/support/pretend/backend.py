@@ -1,0 +1,117 @@
+"""Makes the pretend device this process's accelerator, for torch, its collectives and Triton."""
+
+import functools
+import os
+from importlib.util import find_spec
+
+import torch
+import torch.distributed as dist
+from torch.utils import backend_registration
+
+from tests.support.pretend import ops
+from tests.support.pretend.counting import note_launch, note_wait
+from tests.support.pretend.memory import NAME, Usage, as_host, on_device
+
+CARD_BYTES = 80 * 2**30
+CARDS = 8
+
+
+class _DeviceModule(backend_registration._DummyBackendModule):
+    """What `torch.cuda` is to CUDA."""
+
+    def device_count(self):
+        return CARDS
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    def manual_seed_all(self, seed):
+        ops.generator.manual_seed(seed)
+
+    manual_seed = manual_seed_all
+
+    def get_rng_state(self, device=None):
+        return ops.generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        ops.generator.set_state(state)
+
+
+@functools.cache
+def install():
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _DeviceModule())
+    torch.autograd.set_multithreading_enabled(False)
+    _become_accelerator()
+    _allow_moving_data()
+    _carry_collectives()
+    if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+        _interpret_triton()
+    return ops.register()  # the cache keeps them alive
+
+
+def _become_accelerator():
+    """All ranks take their card to be number 0."""
+    vars(torch.accelerator).update(
+        current_accelerator=lambda check_available=False: torch.device(NAME),
+        is_available=lambda: True,
+        device_count=lambda: CARDS,
+        current_device_index=lambda: 0,
+        set_device_index=lambda index: None,
+        synchronize=lambda device=None: note_wait("synchronize"),
+        get_memory_info=lambda device=None: (CARD_BYTES - Usage.now, CARD_BYTES),
+        memory_allocated=lambda device=None: Usage.now,
+        memory_reserved=lambda device=None: Usage.now,
+        max_memory_allocated=lambda device=None: Usage.peak,
+        max_memory_reserved=lambda device=None: Usage.peak,
+        reset_peak_memory_stats=lambda device=None: setattr(Usage, "peak", Usage.now),
+        empty_cache=lambda: None,
+    )
+
+
+def _allow_moving_data():
+    """`tensor.data = other` moves a tensor between the CPU and CUDA, but to no other backend."""
+    plain = torch._C.TensorBase.data
+
+    def assign(tensor, data):
+        if on_device(tensor) == on_device(data):
+            plain.__set__(tensor, data)
+        elif isinstance(tensor, torch.nn.Parameter):
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(data, tensor.requires_grad))
+        else:
+            torch.utils.swap_tensors(tensor, data)
+
+    torch.Tensor.data = property(plain.__get__, assign)
+
+
+def _carry_collectives():
+    """Device tensors travel over gloo, if NCCL would take them."""
+
+    def carried(collective):
+        def call(*args, **kwargs):
+            for tensor in filter(on_device, args):
+                assert tensor.is_contiguous(), "NCCL takes contiguous tensors"
+                assert tensor.dtype != torch.int16, "NCCL has no int16"
+            return collective(*map(as_host, args), **kwargs)
+
+        return call
+
+    for name in ("all_to_all_single", "all_reduce", "broadcast"):
+        setattr(dist, name, carried(getattr(dist, name)))
+    dist.get_default_backend_for_device = lambda device: "gloo"
+    get_backend = dist.ProcessGroup._get_backend
+    dist.ProcessGroup._get_backend = lambda group, device: get_backend(group, torch.device("cpu"))
+
+
+def _interpret_triton():
+    """A program is one launch, and takes only device tensors."""
+    from triton.runtime.interpreter import GridExecutor
+
+    interpret = GridExecutor.__call__
+
+    def launch(executor, *args, **kwargs):
+        tensors = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
+        assert all(map(on_device, tensors)), f"{executor.fn.__name__} got a CPU tensor"
+        note_launch(executor.fn.__name__)
+        interpret(executor, *map(as_host, args), **{k: as_host(v) for k, v in kwargs.items()})
+
+    GridExecutor.__call__ = launch
