@@ -9,9 +9,9 @@ from typing import Any
 
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.planner.specs.job import MAX_RANKS, Kind
+from shardwright.planner.specs.job import MAX_RANKS, Kind, Tier
 
-FORMAT_VERSION = 2  # 1 has no tables on disk, and reads as it is
+FORMAT_VERSION = 3  # 1 has no caches, and 2 has them over disk alone. Both read as they are.
 
 Range = tuple[int, int]
 
@@ -42,8 +42,9 @@ class TablePlan:
     dim: int
     sharding: Kind
     shards: tuple[ShardPlan, ...]
-    cache_rows: int | None = None  # it lies on disk, and its shards share this many rows in memory
+    cache_rows: int | None = None  # its shards share a cache of so many rows, on the device
     hit_rate: float | None = None  # expected of that cache, once it is warm
+    backing: Tier = "disk"  # where all rows of a cached table lie
 
     def stripes(self) -> list[list[ShardPlan]]:
         """The shards, cut at every row and column boundary and grouped by rows, left to right.
@@ -182,7 +183,7 @@ class Plan:
         except (ValueError, RecursionError) as error:
             raise ShardwrightError(f"the plan is not valid JSON: {error}") from None
         version = fields.get("format_version") if isinstance(fields, dict) else None
-        if version not in (1, FORMAT_VERSION):
+        if version not in (1, 2, FORMAT_VERSION):
             raise ShardwrightError(
                 f"the plan has format_version {version}, and we read up to {FORMAT_VERSION}"
             )

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from shardwright.errors import ShardwrightError, suggest
 
 Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
+Tier = Literal["host", "disk"]  # what lies behind a table's cache
 Eviction = Literal["lru", "lfu"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 WHOLE_ROWS: tuple[Kind, ...] = ("table_wise", "row_wise")
