@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.conf.schema import ClusterConfig
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.host import own_cores
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.randomness import mix_one
@@ -46,7 +46,7 @@ def _answer_other_ranks(
 
 def join(config: ClusterConfig, store: dist.Store | None) -> Communicator:
     """Choose the device and start the process group. With no store, this process trains alone."""
-    device = _device(config.device)
+    device = choose_device(config)
     torch.set_num_threads(config.threads_per_rank or _threads())
     if store is None:
         rank = 0
@@ -99,7 +99,9 @@ def _let_threads_finish() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _device(kind: str) -> torch.device:
+def choose_device(config: ClusterConfig) -> torch.device:
+    """This rank's device, which becomes the current one. Over gloo, ranks may share a card."""
+    kind = config.device
     if kind == "cpu":
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -108,10 +110,15 @@ def _device(kind: str) -> torch.device:
         raise ShardwrightError(
             f"cluster.device is {kind}, but torch finds {available} on this host"
         )
-    index = int(os.environ.get("LOCAL_RANK", 0))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     count = torch.accelerator.device_count()
-    if index >= count:
-        raise ShardwrightError(f"this host has {count} {kind} devices, and more ranks than that")
+    if max(local_ranks, local_rank + 1) > count and config.backend != "gloo":
+        raise ShardwrightError(
+            f"this host has {counted(count, f'{kind} device')}, and more ranks than that. Start "
+            "fewer, or set cluster.backend=gloo, over which ranks can share a device."
+        )
+    index = local_rank % count
     torch.accelerator.set_device_index(index)
     return torch.device(kind, index)
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from importlib.util import find_spec
 
 import torch
@@ -46,7 +47,7 @@ def install():
     _carry_collectives()
     if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
         _interpret_triton()
-    return ops.register()  # the cache keeps them alive
+    return ops.register(), _carry_ddp()  # the cache keeps them alive
 
 
 def _become_accelerator():
@@ -100,6 +101,24 @@ def _carry_collectives():
     dist.get_default_backend_for_device = lambda device: "gloo"
     get_backend = dist.ProcessGroup._get_backend
     dist.ProcessGroup._get_backend = lambda group, device: get_backend(group, torch.device("cpu"))
+
+
+def _carry_ddp():
+    """DistributedDataParallel calls its collectives from C++. Returns the library of kernels."""
+
+    def carried(op, tensors, *args, **kwargs):
+        _, work = op([as_host(tensor) for tensor in tensors], *args, **kwargs)
+        dist.Work.unbox(work).wait()
+        done = torch.futures.Future()
+        done.set_result(tensors)
+        return tensors, torch._C._distributed_c10d._create_work_from_future(done).boxed()
+
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that torch's own kernels are replaced
+        for name in ("allreduce_", "broadcast_"):
+            op = getattr(torch.ops.c10d, name).default
+            library.impl(name, functools.partial(carried, op), "PrivateUse1")
+    return library
 
 
 def _interpret_triton():
