@@ -27,9 +27,10 @@ class DenseGradSync:
                 model,
                 process_group=comm.group,
                 init_sync=False,
-                forward_sync_buffers=False,
                 gradient_as_bucket_view=True,
             )
+            # Torch 2.13 renamed the argument for this, but every version has the attribute.
+            self.model.broadcast_buffers = False
 
     def during(self, *, last: bool) -> AbstractContextManager[object]:
         if isinstance(self.model, DistributedDataParallel) and not last:
