@@ -30,6 +30,7 @@ from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable, discover
 from shardwright.sharding.integrations.forms import integrated_forms
+from shardwright.sharding.kernels.auto import resolve_kernel
 from shardwright.sharding.kernels.choice import kernel_class
 from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.modules.sharded import Sharded
@@ -91,6 +92,7 @@ def shard(
         )
     _check_same(comm, "model or table optimizer", repr(job))
     _check_same(comm, "exchange_dtype", repr(exchange_dtype))
+    kernel = resolve_kernel(kernel, {table.weight.dtype for table in discovered}, comm)
     if plan is None:
         cluster = detect_cluster(comm)
         plan = plan_on_first_rank(comm, lambda: make_plan(job, cluster))

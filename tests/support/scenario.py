@@ -44,6 +44,7 @@ class Scenario:
     ranks_per_host: int | None = None
     prefetch: bool = False
     seed: int = 0
+    device: str = "cpu"  # of the sharded model; the plain one is on the CPU
 
 
 class Model(nn.Module):
@@ -86,19 +87,19 @@ class Model(nn.Module):
     def batch(self, samples):
         keys = self.collection.feature_names[::-1]
         ids, lengths = map(torch.cat, zip(*(jagged(samples, key) for key in keys), strict=True))
-        return sw.JaggedBatch(keys, ids, lengths)
+        return sw.JaggedBatch(keys, ids, lengths).to(self.head.weight.device)
 
     def forward(self, samples):
-        outputs = []
+        outputs, device = [], self.head.weight.device
         if self.collection is not None:
             outputs.append(self.collection(self.batch(samples)))
         for name, module in self.single.items():
             for feature in range(self.specs[name].features):  # the module is called for each
-                ids, lengths = jagged(samples, f"{name}_{feature}")
+                ids, lengths = (t.to(device) for t in jagged(samples, f"{name}_{feature}"))
                 if isinstance(module, nn.EmbeddingBag):
                     outputs.append(module(ids, lengths.cumsum(0) - lengths))
                 else:
-                    sums = torch.zeros(len(samples), module.embedding_dim)
+                    sums = torch.zeros(len(samples), module.embedding_dim, device=device)
                     owners = torch.repeat_interleave(lengths)
                     outputs.append(sums.index_add(0, owners, module(ids).sin()))
         return self.head(torch.cat(outputs, 1).tanh()).squeeze(1)
@@ -128,7 +129,8 @@ def draw_samples(scenario, rng):
 
 
 def loss_sum(model, samples):
-    return (model(samples) - torch.tensor([s["target"] for s in samples])).square().sum()
+    scores = model(samples)
+    return (scores - scores.new_tensor([s["target"] for s in samples])).square().sum()
 
 
 def compare(rank, size, scenario, group=None):
@@ -137,7 +139,7 @@ def compare(rank, size, scenario, group=None):
     plain = Model(scenario.tables)
     torch.manual_seed(scenario.seed + rank)  # only rank 0's weights may matter
     model = sw.shard(
-        Model(scenario.tables),
+        Model(scenario.tables).to(scenario.device),
         optimizer=sw.TableOptimizer(scenario.optimizer, **scenario.settings),
         plan=scenario.plan,
         sharding=scenario.sharding,
@@ -177,7 +179,7 @@ def compare(rank, size, scenario, group=None):
         if scenario.clip:
             norm = sw.clip_grad_norm_(wrapped, scenario.clip)
             expected = nn.utils.clip_grad_norm_(plain.parameters(), scenario.clip)
-            torch.testing.assert_close(norm, expected, atol=1e-5, rtol=1e-5)
+            torch.testing.assert_close(norm.cpu(), expected, atol=1e-5, rtol=1e-5)
         for each in (optimizer, *plain_optimizers):
             each.step()
             each.zero_grad()

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import torch
 import torch.distributed as dist
 from torch.utils import backend_registration
+from torch.utils._pytree import tree_map
 
 from tests.support.pretend import ops
 from tests.support.pretend.counting import note_launch, note_wait
@@ -22,6 +23,9 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 
     def device_count(self):
         return CARDS
+
+    def get_device_name(self, device=None):
+        return "Pretend card"
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
@@ -42,6 +46,7 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _DeviceModule())
     torch.autograd.set_multithreading_enabled(False)
+    warnings.filterwarnings("ignore", "kernel=auto uses the portable kernels")
     _become_accelerator()
     _allow_moving_data()
     _carry_collectives()
@@ -107,7 +112,7 @@ def _carry_ddp():
     """DistributedDataParallel calls its collectives from C++. Returns the library of kernels."""
 
     def carried(op, tensors, *args, **kwargs):
-        _, work = op([as_host(tensor) for tensor in tensors], *args, **kwargs)
+        _, work = op(*tree_map(as_host, (tensors, *args)), **kwargs)
         dist.Work.unbox(work).wait()
         done = torch.futures.Future()
         done.set_result(tensors)
@@ -115,7 +120,7 @@ def _carry_ddp():
 
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that torch's own kernels are replaced
-        for name in ("allreduce_", "broadcast_"):
+        for name in ("allgather_", "allreduce_", "broadcast_"):
             op = getattr(torch.ops.c10d, name).default
             library.impl(name, functools.partial(carried, op), "PrivateUse1")
     return library
