@@ -12,9 +12,10 @@ from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.parameter import TableParameter
 
 
-def materialise(model: nn.Module, tables: list[nn.Parameter], device: torch.device) -> list[str]:
+def materialise(model: nn.Module, tables: list[nn.Parameter]) -> list[str]:
     """Replace every parameter and buffer on the meta device, except `tables`, with zeros.
 
+    They are on the CPU, whatever the model's device, so that they get the CPU's initial values.
     Returns the paths of the modules that `initialise` must reset.
     """
     table_ids = {id(table) for table in tables}
@@ -41,7 +42,7 @@ def materialise(model: nn.Module, tables: list[nn.Parameter], device: torch.devi
     replacements: dict[Tensor, Tensor] = {}  # so that a tensor shared by modules stays shared
     for module, tensors in meta_tensors.items():
         for name, tensor in tensors:
-            zeros = torch.zeros_like(tensor, device=device)
+            zeros = torch.zeros_like(tensor, device="cpu")
             if isinstance(tensor, nn.Parameter):
                 zeros = nn.Parameter(zeros, tensor.requires_grad)
             setattr(module, name, replacements.setdefault(tensor, zeros))

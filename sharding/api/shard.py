@@ -18,6 +18,7 @@ from shardwright.planner.make_plan import make_plan
 from shardwright.planner.plan import Plan, TablePlan
 from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding import meta_init, torch_private
+from shardwright.sharding.api.device import choose_device, cpu_tensors, move_from_cpu
 from shardwright.sharding.api.plan import (
     Optimizers,
     Shardings,
@@ -27,7 +28,7 @@ from shardwright.sharding.api.plan import (
     table_optimizers,
 )
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.comm.communicator import Communicator, default_device
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable, discover
 from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.sharding.kernels.auto import resolve_kernel
@@ -55,6 +56,7 @@ def shard(
     exchange_dtype: torch.dtype | None = None,
     disk_dir: str | os.PathLike[str] | None = None,
     process_group: dist.ProcessGroup | None = None,
+    device: torch.device | str | int | None = None,
 ) -> _Model:
     """Shard every embedding table of `model`, in place, over the ranks of a process group.
 
@@ -73,23 +75,24 @@ def shard(
         disk_dir: for the tables that `plan` puts on disk; by default `~/.cache/shardwright`.
         process_group: by default all ranks. Only its members call this, and "rank" then means a
             rank in it. Gradients are averaged over it, so give DistributedDataParallel the same.
+        device: where the tables go, with every other parameter and buffer that is on the CPU or
+            the meta device. It becomes the current device. By default, tables and meta tensors go
+            where the model's first real parameter is, or else to the process group's device.
     """
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
         raise ShardwrightError(
             f"process_group must be a group that this rank is a member of, not {process_group!r}"
         )
-    devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    tables_comm = Communicator(next(devices, None) or default_device(process_group), process_group)
+    tables_comm = Communicator(choose_device(model, device, process_group), process_group)
     comm = tables_comm.named("shard()")
+    staying_on_cpu = cpu_tensors(model) if device is None else []
     with comm.raising_on_all_ranks():
         _check_arguments(plan, sharding, exchange_dtype)
         modules, discovered = discover(model, integrated_forms())
         job = job_for_model(model, discovered, optimizer, sharding, comm.size)
         for dtype in {table.weight.dtype for table in discovered}:
             kernel_class(kernel, comm.device, dtype)  # raises if this kernel cannot be used
-        paths_to_reset = meta_init.materialise(
-            model, [table.weight for table in discovered], comm.device
-        )
+        paths_to_reset = meta_init.materialise(model, [table.weight for table in discovered])
     _check_same(comm, "model or table optimizer", repr(job))
     _check_same(comm, "exchange_dtype", repr(exchange_dtype))
     kernel = resolve_kernel(kernel, {table.weight.dtype for table in discovered}, comm)
@@ -128,6 +131,7 @@ def shard(
     paths_to_reset = comm.all_gather_json(paths_to_reset)[0]  # every rank follows rank 0
     collection_leaves = {module.module for module in modules if module.in_collection}
     meta_init.initialise(model, paths_to_reset, uninitialised, collection_leaves)
+    move_from_cpu(model, comm.device, staying_on_cpu)
     broadcast_dense(model, comm)
     warn_if_never_stepped(table for table in tables if table.optimizer)
     _advise_collection(modules, comm)
@@ -193,6 +197,9 @@ def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
     """Broadcast rank 0's `weight` [rows, dim] into the shards, a block at a time. Collective."""
     comm = table.comm
     for rows in row_blocks(table.rows, table.dim):
+        if comm.size == 1:
+            table.assign(rows.start, weight[rows])
+            continue
         if comm.rank == 0:
             block = weight[rows].to(comm.device).contiguous()
         else:

@@ -1,0 +1,105 @@
+"""`shard(device=)` on the pretend accelerator: what goes where, and with which values."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from tests.support import pretend, reference
+
+RULE = sw.TableOptimizer("sgd", lr=0.1)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        tables = [sw.TableConfig("wide", 3000, 50), sw.TableConfig("narrow", 7, 3)]
+        self.bags = sw.EmbeddingBagCollection(tables)
+        self.words = nn.Embedding(5000, 30, padding_idx=2)
+        self.first, self.second = nn.Linear(30, 30), nn.Linear(30, 30)
+        self.second.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(30)
+
+    def forward(self, ids):
+        return self.norm(self.second(self.first(self.words(ids))))
+
+
+def sharded(built_on, device, sharding):
+    torch.manual_seed(3)
+    with torch.device(built_on):
+        model = Mixed()
+    return sw.shard(model, optimizer=RULE, sharding=sharding, device=device)
+
+
+def same_as_on_the_cpu(rank, size, built_on, sharding):
+    on_cpu = sharded(built_on, "cpu", sharding)
+    model = sharded(built_on, pretend.NAME, sharding)
+    assert {str(tensor.device) for tensor in model.state_dict().values()} == {pretend.DEVICE}
+    assert model.second.weight is model.first.weight
+    reference.assert_same_state(sw.full_state_dict(model), sw.full_state_dict(on_cpu), atol=0)
+    ids = torch.tensor([1, 2, 4999, rank])
+    torch.testing.assert_close(model(ids.to(pretend.DEVICE)).cpu(), on_cpu(ids))
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+@pytest.mark.parametrize(("size", "sharding"), [(1, "auto"), (2, "row_wise"), (2, "column_wise")])
+def test_a_model_on_a_device_starts_from_the_bits_of_the_cpu(device_pool, built_on, size, sharding):
+    device_pool.run(size, same_as_on_the_cpu, built_on, sharding)
+
+
+def placed_by_hand(rank, size):
+    model = Mixed()
+    model.first.bias.data = model.first.bias.data.to(pretend.DEVICE)
+    sw.shard(model, optimizer=RULE, device="cpu")
+    assert model.words.weight.is_cpu and not model.first.bias.is_cpu
+
+    model = nn.Sequential(nn.Linear(2, 2).to(pretend.DEVICE), nn.Embedding(4, 2), nn.Linear(2, 2))
+    model.append(nn.Linear(2, 2, device="meta"))
+    sw.shard(model, optimizer=RULE)
+    assert [layer.weight.device.type for layer in model] == [
+        *[pretend.NAME] * 2,
+        "cpu",
+        pretend.NAME,
+    ]
+
+
+def test_dense_parameters_that_were_placed_by_hand_stay(device_pool):
+    device_pool.run(1, placed_by_hand)
+
+
+def peak_on_the_device(rank, size, built_on):
+    model = nn.Embedding(2**17, 128, device=built_on)
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    sw.shard(model, optimizer=RULE, sharding="row_wise", device=pretend.DEVICE)
+    return (torch.accelerator.max_memory_allocated() - before) / model.weight.nbytes
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_no_rank_puts_a_whole_table_on_its_device(device_pool, built_on):
+    for share in device_pool.run(2, peak_on_the_device, built_on):
+        assert 0.4 < share < 0.8
+
+
+def refusal(rank, size, device):
+    model = Mixed()
+    with pytest.raises(sw.ShardwrightError) as caught:
+        sw.shard(model, optimizer=RULE, device=device if rank else pretend.DEVICE)
+    assert type(model.words) is nn.Embedding and model.first.weight.is_cpu
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [
+        ("gpu", "must be like 'cpu', 'cuda' or 'cuda:1', not 'gpu'"),
+        (torch.float32, "not torch.float32"),
+        ("meta", "device=meta cannot hold tables"),
+        ("cuda", "torch finds the CPU and pretend here"),
+        ("pretend:8", "shows pretend:0 to pretend:7"),
+        ("cpu", "rank 0 gave pretend, and rank 1 did not"),
+    ],
+)
+def test_a_bad_device_on_one_rank_raises_on_all(device_pool, device, words):
+    first, second = device_pool.run(2, refusal, device)
+    assert first == second and words in first
