@@ -74,7 +74,8 @@ planner:
 cluster:
   world_size: null  # default: torchrun's, or 1; auto: the least that fits; [2,4,8]: compare plans
   ranks_per_host: null  # default: torchrun's, or all ranks
-  memory_per_rank: null  # as 16GiB, bytes, or a list by rank; default: a share of the host's
+  memory_per_rank: null  # as 16GiB, bytes, or a list by rank; default: the device's, or a share of the host's
+  host_memory_per_rank: null  # behind an accelerator, for tables too large for it; default: 90% of a share
   disk_per_rank: null  # as 200GiB: tables that do not fit in memory may then lie on disk
   disk_dir: null  # a folder on local disk for them; default: ~/.cache/shardwright
   hardware: null  # a file from `calibrate`, or cpu, v100_32gb, a100_80gb or h100_80gb

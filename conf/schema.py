@@ -253,6 +253,7 @@ class ClusterConfig:
     memory_per_rank: (
         Annotated[tuple[Size, ...], BeforeValidator(as_list), Field(min_length=1)] | None
     )
+    host_memory_per_rank: Size | None
     disk_per_rank: Size | None
     disk_dir: str | None
     hardware: str | None

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.planner.plan import TablePlan
-from shardwright.planner.specs.job import MAX_TABLES, TableSpec, allowed_kinds
+from shardwright.planner.specs.job import MAX_TABLES, Backing, TableSpec, allowed_kinds
 
 
 def as_list(value: object) -> object:
@@ -23,7 +23,8 @@ class Constraint:
     sharding: Annotated[tuple[str, ...], BeforeValidator(as_list)] | None = None  # kinds allowed
     ranks: Annotated[tuple[int, ...], BeforeValidator(as_list)] | None = None
     group: str | None = None
-    cache_rows: Annotated[int, Field(ge=1, lt=2**40)] | None = None  # puts the table on disk
+    cache_rows: Annotated[int, Field(ge=1, lt=2**40)] | None = None  # on disk, by default
+    backing: Backing | None = None
 
     def applied(self, table: TableSpec) -> TableSpec:
         """The table with this constraint written into it."""
@@ -36,7 +37,10 @@ class Constraint:
         if self.ranks is not None:
             table = replace(table, ranks=tuple(sorted(set(self.ranks))))
         return replace(
-            table, group=self.group or table.group, cache_rows=self.cache_rows or table.cache_rows
+            table,
+            group=self.group or table.group,
+            cache_rows=self.cache_rows or table.cache_rows,
+            backing=self.backing or table.backing,
         )
 
 
@@ -84,9 +88,11 @@ def units(
 def _contradiction(table: TableSpec, world_size: int) -> str | None:
     if not table.kinds or table.ranks == ():
         return "is allowed no sharding or no rank"
+    if table.backing == "device" and table.cache_rows is not None:
+        return "has cache_rows, so its backing must be host or disk"
     obstacle = table.obstacle_to_remapping() if table.remapped else None
     if obstacle:
-        return f"cannot be {'dynamic' if table.dynamic else 'on disk'}: {obstacle}"
+        return f"cannot be {'dynamic' if table.dynamic else f'on {table.tier}'}: {obstacle}"
     for rank in table.ranks or ():
         if not 0 <= rank < world_size:
             return f"is pinned to rank {rank}, but the ranks are 0 to {world_size - 1}"
@@ -110,6 +116,12 @@ def check_honoured(specs: Sequence[TableSpec], tables: Sequence[TablePlan]) -> N
             problem = f"lies outside the ranks that it is pinned to, {list(spec.ranks)}"
         elif spec.group and len(group_ranks[spec.group]) > 1:
             problem = f"does not lie on one rank with all of group '{spec.group}'"
+        elif spec.backing and spec.backing != _backing(table):
+            problem = f"has the backing {_backing(table)}, but is constrained to {spec.backing}"
         else:
             continue
         raise ShardwrightError(f"in the plan, table '{spec.name}' {problem}")
+
+
+def _backing(table: TablePlan) -> Backing:
+    return "device" if table.cache_rows is None else table.backing

@@ -121,7 +121,7 @@ class Layouts:
             yield Layout("table_wise")
             if cluster.world_size == 1:  # all kinds come to the same
                 return
-        if "replicated" in kinds and ranks == cluster.world_size:
+        if "replicated" in kinds and ranks == cluster.world_size and self._worth_copies(table):
             yield Layout("replicated")
         if "row_wise" in kinds:
             # Asked for by name, it means all ranks.
@@ -148,6 +148,13 @@ class Layouts:
             yield from grids
             if not grids and kinds == ("grid",):
                 yield Layout("grid")
+
+    def _worth_copies(self, table: TableSpec) -> bool:
+        """Copies without a dense gradient gather their rows, and an accelerator waits for that."""
+        update = table.update
+        if not self._cluster.accelerated or update is None or table.kinds == ("replicated",):
+            return True
+        return table.rows <= update.dense_rows or table.projected > 0
 
     def _option(self, table: TableSpec, layout: Layout) -> Option:
         """All pieces are priced as the largest."""
@@ -210,7 +217,10 @@ class Layouts:
             ShardPlan(rank, row_range, column_range)
             for rank, (row_range, column_range) in zip(ranks, product(rows, columns), strict=True)
         )
-        return TablePlan(table.name, table.rows, table.dim, kind, shards, table.cache_rows)
+        plan = TablePlan(table.name, table.rows, table.dim, kind, shards)
+        if table.tier is None:
+            return plan
+        return replace(plan, cache_rows=table.cache_rows, backing=table.tier)
 
 
 def _stripe_ranges(rows: int, stripes: int) -> list[Range]:

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from shardwright.errors import ShardwrightError, listing
 from shardwright.planner import constraints
+from shardwright.planner.cost import host_memory
 from shardwright.planner.cost.estimate import estimate
+from shardwright.planner.cost.memory import table_bytes
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
 from shardwright.planner.plan import Plan
@@ -13,7 +15,7 @@ from shardwright.planner.remedies import fits, no_fit
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
-from shardwright.planner.spilling import fillable_memory, spilled
+from shardwright.planner.spilling import fillable_memory, holding_most, spilled
 from shardwright.units import format_size
 
 _WORTH_OF_EVEN_MEMORY = 1.01  # the step may take this much longer for it
@@ -23,42 +25,61 @@ _SMALL_ENOUGH_TO_REPEAT = 1024  # tables times ranks
 def find_plan(
     job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel] = CostModel
 ) -> Plan | None:
-    """The fastest plan found that fits, if any. Tables go to disk only if that is needed."""
-    if not cluster.disk:
-        _refuse_disk(job)
-        return _search(job, cluster, model)
-    for candidate in _with_disk(job, cluster):
-        plan = _search(candidate, cluster, model)
-        if plan and max(rank.disk_bytes for rank in plan.ranks) <= cluster.disk:
-            return plan
+    """The fastest plan found that fits, if any. Tables leave a rank's memory only if they must."""
+    _refuse_disk(job, cluster)
+    if not _host_has_room(job, cluster):
+        return None
+    for candidates in _rounds(job, cluster):
+        plans = []
+        for variants in candidates:
+            hopeful = (variant for variant in variants if _host_has_room(variant, cluster))
+            found = (_search(variant, cluster, model) for variant in hopeful)
+            if plan := next((p for p in found if p and _fits_behind(p, cluster)), None):
+                plans.append(plan)
+        if plans:
+            return min(plans, key=lambda plan: plan.step_seconds)
     return None
 
 
-def _with_disk(job: Job, cluster: Cluster) -> Iterator[Job]:
-    """The job as it is, then with tables spilled to disk.
+def _rounds(job: Job, cluster: Cluster) -> Iterator[list[Iterator[Job]]]:
+    """The job as it is, then with tables spilled. A round's candidates compete on speed.
 
-    The search ignores disks, so both also come with their tables on disk sharded row-wise.
+    Each candidate is a series of jobs, of which the first that fits counts.
     """
+    if all(table.cache_rows or table.tier is None for table in job.tables):
+        yield [_as_it_is(job)]
+    if cluster.accelerated:
+        yield [_spilling(other, cluster) for other in (holding_most(job, cluster, fits), job)]
+    elif cluster.disk or any(table.tier for table in job.tables):
+        yield [_spilling(job, cluster)]
+
+
+def _as_it_is(job: Job) -> Iterator[Job]:
+    """The search ignores what lies behind caches, so cached tables also come sharded row-wise."""
     yield job
-    striped = _stripe_disk_tables(job)
+    striped = _stripe_cached_tables(job)
     if striped != job:
         yield striped
+
+
+def _spilling(job: Job, cluster: Cluster) -> Iterator[Job]:
     cached = spilled(job, cluster, fits)
     if cached is None:
         return
     yield cached
-    # Spill anew, with the tables that went to disk held to row-wise sharding.
+    # Spill anew, with the tables that got a cache held to row-wise sharding.
+    striped = _stripe_cached_tables(cached)
     tables = tuple(
         replace(table, kinds=striped_table.kinds)
-        for table, striped_table in zip(job.tables, _stripe_disk_tables(cached).tables, strict=True)
+        for table, striped_table in zip(job.tables, striped.tables, strict=True)
     )
     cached = spilled(replace(job, tables=tables), cluster, fits)
     if cached is not None:
         yield cached
 
 
-def _stripe_disk_tables(job: Job) -> Job:
-    """The job with the tables that are on disk spread evenly over the ranks."""
+def _stripe_cached_tables(job: Job) -> Job:
+    """The job with the tables that have a cache spread evenly over the ranks."""
     tables = []
     for table in job.tables:
         if table.cache_rows and "row_wise" in table.kinds and not table.group:
@@ -67,11 +88,30 @@ def _stripe_disk_tables(job: Job) -> Job:
     return replace(job, tables=tuple(tables))
 
 
-def _refuse_disk(job: Job) -> None:
+def _host_has_room(job: Job, cluster: Cluster) -> bool:
+    """False if no placement could fit the hosts' memory. It is quicker than a search."""
+    if not cluster.accelerated:
+        return True
+    tables = sum(table_bytes(table) for table in job.tables if table.tier == "host")
+    common = sum(host_memory.common_memory(job, cluster).values())
+    return common + tables / cluster.world_size <= cluster.host_memory
+
+
+def _fits_behind(plan: Plan, cluster: Cluster) -> bool:
+    """Whether every rank has the host memory and the disk that the plan needs."""
+    return all(
+        rank.disk_bytes <= cluster.disk and rank.host_bytes <= cluster.host_memory
+        for rank in plan.ranks
+    )
+
+
+def _refuse_disk(job: Job, cluster: Cluster) -> None:
     for table in job.tables:
-        if table.cache_rows is not None:
+        if table.tier == "disk" and not cluster.disk:
+            other = ", or give it backing=host" if cluster.accelerated else ""
             raise ShardwrightError(
                 f"table '{table.name}' is to lie on disk: allow that with cluster.disk_per_rank"
+                + other
             )
 
 
@@ -79,7 +119,7 @@ def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostMode
     costs = model(job, cluster)
     layouts = Layouts(job, cluster, costs)
     # Caches were sized to leave some memory spare, which the search must not spend on speed.
-    solution = solve(layouts.problem(fillable_memory(cluster))) if job.on_disk else None
+    solution = solve(layouts.problem(fillable_memory(cluster))) if job.cached else None
     solution = solution or solve(layouts.problem())
     if solution is None:
         return None
@@ -110,9 +150,7 @@ def make_plan(job: Job, cluster: Cluster, lighter: Callable[[], Mapping[str, Job
     """As `find_plan`, but an error says why nothing fits, and which `lighter` job would."""
     plan = find_plan(job, cluster)
     if plan is None:
-        unlimited = find_plan(job, replace(cluster, disk=2**80))
-        disk = max(rank.disk_bytes for rank in unlimited.ranks) if unlimited else 0
-        raise no_fit(job, cluster, lighter(), disk)
+        raise no_fit(job, cluster, lighter(), find_plan)
     return plan
 
 
@@ -120,13 +158,22 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     """`given`, estimated anew, once it is seen to cover the job's tables and to fit."""
     tables = given.for_tables({t.name: (t.rows, t.dim) for t in job.tables}, cluster.world_size)
     constraints.check_honoured(job.tables, tables)
-    specs = (replace(s, cache_rows=t.cache_rows) for s, t in zip(job.tables, tables, strict=True))
+    specs = (
+        replace(spec, cache_rows=t.cache_rows, backing=t.backing if t.cache_rows else None)
+        for spec, t in zip(job.tables, tables, strict=True)
+    )
     job = replace(job, tables=tuple(specs))
     plan = estimate(job, cluster, CostModel(job, cluster), tables)
     disk = max(rank.disk_bytes for rank in plan.ranks)
     if disk > cluster.disk:
         raise ShardwrightError(
             f"the plan puts {format_size(disk)} on a rank's disk: raise cluster.disk_per_rank"
+        )
+    host = max(rank.host_bytes for rank in plan.ranks)
+    if host > cluster.host_memory:
+        raise ShardwrightError(
+            f"the plan needs {format_size(host)} of host memory for a rank, which has "
+            f"{format_size(cluster.host_memory)}: raise cluster.host_memory_per_rank"
         )
     worst = max(plan.ranks, key=lambda rank: rank.peak_bytes - rank.memory_bytes)
     if worst.peak_bytes > worst.memory_bytes:

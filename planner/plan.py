@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -118,6 +118,10 @@ class RankPlan:
     step_seconds: float
     exchange_bytes: int  # of vectors and their gradients, sent to other ranks in the mean step
     disk_bytes: int = 0
+    # On an accelerator, the fields above are of the device, and these of its host.
+    host_bytes: int = 0
+    host_items: dict[str, int] = field(default_factory=dict)  # they sum to host_bytes
+    host_memory_bytes: int = 0  # what it may use
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,11 @@ class Plan:
     def step_seconds(self) -> float:
         """The slowest rank's step time, as the cost model has it."""
         return max((rank.step_seconds for rank in self.ranks), default=0.0)
+
+    @property
+    def accelerated(self) -> bool:
+        """Whether it was made for ranks on accelerators, which have two memories."""
+        return any(rank.host_items for rank in self.ranks)
 
     def for_tables(self, shapes: dict[str, tuple[int, int]], world_size: int) -> list[TablePlan]:
         """The placement of each of these tables, once the plan is seen to be made for them."""

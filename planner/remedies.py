@@ -8,10 +8,17 @@ from shardwright.errors import ShardwrightError, counted, listing
 from shardwright.planner.cost import memory
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
+from shardwright.planner.plan import Plan
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import MAX_RANKS, Job
+from shardwright.planner.spilling import with_least_caches
 from shardwright.units import MIB, format_size
+
+FindPlan = Callable[[Job, Cluster], Plan | None]
+
+_UNLIMITED = 2**80
+_HOST_TRIES = 3
 
 
 def fits(job: Job, cluster: Cluster) -> bool:
@@ -25,7 +32,7 @@ def smallest_world_size(
     """A world size that fits where one rank fewer does not. `at` describes each size."""
     job, cluster = at(1)
     pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
-    room = max(cluster.memory) + cluster.disk
+    room = max(cluster.memory) + cluster.host_memory + cluster.disk
     least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / room))
     return _first_that_holds(lambda size: enough(*at(size)), least, MAX_RANKS)
 
@@ -67,31 +74,46 @@ def _first_that_holds(holds: Callable[[int], bool], least: int, most: int) -> in
     return above
 
 
-def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job], disk: int) -> ShardwrightError:
-    """The error for a job that does not fit.
-
-    With `disk` bytes of disk for each rank it would fit, unless that is 0. `lighter` maps an
-    override to the job that it would give.
-    """
-    disk_remedy = f"cluster.disk_per_rank={-(-disk // MIB)}MiB"
-    if disk and cluster.disk:
+def no_fit(
+    job: Job, cluster: Cluster, lighter: Mapping[str, Job], find_plan: FindPlan
+) -> ShardwrightError:
+    """The error for a job that does not fit. `lighter` maps an override to the job it gives."""
+    disk = _least_disk(job, cluster, find_plan)
+    host = _least_host_memory(job, cluster, find_plan)
+    disk_remedy = f"cluster.disk_per_rank={disk // MIB}MiB"
+    if disk and cluster.disk and not host:
         return ShardwrightError(
             f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: {disk_remedy}"
         )
+
+    def holds(job: Job, cluster: Cluster) -> bool:
+        if cluster.accelerated:
+            return find_plan(job, cluster) is not None
+        return fits(_without_spilling(job, cluster), cluster)
+
     available = min(cluster.memory)
-    needed = smallest_memory(job, cluster)
+    needed = smallest_memory(_without_spilling(job, cluster), cluster)
+    if cluster.accelerated:  # small caches will do, if there is room behind them
+        least = smallest_memory(with_least_caches(job, cluster), cluster)
+        if least > available and holds(job, _with_memory(cluster, least)):
+            needed = least
     tables = _table_bytes(job)
     common = memory.common_memory(job, cluster)
     largest = sorted(tables, key=lambda name: -tables[name])
     common_items = sorted(
         (item for item in common if common[item] >= MIB), key=lambda item: -common[item]
     )
-    remedies = [f"cluster.memory_per_rank={needed // MIB}MiB"]
-    if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks))):
-        remedies.append(
-            f"cluster.world_size={more} cluster.memory_per_rank={_format_exact_size(available)}"
-        )
-    remedies += [change for change, other in lighter.items() if fits(other, cluster)]
+    remedies = []
+    if not cluster.accelerated or holds(job, _with_memory(cluster, needed)):
+        remedies.append(f"cluster.memory_per_rank={needed // MIB}MiB")
+    if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks)), holds):
+        remedy = f"cluster.world_size={more} cluster.memory_per_rank={_exact_size(available)}"
+        if cluster.accelerated:
+            remedy += f" cluster.host_memory_per_rank={_exact_size(cluster.host_memory)}"
+        remedies.append(remedy)
+    remedies += [change for change, other in lighter.items() if holds(other, cluster)]
+    if host:
+        remedies.append(f"cluster.host_memory_per_rank={host // MIB}MiB")
     if disk:
         remedies.append(disk_remedy)
     span = format_size(available)
@@ -101,24 +123,62 @@ def no_fit(job: Job, cluster: Cluster, lighter: Mapping[str, Job], disk: int) ->
         total_needed = cluster.world_size * needed
         missing = max(sum(common.values()) - available, total_needed - sum(cluster.memory), 1)
         shortfall = f"they are about {format_size(missing)} short"
+    if cluster.accelerated:
+        span += f", each with {format_size(cluster.host_memory)} of host memory"
+    if host:
+        shortfall = f"a rank is {format_size(host - cluster.host_memory)} of host memory short"
     return ShardwrightError(
         f"no plan fits {counted(cluster.world_size, 'rank')} of {span}: {shortfall}.\n"
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
         + listing(f"{name} {format_size(tables[name])}" for name in largest)
         + ".\nEvery rank also needs: "
-        + listing(f"{item.replace('_', ' ')} {format_size(common[item])}" for item in common_items)
-        + ".\nEach of these fits:"
+        + listing(f"{memory.item_name(item)} {format_size(common[item])}" for item in common_items)
+        + (".\nEach of these fits:" if remedies else ".")
         + "".join(f"\n  {remedy}" for remedy in remedies)
     )
 
 
+def _least_disk(job: Job, cluster: Cluster, find_plan: FindPlan) -> int:
+    """Bytes of disk for each rank, in whole MiB, with which the job fits. 0 if none help."""
+    plan = find_plan(job, replace(cluster, disk=_UNLIMITED))
+    return _whole_mib(max(rank.disk_bytes for rank in plan.ranks)) if plan else 0
+
+
+def _least_host_memory(job: Job, cluster: Cluster, find_plan: FindPlan) -> int:
+    """As `_least_disk`. The fastest plan may need more than another, so a few are tried."""
+    least = 0
+    limit = _UNLIMITED
+    for _ in range(_HOST_TRIES if cluster.accelerated else 0):
+        plan = find_plan(job, replace(cluster, host_memory=limit))
+        if plan is None:
+            break
+        size = _whole_mib(max(rank.host_bytes for rank in plan.ranks))
+        if size <= cluster.host_memory or not find_plan(job, replace(cluster, host_memory=size)):
+            break
+        least = size
+        limit = size - MIB
+    return least
+
+
+def _without_spilling(job: Job, cluster: Cluster) -> Job:
+    """The job with caches only where constraints demand them, and those small."""
+    tables = (replace(table, backing=table.tier or "device") for table in job.tables)
+    return with_least_caches(replace(job, tables=tuple(tables)), cluster)
+
+
+def _with_memory(cluster: Cluster, size: int) -> Cluster:
+    return replace(cluster, memory=(size,) * cluster.world_size)
+
+
+def _whole_mib(size: int) -> int:
+    return -(-size // MIB) * MIB
+
+
 def _table_bytes(job: Job) -> dict[str, int]:
-    return {
-        table.name: table.rows * sum(memory.row_bytes(table, table.dim)) for table in job.tables
-    }
+    return {table.name: memory.table_bytes(table) for table in job.tables}
 
 
-def _format_exact_size(size: int) -> str:
+def _exact_size(size: int) -> str:
     for unit, factor in (("GiB", 2**30), ("GB", 10**9), ("MiB", MIB), ("MB", 10**6)):
         if size % factor == 0:
             return f"{size // factor}{unit}"

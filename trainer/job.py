@@ -7,7 +7,7 @@ from pathlib import Path
 from shardwright.conf.schema import Config, given_settings
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import constrained
-from shardwright.planner.specs.hardware import presets
+from shardwright.planner.specs.hardware import load_hardware, presets
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
     COMPILER_BYTES,
@@ -51,6 +51,11 @@ def _text_reader_bytes(config: Config) -> int:
     return 0 if config.cluster.hardware in (None, *presets()) else DETECTOR_BYTES
 
 
+def _on_cpu(config: Config) -> bool:
+    """A dry run for GPUs may name their hardware alone."""
+    return load_hardware(config.cluster.hardware, config.cluster.device).device == "cpu"
+
+
 def _activation_share(config: Config) -> float:
     """The activations' size as a share of that in fp32.
 
@@ -61,7 +66,7 @@ def _activation_share(config: Config) -> float:
         return 1
     cpuinfo = Path("/proc/cpuinfo")
     flag = "avx512bw" if precision == "bf16" else "avx512_fp16"
-    if config.cluster.device != "cpu" or (cpuinfo.exists() and flag in cpuinfo.read_text()):
+    if not _on_cpu(config) or (cpuinfo.exists() and flag in cpuinfo.read_text()):
         return 0.7
     return 1.25  # emulated
 
@@ -98,7 +103,7 @@ def _dense_model(config: Config, spec: TaskSpec) -> DenseModel:
 
 def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     train = config.train
-    on_cpu = config.cluster.device == "cpu"
+    on_cpu = _on_cpu(config)
     native = config.runtime == "native"
     compiled = on_cpu and config.kernel != "portable"
     library_bytes = _library_bytes(config, spec)
@@ -111,7 +116,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         batch_size=batch_size,
         accumulation_steps=train.accumulation_steps,
         dense=_dense_model(config, spec),
-        data_bytes=spec.data_bytes if on_cpu else 0,
+        data_bytes=spec.data_bytes,
         library_bytes=library_bytes + _text_reader_bytes(config),
         ddp_library_bytes=spec.library_bytes + COMPILER_BYTES - library_bytes,
         fused_kernels=compiled and train.table_precision == "fp32",

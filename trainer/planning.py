@@ -11,7 +11,7 @@ from shardwright.host import host_memory
 from shardwright.planner.make_plan import adopt_plan, find_plan, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.planner.remedies import fits, smallest_world_size
-from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.cluster import Cluster, usable_host_memory
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import Job
 from shardwright.trainer.job import describe_job
@@ -34,11 +34,18 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
         raise ShardwrightError(
             f"cluster.memory_per_rank lists {len(memory)} sizes, for {world_size} ranks"
         )
+    host = 0
+    if hardware.device != "cpu":
+        share = hardware.host_memory_bytes or host_memory() // per_host
+        found = detected.host_memory if detected else 0
+        host = settings.host_memory_per_rank or found or usable_host_memory(share)
     return Cluster(
         memory=memory * (world_size // len(memory)),
         ranks_per_host=per_host,
         hardware=hardware,
         disk=settings.disk_per_rank or 0,
+        host_memory=host,
+        nccl=settings.backend != "gloo" and (detected is None or detected.nccl),
     )
 
 
@@ -53,9 +60,10 @@ def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
         memory = config.cluster.memory_per_rank
         return len(memory) if memory else 1
     spec = get_spec()
+    may_spill = config.cluster.disk_per_rank or config.cluster.host_memory_per_rank
     smallest = smallest_world_size(
         lambda size: (describe_job(config, spec, size), describe_cluster(config, size)),
-        _has_plan if config.cluster.disk_per_rank else fits,
+        _has_plan if may_spill else _fits_unspilled,
     )
     if smallest is None:
         try:  # planning for one rank says what does not fit
@@ -69,6 +77,14 @@ def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
 
 def _has_plan(job: Job, cluster: Cluster) -> bool:
     return find_plan(job, cluster) is not None
+
+
+def _fits_unspilled(job: Job, cluster: Cluster) -> bool:
+    """Whether it fits with no table behind a cache but those that are constrained to be."""
+    if not cluster.accelerated and not any(table.tier for table in job.tables):
+        return fits(job, cluster)
+    tables = (replace(table, backing=table.tier or "device") for table in job.tables)
+    return _has_plan(replace(job, tables=tuple(tables)), cluster)
 
 
 def saved_plan(config: Config) -> Plan | None:

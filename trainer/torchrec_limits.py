@@ -32,6 +32,7 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
         ),
         "data.ids=dynamic": (any(table.dynamic for table in job.tables), unsupported),
         "cluster.disk_per_rank": (bool(config.cluster.disk_per_rank), unsupported),
+        "a table behind a cache": (any(table.tier for table in job.tables), unsupported),
         "kernel=portable": (config.kernel == "portable", "it runs on FBGEMM alone"),
     }
     for setting, (is_set, reason) in refused.items():
@@ -59,7 +60,7 @@ def _restrict_table(table: TableSpec, world_size: int) -> TableSpec:
     kinds = tuple(kind for kind in table.kinds if kind not in obstacles)
     if not kinds:
         raise _refusal(f"table '{table.name}' as {table.kinds[0]}", obstacles[table.kinds[0]])
-    return replace(table, kinds=kinds)
+    return replace(table, kinds=kinds, backing="device")
 
 
 def _refusal(setting: str, reason: str) -> ShardwrightError:

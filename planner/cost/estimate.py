@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardwright.planner.cost import memory
+from shardwright.planner.cost import host_memory, memory, overheads
 from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
@@ -21,6 +21,7 @@ _SUMMED_ITEMS = tuple(item for item in memory.ShardMemory._fields if item in mem
 
 class _ShardCost(NamedTuple):
     owner_memory: memory.ShardMemory
+    host_memory: dict[str, int]
     owner_seconds: float
     source_bytes: int  # on every rank
     source_seconds: float
@@ -35,12 +36,14 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
     common_seconds = costs.base_seconds()
     samples = [stop - start for start, stop in even_ranges(job.batch_size, world_size)]
     ranks_by_samples = Counter(samples)
-    # These six are by rank.
+    # These seven are by rank.
     held = [dict.fromkeys(_SUMMED_ITEMS, 0) for _ in range(world_size)]
     seconds = [0.0] * world_size
     scratch = [0] * world_size
     grouping = [0] * world_size
     disk = [0] * world_size
+    common_host_bytes = host_memory.common_memory(job, cluster)
+    on_host = [Counter(common_host_bytes) for _ in range(world_size)]
     on_link = [0.0] * world_size
     # By a number of samples, then by owner: the bytes of results for a rank that has so many.
     served = {count: [0.0] * world_size for count in ranks_by_samples}
@@ -59,6 +62,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 returned_bytes[count] = vectors * width * job.wire_bytes
         return _ShardCost(
             owner_memory=memory.shard_memory(job, cluster, shard),
+            host_memory=host_memory.shard_memory(job, shard) if cluster.accelerated else {},
             owner_seconds=costs.owner_seconds(shard, one_host=one_host),
             source_bytes=memory.source_memory(job, cluster, shard),
             source_seconds=costs.source_seconds(shard),
@@ -84,13 +88,17 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                     held[rank][item] += getattr(cost.owner_memory, item)
                 scratch[rank] = max(scratch[rank], cost.owner_memory.scratch)
                 grouping[rank] = max(grouping[rank], cost.owner_memory.grouping)
-                disk[rank] += memory.disk_bytes(spec, height)
+                disk[rank] += memory.backing_bytes(spec, height, "disk")
+                if any(cost.host_memory.values()):
+                    on_host[rank].update(cost.host_memory)
                 seconds[rank] += cost.owner_seconds
                 on_link[rank] += cost.link_seconds
                 for count, size in cost.returned_bytes.items():
                     served[count][rank] += size
 
     ranks = []
+    items = (*memory.ITEMS, *overheads.ITEMS) if cluster.accelerated else memory.ITEMS
+    host_items = host_memory.ITEMS if cluster.accelerated else ()
     all_served = {count: sum(by_owner) for count, by_owner in served.items()}
     for rank in range(world_size):
         rank_bytes = common_bytes + Counter(held[rank])
@@ -105,11 +113,14 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
             RankPlan(
                 rank=rank,
                 peak_bytes=rank_bytes.total(),
-                items={item: rank_bytes[item] for item in memory.ITEMS},
+                items={item: rank_bytes[item] for item in items},
                 memory_bytes=cluster.memory[rank],
                 step_seconds=common_seconds + seconds[rank] - hidden,
                 exchange_bytes=round(sent),
                 disk_bytes=disk[rank],
+                host_bytes=sum(on_host[rank][item] for item in host_items),
+                host_items={item: on_host[rank][item] for item in host_items},
+                host_memory_bytes=cluster.host_memory,
             )
         )
     with_hit_rates = tuple(

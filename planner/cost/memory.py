@@ -7,11 +7,12 @@ reuse, and one size seldom fits the hole that another left.
 import math
 from typing import NamedTuple
 
+from shardwright.planner.cost.overheads import device_overheads
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
-from shardwright.planner.specs.job import Job, TableSpec
+from shardwright.planner.specs.job import Job, TableSpec, Tier
 
 ITEMS = (
     "weights",
@@ -50,6 +51,11 @@ class ShardMemory(NamedTuple):
     grouping: int  # for sorting a pass's ids by row
 
 
+def item_name(item: str) -> str:
+    """As it is shown to the user."""
+    return item.replace("_", " ").replace("nccl", "NCCL")
+
+
 def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
     """The bytes of one row of a shard: its weights, and its optimizer state."""
     full_precision = max(table.weight_bytes, 4)
@@ -74,18 +80,16 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> ShardMemory:
     merges = not table.projected and (passes > 1 or shard.replicated)
     unmerged = gradient if merges else 0
 
-    rows = stored_rows(table, shard.rows)
-    slots = evicting = cached = 0
-    if table.dynamic:
-        slots = (rows - 1) * (2 if table.dynamic.admit_after > 1 else 1)
-        evicting = rows
-    if table.cache_rows is not None:
-        cached = min(rows, cached_rows(table.cache_rows, table.rows, shard.rows))
-        rows = 0
-        # Rows on their way between the disk and the cache.
-        buffers += 3 * (shard.touched / passes + cached / 64) * (weights + state)
-    if table.remapped:
-        buffers += 48 * ids
+    rows = resident_rows(shard)
+    index = evicting = copied = 0
+    cached = cache_slots(shard) * (weights + state)
+    if not cluster.accelerated:  # these lie on the host
+        buffers += staging_bytes(job, shard)
+        index = index_bytes(shard)
+        evicting = eviction_bytes(shard)
+        copied = rows if job.saves_a_copy else 0
+        if table.tier == "host":
+            rows = stored_rows(table, shard.rows)
     own_messages = 0
     if shard.own != shard.usual:  # `source_memory` counts the usual requests on every rank
         own_messages = _source_messages(job, cluster, shard, shard.own)
@@ -95,12 +99,50 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> ShardMemory:
         optimizer_state=rows * state,
         gradients=gradient + unmerged,
         exchange_buffers=int(buffers) + own_messages,
-        checkpoint_copy=rows * (weights + state) if job.saves_a_copy else 0,
-        cache=cached * (weights + state),
-        key_index=(slots + cached) * SLOT_BYTES,
-        scratch=unmerged + (evicting + cached) * _EVICTION_BYTES,
+        checkpoint_copy=copied * (weights + state),
+        cache=cached,
+        key_index=index,
+        scratch=unmerged + evicting,
         grouping=int(_GROUPING_BYTES * ids) if table.update else 0,
     )
+
+
+def resident_rows(shard: Traffic) -> int:
+    """The rows of a shard that needs no cache."""
+    return stored_rows(shard.table, shard.rows) if shard.table.cache_rows is None else 0
+
+
+def cache_slots(shard: Traffic) -> int:
+    table = shard.table
+    if table.cache_rows is None:
+        return 0
+    share = cached_rows(table.cache_rows, table.rows, shard.rows)
+    return min(stored_rows(table, shard.rows), share)
+
+
+def index_bytes(shard: Traffic) -> int:
+    """Of the indexes that find a key's row, and a row's slot in the cache."""
+    table = shard.table
+    slots = cache_slots(shard)
+    if table.dynamic:
+        slots += (stored_rows(table, shard.rows) - 1) * (2 if table.dynamic.admit_after > 1 else 1)
+    return slots * SLOT_BYTES
+
+
+def eviction_bytes(shard: Traffic) -> int:
+    keyed = stored_rows(shard.table, shard.rows) if shard.table.dynamic else 0
+    return (keyed + cache_slots(shard)) * _EVICTION_BYTES
+
+
+def staging_bytes(job: Job, shard: Traffic) -> float:
+    """Of ids while their rows are located, and of rows on their way to and from a cache."""
+    table = shard.table
+    passes = job.accumulation_steps
+    size = 48 * shard.ids / passes if table.remapped else 0
+    if table.cache_rows is not None:
+        row_size = sum(row_bytes(table, shard.width))
+        size += 3 * (shard.touched / passes + cache_slots(shard) / 64) * row_size
+    return size
 
 
 def _vector_bytes(shard: Traffic) -> int:
@@ -108,7 +150,7 @@ def _vector_bytes(shard: Traffic) -> int:
 
 
 def _prefetches(job: Job, cluster: Cluster) -> bool:
-    return job.prefetches and (cluster.prefetch_pays or job.on_disk)
+    return job.prefetches and (cluster.prefetch_pays or job.cached)
 
 
 def _id_messages(job: Job, cluster: Cluster, ids: float, requests: float) -> float:
@@ -139,8 +181,14 @@ def stored_rows(table: TableSpec, height: int) -> int:
     return table.dynamic.rows_for(height, table.rows) + 1 if table.dynamic else height
 
 
-def disk_bytes(table: TableSpec, height: int) -> int:
-    if table.cache_rows is None:
+def table_bytes(table: TableSpec) -> int:
+    """With its optimizer state."""
+    return table.rows * sum(row_bytes(table, table.dim))
+
+
+def backing_bytes(table: TableSpec, height: int, tier: Tier) -> int:
+    """What a stripe keeps in `tier`, behind its cache."""
+    if table.tier != tier:
         return 0
     return stored_rows(table, height) * sum(row_bytes(table, table.dim))
 
@@ -185,32 +233,57 @@ def _gradient_copies(cluster: Cluster) -> int:
     return 2 if cluster.world_size > 2 else 0
 
 
-def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
-    """What every rank needs, wherever the tables go."""
+def _micro_batch(job: Job, cluster: Cluster) -> tuple[int, float, int]:
+    """The samples, ids and bags of one pass on one rank."""
     samples = math.ceil(job.micro_batch / cluster.world_size)
     ids = samples * sum(table.pooling for table in job.tables)
-    bags = samples * sum(table.features for table in job.tables)
-    on_cpu = cluster.hardware.device == "cpu"
+    return samples, ids, samples * sum(table.features for table in job.tables)
+
+
+def batch_bytes(job: Job, cluster: Cluster) -> int:
+    """Of the batches that a rank holds at once."""
+    _, ids, bags = _micro_batch(job, cluster)
     batches = job.accumulation_steps  # those of a step are built together
+    if _prefetches(job, cluster):  # on the CPU it copies its batch
+        batches = 2 * batches + (0 if cluster.accelerated else 1)
+    return int(8 * (ids + bags) * batches)
+
+
+def dense_copy_bytes(job: Job) -> int:
+    """Of the dense model and its optimizer state, in a checkpoint that is being written."""
+    dense = job.dense
+    if not job.saves_a_copy:
+        return 0
+    return int(dense.parameters * (dense.bytes_per_parameter - dense.bucket_bytes))
+
+
+def runtime_bytes(job: Job, cluster: Cluster) -> int:
+    """Of the process itself."""
+    libraries = job.library_bytes + (job.ddp_library_bytes if cluster.asynchronous else 0)
+    return cluster.hardware.runtime_bytes + libraries
+
+
+def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
+    """What every rank needs, wherever the tables go."""
+    samples, ids, bags = _micro_batch(job, cluster)
+    on_cpu = not cluster.accelerated
     buffers = ids * (_TERM_BYTES if job.compiled_router else _PORTABLE_TERM_BYTES) + 4 * bags
     if on_cpu:
         buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
-    if _prefetches(job, cluster):  # it has its own terms and slots, and on the CPU copies its batch
+    if _prefetches(job, cluster):  # it has its own terms and slots
         buffers *= 2
-        batches = 2 * batches + (1 if on_cpu else 0)
     holes = _heap_holes(job, samples, cluster.world_size) if on_cpu else 0
     dense = job.dense
     bucket = _gradient_copies(cluster) * dense.bucket_bytes
-    checkpoint_copy = 0
-    if job.saves_a_copy:
-        checkpoint_copy = int(dense.parameters * (dense.bytes_per_parameter - dense.bucket_bytes))
-    libraries = job.library_bytes + (job.ddp_library_bytes if cluster.asynchronous else 0)
-    return {
+    items = {
         "exchange_buffers": int(buffers),
-        "checkpoint_copy": checkpoint_copy,
+        "checkpoint_copy": dense_copy_bytes(job) if on_cpu else 0,
         "dense_model": int(dense.parameters * (dense.bytes_per_parameter + bucket)),
         # With each lookup's output, and its gradient.
         "activations": int(samples * (dense.activation_bytes + 8 * job.outputs) + holes),
-        "data": job.data_bytes + int(8 * (ids + bags) * batches),
-        "runtime": cluster.hardware.runtime_bytes + (libraries if on_cpu else 0),
+        "data": batch_bytes(job, cluster) + (job.data_bytes if on_cpu else 0),
+        "runtime": runtime_bytes(job, cluster) if on_cpu else 0,
     }
+    if on_cpu:
+        return items
+    return items | device_overheads(cluster, prefetches=_prefetches(job, cluster))

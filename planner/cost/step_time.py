@@ -5,9 +5,11 @@ Only an unfused update and a remapped table still make calls of their own.
 """
 
 from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.memory import row_bytes
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
-from shardwright.planner.specs.job import Job
+from shardwright.planner.specs.hardware import preset
+from shardwright.planner.specs.job import Job, TableSpec
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
@@ -33,6 +35,8 @@ class CostModel:
         local_ranks = cluster.local_ranks
         self._job = job
         self._hardware = hardware
+        self._accelerated = cluster.accelerated
+        self._host = preset("cpu") if cluster.accelerated else hardware
         self._world_size = world_size
         self._one_host = local_ranks == world_size
         self._asynchronous = cluster.asynchronous
@@ -61,9 +65,7 @@ class CostModel:
         seconds += self._assembly_seconds(shard, shard.own.terms - shard.usual.terms)
         calls = 0
         if shard.table.remapped:
-            seconds += shard.ids * (
-                2 * hardware.id_seconds + (1 - hit_rate(shard.table)) * _DISK_ROW_SECONDS
-            )
+            seconds += shard.ids * self._locating_seconds(shard.table)
             calls += _CALLS_TO_LOCATE * passes
         if shard.fused:
             seconds += shard.touched * (hardware.row_seconds + 2 * vector)
@@ -148,6 +150,22 @@ class CostModel:
             return 0
         job = self._job
         return job.batch_size / self._world_size * job.dense.overlapped_flops / self._hardware.flops
+
+    def _locating_seconds(self, table: TableSpec) -> float:
+        """For an id of a remapped table: the host finds its row, and on a miss brings it in.
+
+        Each row that comes in pushes out another, which is written back.
+        """
+        host = self._host
+        row_size = sum(row_bytes(table, table.dim))
+        seconds = 2 * host.id_seconds
+        miss = _DISK_ROW_SECONDS
+        if table.tier == "host":
+            miss = 2 * (host.row_seconds + row_size / host.memory_bandwidth)
+        if self._accelerated:
+            seconds += 2 * 8 / self._hardware.pcie_bandwidth  # the id goes out, and its row back
+            miss += 2 * row_size / self._hardware.pcie_bandwidth
+        return seconds + (1 - hit_rate(table)) * miss
 
     def _assembly_seconds(self, shard: Traffic, terms: float) -> float:
         """At the source, where vectors are summed into the output, and its gradient taken apart."""

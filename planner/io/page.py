@@ -2,10 +2,11 @@
 
 from html import escape
 from importlib import resources
+from typing import NamedTuple
 
-from shardwright.planner.cost.memory import ITEMS
+from shardwright.planner.cost.memory import item_name
 from shardwright.planner.io.terminal import (
-    cache_note,
+    cache_column,
     headlines,
     layout_name,
     milliseconds,
@@ -15,6 +16,14 @@ from shardwright.planner.plan import Plan, ShardPlan, TablePlan
 from shardwright.units import format_size
 
 _LABELLED_SHARE = 1 / 16  # a narrower shard has no room for its rank's number
+
+
+class _Account(NamedTuple):
+    """One memory of one rank."""
+
+    items: dict[str, int]
+    peak: int
+    limit: int
 
 
 def plan_page(plan: Plan, source: str) -> str:
@@ -47,36 +56,61 @@ def grid(titles: list[str], rows: list[list[str]], wide: int | None = None) -> s
     return f"<div class=scroll><table>{line('th', titles)}{body}</table></div>"
 
 
-def memory_section(plan: Plan, measured: list[int] | None = None) -> str:
+def memory_section(
+    plan: Plan, rss: list[int] | None = None, device_peaks: list[int] | None = None
+) -> str:
+    """Each rank's memories, beside the peaks of its process and its device, if they were run."""
+    own = [_Account(rank.items, rank.peak_bytes, rank.memory_bytes) for rank in plan.ranks]
+    steps = [milliseconds(rank.step_seconds) for rank in plan.ranks]
+    if not plan.accelerated:
+        return _accounts("Memory", own, rss, steps)
+    hosts = [_Account(r.host_items, r.host_bytes, r.host_memory_bytes) for r in plan.ranks]
+    device = _accounts("Device memory", own, device_peaks, steps)
+    return device + _accounts("Host memory", hosts, rss, steps=None)
+
+
+def _accounts(
+    title: str, accounts: list[_Account], measured: list[int] | None, steps: list[str] | None
+) -> str:
+    """A bar for each rank. All three lists are by rank."""
+    items = [item for item in accounts[0].items if any(a.items.get(item) for a in accounts)]
     legend = " ".join(
-        f'<span><i class="{item}"></i>{item.replace("_", " ")}</span>' for item in ITEMS
+        f'<span><i class="{escape(item)}"></i>{escape(item_name(item))}</span>' for item in items
     )
-    scale = max(rank.peak_bytes for rank in plan.ranks)
+    scale = max(account.peak for account in accounts)
     rows = []
-    for rank in plan.ranks:
-        bar = "".join(
-            f'<i class="{item}" style="width:{rank.items.get(item, 0) / scale:.2%}" '
-            f'title="{item.replace("_", " ")}: {format_size(rank.items.get(item, 0))}"></i>'
-            for item in ITEMS
-        )
-        share = f"{rank.peak_bytes / rank.memory_bytes:.0%} of {format_size(rank.memory_bytes)}"
-        cells = [str(rank.rank), f"<div class=bar>{bar}</div>", format_size(rank.peak_bytes)]
+    for rank, account in enumerate(accounts):
+        bar = "".join(_segment(item, account.items.get(item, 0), scale) for item in items)
+        cells = [str(rank), f"<div class=bar>{bar}</div>", format_size(account.peak)]
         if measured:
-            peak = measured[rank.rank]
-            cells.append(f"{format_size(peak)} ({rank.peak_bytes / peak - 1:+.1%})")
-        rows.append([*cells, share, milliseconds(rank.step_seconds)])
+            peak = measured[rank]
+            cells.append(f"{format_size(peak)} ({account.peak / peak - 1:+.1%})")
+        cells.append(f"{account.peak / account.limit:.0%} of {format_size(account.limit)}")
+        if steps:
+            cells.append(steps[rank])
+        rows.append(cells)
     titles = ["rank", "memory by item", "estimated peak"]
     if measured:
         titles.append("measured (error)")
-    titles += ["of its memory", "step"]
-    return f"<h2>Memory</h2><p class=legend>{legend}</p>{grid(titles, rows, wide=1)}"
+    titles.append("of its memory")
+    if steps:
+        titles.append("step")
+    return f"<h2>{title}</h2><p class=legend>{legend}</p>{grid(titles, rows, wide=1)}"
+
+
+def _segment(item: str, size: int, scale: int) -> str:
+    return (
+        f'<i class="{escape(item)}" style="width:{size / scale:.2%}" '
+        f'title="{escape(item_name(item))}: {format_size(size)}"></i>'
+    )
 
 
 def shard_section(plan: Plan) -> str:
-    cached = any(table.cache_rows for table in plan.tables)
+    caches = cache_column(plan)
     titles = ["table", "rows", "dim", "sharding", "shards", "ranks"]
-    if cached:
-        titles.append("on disk, with a cache of")
+    if caches:
+        cache_title, cache_cells = caches
+        titles.append(cache_title)
     rows = []
     for table in plan.tables:
         cells = [
@@ -87,8 +121,8 @@ def shard_section(plan: Plan) -> str:
             f"<div class=map>{_shards(table)}</div>",
             rank_list(shard.rank for shard in table.shards),
         ]
-        if cached:
-            cells.append(cache_note(table))
+        if caches:
+            cells.append(cache_cells.get(table.name, ""))
         rows.append(cells)
     note = "A table's rows run across, and its columns down. Each colour and number is a rank."
     return f"<h2>Shard map</h2><p>{note}</p>{grid(titles, rows, wide=4)}"

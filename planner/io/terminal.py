@@ -1,7 +1,7 @@
 """Plans for the terminal."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwright.errors import counted
-from shardwright.planner.cost.memory import ITEMS
+from shardwright.planner.cost.memory import item_name
 from shardwright.planner.plan import Plan, RankPlan, TablePlan
 from shardwright.units import format_size
 
@@ -24,6 +24,14 @@ _USUAL_ITEMS = {
     "exchange_buffers": "exchange",
 }
 _RARE_ITEMS = {"cache": "cache", "key_index": "index", "checkpoint_copy": "copy"}
+# The same for the host's memory, of ranks on accelerators.
+_HOST_ITEMS = {
+    "tables": "tables",
+    "key_index": "index",
+    "staging": "staging",
+    "checkpoint_copy": "copy",
+}
+_TIERS = {"host": "in host memory", "disk": "on disk"}
 
 
 def describe(plan: Plan, source: str) -> Group:
@@ -34,12 +42,22 @@ def describe(plan: Plan, source: str) -> Group:
         parts.append(
             f"These are the fullest of {len(plan.ranks):,} ranks; the least peak is {least}."
         )
-    common = [item for item in ITEMS if item not in _USUAL_ITEMS | _RARE_ITEMS]
-    included = ", ".join(
-        f"{item.replace('_', ' ')} {format_size(plan.ranks[0].items[item])}" for item in common
-    )
-    parts += [f"Each peak includes: {included}.", "", *headlines(plan), Text(f"Speeds: {source}.")]
+    first = plan.ranks[0]
+    parts.append(f"Each peak includes: {_common(first.items, _USUAL_ITEMS | _RARE_ITEMS)}.")
+    if plan.accelerated:
+        included = _common(first.host_items, _HOST_ITEMS)
+        parts += ["", _hosts(plan), f"Each host peak includes: {included}."]
+    parts += ["", *headlines(plan), Text(f"Speeds: {source}.")]
     return Group(*parts)
+
+
+def _common(items: Mapping[str, int], in_columns: Mapping[str, str]) -> str:
+    """The items that all ranks have alike."""
+    return ", ".join(
+        f"{item_name(item)} {format_size(size)}"
+        for item, size in items.items()
+        if size and item not in in_columns
+    )
 
 
 def headlines(plan: Plan) -> list[str]:
@@ -53,11 +71,20 @@ def headlines(plan: Plan) -> list[str]:
         time += (
             f" The lower bound is {milliseconds(plan.lower_bound_seconds)}: a gap of {_gap(plan)}."
         )
+    fit = (
+        f"It fits {counted(plan.world_size, 'rank')}: the fullest needs "
+        f"{format_size(fullest.peak_bytes)} of {format_size(fullest.memory_bytes)}"
+    )
+    if plan.accelerated:
+        on_host = max(plan.ranks, key=_host_fullness)
+        fit += (
+            f" on its device, and {format_size(on_host.host_bytes)} of "
+            f"{format_size(on_host.host_memory_bytes)} on its host"
+        )
     return [
         f"Tables: {kinds}." + (f" Ranks that hold none: {idle:,}." if idle else ""),
-        f"It fits {counted(plan.world_size, 'rank')}: the fullest needs "
-        f"{format_size(fullest.peak_bytes)} of {format_size(fullest.memory_bytes)}.",
-        *_disk_headline(plan),
+        f"{fit}.",
+        *_cache_headline(plan),
         *_exchange_headline(plan),
         time,
     ]
@@ -70,36 +97,50 @@ def _exchange_headline(plan: Plan) -> list[str]:
     return [f"A rank sends up to {format_size(most)} of vectors and gradients in the mean step."]
 
 
-def _disk_headline(plan: Plan) -> list[str]:
-    count = sum(table.cache_rows is not None for table in plan.tables)
-    if not count:
+def _cache_headline(plan: Plan) -> list[str]:
+    counts = Counter(table.backing for table in plan.tables if table.cache_rows)
+    if not counts:
         return []
-    most = format_size(max(rank.disk_bytes for rank in plan.ranks))
-    return [
-        f"On disk: {counted(count, 'table')}, up to {most} a rank. Hit rates are those "
-        "of a warm cache."
-    ]
+    sentences = []
+    if counts["host"]:
+        sentences.append(f"In host memory: {counted(counts['host'], 'table')}.")
+    if counts["disk"]:
+        most = format_size(max(rank.disk_bytes for rank in plan.ranks))
+        sentences.append(f"On disk: {counted(counts['disk'], 'table')}, up to {most} a rank.")
+    return [" ".join([*sentences, "Hit rates are those of a warm cache."])]
 
 
-def cache_note(table: TablePlan) -> str:
-    if table.cache_rows is None:
-        return ""
-    return f"{table.cache_rows:,} rows" + (f", {table.hit_rate:.1%} hits" if table.hit_rate else "")
+def cache_column(plan: Plan) -> tuple[str, dict[str, str]] | None:
+    """The title of a column on caches, and its cell for each cached table. None if none is."""
+    cached = [table for table in plan.tables if table.cache_rows]
+    if not cached:
+        return None
+    cells = {}
+    for table in cached:
+        hits = f", {table.hit_rate:.1%} hits" if table.hit_rate else ""
+        cells[table.name] = f"{table.cache_rows:,} rows{hits}"
+    if len({table.backing for table in cached}) == 1:
+        return f"{_TIERS[cached[0].backing]}, with a cache of", cells
+    return "backing, and cache", {t.name: f"{t.backing}, {cells[t.name]}" for t in cached}
 
 
 def compare(plans: Mapping[int, tuple[int, Plan | None]]) -> Table:
     """A row for each world size, given its global batch and its plan, if one fits."""
-    table = _grid("ranks", "batch", "peak", "of memory", "step", "gap", "samples/s")
+    accelerated = any(plan and plan.accelerated for _, plan in plans.values())
+    host_title = ["host"] if accelerated else []
+    table = _grid("ranks", "batch", "peak", "of memory", *host_title, "step", "gap", "samples/s")
     for size, (batch, plan) in plans.items():
         if plan is None:
             table.add_row(f"{size:,}", f"{batch:,}", "", "does not fit")
             continue
         fullest = max(plan.ranks, key=_fullness)
+        host = [format_size(max(rank.host_bytes for rank in plan.ranks))] if accelerated else []
         table.add_row(
             f"{size:,}",
             f"{batch:,}",
             format_size(fullest.peak_bytes),
-            _bar(fullest),
+            _bar(_fullness(fullest)),
+            *host,
             milliseconds(plan.step_seconds),
             _gap(plan),
             f"{batch / max(plan.step_seconds, 1e-12):,.0f}",
@@ -115,10 +156,11 @@ def _grid(*titles: str, text: tuple[str, ...] = ()) -> Table:
 
 
 def _tables(plan: Plan) -> Group:
-    cached = any(table.cache_rows for table in plan.tables)
+    caches = cache_column(plan)
     titles = ["table", "rows", "dim", "sharding", "ranks"]
-    if cached:
-        titles.append("on disk, with a cache of")
+    if caches:
+        cache_title, cache_cells = caches
+        titles.append(cache_title)
     grid = _grid(*titles, text=("table", "sharding", "ranks"))
     shown = plan.tables
     if len(shown) > _MOST_TABLES:
@@ -127,8 +169,8 @@ def _tables(plan: Plan) -> Group:
         ranks = rank_list(shard.rank for shard in table.shards)
         name = "".join(c if c.isprintable() else "?" for c in table.name)
         cells = [f"{table.rows:,}", str(table.dim), layout_name(table), ranks]
-        if cached:
-            cells.append(cache_note(table))
+        if caches:
+            cells.append(cache_cells.get(table.name, ""))
         grid.add_row(Text(name), *cells)
     hidden = len(plan.tables) - len(shown)
     if hidden:
@@ -146,21 +188,40 @@ def _ranks(plan: Plan) -> Table:
         }
     else:
         columns = {title: [item] for item, title in _USUAL_ITEMS.items()}
-    grid = _grid("rank", *columns, "peak", "of memory")
-    fullest = sorted(plan.ranks, key=_fullness, reverse=True)[:_MOST_RANKS]
-    for rank in sorted(fullest, key=lambda rank: rank.rank):
-        sizes = (sum(rank.items[item] for item in items) for items in columns.values())
-        grid.add_row(str(rank.rank), *map(format_size, (*sizes, rank.peak_bytes)), _bar(rank))
+    grid = _grid("rank", *columns, "peak", "of device" if plan.accelerated else "of memory")
+    for rank in _fullest(plan, _fullness):
+        sizes = [sum(rank.items[item] for item in items) for items in columns.values()]
+        cells = map(format_size, (*sizes, rank.peak_bytes))
+        grid.add_row(str(rank.rank), *cells, _bar(_fullness(rank)))
     return grid
+
+
+def _hosts(plan: Plan) -> Table:
+    used = [item for item in _HOST_ITEMS if any(rank.host_items[item] for rank in plan.ranks)]
+    grid = _grid("rank", *(_HOST_ITEMS[item] for item in used), "host peak", "of host memory")
+    for rank in _fullest(plan, _host_fullness):
+        cells = map(format_size, (*(rank.host_items[item] for item in used), rank.host_bytes))
+        grid.add_row(str(rank.rank), *cells, _bar(_host_fullness(rank)))
+    return grid
+
+
+def _fullest(plan: Plan, fullness: Callable[[RankPlan], float]) -> list[RankPlan]:
+    """As many ranks as are shown, in order."""
+    fullest = sorted(plan.ranks, key=fullness, reverse=True)[:_MOST_RANKS]
+    return sorted(fullest, key=lambda rank: rank.rank)
 
 
 def _fullness(rank: RankPlan) -> float:
     return rank.peak_bytes / rank.memory_bytes
 
 
-def _bar(rank: RankPlan) -> str:
-    filled = max(1, round(_BAR_WIDTH * _fullness(rank)))
-    return f"{'█' * filled}{'░' * (_BAR_WIDTH - filled)} {_fullness(rank):4.0%}"
+def _host_fullness(rank: RankPlan) -> float:
+    return rank.host_bytes / rank.host_memory_bytes
+
+
+def _bar(fullness: float) -> str:
+    filled = max(1, round(_BAR_WIDTH * fullness))
+    return f"{'█' * filled}{'░' * (_BAR_WIDTH - filled)} {fullness:4.0%}"
 
 
 def _gap(plan: Plan) -> str:

@@ -21,7 +21,7 @@ Count = Annotated[int, Field(gt=0)]
 class Hardware:
     """Bandwidths are in bytes a second."""
 
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     source: str  # how the figures were obtained
     device: str
     flops: Positive  # of an fp32 matrix product
@@ -33,9 +33,15 @@ class Hardware:
     network_bandwidth: Positive  # from a host to others, shared by its ranks
     host_latency: Positive  # of a collective
     network_latency: Positive
-    runtime_bytes: Count  # Python and the libraries, with a tiny model
+    runtime_bytes: Count  # Python and the libraries, with a tiny model, in the host's memory
     memory_bytes: Count | None = None  # of a device
     ranks_per_host: Count | None = None
+    # The rest is for accelerators, and new in version 2. The defaults are those of an A100.
+    host_memory_bytes: Count | None = None  # a device's share of its host's
+    pcie_bandwidth: Positive = 32e9  # between a device and its host, in each direction
+    context_bytes: Count = 400_000_000  # the driver's state and the kernels that are loaded
+    workspace_bytes: Count = 8_519_680  # of a cuBLAS handle
+    peer_channels: Count = 32  # that NCCL opens to each other rank, on a single host
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"

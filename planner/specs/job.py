@@ -9,6 +9,7 @@ from shardwright.errors import ShardwrightError, suggest
 
 Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
 Tier = Literal["host", "disk"]  # what lies behind a table's cache
+Backing = Literal["device", "host", "disk"]  # where all rows of a table lie
 Eviction = Literal["lru", "lfu"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 WHOLE_ROWS: tuple[Kind, ...] = ("table_wise", "row_wise")
@@ -109,13 +110,21 @@ class TableSpec:
     ranks: tuple[int, ...] | None = None  # those that may hold it
     group: str | None = None  # the tables of a group lie whole on one rank
     dynamic: Dynamic | None = None  # `rows` is then its capacity
-    cache_rows: int | None = None  # it lies on disk, with this many rows in memory
+    cache_rows: int | None = None  # it lies on the host or on disk, with this many rows cached
+    backing: Backing | None = None  # None: the planner's choice, or disk if it has `cache_rows`
     may_pad: bool = True  # it may have a padding_idx, which unless `pooled` bars a fused update
 
     @property
     def remapped(self) -> bool:
         """Whether a row's place in memory has to be looked up."""
-        return self.dynamic is not None or self.cache_rows is not None
+        return self.dynamic is not None or self.tier is not None
+
+    @property
+    def tier(self) -> Tier | None:
+        """What lies behind its cache, if it has one or is to get one."""
+        if self.backing is None:
+            return None if self.cache_rows is None else "disk"
+        return None if self.backing == "device" else self.backing
 
     @property
     def open_kinds(self) -> tuple[Kind, ...]:
@@ -123,7 +132,7 @@ class TableSpec:
         return tuple(kind for kind in self.kinds if kind in WHOLE_ROWS or not self.remapped)
 
     def obstacle_to_remapping(self) -> str | None:
-        """Why it can be neither dynamic nor on disk."""
+        """Why it can be neither dynamic nor cached."""
         if not set(self.kinds) & set(WHOLE_ROWS):
             return f"it must then be table_wise or row_wise, not {' or '.join(self.kinds)}"
         if self.update and self.update.all_rows:
@@ -201,8 +210,8 @@ class Job:
         return 8 if any(table.dynamic or table.rows > 2**31 for table in self.tables) else 4
 
     @cached_property
-    def on_disk(self) -> bool:
-        """Whether any table is."""
+    def cached(self) -> bool:
+        """Whether any table has a cache."""
         return any(table.cache_rows is not None for table in self.tables)
 
     @cached_property

@@ -15,7 +15,7 @@ from shardwright.host import host_memory
 from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.make_plan import make_plan
 from shardwright.planner.plan import Plan
-from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.cluster import Cluster, usable_host_memory
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import (
     COMPILER_BYTES,
@@ -43,6 +43,7 @@ def plan(
     optimizer: Optimizers,
     world_size: int,
     memory_per_rank: int | str | None = None,
+    host_memory_per_rank: int | str | None = None,
     disk_per_rank: int | str | None = None,
     batch_size: int | None = None,
     sharding: Shardings = "auto",
@@ -55,14 +56,20 @@ def plan(
     >>> model = sw.shard(model, optimizer=adagrad, plan=layout)
 
     `batch_size` is global. Without `memory_per_rank`, the ranks share this host's memory.
-    With `disk_per_rank`, tables that do not fit go to disk. `constraints` may give a table's
-    allowed `sharding` kinds, its `ranks`, a `group`, and `cache_rows`, which puts it on disk, as in
-    `{"user": {"ranks": [1]}}`. The plan does not count the dense model's activations.
+    With `host_memory_per_rank` the plan is for GPUs of `memory_per_rank` each, and tables that do
+    not fit them go to the host. With `disk_per_rank`, tables that fit nowhere else go to disk.
+
+    `constraints` may give a table's allowed `sharding` kinds, its `ranks`, a `group`, its `backing`
+    (device, host or disk) and its `cache_rows`, as in `{"user": {"ranks": [1]}}`. The plan does not
+    count the dense model's activations.
     """
     if not 1 <= world_size <= MAX_RANKS:
         raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")
     if batch_size is not None and batch_size < 1:
         raise ShardwrightError(f"batch_size must be 1 or more, not {batch_size}")
+    on_gpus = host_memory_per_rank is not None
+    if on_gpus and memory_per_rank is None:
+        raise ShardwrightError("host_memory_per_rank needs memory_per_rank, the memory of a GPU")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     disk = parse_size(disk_per_rank) if disk_per_rank else 0
     _, tables = discover(model, integrated_forms())
@@ -74,11 +81,13 @@ def plan(
         for name, fields in (constraints or {}).items()
     }
     job = replace(job, tables=constrained(job.tables, table_constraints))
+    hardware = load_hardware(None, "cuda" if on_gpus else "cpu")
     cluster = Cluster(
         memory=(memory,) * world_size,
-        ranks_per_host=world_size,
-        hardware=load_hardware(None),
+        ranks_per_host=min(world_size, hardware.ranks_per_host or world_size),
+        hardware=hardware,
         disk=disk,
+        host_memory=0 if host_memory_per_rank is None else parse_size(host_memory_per_rank),
     )
     return make_plan(job, cluster)
 
@@ -147,17 +156,22 @@ def plan_on_first_rank(comm: Communicator, make: Callable[[], Plan]) -> Plan:
 
 
 def detect_cluster(comm: Communicator) -> Cluster:
-    """The running ranks, each with its device's memory or its share of its host's. Collective."""
-    if comm.device.type == "cpu":
-        total_bytes = host_memory()
-    else:
-        _, total_bytes = torch.accelerator.get_memory_info(comm.device)
-    reports = comm.all_gather_json([socket.gethostname(), str(comm.device), total_bytes])
-    ranks_on_device = Counter((host, device) for host, device, _ in reports)
-    memory = tuple(size // ranks_on_device[host, device] for host, device, size in reports)
-    hosts = [host for host, _, _ in reports]
+    """The running ranks, each with its share of its device's memory and its host's. Collective."""
+    accelerated = comm.device.type != "cpu"
+    host_bytes = device_bytes = host_memory()
+    if accelerated:
+        _, device_bytes = torch.accelerator.get_memory_info(comm.device)
+    reports = comm.all_gather_json(
+        [socket.gethostname(), str(comm.device), device_bytes, host_bytes]
+    )
+    ranks_on_device = Counter((host, device) for host, device, _, _ in reports)
+    ranks_on_host = Counter(host for host, _, _, _ in reports)
+    host_share = min(size // ranks_on_host[host] for host, _, _, size in reports)
+    first_host, *_ = reports[0]
     return Cluster(
-        memory=memory,
-        ranks_per_host=hosts.count(hosts[0]),
+        memory=tuple(size // ranks_on_device[host, device] for host, device, size, _ in reports),
+        ranks_per_host=ranks_on_host[first_host],
         hardware=load_hardware(None, comm.device.type),
+        host_memory=usable_host_memory(host_share) if accelerated else 0,
+        nccl=max(ranks_on_device.values()) == 1,  # it refuses two ranks on one device
     )
