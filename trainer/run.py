@@ -17,10 +17,11 @@ from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.warm_start import warm_start
+from shardwright.trainer.monitoring.peak_memory import peak_memory
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.table_usage import Usage
-from shardwright.trainer.runtime.process import keep_freed_memory, peak_rss_bytes
+from shardwright.trainer.runtime.process import keep_freed_memory
 from shardwright.trainer.tasks.protocol import Scores
 from shardwright.trainer.tasks.spec import TaskSpec
 
@@ -235,8 +236,7 @@ class Run:
         summary = {
             "steps": state.step,
             "samples_per_second": state.samples / state.train_seconds,
-            "peak_rss_bytes": self._comm.all_gather_json(peak_rss_bytes()),
-            "estimated_peak_bytes": [rank.peak_bytes for rank in self._plan.ranks],
+            **peak_memory(self._plan, self._comm),
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
             "best_step": state.best_step,
             "warnings": list(self._data_warnings),

@@ -35,6 +35,7 @@ class _Summary:
     steps: int
     samples_per_second: float
     peak_rss_bytes: list[int]
+    peak_device_bytes: list[int] | None = None
 
 
 def report_page(run: Path) -> str:
@@ -70,7 +71,11 @@ def report_page(run: Path) -> str:
         ]
         charts.append(_chart(title, points))
     sections = [f"<p>{escape(headline)}</p>", f"<div class=charts>{''.join(charts)}</div>"]
-    sections.append(page.memory_section(plan, summary.peak_rss_bytes if summary else None))
+    if summary:
+        memory = page.memory_section(plan, summary.peak_rss_bytes, summary.peak_device_bytes)
+    else:
+        memory = page.memory_section(plan)
+    sections.append(memory)
     return page.page(f"Shardwright run {run.resolve().name}", *sections, page.shard_section(plan))
 
 

@@ -11,13 +11,11 @@ from shardwright.conf.compose import to_yaml
 from shardwright.conf.schema import Config
 from shardwright.errors import counted
 from shardwright.planner.plan import Plan
+from shardwright.trainer.monitoring.peak_memory import describe_peaks
 from shardwright.trainer.monitoring.progress import Display, describe_scores
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.table_usage import describe_usage
 from shardwright.trainer.tasks.protocol import Scores
-from shardwright.units import format_size
-
-_RANKS_SHOWN = 4
 
 
 class NullReporter:
@@ -50,7 +48,6 @@ class Reporter(NullReporter):
         resumed_step: int | None,
     ) -> None:
         self._folder = folder
-        self._plan = plan
         self._steps = steps
         self._display = Display(steps)
         self._cleanup = ExitStack()
@@ -127,12 +124,6 @@ class Reporter(NullReporter):
             outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"
             self.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
         self.say(f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s.")
-        peaks = zip(summary["peak_rss_bytes"], self._plan.ranks, strict=True)
-        for measured, rank in sorted(peaks, key=lambda pair: -pair[0])[:_RANKS_SHOWN]:
-            self.say(
-                f"Peak memory of rank {rank.rank}: {format_size(measured)}, estimated "
-                f"{format_size(rank.peak_bytes)} ({rank.peak_bytes / measured - 1:+.1%})"
-            )
-        for line in describe_usage(summary.get("tables", {})):
+        for line in describe_peaks(summary) + describe_usage(summary.get("tables", {})):
             self.say(line)
         self.say(f"Results are in {self._folder.path}")

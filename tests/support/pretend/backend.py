@@ -11,8 +11,9 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map
 
 from tests.support.pretend import ops
+from tests.support.pretend.allocator import allocator
 from tests.support.pretend.counting import note_launch, note_wait
-from tests.support.pretend.memory import NAME, Usage, as_host, on_device
+from tests.support.pretend.memory import NAME, as_host, on_device
 
 CARD_BYTES = 80 * 2**30
 CARDS = 8
@@ -64,13 +65,13 @@ def _become_accelerator():
         current_device_index=lambda: 0,
         set_device_index=lambda index: None,
         synchronize=lambda device=None: note_wait("synchronize"),
-        get_memory_info=lambda device=None: (CARD_BYTES - Usage.now, CARD_BYTES),
-        memory_allocated=lambda device=None: Usage.now,
-        memory_reserved=lambda device=None: Usage.now,
-        max_memory_allocated=lambda device=None: Usage.peak,
-        max_memory_reserved=lambda device=None: Usage.peak,
-        reset_peak_memory_stats=lambda device=None: setattr(Usage, "peak", Usage.now),
-        empty_cache=lambda: None,
+        get_memory_info=lambda device=None: (CARD_BYTES - allocator.reserved, CARD_BYTES),
+        memory_allocated=lambda device=None: allocator.allocated,
+        memory_reserved=lambda device=None: allocator.reserved,
+        max_memory_allocated=lambda device=None: allocator.peak,
+        max_memory_reserved=lambda device=None: allocator.reserved,
+        reset_peak_memory_stats=lambda device=None: allocator.reset_peak(),
+        empty_cache=allocator.empty_cache,
     )
 
 

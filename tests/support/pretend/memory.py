@@ -4,20 +4,10 @@ import weakref
 
 import torch
 
+from tests.support.pretend.allocator import allocator
+
 NAME = "pretend"
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_BLOCK_BYTES = 512  # to which CUDA's allocator rounds
-
-
-class Usage:
-    """Bytes of the device's tensors: now, and at most."""
-
-    now = peak = 0
-
-    @classmethod
-    def add(cls, count):
-        cls.now += count
-        cls.peak = max(cls.peak, cls.now)
 
 
 def on_device(value):
@@ -58,7 +48,5 @@ def as_device(value, target=None):
         value = value.new_empty(1).as_strided(value.shape, value.stride())
     if target is None:
         target = torch._C._acc.create_empty_tensor((0,), value.dtype)
-    rounded = -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
-    Usage.add(rounded)
-    weakref.finalize(_point(target, value), Usage.add, -rounded)
+    weakref.finalize(_point(target, value), allocator.free, allocator.allocate(nbytes))
     return target
