@@ -115,8 +115,7 @@ def shard(
         )
         for table, placement in zip(discovered, placements, strict=True)
     ]
-    with comm.raising_on_all_ranks():
-        allocate_shards(tables, comm, Path(disk_dir or cache_home()).expanduser())
+    allocate_shards(tables, comm, Path(disk_dir or cache_home()).expanduser())
     uninitialised = _copy_weights(discovered, tables, comm)
 
     replacements = {
@@ -165,7 +164,7 @@ def _placements(plan: Plan, discovered: list[DiscoveredTable], world_size: int) 
 
 
 def _check_remapping(spec: TableSpec, placement: TablePlan) -> None:
-    """Refuse a dynamic or on-disk table that cannot run as `placement` lays it out."""
+    """Refuse a dynamic or cached table that cannot run as `placement` lays it out."""
     split_by_columns = any(shard.height and shard.width < spec.dim for shard in placement.shards)
     kind = "column_wise" if split_by_columns else placement.sharding
     spec = replace(spec, kinds=(kind,), cache_rows=placement.cache_rows)
@@ -173,7 +172,7 @@ def _check_remapping(spec: TableSpec, placement: TablePlan) -> None:
         return
     obstacle = spec.obstacle_to_remapping()
     if obstacle:
-        raise ShardwrightError(f"table '{spec.name}' cannot be dynamic or on disk: {obstacle}")
+        raise ShardwrightError(f"table '{spec.name}' cannot be dynamic or cached: {obstacle}")
 
 
 def _copy_weights(

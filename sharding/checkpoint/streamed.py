@@ -1,6 +1,6 @@
-"""Saving and loading tables that are no plain rectangles in memory: on disk, or dynamic.
+"""Saving and loading tables that are no plain rectangles in memory: cached, or dynamic.
 
-A table on disk is stored like any other, a block at a time. A dynamic table is stored as the rows
+A cached table is stored like any other, a block at a time. A dynamic table is stored as the rows
 that are in use, rank after rank. Its tensors name, under "keys", one more that has their keys.
 """
 
@@ -188,7 +188,7 @@ def _load_keyed_rows(
                 "model with its optimizer, or before it"
             )
         has_row = rows >= 0
-        local_values = values[positions[has_row]].to(shard.table.comm.device)
+        local_values = values[positions[has_row]].to(shard.matrix_device)
         shard.matrix(field)[torch.from_numpy(rows[has_row])] = local_values
 
 

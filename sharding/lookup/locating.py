@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,9 +13,29 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.route import Route
+from shardwright.sharding.storage.hash_index import Integers
 from shardwright.sharding.storage.key_index import table_full
 from shardwright.sharding.storage.row_store import Access
 from shardwright.sharding.tables.table import Shard, Table
+from shardwright.sharding.transfer import download, upload
+
+
+class _HostIds(NamedTuple):
+    """What the row stores, whose indexes are on the host, need of `Bags`."""
+
+    shard_starts: Integers  # [shards + 1]: the first id of each shard
+    ids: Integers
+    occurrences: Integers
+
+
+def _read_ids(bags: Bags) -> _HostIds:
+    """This is the one wait for the device that a dynamic or cached table adds to a lookup."""
+    assert bags.occurrences is not None
+    parts = [bags.offsets.index_select(0, bags.starts), bags.ids, bags.occurrences]
+    if not bags.ids.is_cpu:
+        joined = download(torch.cat(parts))()
+        parts = list(joined.split_with_sizes([len(part) for part in parts]))
+    return _HostIds(*(part.long().numpy() for part in parts))
 
 
 class Locator:
@@ -23,6 +46,7 @@ class Locator:
         self._shards = route.local_shards
         self._comm = comm
         self._dtype = dtype
+        self._prefetched: WeakKeyDictionary[Bags, _HostIds] = WeakKeyDictionary()
 
     def locate(self, bags: Bags, learning: Collection[Table], *, training: bool) -> Bags:
         """`bags` with rows in memory for ids. A key without a row gets zeros, and a weight of 0.
@@ -46,36 +70,37 @@ class Locator:
         return bags
 
     def _locate(self, bags: Bags, learning: Collection[Table], *, training: bool) -> Bags:
-        assert bags.occurrences is not None
-        ids, occurrences = torch.stack([bags.ids, bags.occurrences]).cpu().numpy()
-        weights = bags.weights
-        for shard, span in self._remapped_spans(bags):
+        on_host = self._prefetched.pop(bags, None) or _read_ids(bags)
+        rows = on_host.ids.copy()
+        unweighted = []
+        for shard, span in self._remapped_spans(on_host):
             table = shard.table
             access = Access(table.clock, table.pinned_from, table in learning, training)
-            rows, absent = shard.store.locate(ids[span], occurrences[span], access)
-            ids[span] = rows
+            rows[span], absent = shard.store.locate(
+                on_host.ids[span], on_host.occurrences[span], access
+            )
             if len(absent) and access.learning:
-                if weights is None:
-                    weights = torch.ones_like(bags.ids, dtype=self._dtype)
-                elif weights.is_inference():  # they were prefetched in inference mode
-                    weights = weights.clone()
-                weights[absent + span.start] = 0
-        rows_in_memory = torch.from_numpy(ids).to(bags.ids.device)
-        return replace(bags, ids=rows_in_memory, weights=weights, occurrences=None)
+                unweighted.append(absent + span.start)
+        device = bags.ids.device
+        weights = bags.weights
+        if unweighted:
+            if weights is None:
+                weights = torch.ones_like(bags.ids, dtype=self._dtype)
+            weights = weights.index_fill(0, upload(np.concatenate(unweighted), device), 0)
+        return replace(bags, ids=upload(rows, device), weights=weights, occurrences=None)
 
     def prefetch(self, bags: Bags) -> None:
         """Start to read the rows that these bags will need."""
-        ids = bags.ids.cpu().numpy()
-        for shard, span in self._remapped_spans(bags):
-            shard.store.prefetch(ids[span])
+        on_host = self._prefetched[bags] = _read_ids(bags)
+        for shard, span in self._remapped_spans(on_host):
+            shard.store.prefetch(on_host.ids[span])
 
-    def _remapped_spans(self, bags: Bags) -> Iterator[tuple[Shard, slice]]:
+    def _remapped_spans(self, on_host: _HostIds) -> Iterator[tuple[Shard, slice]]:
         """Each remapped shard that has ids, and where they are."""
-        for number, shard in enumerate(self._shards):
-            if shard.table.remapped:
-                _, span = bags.spans(range(number, number + 1))
-                if span.start < span.stop:
-                    yield shard, span
+        spans = pairwise(on_host.shard_starts.tolist())
+        for shard, (start, stop) in zip(self._shards, spans, strict=True):
+            if shard.table.remapped and start < stop:
+                yield shard, slice(start, stop)
 
 
 def _refuse_full_tables(tables: Sequence[Table], keys: Sequence[int]) -> None:

@@ -127,7 +127,7 @@ class EmbeddingBagCollection(nn.Module):
             weight_device = "meta" if dynamic_of(table) else device
             weight = torch.empty(table.rows, table.dim, device=weight_device, dtype=dtype)
             if not weight.is_meta:
-                for start, block in self._initial_rows(table):
+                for start, block in self._initial_rows(table, weight.device):
                     weight[start : start + len(block)] = block
             bag = nn.EmbeddingBag.from_pretrained(weight, freeze=False, mode=table.pooling)
             # Not add_module, which refuses names such as "type" that are also methods of Module.
@@ -143,10 +143,12 @@ class EmbeddingBagCollection(nn.Module):
         bound = table.init_std * 3**0.5
         return Distribution("uniform", -bound, 2 * bound), int.from_bytes(digest)
 
-    def _initial_rows(self, table: TableConfig) -> Iterator[tuple[int, Tensor]]:
+    def _initial_rows(
+        self, table: TableConfig, device: torch.device
+    ) -> Iterator[tuple[int, Tensor]]:
         """A table's initial values in blocks: a block's first row, and its [block rows, dim]."""
         distribution, seed = self.initial(table, self.seed)
-        return draw_rows(distribution, seed, (0, table.rows), table.dim)
+        return draw_rows(distribution, seed, (0, table.rows), table.dim, device)
 
     def read(self, batch: Jagged) -> list[Feature]:
         """The batch's features, checked and in the order of `feature_names`."""
@@ -167,7 +169,7 @@ class EmbeddingBagCollection(nn.Module):
         return LookupHandle(lambda: output)
 
     def prefetch(self, batch: Jagged) -> None:
-        """Send the ids of a later batch now, and start to read its rows from disk. Collective.
+        """Send the ids of a later batch now, and start to fetch its uncached rows. Collective.
 
         >>> loss = loss_of(bags(batch))
         >>> bags.prefetch(next_batch)

@@ -237,9 +237,9 @@ def _squared_weight_norms(tables: Sequence[Table], comm: Communicator) -> dict[T
     local_changes = {}  # from keys that a dynamic table has admitted or evicted
     for table, is_stale in zip(tables, stale, strict=True):
         if is_stale:
-            local_scans[table] = sum(shard.squared_norm() for shard in table.local_shards)
+            local_scans[table] = sum(float(shard.squared_norm()) for shard in table.local_shards)
         elif table.dynamic:
-            local_changes[table] = sum(shard.norm_change for shard in table.local_shards)
+            local_changes[table] = sum(float(shard.norm_change) for shard in table.local_shards)
         for shard in table.local_shards:
             shard.norm_change = 0
     for table, change in _sum_over_ranks(local_changes, comm).items():

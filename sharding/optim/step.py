@@ -59,5 +59,5 @@ def _check_settings(table: Table) -> None:
         )
     if table.remapped and table.optimizer.moves_all_rows(group):
         raise ShardwrightError(
-            f"table '{table.name}' is dynamic or on disk, so its optimizer needs lazy=True"
+            f"table '{table.name}' is dynamic or cached, so its optimizer needs lazy=True"
         )

@@ -1,1 +1,1 @@
-"""Shards whose rows have no fixed place in memory: dynamic tables, and tables on disk."""
+"""Shards whose rows have no fixed place in memory: dynamic tables, and cached ones."""

@@ -1,45 +1,21 @@
 """The hot rows of a shard, on its device, in front of a larger and slower store."""
 
-import functools
-import os
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, pairwise
-from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.sharding.blocks import row_blocks
+from shardwright.sharding.storage.backing import Backing, BackingQueue
 from shardwright.sharding.storage.hash_index import HashIndex, Integers
-
-Records = NDArray[np.uint8]  # [rows, bytes]: a row's weights and optimizer state, side by side
+from shardwright.sharding.transfer import upload
 
 _DIRTY = 1  # a slot's count in the index, if its row has changed since it was read
-
-
-class Backing(Protocol):
-    """Where all rows are kept. It knows nothing of devices, and is called from one thread."""
-
-    def read(self, rows: Integers) -> Records: ...
-
-    def write(self, rows: Integers, records: Records) -> None: ...
-
-
-@functools.cache
-def _io_thread(pid: int) -> ThreadPoolExecutor:
-    """One thread does all reads and writes in turn, so a read sees the writes before it.
-
-    It is cached by `pid`, since a forked process does not inherit threads.
-    """
-    return ThreadPoolExecutor(1, "shardwright-tier")
-
-
-def record_bytes(matrices: Mapping[str, Tensor]) -> list[int]:
-    """Where each matrix's row starts in a record, and the record's length."""
-    return [0, *accumulate(m.shape[1] * m.element_size() for m in matrices.values())]
+_BLOCK_BYTES = 2**22
+_CPU = torch.device("cpu")
 
 
 class Cache:
@@ -47,24 +23,29 @@ class Cache:
 
     A slot is free, clean, or dirty and so written back on eviction. One that was stamped at
     `pinned_from` or later is pinned: its row has a gradient or is to get one, and is not evicted.
+
+    The index is on the host, so a lookup never waits for the device. Its ops on `matrices` all go
+    to the current stream, which keeps a slot's write-back ahead of its refill.
     """
 
     def __init__(self, name: str, matrices: Mapping[str, Tensor], backing: Backing) -> None:
         self._name = name
         self.matrices = matrices
-        self._backing = backing
-        spans = pairwise(record_bytes(matrices))
+        self._device = matrices["weight"].device
+        row_bytes = [matrix.shape[1] * matrix.element_size() for matrix in matrices.values()]
+        self._record_bytes = sum(row_bytes)
+        self._queue = BackingQueue(backing, self._record_bytes, self._device)
+        spans = pairwise([0, *accumulate(row_bytes)])
         self._spans = {field: slice(*span) for field, span in zip(matrices, spans, strict=True)}
         self._index = HashIndex(len(matrices["weight"]))
-        self._prefetched: tuple[Integers, Future[Records]] | None = None
-        self._writes: list[Future[None]] = []
+        self._prefetched: tuple[Integers, Callable[[], Tensor]] | None = None
         self.lookups = self.misses = 0  # in training
         self.newest_evicted = -(2**31)
 
     def prefetch(self, rows: Integers) -> None:
         """Start to read those of `rows` that are not cached, for the next `slots_of`."""
         missing = np.unique(rows[self._index.find(rows) < 0], return_counts=True)[0]
-        self._prefetched = missing, _io_thread(os.getpid()).submit(self._backing.read, missing)
+        self._prefetched = missing, self._queue.start_read(missing)
 
     def find(self, rows: Integers) -> Integers:
         return self._index.find(rows)
@@ -87,9 +68,7 @@ class Cache:
             new_slots = index.add(missing)
             index.stamps[new_slots] = clock if learning else pinned_from - 1
             slots[absent] = new_slots[inverse]
-            slot_tensor = torch.from_numpy(new_slots).to(self.matrices["weight"].device)
-            for field, matrix in self.matrices.items():
-                matrix.index_copy_(0, slot_tensor, self._field_of(records, field).to(matrix.device))
+            self._fill(new_slots, records)
             if learning:
                 self.misses += len(missing)
         if learning:
@@ -98,35 +77,31 @@ class Cache:
             index.stamps[hit_slots] = earlier_stamps
         return slots
 
-    def _fetch(self, rows: Integers) -> Records:
+    def _fetch(self, rows: Integers) -> Tensor:
         """The records of distinct, ascending `rows`: prefetched if possible, else read now."""
-        if self._prefetched is None:
-            return self._read(rows)
-        prefetched_rows, future = self._prefetched
-        self._prefetched = None
-        if not len(prefetched_rows):
-            return self._read(rows)
-        records = future.result()
-        self._check_writes()
+        prefetched, self._prefetched = self._prefetched, None
+        if prefetched is None or not len(prefetched[0]):
+            return self._queue.read(rows)
+        prefetched_rows, finish_read = prefetched
+        prefetched_records = finish_read()
         if np.array_equal(prefetched_rows, rows):
-            return records
+            return prefetched_records
         positions = prefetched_rows.searchsorted(rows).clip(max=len(prefetched_rows) - 1)
-        records = records[positions]
+        records = self._queue.new_records(len(rows))
+        prefetched_records.numpy().take(positions, 0, out=records.numpy(), mode="clip")
         unread = prefetched_rows[positions] != rows
         if unread.any():
-            records[unread] = self._read(rows[unread])
-        return np.asarray(records)
-
-    def _read(self, rows: Integers) -> Records:
-        records = _io_thread(os.getpid()).submit(self._backing.read, rows).result()
-        self._check_writes()
+            records.numpy()[unread] = self._queue.read(rows[unread]).numpy()
         return records
 
-    def _check_writes(self) -> None:
-        """A write that failed has lost rows, so it fails every later read too."""
-        while self._writes and self._writes[0].done():
-            self._writes[0].result()
-            del self._writes[0]
+    def _fill(self, slots: Integers, records: Tensor) -> None:
+        """Put the host's `records` [n, bytes] into `slots` [n]."""
+        slot_tensor = upload(slots, self._device)
+        records = upload(records, self._device)
+        for field, matrix in self.matrices.items():
+            values = matrix.new_empty(len(slots), matrix.shape[1])
+            values.view(torch.uint8).copy_(records[:, self._spans[field]])
+            matrix.index_copy_(0, slot_tensor, values)
 
     def _make_room(self, count: int, pinned_from: int) -> None:
         index = self._index
@@ -151,46 +126,59 @@ class Cache:
         index = self._index
         slots = slots[np.argsort(index.keys[slots])]
         self.newest_evicted = max(self.newest_evicted, int(index.stamps[slots].max()))
-        slot_tensor = torch.from_numpy(slots).to(self.matrices["weight"].device)
+        slot_tensor = upload(slots, self._device)
         fields = [
             matrix.index_select(0, slot_tensor).view(torch.uint8)
             for matrix in self.matrices.values()
         ]
-        records = torch.cat(fields, 1).cpu().numpy()
-        write = _io_thread(os.getpid()).submit(self._backing.write, index.keys[slots], records)
-        self._writes.append(write)
+        self._queue.start_write(index.keys[slots], torch.cat(fields, 1))
 
-    def _field_of(self, records: Records, field: str) -> Tensor:
-        """One matrix's values [rows, width], copied out of `records` [rows, bytes]."""
-        dtype = self.matrices[field].dtype
-        if not len(records):
-            return torch.empty(0, self.matrices[field].shape[1], dtype=dtype)
-        return torch.from_numpy(records[:, self._spans[field]].copy()).view(dtype)
+    def _blocks(self, count: int) -> Iterator[slice]:
+        """Even a narrow field is read in whole records, so their bytes bound a block of rows."""
+        return row_blocks(count, self._record_bytes, _BLOCK_BYTES)
 
-    def load(self, field: str, rows: Integers) -> Tensor:
-        """The present values [rows, width] of any rows, on the CPU. The cache stays as it is."""
-        values = self._field_of(self._read(rows), field)
+    def _cached(self, rows: Integers) -> tuple[Integers, Integers]:
+        """The positions among `rows` of those that are cached, and their slots."""
         slots = self._index.find(rows)
-        cached = np.flatnonzero(slots >= 0)
-        values[cached] = self.matrices[field][slots[cached]].cpu()
+        positions = np.flatnonzero(slots >= 0)
+        return positions, slots[positions]
+
+    def load(self, field: str, rows: Integers, device: torch.device) -> Tensor:
+        """The present values [rows, width] of any rows, on the CPU or on the cache's `device`.
+
+        The cache stays as it is.
+        """
+        matrix = self.matrices[field]
+        values = torch.empty(len(rows), matrix.shape[1], dtype=matrix.dtype, device="cpu")
+        for block in self._blocks(len(rows)):
+            values[block].view(torch.uint8).copy_(
+                self._queue.read(rows[block])[:, self._spans[field]]
+            )
+        values = upload(values, device)
+        positions, slots = self._cached(rows)
+        if len(slots):
+            cached = matrix.index_select(0, upload(slots, self._device))
+            values.index_copy_(0, upload(positions, device), cached.to(device))
         return values
 
     def store(self, field: str, rows: Integers, values: Tensor) -> None:
         """Set any rows to `values`, broadcast to [rows, width], in the store and where cached."""
         matrix = self.matrices[field]
-        records = self._read(rows)
         self._prefetched = None
-        values = values.to("cpu", matrix.dtype).expand(len(rows), matrix.shape[1])
-        flat = torch.empty(values.shape, dtype=matrix.dtype).copy_(values)
-        records[:, self._spans[field]] = flat.view(torch.uint8).numpy()
-        _io_thread(os.getpid()).submit(self._backing.write, rows, records).result()
-        slots = self._index.find(rows)
-        cached = np.flatnonzero(slots >= 0)
-        matrix[slots[cached]] = flat[cached].to(matrix.device)
+        shape = (len(rows), matrix.shape[1])
+        flat = torch.empty(shape, dtype=matrix.dtype, device="cpu").copy_(values.cpu())
+        for block in self._blocks(len(rows)):
+            records = self._queue.read(rows[block])
+            records[:, self._spans[field]] = flat[block].view(torch.uint8)
+            self._queue.write(rows[block], records)
+        positions, slots = self._cached(rows)
+        if len(slots):
+            cached = upload(flat[positions], self._device)
+            matrix.index_copy_(0, upload(slots, self._device), cached)
 
 
 class CachedMatrix:
-    """All rows of one of a cache's matrices, to be read and set in parts like a tensor's."""
+    """All rows of one of a cache's matrices, to be read and set in parts like a CPU tensor's."""
 
     def __init__(self, cache: Cache, field: str, height: int) -> None:
         self._cache = cache
@@ -199,8 +187,7 @@ class CachedMatrix:
         self.dtype = cache.matrices[field].dtype
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        device = self._cache.matrices[self._field].device
-        return self._cache.load(self._field, self._row_array(rows)).to(device)
+        return self._cache.load(self._field, self._row_array(rows), _CPU)
 
     def __setitem__(self, rows: Tensor | slice, values: Tensor) -> None:
         self._cache.store(self._field, self._row_array(rows), values)

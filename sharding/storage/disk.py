@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import extension
-from shardwright.sharding.storage.cache import Records
+from shardwright.sharding.storage.backing import Records
 from shardwright.sharding.storage.hash_index import Integers
 from shardwright.units import format_size
 
@@ -42,15 +42,13 @@ class RowFile:
                 os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_RANDOM)
             os.ftruncate(self._file, self._file_bytes)
 
-    def read(self, rows: Integers) -> Records:
-        records = np.empty((len(rows), self._record_bytes), np.uint8)
+    def read(self, rows: Integers, records: Records) -> None:
         with self._reporting_os_errors("read"):
             self._transfer(rows, records, writing=False)
-        return records
 
     def write(self, rows: Integers, records: Records) -> None:
         with self._reporting_os_errors("write"):
-            self._transfer(rows, np.ascontiguousarray(records), writing=True)
+            self._transfer(rows, records, writing=True)
 
     def _transfer(self, rows: Integers, records: Records, *, writing: bool) -> None:
         """Move `records` [rows, bytes] to or from these rows of the file."""
@@ -60,15 +58,17 @@ class RowFile:
             self._transfer_by_mmap(rows, records, writing=writing)
             return
         rows = np.ascontiguousarray(rows, np.int64)
+        if writing:
+            records = np.ascontiguousarray(records)
         scratch = np.empty(len(rows), np.uint8)
         error = library.transfer(
             ctypes.c_int64(self._file),
-            ctypes.c_int64(rows.ctypes.data),
+            ctypes.c_int64(extension.word(rows)),
             ctypes.c_int64(len(rows)),
-            ctypes.c_int64(records.ctypes.data),
+            ctypes.c_int64(extension.word(records)),
             ctypes.c_int64(self._record_bytes),
             ctypes.c_int64(writing),
-            ctypes.c_int64(scratch.ctypes.data),
+            ctypes.c_int64(extension.word(scratch)),
         )
         if error:
             raise OSError(error, os.strerror(error))

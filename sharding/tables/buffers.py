@@ -1,13 +1,13 @@
 """Memory for a rank's shards: one flat buffer of each kind, so one kernel call serves them all."""
 
-import contextlib
-import mmap
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from shardwright.sharding.storage.host_memory import map_pages
 
 _HUGE_PAGE = 2**21
 
@@ -52,10 +52,6 @@ def allocate(requests: Sequence[Request], device: torch.device) -> list[BufferVi
 
 def _flat_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     nbytes = size * dtype.itemsize
-    if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if device.type != "cpu" or nbytes < _HUGE_PAGE:
         return torch.empty(size, dtype=dtype, device=device)
-    # Lookups are random reads, so with 4 KiB pages nearly each one misses the TLB.
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype)
+    return torch.frombuffer(map_pages(nbytes), dtype=dtype)

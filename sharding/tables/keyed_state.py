@@ -1,10 +1,13 @@
 """A dynamic table as plain tensors: its keys in ascending order, and their rows."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.storage.key_index import places_of, table_full
 from shardwright.sharding.tables.table import Table
 
@@ -12,18 +15,28 @@ from shardwright.sharding.tables.table import Table
 def gather_keyed(table: Table, field: str, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The keys [n] and their rows of `field` [n, width], on the CPU of every rank. Collective."""
     comm = table.comm.named(f"gathering table '{table.name}'")
-    device = comm.device
-    keys = [torch.empty(0, dtype=torch.int64, device=device)]
-    values = [torch.empty(0, width, dtype=dtype, device=device)]
-    for shard in table.shards.values():
-        assert shard.key_index is not None
-        used = shard.key_index.rows.used()
-        keys.append(torch.from_numpy(shard.key_index.rows.keys[used]).to(device))
-        values.append(shard.matrix(field)[torch.from_numpy(used)])
-    all_keys = torch.cat(comm.all_gather(torch.cat(keys))).cpu()
-    rows = torch.cat(comm.all_gather(torch.cat(values))).cpu()
-    ordered, order = all_keys.sort()
-    return ordered, rows.view(-1, width)[order]
+    own_rows = {
+        shard_plan: torch.from_numpy(shard.key_index.rows.used())
+        for shard_plan, shard in table.shards.items()
+        if shard.key_index
+    }
+    shard_plans = list(chain.from_iterable(table.stripes))
+    own_counts = [len(own_rows.get(shard_plan, ())) for shard_plan in shard_plans]
+    counts = comm.all_gather_ints(own_counts).sum(0).tolist()
+    keys = torch.empty(sum(counts), dtype=torch.int64, device="cpu")
+    values = torch.empty(sum(counts), width, dtype=dtype, device="cpu")
+    parts = zip(shard_plans, keys.split(counts), values.split(counts), strict=True)
+    for shard_plan, shard_keys, shard_values in parts:
+        shard = table.shards.get(shard_plan)
+        for block in row_blocks(len(shard_keys), width):  # the device need not hold the table
+            if shard and shard.key_index:
+                rows = own_rows[shard_plan][block]
+                shard_keys[block] = torch.from_numpy(shard.key_index.rows.keys)[rows]
+                shard_values[block] = shard.matrix(field)[rows]
+            for part in (shard_keys[block], shard_values[block]):
+                part.copy_(comm.broadcast_(part.to(comm.device), shard_plan.rank))
+    ordered, order = keys.sort()
+    return ordered, values[order]
 
 
 def assign_keyed(table: Table, keys: Tensor, weights: Tensor) -> None:

@@ -1,9 +1,9 @@
 """A table as one rank sees it: the whole plan, and the shards that live here."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +13,8 @@ from shardwright.planner.specs.job import Dynamic
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.storage.cache import Cache, CachedMatrix, record_bytes
-from shardwright.sharding.storage.disk import RowFile
+from shardwright.sharding.storage.backing import Backing
+from shardwright.sharding.storage.cache import Cache, CachedMatrix
 from shardwright.sharding.storage.hash_index import Integers
 from shardwright.sharding.storage.key_index import KeyIndex
 from shardwright.sharding.storage.row_store import CachedRows, KeyedRows, ResidentRows, RowStore
@@ -22,6 +22,7 @@ from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.tables.buffers import BufferView
 from shardwright.sharding.tables.gradient import ShardGradient
 from shardwright.sharding.tables.init import Distribution, draw_for_keys, draw_rows
+from shardwright.sharding.transfer import upload
 
 LOWER_HALF = "lower_half"  # the state that makes a bf16 weight an fp32 one
 
@@ -51,73 +52,90 @@ class Shard:
         if table.dynamic:
             self.key_index = KeyIndex(table.name, self.height - 1, table.dynamic)
         self.store = self._store_over(ResidentRows())
-        self.norm_change = 0.0  # of the squared weights, by keys that came and went
+        # Of the squared weights, by keys that came and went.
+        self.norm_change: Tensor | float = 0.0
 
     def _store_over(self, rows: RowStore) -> RowStore:
         return KeyedRows(self.key_index, rows, self) if self.key_index else rows
 
-    def spill(self, folder: Path) -> None:
-        """Keep all rows in a file in `folder`, with the shard's memory as their cache."""
+    def spill(self, backing: Backing) -> None:
+        """Keep all rows in `backing`, which holds zeros, with the shard's memory as their cache."""
         matrices = {name: view.matrix for name, view in self.views.items()}
-        file = RowFile(folder, self.table.name, self.height, record_bytes(matrices)[-1])
-        self.cache = Cache(self.table.name, matrices, file)
+        self.cache = Cache(self.table.name, matrices, backing)
         self.store = self._store_over(CachedRows(self.cache))
         for name in self.table.state_layout():
             initial_value = self.table.first_state(name)
-            if initial_value:  # the file starts as zeros
+            if initial_value:
                 for rows in row_blocks(self.height, self.place.width):
                     self.matrix(name)[rows] = torch.tensor(initial_value)
 
     def matrix(self, name: str) -> Matrix:
-        """All rows of "weight" or of a state, [height, width], whether in memory or on disk."""
+        """All rows of "weight" or of a state, [height, width], whether cached or not."""
         if self.cache:
             return CachedMatrix(self.cache, name, self.height)
         return self.views[name].matrix
 
+    @property
+    def matrix_device(self) -> torch.device:
+        """Where `matrix` gives its rows, and takes them with the least copying."""
+        return torch.device("cpu") if self.cache else self.weight.device
+
     def assign(self, name: str, rows: Index, values: Tensor) -> None:
         """As `write`, for any rows of `matrix`."""
-        for field, stored in self._stored_values(name, values.to(self.table.comm.device)):
+        for field, stored in self._stored_values(name, values.to(self.matrix_device)):
             matrix = self.matrix(field)
             matrix[rows] = stored.to(matrix.dtype)
 
-    def squared_norm(self, rows: Tensor | None = None) -> float:
-        """The sum of the squared weights of these rows of `matrix`, or of all that are in use."""
+    def squared_norm(self, rows: Integers | None = None) -> Tensor:
+        """The sum of the squared weights of these rows of `matrix`, or of all that are in use.
+
+        It is an fp64 scalar on the device, which is not waited for.
+        """
         if rows is None and self.key_index:
-            rows = torch.from_numpy(self.key_index.rows.used())
-        total = 0.0
+            rows = self.key_index.rows.used()
+        total = self.weight.new_zeros((), dtype=torch.float64)
         count = self.height if rows is None else len(rows)
         for block in row_blocks(count, self.place.width, values=2**18):
             block_rows = block if rows is None else rows[block]
-            values = self.matrix("weight")[block_rows]
+            values = self._on_device("weight", block_rows)
             if LOWER_HALF in self.views:
-                values = split_bf16.join(values, self.matrix(LOWER_HALF)[block_rows])
-            total += float(values.square().sum(1).sum(dtype=torch.float64))
+                values = split_bf16.join(values, self._on_device(LOWER_HALF, block_rows))
+            total += values.square().sum(1).sum(dtype=torch.float64)
         return total
+
+    def _on_device(self, name: str, rows: Integers | slice) -> Tensor:
+        """Rows of `matrix`, on the device."""
+        device = self.weight.device
+        if self.cache:
+            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+            return self.cache.load(name, numbers, device)
+        index = rows if isinstance(rows, slice) else upload(rows, device)
+        return _take(self.views[name].matrix, index)
 
     def forget_rows(self, rows: Integers) -> None:
         """These rows of `matrix` have lost their keys."""
         if self.table.squared_norm is not None:
-            self.norm_change -= self.squared_norm(torch.from_numpy(rows))
+            self.norm_change = self.norm_change - self.squared_norm(rows)
 
     def init_rows(self, rows: Integers, keys: Integers) -> None:
         """Give `rows` [n] in memory the initial weights and state of `keys` [n]."""
         table = self.table
         distribution, seed = table.initial
         weights = draw_for_keys(distribution, seed, keys, table.dim).to(table.dtype)
-        self._reset(torch.from_numpy(rows), weights)
+        self._reset(rows, upload(weights, self.weight.device))
         if table.squared_norm is not None:
-            self.norm_change += float(weights.double().square().sum())
+            self.norm_change = self.norm_change + float(weights.double().square().sum())
 
     def zero_rows(self, rows: Integers) -> None:
         """Give `rows` [n] in memory weights of 0, and the optimizer state of a new row."""
-        self._reset(torch.from_numpy(rows), self.weight.new_zeros(len(rows), self.table.dim))
+        self._reset(rows, self.weight.new_zeros(len(rows), self.table.dim))
 
-    def _reset(self, rows: Tensor, weights: Tensor) -> None:
+    def _reset(self, rows: Integers, weights: Tensor) -> None:
         """Give `rows` [n] in memory `weights` [n, width], and the optimizer state of a new row."""
-        rows = rows.to(self.weight.device)
+        index = upload(rows, self.weight.device)
         for name in self.table.state_layout():
-            self.views[name].matrix.index_fill_(0, rows, self.table.first_state(name))
-        self.weight.index_copy_(0, rows, weights.to(self.weight))
+            self.views[name].matrix.index_fill_(0, index, self.table.first_state(name))
+        self.weight.index_copy_(0, index, weights)
 
     def restore_keys(self, entries: Iterable[Integers]) -> None:
         """See `KeyIndex.restore`. The keys' rows get the optimizer state of new ones."""
@@ -190,6 +208,7 @@ class Table:
         self.local_shards = self.shards.values()  # a live view, which a step reads with no call
         self.dynamic = dynamic
         self.cache_rows = plan.cache_rows
+        self.backing = None if plan.cache_rows is None else plan.backing
         self.remapped = dynamic is not None or plan.cache_rows is not None
         # The distribution of a dynamic table's new rows, and their seed.
         self.initial = (Distribution("uniform", shift=0, scale=0), 0)
@@ -309,6 +328,7 @@ class Table:
         if self.dynamic:
             self.initial = distribution, seed
             return
-        for rows in sorted({place.rows for place in self.shards}):
-            for top, block in draw_rows(distribution, seed, rows, self.dim):
+        devices = {place.rows: shard.matrix_device for place, shard in self.shards.items()}
+        for rows, device in devices.items():
+            for top, block in draw_rows(distribution, seed, rows, self.dim, device):
                 self.assign(top, block.to(self.dtype))

@@ -87,7 +87,7 @@ class ShardedTensor(StoragelessTensor):
                 continue
             for rows in row_blocks(*target.shape):
                 if placement.rank == comm.rank:
-                    block = self.local_shards[placement][rows]
+                    block = self.local_shards[placement][rows].to(comm.device)
                 else:
                     block = torch.empty(target[rows].shape, dtype=self.dtype, device=comm.device)
                 target[rows] = comm.broadcast_(block, placement.rank)
@@ -160,9 +160,8 @@ class ShardedTensor(StoragelessTensor):
 
     def _init_random(self, distribution: Distribution, generator: torch.Generator | None) -> Self:
         """Fill the weights from `distribution`, with the seed that rank 0 draws. Collective."""
-        seed = draw_seed() if generator is None else torch.randint(2**62, (), generator=generator)
-        shared_seed = self.table.comm.broadcast_(torch.tensor([int(seed)], device=self.device))
-        self.table.init_weights(distribution, int(shared_seed))
+        seeds = self.table.comm.all_gather_ints([draw_seed(generator)])
+        self.table.init_weights(distribution, int(seeds[0, 0]))
         return self
 
     def _refuse(self, what: str) -> NoReturn:

@@ -124,9 +124,11 @@ def row_file(rng, folder):
             with pytest.raises(ShardwrightError, match="table 't'"):
                 file.write(bad_rows, bad_records)
         with pytest.raises(ShardwrightError, match="out of range"):
-            file.read(outside)
+            file.read(outside, record)
         rows = np.array([*rows, *rng.choices(range(height), k=5)])[::-1]
-        np.testing.assert_array_equal(file.read(rows), expected[rows])
+        found = np.empty((len(rows), width), np.uint8)
+        file.read(rows, found)
+        np.testing.assert_array_equal(found, expected[rows])
 
 
 def initial_values(rng, folder):

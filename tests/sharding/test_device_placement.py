@@ -1,10 +1,16 @@
 """`shard(device=)` on the pretend accelerator: what goes where, and with which values."""
 
+import threading
+import weakref
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.sharding import transfer
+from shardwright.sharding.tables import init
 from tests.support import pretend, reference
 
 RULE = sw.TableOptimizer("sgd", lr=0.1)
@@ -45,6 +51,47 @@ def same_as_on_the_cpu(rank, size, built_on, sharding):
 @pytest.mark.parametrize(("size", "sharding"), [(1, "auto"), (2, "row_wise"), (2, "column_wise")])
 def test_a_model_on_a_device_starts_from_the_bits_of_the_cpu(device_pool, built_on, size, sharding):
     device_pool.run(size, same_as_on_the_cpu, built_on, sharding)
+
+
+def drawn_on_threads(rank, size):
+    distribution, dim, rows = init.Distribution("normal", 0.5, 2), 100, (700, 65_000)
+    height = 2**16 // dim
+    streams = [np.random.Generator(np.random.SFC64([7, block])) for block in range(100)]
+    expected = np.concatenate([s.standard_normal((height, dim), np.float32) for s in streams])
+    expected = torch.from_numpy(expected * 2 + 0.5)[slice(*rows)]
+
+    threads, buffers, most_buffers = set(), [], 0
+    together = threading.Barrier(3, timeout=60)
+    staging, draw_into = transfer.staging, init._draw_into
+
+    def watched_staging(*arguments):
+        buffer = staging(*arguments)
+        buffers.append(weakref.ref(buffer.untyped_storage()))
+        return buffer
+
+    def watched_draw(*arguments):
+        if threading.current_thread() not in threads:
+            threads.add(threading.current_thread())
+            together.wait()
+        draw_into(*arguments)
+
+    chunks = []
+    with pytest.MonkeyPatch.context() as patch, pretend.counted() as counts:
+        patch.setattr(init, "own_cores", lambda: 3)
+        patch.setattr(init, "_draw_into", watched_draw)
+        patch.setattr(transfer, "staging", watched_staging)
+        for _, chunk in init.draw_rows(distribution, 7, rows, dim, torch.device(pretend.DEVICE)):
+            chunks.append(chunk)
+            most_buffers = max(most_buffers, sum(ref() is not None for ref in buffers))
+    assert torch.equal(torch.cat(chunks).cpu(), expected)
+    assert len(threads) == 3 and threading.current_thread() not in threads
+    assert len(chunks) == 13 and 3 <= most_buffers <= 6
+    # The host waits only for the upload before last, which bounds the pinned memory.
+    assert [(what, n) for (_, what), n in counts.waits.items()] == [("event", 11)]
+
+
+def test_initial_values_are_drawn_on_threads_in_bounded_memory(device_pool):
+    device_pool.run(1, drawn_on_threads)
 
 
 def placed_by_hand(rank, size):

@@ -45,6 +45,8 @@ class Case:
     clip: float | None = None
     kernel: str = "auto"
     dtype: torch.dtype = torch.float32
+    backing: str = "disk"
+    device: str = "cpu"
 
 
 def samples_of(step, case):
@@ -58,14 +60,16 @@ def samples_of(step, case):
     return [[[draw() for _ in range(n)] for n in (1, rng.randrange(3), 1)] for _ in range(SAMPLES)]
 
 
-def jagged(samples):
+def jagged(samples, device="cpu"):
     bags = [sample[feature] for feature in range(3) for sample in samples]
     ids = torch.tensor([key for bag in bags for key in bag], dtype=torch.int64)
-    return sw.JaggedBatch(NAMES, ids, torch.tensor(list(map(len, bags)), dtype=torch.int64))
+    lengths = torch.tensor(list(map(len, bags)), dtype=torch.int64)
+    return sw.JaggedBatch(NAMES, ids.to(device), lengths.to(device))
 
 
 def loss_of(pooled):
-    return (pooled.float() * torch.linspace(-2, 3, 3 * DIM)).sum(1).add(1).square().sum() / SAMPLES
+    factors = torch.linspace(-2, 3, 3 * DIM).to(pooled.device)
+    return (pooled.float() * factors).sum(1).add(1).square().sum() / SAMPLES
 
 
 def build(case, size, seed=0):
@@ -83,7 +87,8 @@ def build(case, size, seed=0):
     wishes = {name: {"cache_rows": case.cache_rows} for name in ("user", "item")}
     where = {"sharding": case.sharding, "constraints": wishes, "disk_per_rank": "1MiB"}
     plan = sw.plan(model, optimizer=rule, world_size=size, **where)
-    sw.shard(model, optimizer=rule, plan=plan, kernel=case.kernel)
+    plan = replace(plan, tables=tuple(replace(t, backing=case.backing) for t in plan.tables))
+    sw.shard(model, optimizer=rule, plan=plan, kernel=case.kernel, device=case.device)
     return model, sw.get_fused_optimizers(model)
 
 
@@ -91,10 +96,9 @@ def advance(rank, size, case, model, optimizer, steps):
     for step in steps:
         own = samples_of(step, case)[rank::size]
         for index in range(case.passes):
-            loss = loss_of(model(jagged(own[index :: case.passes])))
-            model.prefetch(
-                jagged(samples_of(step + 1 + step % 2, case)[rank::size])
-            )  # or a wrong one
+            loss = loss_of(model(jagged(own[index :: case.passes], case.device)))
+            upcoming = samples_of(step + 1 + step % 2, case)  # the next batch, or a wrong one
+            model.prefetch(jagged(upcoming[rank::size], case.device))
             (loss * size).backward()
         if case.clip:
             assert sw.clip_grad_norm_(model, case.clip) > case.clip

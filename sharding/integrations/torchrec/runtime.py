@@ -86,7 +86,7 @@ class TorchRecBags(nn.Module):
                 height, width = values.shape
                 rows = (first_row, first_row + height)
                 columns = slice(first_column, first_column + width)
-                for start, block in draw_rows(distribution, seed, rows, table.dim):
+                for start, block in draw_rows(distribution, seed, rows, table.dim, values.device):
                     offset = start - first_row
                     values[offset : offset + len(block)] = block[:, columns]
 

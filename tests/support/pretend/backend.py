@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map
 
-from tests.support.pretend import ops
+from tests.support.pretend import events, ops
 from tests.support.pretend.allocator import allocator
 from tests.support.pretend.counting import note_launch, note_wait
 from tests.support.pretend.memory import NAME, as_host, on_device
@@ -72,6 +72,7 @@ def _become_accelerator():
         max_memory_reserved=lambda device=None: allocator.reserved,
         reset_peak_memory_stats=lambda device=None: allocator.reset_peak(),
         empty_cache=allocator.empty_cache,
+        current_stream=lambda device=None: events.Stream(),
     )
 
 

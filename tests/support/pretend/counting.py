@@ -1,12 +1,14 @@
 """Counts what costs time on a real card: launches, and waits of the host for the device."""
 
 import sys
+import threading
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 _PACKAGE = "/shardwright/"
 _open = []
+_before_waits_end = []
 
 
 @dataclass
@@ -45,6 +47,15 @@ def note_launch(what):
         counts.launches[calling_line(), what] += 1
 
 
+def on_wait(callback):
+    _before_waits_end.append(callback)
+
+
 def note_wait(what):
+    """An event that another thread waits for does not hold up the step, and is not counted."""
+    for callback in _before_waits_end:
+        callback()
+    if what == "event" and threading.current_thread() is not threading.main_thread():
+        return
     for counts in _open:
         counts.waits[calling_line(), what] += 1

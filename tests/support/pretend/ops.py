@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.support.pretend.counting import calling_line, note_launch, note_wait
+from tests.support.pretend.events import start_download
 from tests.support.pretend.memory import CPU_KEYS, as_device, as_host, on_device
 
 aten = torch.ops.aten
@@ -91,8 +92,12 @@ def _copy(source, target, non_blocking=False):
     if source.numel():
         if on_device(source) and on_device(target):
             note_launch("copy_")
+        elif non_blocking and on_device(target):
+            note_launch("upload")
         elif non_blocking:
-            note_launch("upload" if on_device(target) else "download")
+            note_launch("download")
+            start_download(as_host(source), target)
+            return target
         else:
             note_wait("upload" if on_device(target) else "download")
     as_host(target).copy_(as_host(source))
