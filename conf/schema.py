@@ -158,6 +158,8 @@ class Train:
     dense_precision: Literal["fp32", "bf16"]
     table_precision: Literal["fp32", "bf16"]
     exchange_precision: Literal["fp32", "bf16"]
+    tf32: bool
+    streams: bool
     log_every: Count
     eval_every: Count | None
     target: Annotated[float, Field(gt=0, le=1)] | None

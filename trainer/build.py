@@ -22,10 +22,12 @@ from shardwright.trainer import optim
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.sampler import Sampler
 from shardwright.trainer.job import table_optimizers
+from shardwright.trainer.loader import Loader
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.runtime import devices
 from shardwright.trainer.runtime.dense_sync import DenseGradSync
-from shardwright.trainer.runtime.precision import DTYPES
+from shardwright.trainer.runtime.precision import DTYPES, allow_tf32
+from shardwright.trainer.runtime.streams import CopyAndPrefetchStreams, CopyStream, OneStream
 from shardwright.trainer.tasks.bert.spec import BertSpec
 from shardwright.trainer.tasks.click.spec import ClickSpec
 from shardwright.trainer.tasks.click.task import ClickTask
@@ -43,6 +45,7 @@ def build_trainer(
     cluster = describe_cluster(config, comm.size, detect_cluster(comm))
     plan = plan_on_first_rank(comm, lambda: plan_for(config, spec, cluster))
 
+    allow_tf32(config.train.tf32)
     devices.seed(comm, config.seed)
     model = task.build_model()
     _cast_and_move(model, config.train, comm.device)
@@ -55,6 +58,7 @@ def build_trainer(
     optimizer = CombinedOptimizer([*table_optims, dense_optim])
     train = config.train
     sampler = Sampler(spec.train_rows, train.batch_size, config.seed, train.shuffle, spec.by_blocks)
+    streams = _streams(train, plan, comm.device)
     trainer = Trainer(
         config=train,
         task=task,
@@ -66,18 +70,32 @@ def build_trainer(
         sampler=sampler,
         eval_rows=spec.eval_rows,
         comm=comm,
-        prefetches=_prefetch_pays(plan, comm),
+        loader=Loader(task, comm, train.accumulation_steps),
+        streams=streams,
+        prefetches=_prefetch_pays(plan, comm, streams),
     )
     return trainer, plan
 
 
-def _prefetch_pays(plan: Plan, comm: Communicator) -> bool:
-    """It does for tables on disk, and between CPU hosts.
+def _streams(config: Train, plan: Plan, device: torch.device) -> OneStream:
+    if not config.streams or device.type == "cpu":
+        return OneStream()
+    if _has_cache(plan):  # its prefetch touches the cache, which the main stream is using
+        return CopyStream(device)
+    return CopyAndPrefetchStreams(device)
 
-    Through shared memory nothing travels meanwhile. On an accelerator it needs streams of its own.
+
+def _prefetch_pays(plan: Plan, comm: Communicator, streams: OneStream) -> bool:
+    """It does for cached tables, between CPU hosts, and on a stream of its own.
+
+    Through shared memory nothing travels meanwhile.
     """
     between_hosts = comm.asynchronous and comm.device.type == "cpu"
-    return between_hosts or any(table.cache_rows for table in plan.tables)
+    return between_hosts or _has_cache(plan) or isinstance(streams, CopyAndPrefetchStreams)
+
+
+def _has_cache(plan: Plan) -> bool:
+    return any(table.cache_rows for table in plan.tables)
 
 
 def _remaining_parameters(model: nn.Module, table_optims: list[Optimizer]) -> list[nn.Parameter]:

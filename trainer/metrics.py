@@ -50,7 +50,7 @@ class Auc:
             self._levels.append(comm.broadcast_(levels, source))
             self._weights.append(comm.broadcast_(weights, source))
             self._merge()
-        negatives, positives = self._weights[0].unbind(1)
+        negatives, positives = self._weights[0].cpu().unbind(1)
         pairs = float(negatives.sum() * positives.sum())
         if not pairs:
             return None
@@ -62,5 +62,7 @@ class Auc:
         levels, inverse = torch.cat(self._levels).unique(return_inverse=True)
         weights = torch.cat(self._weights)
         self._levels = [levels]
-        self._weights = [weights.new_zeros(len(levels), 2).index_add_(0, inverse, weights)]
+        # On a GPU this sums in a fixed order, where index_add_ uses atomics.
+        sums = weights.new_zeros(len(levels), 2).index_put_([inverse], weights, accumulate=True)
+        self._weights = [sums]
         self._unmerged = 0

@@ -29,12 +29,28 @@ def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> tor
     if unknown:
         raise ShardwrightError(f"optim.dense.{min(unknown)} does not apply to {config.name}")
     first_parameter = groups[0]["params"][0]
-    if "fused" in accepted and first_parameter.device.type == "cpu":
-        settings["fused"] = True  # elsewhere torch picks a multi-tensor form by itself
+    # Adagrad's fused form came to GPUs late. There torch picks a multi-tensor form by itself.
+    if "fused" in accepted and (first_parameter.is_cpu or config.name != "adagrad"):
+        settings["fused"] = True
+
+    def build(groups: list[dict[str, Any]], **settings: Any) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = optimizer_class(groups, **settings)
+        if "fused" in accepted:
+            optimizer.register_load_state_dict_pre_hook(_keep_own_form)
+        return optimizer
+
     if first_parameter.dtype == torch.bfloat16:
-        return SplitMaster(groups, optimizer_class, **settings)
-    optimizer: torch.optim.Optimizer = optimizer_class(groups, **settings)
-    return optimizer
+        return SplitMaster(groups, build, **settings)
+    return build(groups, **settings)
+
+
+def _keep_own_form(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """A fused optimizer counts steps on the device, and another on the host.
+
+    Torch places a loaded count by the form that saved it, which may be another device's.
+    """
+    fused = optimizer.defaults["fused"]
+    saved["param_groups"] = [group | {"fused": fused} for group in saved["param_groups"]]
 
 
 class Scheduler:

@@ -1,6 +1,7 @@
 """A whole training run: start or resume, step, evaluate, save, and stop when told to."""
 
 import gc
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 _TARGET_CHECKS = 20  # evaluations in a run that has train.target but no train.eval_every
+_MOST_UNREAD_STEPS = 100  # on an accelerator, however seldom the run logs
 
 
 class Run:
@@ -42,6 +44,8 @@ class Run:
         self._comm = comm
         self._signal = 0  # the last signal that this rank has had
         self._report_failure: ShardwrightError | None = None  # see `_report`
+        self._loss = math.nan  # of the last step whose loss has been read
+        self._unread: list[tuple[int, float]] = []  # the samples and seconds of each later step
         spec = load_task_spec(config, with_notes=False)
         self._notes = spec.notes
         self._data_warnings = spec.warnings
@@ -97,11 +101,11 @@ class Run:
             stopping = False
             while not (self._done or stopping):
                 self._trace_if_due(state.step - first_step)
-                loss = self._step()
+                self._step()
                 scores = self._evaluate_if_due()
                 state.seconds = time.perf_counter() - run_started
                 self._track_best_and_target(scores)
-                self._log_if_due(loss, scores)
+                self._log_if_due(scores)
                 stop_signal, stopping, any_writing = self._poll_signals()
                 self._checkpoint_if_due(stopping=stopping, any_writing=any_writing)
             self._checkpoints.finish()
@@ -123,19 +127,42 @@ class Run:
         keep_freed_memory()
         gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
 
-    def _step(self) -> float:
-        """Take the next step, count it, and return its loss."""
+    def _step(self) -> None:
+        """Take the next step, and count it. An accelerator may not have run it yet."""
         state = self._state
         started = time.perf_counter()
         if state.step == self._steps * 9 // 10:
             self._usage.start_last_tenth()
-        loss, samples = self._trainer.step(state.step + 1)
-        seconds = time.perf_counter() - started
+        samples = self._trainer.queue_step(state.step + 1)
         state.step += 1
         state.samples += samples
+        self._unread.append((samples, time.perf_counter() - started))
+        on_cpu = self._comm.device.type == "cpu"  # where a read waits for nothing
+        if on_cpu or len(self._unread) == _MOST_UNREAD_STEPS or self._logs_step:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        """Wait for the steps so far, and report them. It raises if training has diverged.
+
+        So it comes before each evaluation and each save.
+        """
+        unread = self._unread
+        if not unread:
+            return
+        state = self._state
+        started = time.perf_counter()
+        losses = self._trainer.read_losses()
+        seconds = time.perf_counter() - started + sum(seconds for _, seconds in unread)
         state.train_seconds += seconds
-        self._report(self._reporter.step, state.step, loss, samples, seconds)
-        return loss
+        self._loss = losses[-1]
+        self._unread = []
+        steps = range(state.step - len(unread) + 1, state.step + 1)
+        for step, loss, (samples, _) in zip(steps, losses, unread, strict=True):
+            self._report(self._reporter.step, step, loss, samples, seconds / len(unread))
+
+    @property
+    def _logs_step(self) -> bool:
+        return self._done or self._state.step % self._config.train.log_every == 0
 
     def _evaluate_if_due(self) -> Scores | None:
         train = self._config.train
@@ -146,6 +173,7 @@ class Run:
         else:
             interval = max(1, self._steps // _TARGET_CHECKS)
         if self._trainer.eval_rows and (self._state.step % interval == 0 or self._done):
+            self._read_losses()
             return self._trainer.evaluate()
         return None
 
@@ -161,15 +189,17 @@ class Run:
         if target is not None and score >= target:
             state.reached_seconds = state.seconds
 
-    def _log_if_due(self, loss: float, scores: Scores | None) -> None:
-        step = self._state.step
-        if scores or self._done or step % self._config.train.log_every == 0:
-            self._report(self._reporter.log, step, loss, scores, self._rank_statuses())
+    def _log_if_due(self, scores: Scores | None) -> None:
+        if scores or self._logs_step:
+            step = self._state.step
+            self._report(self._reporter.log, step, self._loss, scores, self._rank_statuses())
 
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
         state = self._state
         due = self._done or stopping or state.step % self._config.checkpoint.every_steps == 0
+        if due:
+            self._read_losses()
         with self._trainer.phases("checkpoint"):
             if due or state.best_step == state.step:
                 self._checkpoints.save(state)
@@ -227,15 +257,22 @@ class Run:
             saved = "Nothing is saved"
         self._reporter.say(f"Stopped at step {self._state.step:,}. {saved}.")
 
+    def _loader_rate(self) -> float | None:
+        """The rows a second that all ranks' loaders can build, or None if they have built none."""
+        loader = self._trainer.loader
+        rows, seconds = zip(*self._comm.all_gather_json([loader.rows, loader.seconds]), strict=True)
+        return float(sum(rows) / max(seconds)) if any(rows) else None
+
     def _summary(self, scores: Scores | None) -> dict[str, Any]:
         """The contents of summary.json."""
         state = self._state
         target = self._config.train.target
         if scores is None and self._trainer.eval_rows:  # the run had ended before it was resumed
             scores = self._trainer.evaluate()
-        summary = {
+        summary: dict[str, Any] = {
             "steps": state.step,
             "samples_per_second": state.samples / state.train_seconds,
+            "loader_rows_per_second": self._loader_rate(),
             **peak_memory(self._plan, self._comm),
             "eval": scores or {"rows": 0, "loss": None, "auc": None},
             "best_step": state.best_step,

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,14 @@ from shardwright.sharding.api.clip import clip_grad_norm_
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.trainer.data.sampler import Sampler, part
+from shardwright.trainer.loader import Loader, StepBatches
 from shardwright.trainer.monitoring.phase_timer import PhaseTimer
 from shardwright.trainer.optim import Scheduler
 from shardwright.trainer.runtime import devices
 from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES, computing_in
-from shardwright.trainer.tasks.protocol import Scores, Task
-
-_ROWS_AT_ONCE = 1024  # a rank builds the batches of as many steps as fit in this many rows
+from shardwright.trainer.runtime.streams import OneStream
+from shardwright.trainer.tasks.protocol import Scores, Task, tensors_of
 
 
 @dataclass
@@ -42,56 +41,69 @@ class Trainer:
     sampler: Sampler
     eval_rows: int
     comm: Communicator
+    loader: Loader
+    streams: OneStream
     prefetches: bool = False
-    # What `batches` has built ahead, by step.
-    _built: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
     phases: PhaseTimer = field(default_factory=PhaseTimer)
+    # The latest step's batches. A prefetch counts for a later call with the same tensors.
+    _batches: dict[int, StepBatches] = field(default_factory=dict)
+    # The steps whose losses have not been read, and this rank's loss in each of their passes.
+    _unread_steps: list[int] = field(default_factory=list)
+    _unread_losses: list[Tensor] = field(default_factory=list)
 
     def step(self, step: int) -> tuple[float, int]:
-        """Take step `step`, counted from 1. Returns its loss and its samples, over all ranks."""
+        """Take step `step` and wait for its loss. Returns that and its samples, over all ranks."""
+        samples = self.queue_step(step)
+        return self.read_losses()[-1], samples
+
+    def queue_step(self, step: int) -> int:
+        """Give the device step `step`, counted from 1. Returns its samples, over all ranks.
+
+        The loss stays on the device, so `read_losses` must come before the weights are trusted.
+        """
         comm = self.comm
         with self.phases("data"):
             batches, samples = self.batches(step)
             counts = self.task.counts(batches, samples)
         # Dropout differs by rank, and a step draws the same whatever came before it.
         devices.seed(comm, self.sampler.seed, step, comm.rank)
-        local_loss = 0.0
+        losses = []
         for index, batch in enumerate(batches, 1):
+            self.streams.begin_pass(tensors_of(batch))
             with self.dense_sync.during(last=index == len(batches)):
                 loss_sums = self._forward(batch)
                 if self.prefetches:
                     self._prefetch_next(step, remaining=batches[index:])
-                batch_loss = self._backward(loss_sums, counts)
-            local_loss += batch_loss.item()
+                losses.append(self._backward(loss_sums, counts).detach())
         with self.phases("reduction"):
             self.dense_sync.finish()
-            loss = comm.all_reduce_float(local_loss) / comm.size
-        check_finite(loss, f"at step {step}")
         with self.phases("optimizer"):
             self._update()
-        return loss, samples
+        self._unread_steps.append(step)
+        self._unread_losses += losses
+        return samples
 
-    def batches(self, step: int) -> tuple[list[Any], int]:
+    def read_losses(self) -> list[float]:
+        """The loss over all ranks of each step since the last call, in one read from the device.
+
+        It raises on all ranks if one is not finite.
+        """
+        steps = self._unread_steps
+        by_pass = torch.stack(self._unread_losses).view(len(steps), -1).tolist()
+        self._unread_steps = []
+        self._unread_losses = []
+        sums = self.comm.all_reduce_floats([sum(passes) for passes in by_pass])
+        for step, loss in zip(steps, sums, strict=True):
+            check_finite(loss, f"at step {step}")
+        return [loss / self.comm.size for loss in sums]
+
+    def batches(self, step: int) -> StepBatches:
         """This rank's batch for each pass of the step, and the samples of all ranks."""
-        if step not in self._built:
-            self._build_batches(step)
-        return self._built[step]
-
-    def _build_batches(self, first_step: int) -> None:
-        """Small batches are built for several steps at once, since most of their cost is fixed."""
-        comm = self.comm
-        passes = self.config.accumulation_steps
-        self._built = {}
-        step_count = max(1, _ROWS_AT_ONCE * comm.size // self.sampler.batch_size)
-        steps = range(first_step, first_step + step_count)
-        micro_batches = []
-        for step in steps:
-            epoch, local_rows = self.sampler.batch(step - 1, comm.rank, comm.size)
-            for index in range(passes):
-                micro_batches.append((part(local_rows, index, passes), epoch))
-        built = iter(self.task.batches(micro_batches))
-        for step in steps:
-            self._built[step] = list(islice(built, passes)), self.sampler.samples(step - 1)
+        if step not in self._batches:
+            self._batches = {}  # freed before the next are made
+            with self.streams.copying():
+                self._batches = {step: self.loader.training_batches(self.sampler, step)}
+        return self._batches[step]
 
     def _forward(self, batch: Any) -> Sequence[Tensor]:
         """Each term of the loss, summed over the batch: scalars."""
@@ -103,7 +115,8 @@ class Trainer:
         with self.phases("data"):
             if not remaining:
                 remaining, _ = self.batches(step + 1)
-            self.task.prefetch(self.model, remaining[0])
+            with self.streams.prefetching(tensors_of(remaining[0])):
+                self.task.prefetch(self.model, remaining[0])
 
     def _backward(self, loss_sums: Sequence[Tensor], counts: Sequence[float]) -> Tensor:
         """Backpropagate the batch's share of the loss times the world size, and return that scalar.
@@ -140,15 +153,13 @@ class Trainer:
         stop = train_rows + self.eval_rows
         batch_size = min(self.config.batch_size, train_rows or stop)
         pass_size = math.ceil(batch_size / self.config.accumulation_steps)
-
-        def local_batches() -> Iterator[Any]:
-            for start in range(train_rows, stop, pass_size):
-                rows = np.arange(start, min(start + pass_size, stop))
-                yield self.task.batch(part(rows, comm.rank, comm.size), epoch=0)
-
+        row_sets = (
+            part(np.arange(start, min(start + pass_size, stop)), comm.rank, comm.size)
+            for start in range(train_rows, stop, pass_size)
+        )
         self.model.eval()
         with torch.no_grad(), computing_in(DTYPES[self.config.precision], comm.device):
-            yield local_batches()
+            yield self.loader.evaluation_batches(row_sets)
         self.model.train()
 
     def evaluate(self) -> Scores:

@@ -13,6 +13,7 @@ from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_local_chu
 from shardwright.sharding.checkpoint.flatten import flatten_state, unflatten_state
 from shardwright.sharding.checkpoint.local_chunks import to_read
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
+from shardwright.sharding.checkpoint.random_state import accelerator_of, random_state_setters
 from shardwright.sharding.checkpoint.saving import communicator_of, state_of, unwrapped
 from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
 from shardwright.sharding.comm.communicator import Communicator
@@ -25,9 +26,10 @@ def load_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> d
     >>> plain = sw.load_checkpoint("saved/100", {"model": model, "optimizer": optimizer, "step": 0})
     >>> plain["step"]
 
-    Whatever has a `load_state_dict()` is loaded in place, and plain data is returned. On the world
-    size that saved it, each rank gets its random state back. If damage is found, the error comes
-    with the objects partly loaded.
+    Whatever has a `load_state_dict()` is loaded in place, on its own device whichever saved it.
+    Plain data is returned, with its tensors on the CPU. On the world size that saved it, each rank
+    gets its random state back, also its accelerator's. If damage is found, the error comes with the
+    objects partly loaded.
     """
     return load(Path(path), state, communicator_of(state).named("load_checkpoint()"))
 
@@ -37,11 +39,14 @@ def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str
         manifest = read_manifest(folder)
         if comm.rank == 0:
             check_assets(folder, manifest)
-        random_key = f"/random/{comm.rank}"
         targets = _load_targets(folder, manifest, state)
+        setters = {}
         if manifest["world_size"] == comm.size:
-            targets[random_key] = _target(folder, random_key, manifest["tensors"][random_key], None)
-        _read_tensors(folder, manifest["tensors"], targets)
+            setters = random_state_setters(comm.rank, accelerator_of(targets.values(), comm))
+        stored = manifest["tensors"]
+        random_keys = setters.keys() & stored.keys()  # another kind of device may have saved it
+        targets |= {key: _target(folder, key, stored[key], None) for key in random_keys}
+        _read_tensors(folder, stored, targets)
         loaded = {key: unflatten_state(manifest["state"][key], targets) for key in state}
         for key, value in state.items():
             if hasattr(value, "load_state_dict"):
@@ -49,8 +54,8 @@ def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str
                     unwrapped(value).load_state_dict(loaded.pop(key))
                 except (RuntimeError, ValueError, KeyError) as error:
                     raise ShardwrightError(f"{folder} does not fit '{key}': {error}") from None
-        if random_key in targets:
-            torch.set_rng_state(targets[random_key])
+        for key in random_keys:
+            setters[key](targets[key])
     return loaded
 
 

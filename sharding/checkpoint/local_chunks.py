@@ -90,7 +90,7 @@ def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> LocalChunks:
     chunks: list[PlacedChunk] = []
     for start, values in _values_to_write(tensor, first_rank=first_rank):
         if isinstance(values, Tensor) and (values.dim() == 0 or values.numel() == 0):
-            chunks.append((start, values.clone()))
+            chunks.append((start, values.to("cpu", copy=True)))
             continue
         for rows in row_blocks(values.shape[0], math.prod(values.shape[1:]), BLOCK_VALUES):
             block: Tensor | LazyChunk

@@ -18,6 +18,7 @@ from shardwright.sharding.checkpoint.chunk_files import Chunk, write_local_chunk
 from shardwright.sharding.checkpoint.flatten import flatten_state
 from shardwright.sharding.checkpoint.local_chunks import to_write
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
+from shardwright.sharding.checkpoint.random_state import accelerator_of, random_states
 from shardwright.sharding.checkpoint.streamed import dynamic_chunks, is_streamed
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.state_dict import walk
@@ -102,8 +103,11 @@ class Saving:
         for key, tensor in tensors.items():
             if key not in local_chunks:
                 local_chunks[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
-        random_state = torch.get_rng_state()
-        local_chunks[f"/random/{comm.rank}"] = to_write(random_state, first_rank=True, copy=False)
+        accelerator = accelerator_of(tensors.values(), comm)
+        for key, random_state in random_states(comm.rank, accelerator).items():
+            local_chunks[key] = to_write(random_state, first_rank=True, copy=False)
+        if accelerator is not None:  # the writer's thread may read on another stream than this
+            torch.accelerator.synchronize(accelerator)
         self._entries = {  # for the manifest, as yet without their chunks
             key: {
                 "shape": list(tensor.shape),

@@ -161,11 +161,11 @@ class Communicator:
                 self._payloads.all_reduce_(tensor)
         return tensor
 
-    def all_reduce_float(self, number: float) -> float:
-        """The sum over ranks, with the same bits on all."""
-        bits = np.array([[number]] * self.size, np.float64).view(np.int64)
-        (terms,) = self.agree("a sum of one number", bits).view(np.float64).T.tolist()
-        return float(sum(terms))
+    def all_reduce_floats(self, numbers: Sequence[float]) -> list[float]:
+        """The sum over ranks of each of `numbers`, with the same bits on all."""
+        bits = np.array(numbers, np.float64).view(np.int64).tolist()
+        by_number = self.all_gather_ints(bits).view(np.float64).T.tolist()
+        return [float(sum(terms)) for terms in by_number]
 
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replace each contiguous tensor by its mean over ranks, with the same bits on all."""

@@ -36,7 +36,7 @@ def communicate(rank, size):
     assert comm.all_gather_json("x" * rank) == ["x" * other for other in range(size)]
     assert comm.all_gather_ints([rank] * 9).tolist() == [[other] * 9 for other in range(size)]
     assert comm.broadcast_text("é" * (3 + rank)) == "ééé"
-    assert comm.all_reduce_float(rank / 2) == size * (size - 1) / 4
+    assert comm.all_reduce_floats([rank / 2] * 9) == [size * (size - 1) / 4] * 9
     return comm.asynchronous
 
 

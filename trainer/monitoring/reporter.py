@@ -124,6 +124,8 @@ class Reporter(NullReporter):
             outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"
             self.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
         self.say(f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s.")
+        if loader_rate := summary["loader_rows_per_second"]:
+            self.say(f"The loader builds {loader_rate:,.0f} rows/s.")
         for line in describe_peaks(summary) + describe_usage(summary.get("tables", {})):
             self.say(line)
         self.say(f"Results are in {self._folder.path}")

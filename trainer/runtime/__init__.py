@@ -1,1 +1,1 @@
-"""The rank's process: device, process group, threads, precision and dense gradient sync."""
+"""The rank's process: device, process group, threads, streams, precision and gradient sync."""

@@ -77,10 +77,9 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Communicator:
 def seed(comm: Communicator, *keys: int) -> None:
     """Seed torch's generators, on the CPU and on the device, from these numbers."""
     value = mix_one(*keys)
-    if comm.device.type == "cpu":
-        torch.default_generator.manual_seed(value)  # torch.manual_seed takes a hundred times longer
-    else:
-        torch.manual_seed(value)
+    torch.default_generator.manual_seed(value)  # torch.manual_seed takes a hundred times longer
+    if comm.device.type != "cpu":
+        torch.get_device_module(comm.device).manual_seed(value)
 
 
 def leave() -> None:

@@ -14,6 +14,12 @@ from shardwright.sharding import torch_private
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def allow_tf32(allowed: bool) -> None:
+    """Whether a GPU may round the inputs of fp32 products to 10 bits. cuDNN's default is to."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
 @contextmanager
 def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Autocast to `dtype`, at a tolerable speed even on a CPU that has no instructions for it."""

@@ -1,15 +1,16 @@
 """What the training loop asks of a model and its data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
+from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.randomness import Integers
 
 EXPORT_FORMAT_VERSION = 2  # written into the export of every task
 
-Batch = TypeVar("Batch")
+Batch = TypeVar("Batch")  # a named tuple of tensors, `JaggedBatch`es and None
 
 Scores = dict[str, float | str | None]
 
@@ -31,7 +32,7 @@ class Task(Protocol[Batch]):
     def batch(self, rows: Integers, epoch: int) -> Batch: ...
 
     def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Batch]:
-        """A batch for each pair of row numbers and epoch."""
+        """A batch in host memory for each pair of row numbers and epoch. A thread may call it."""
 
     def prefetch(self, model: nn.Module, batch: Batch) -> None:
         """Send the ids of a later batch, and start to read its rows from disk. Collective."""
@@ -44,3 +45,28 @@ class Task(Protocol[Batch]):
 
     def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> Scores:
         """Scores over the batches of all ranks, with `rows` and `loss` among them. Collective."""
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """A task's batch, or a field of one, with each tensor replaced by what `function` gives."""
+    if batch is None:
+        return None
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, JaggedBatch):
+        weights = map_tensors(function, batch.weights_or_none())
+        return JaggedBatch(
+            batch.keys(), function(batch.values()), function(batch.lengths()), weights
+        )
+    return batch._make(map_tensors(function, field) for field in batch)
+
+
+def tensors_of(batch: Any) -> Iterator[Tensor]:
+    """The tensors of a task's batch, or of a field of one."""
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, JaggedBatch):
+        yield from tensors_of((batch.values(), batch.lengths(), batch.weights_or_none()))
+    elif batch is not None:
+        for field in batch:
+            yield from tensors_of(field)

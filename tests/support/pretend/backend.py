@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map
 
-from tests.support.pretend import events, ops
+from tests.support.pretend import ops, streams
 from tests.support.pretend.allocator import allocator
 from tests.support.pretend.counting import note_launch, note_wait
 from tests.support.pretend.memory import NAME, as_host, on_device
@@ -21,6 +21,10 @@ CARDS = 8
 
 class _DeviceModule(backend_registration._DummyBackendModule):
     """What `torch.cuda` is to CUDA."""
+
+    Stream = streams.Stream
+    stream = staticmethod(streams.stream)
+    current_stream = staticmethod(streams.current_stream)
 
     def device_count(self):
         return CARDS
@@ -50,10 +54,11 @@ def install():
     warnings.filterwarnings("ignore", "kernel=auto uses the portable kernels")
     _become_accelerator()
     _allow_moving_data()
+    torch.Tensor.record_stream = streams.record_stream
     _carry_collectives()
     if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
         _interpret_triton()
-    return ops.register(), _carry_ddp()  # the cache keeps them alive
+    return ops.register(), _carry_ddp(), _allow_autocast()  # the cache keeps them alive
 
 
 def _become_accelerator():
@@ -72,7 +77,7 @@ def _become_accelerator():
         max_memory_reserved=lambda device=None: allocator.reserved,
         reset_peak_memory_stats=lambda device=None: allocator.reset_peak(),
         empty_cache=allocator.empty_cache,
-        current_stream=lambda device=None: events.Stream(),
+        current_stream=streams.current_stream,
     )
 
 
@@ -99,6 +104,7 @@ def _carry_collectives():
             for tensor in filter(on_device, args):
                 assert tensor.is_contiguous(), "NCCL takes contiguous tensors"
                 assert tensor.dtype != torch.int16, "NCCL has no int16"
+            streams.note_op(list(filter(on_device, args)))
             return collective(*map(as_host, args), **kwargs)
 
         return call
@@ -128,6 +134,24 @@ def _carry_ddp():
     return library
 
 
+def _allow_autocast():
+    """Only products are narrowed, and norms widened. Returns the libraries of kernels."""
+
+    def cast(op, dtype, *args, **kwargs):
+        dtype = dtype or torch.get_autocast_dtype(NAME)
+        args = [a.to(dtype) if on_device(a) and a.is_floating_point() else a for a in args]
+        with torch.autocast(NAME, enabled=False):
+            return op(*args, **kwargs)
+
+    others, listed = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    dtypes = {"linear": None, "scaled_dot_product_attention": None, "layer_norm": torch.float32}
+    for name, dtype in dtypes.items():
+        op = getattr(torch.ops.aten, name).default
+        listed.impl(name, functools.partial(cast, op, dtype), "AutocastPrivateUse1")
+    return others, listed
+
+
 def _interpret_triton():
     """A program is one launch, and takes only device tensors."""
     from triton.runtime.interpreter import GridExecutor
@@ -138,6 +162,7 @@ def _interpret_triton():
         tensors = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
         assert all(map(on_device, tensors)), f"{executor.fn.__name__} got a CPU tensor"
         note_launch(executor.fn.__name__)
+        streams.note_op(tensors)
         interpret(executor, *map(as_host, args), **{k: as_host(v) for k, v in kwargs.items()})
 
     GridExecutor.__call__ = launch

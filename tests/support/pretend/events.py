@@ -11,13 +11,11 @@ _under_way = []
 
 
 class Event:
+    def __init__(self, clock):
+        self.clock = clock
+
     def synchronize(self):
         note_wait("event")
-
-
-class Stream:
-    def record_event(self):
-        return Event()
 
 
 def start_download(source, target):

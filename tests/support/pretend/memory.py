@@ -5,6 +5,7 @@ import weakref
 import torch
 
 from tests.support.pretend.allocator import allocator
+from tests.support.pretend.streams import note_allocation
 
 NAME = "pretend"
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -48,5 +49,7 @@ def as_device(value, target=None):
         value = value.new_empty(1).as_strided(value.shape, value.stride())
     if target is None:
         target = torch._C._acc.create_empty_tensor((0,), value.dtype)
-    weakref.finalize(_point(target, value), allocator.free, allocator.allocate(nbytes))
+    storage = _point(target, value)
+    weakref.finalize(storage, allocator.free, allocator.allocate(nbytes))
+    note_allocation(storage)
     return target

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.support.pretend.counting import calling_line, note_launch, note_wait
 from tests.support.pretend.events import start_download
 from tests.support.pretend.memory import CPU_KEYS, as_device, as_host, on_device
+from tests.support.pretend.streams import note_op
 
 aten = torch.ops.aten
 generator = torch.Generator()  # the device's own
@@ -49,12 +50,21 @@ def _drawing_on_device():
         torch.default_generator.set_state(host_state)
 
 
+def _written(op, args, kwargs):
+    """The device tensors that the op changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    changed = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    return list(filter(on_device, tree_leaves(changed))) if changed else []
+
+
 def run(op, *args, **kwargs):
     name = op._schema.name.removeprefix("aten::")
     _check(name, args, kwargs)
     if name != "_local_scalar_dense":
         note_launch(name)
     aliases = {id(t): (t, as_host(t)) for t in tree_leaves((args, kwargs)) if on_device(t)}
+    note_op([tensor for tensor, _ in aliases.values()], _written(op, args, kwargs))
 
     def lowered(value):
         if isinstance(value, torch.device):
@@ -89,6 +99,7 @@ def _resize(tensor, size, memory_format=None):
 
 
 def _copy(source, target, non_blocking=False):
+    note_op(list(filter(on_device, (source, target))), [target] if on_device(target) else [])
     if source.numel():
         if on_device(source) and on_device(target):
             note_launch("copy_")

@@ -21,6 +21,10 @@ class MaskedBert(BertForPreTraining):  # type: ignore[misc]
 
         `tokens`, `segments` and `attended` are [B, length]. `masked` is [M] flat positions in them.
         """
+        if attended is not None:
+            # A mask of 4 dimensions goes to the attention as it is. Of one of 2, transformers would
+            # read from the device whether it hides anything.
+            attended = attended[:, None, None, :]
         states, pooled = self.bert(tokens, attention_mask=attended, token_type_ids=segments)[:2]
         logits: tuple[Tensor, Tensor] = self.cls(
             states.flatten(0, 1).index_select(0, masked), pooled
@@ -30,7 +34,8 @@ class MaskedBert(BertForPreTraining):  # type: ignore[misc]
 
 def build_bert(architecture: dict[str, Any]) -> nn.Module:
     """The model as transformers initialises it, but with the word table on the meta device."""
-    model = MaskedBert(BertConfig(**architecture | {"vocab_size": 1, "pad_token_id": 0}))
+    settings = architecture | {"vocab_size": 1, "pad_token_id": 0}
+    model = MaskedBert(BertConfig(**settings | {"attn_implementation": "sdpa"}))  # takes bool masks
     rows = architecture["vocab_size"]
     dim = architecture["hidden_size"]
     padding = architecture["pad_token_id"]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardwright.sharding.comm.communicator import Communicator
@@ -58,16 +57,13 @@ class BertTask:
             segments = np.zeros((1, 1), np.int64)
         attended = np.arange(tokens.shape[1]) < text.lengths[:, None]
         return BertBatch(
-            tokens=self._tensor(tokens),
-            segments=self._tensor(segments),
-            attended=None if attended.all() else self._tensor(attended),
-            masked=self._tensor(text.masked),
-            targets=self._tensor(text.targets),
-            unrelated=self._tensor(text.unrelated),
+            tokens=torch.from_numpy(tokens),
+            segments=torch.from_numpy(segments),
+            attended=None if attended.all() else torch.from_numpy(attended),
+            masked=torch.from_numpy(text.masked),
+            targets=torch.from_numpy(text.targets),
+            unrelated=torch.from_numpy(text.unrelated),
         )
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._comm.device)
 
     def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Any]:
         return [self.batch(rows, epoch) for rows, epoch in parts]
@@ -77,8 +73,7 @@ class BertTask:
 
     def counts(self, batches: Sequence[BertBatch], samples: int) -> Sequence[float]:
         local_masked = sum(len(batch.targets) for batch in batches)
-        masked = self._comm.all_reduce_(torch.tensor([local_masked], device=self._comm.device))
-        return [int(masked), samples]
+        return [int(self._comm.all_gather_ints([local_masked]).sum()), samples]
 
     def loss_sums(self, model: nn.Module, batch: BertBatch) -> Sequence[Tensor]:
         return [
@@ -94,7 +89,8 @@ class BertTask:
             self._spec.data.vocabulary_size, dtype=torch.int64, device=device
         )
         for batch in batches:
-            token_counts += torch.bincount(batch.targets, minlength=len(token_counts))
+            # Unlike bincount, this does not read the device for the size of its result.
+            token_counts.index_add_(0, batch.targets, torch.ones_like(batch.targets))
             for task_sums, (logits, answers) in zip(sums, _predictions(model, batch), strict=True):
                 task_sums[0] += F.cross_entropy(logits, answers, reduction="sum")
                 task_sums[1] += (logits.argmax(1) == answers).sum()

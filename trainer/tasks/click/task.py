@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardwright.conf.schema import ClickModel, Dcnv2Model
@@ -101,16 +100,13 @@ class ClickTask:
     def _batch(self, rows: ClickRows) -> ClickBatch:
         labels, numeric, ids, lengths, weights = rows
         return ClickBatch(
-            labels=self._tensor(labels),
-            numeric=self._tensor(numeric),
+            labels=torch.from_numpy(labels),
+            numeric=torch.from_numpy(numeric),
             ids=JaggedBatch(
-                self._feature_names, self._tensor(ids), self._tensor(lengths.reshape(-1))
+                self._feature_names, torch.from_numpy(ids), torch.from_numpy(lengths.reshape(-1))
             ),
-            weights=None if weights is None else self._tensor(weights),
+            weights=None if weights is None else torch.from_numpy(weights),
         )
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._comm.device)
 
     def prefetch(self, model: nn.Module, batch: ClickBatch) -> None:
         cast(Dlrm, model).embeddings.prefetch(batch.ids)
@@ -123,14 +119,17 @@ class ClickTask:
 
     def evaluate(self, model: nn.Module, batches: Iterable[ClickBatch]) -> Scores:
         auc = Auc(self._data.shape.eval_rows)
-        sums = torch.zeros(3, dtype=torch.float64, device=self._comm.device)
+        sums = torch.zeros(2, dtype=torch.float64, device=self._comm.device)
+        local_rows = 0
         for labels, numeric, ids, row_weights in batches:
             logits = model(numeric, ids)
             weights = (torch.ones_like(labels) if row_weights is None else row_weights).double()
             auc.add(logits, labels, weights)
             loss = _loss(logits.double(), labels.double(), weights)
-            sums += torch.stack([loss, weights.sum(), loss.new_tensor(len(labels))])
-        loss_sum, weight_sum, rows = self._comm.all_reduce_(sums).tolist()
+            sums += torch.stack([loss, weights.sum()])
+            local_rows += len(labels)
+        loss_sum, weight_sum = self._comm.all_reduce_(sums).tolist()
+        rows = self._comm.all_gather_ints([local_rows]).sum()
         scores: Scores = {"rows": int(rows), "loss": loss_sum / (weight_sum or 1)}
         scores["auc"] = auc.compute(self._comm)
         if scores["auc"] is None:

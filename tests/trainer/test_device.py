@@ -1,0 +1,295 @@
+"""The trainer on the pretend accelerator, against its own runs on the CPU."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.errors import ShardwrightError
+from shardwright.trainer import loader
+from shardwright.trainer.checkpoint.saved_runs import saved_steps
+from shardwright.trainer.data.click.synthetic import SyntheticClicks
+from shardwright.trainer.inference import scoring
+from shardwright.trainer.run import Run
+from shardwright.trainer.runtime import streams
+from tests.support import pretend
+from tests.support.commands import metrics, summary
+from tests.support.pretend import training
+from tests.support.reference import assert_same_state
+from tests.trainer import test_bert, test_resume, test_trainer
+
+corpus = test_bert.corpus
+# 152 training rows, and 60 for evaluation.
+DLRM = [*test_trainer.SMALL, "data.rows=212", "data.eval_fraction=0.283", "watch.tensorboard=false"]
+ON_CPU = "cluster.device=cpu"
+
+
+def bert(corpus, *more):
+    return test_bert.settings(corpus, "watch.tensorboard=false", *more)
+
+
+def on_host(state):
+    return {key: tensor.cpu() for key, tensor in state.items()}
+
+
+def trainer_waits(counts):
+    """Without those of lookups, table optimizers and clipping, which have their own tests."""
+    return {
+        (line.partition(":")[0], what): count
+        for (line, what), count in counts.waits.items()
+        if not line.startswith("sharding/")
+        or line.startswith(("sharding/comm", "sharding/optim/l"))
+    }
+
+
+def train(rank, size, overrides):
+    """The losses, weights and scores after five steps; and the waits of the last three."""
+    trainer = training.trainer_of(overrides)
+    for step in (1, 2):  # DistributedDataParallel sorts its buckets in the second
+        trainer.queue_step(step)
+    with pretend.counted() as counts:
+        for step in (3, 4, 5):
+            trainer.queue_step(step)
+    results = trainer.read_losses(), on_host(sw.full_state_dict(trainer.model)), trainer.evaluate()
+    return results, trainer_waits(counts)
+
+
+@pytest.mark.parametrize(
+    "size, case",
+    [
+        (1, "optim.dense.name=adagrad train.clip_norm=0.02"),
+        (1, "bert"),
+        (2, "planner.sharding=row_wise train.accumulation_steps=2"),
+    ],
+)
+def test_equals_the_cpu_and_never_waits_in_a_step(device_pool, corpus, size, case):
+    overrides = bert(corpus) if case == "bert" else [*DLRM, *case.split()]
+    expected, _ = device_pool.run(size, train, [*overrides, ON_CPU])[0]
+    for results, waits in device_pool.run(size, train, overrides):
+        test_trainer.assert_same_run(results, expected)
+        assert waits == {}
+
+
+def train_on_streams(rank, size, overrides, without=None):
+    """With an evaluation between two steps. `without` names a call that is to do nothing."""
+    with pretend.watched() as watch, contextlib.ExitStack() as patches:
+        trainer = training.trainer_of(overrides)
+        if without == "second stream":
+            trainer.streams._last = trainer.streams._next
+        elif without:
+            owner = torch.Tensor if without == "record_stream" else pretend.streams.Stream
+            patches.enter_context(mock.patch.object(owner, without))
+        trainer.queue_step(1)
+        scores = trainer.evaluate()
+        for step in (2, 3, 4):
+            trainer.queue_step(step)
+        losses = trainer.read_losses()
+    side_files = {line.partition(":")[0] for line in watch.side_lines}
+    weights = on_host(sw.full_state_dict(trainer.model))
+    return (losses, scores), weights, dict(watch.races), side_files
+
+
+def test_streams_do_not_race_and_change_no_bit(device_pool):
+    overrides = [*DLRM, "planner.sharding=row_wise", "train.accumulation_steps=2"]
+    plain = device_pool.run(2, train_on_streams, overrides)[0]
+    assert plain[3] == set()
+    for results, weights, races, side_files in device_pool.run(
+        2, train_on_streams, [*overrides, "train.streams=true"]
+    ):
+        assert results == plain[0] and races == {}
+        assert_same_state(weights, plain[1], atol=0)
+        assert {"sharding/transfer.py", "sharding/comm/process_group.py"} <= side_files
+
+
+@pytest.mark.parametrize("without", ["record_stream", "wait_stream", "wait_event", "second stream"])
+def test_streams_would_race_without(device_pool, without):
+    _, _, races, _ = device_pool.run(1, train_on_streams, [*DLRM, "train.streams=true"], without)[0]
+    assert races
+
+
+def test_streams_are_not_made_on_the_cpu():
+    trainer = training.trainer_of([*DLRM, "train.streams=true", ON_CPU])
+    assert type(trainer.streams) is streams.OneStream and not trainer.prefetches
+
+
+def loading_threads(rank, size, overrides):
+    """The threads that read rows and that pin them, in a step and an evaluation."""
+    trainer = training.trainer_of(overrides)
+    threads = set()
+
+    def noting(name, function):
+        def call(*arguments):
+            threads.add((name, threading.current_thread().name))
+            return function(*arguments)
+
+        return call
+
+    with (
+        mock.patch.object(SyntheticClicks, "take", noting("read", SyntheticClicks.take)),
+        mock.patch.object(torch.Tensor, "pin_memory", noting("pin", torch.clone)),
+        mock.patch.object(loader, "pins_memory", lambda device: device.type != "cpu"),
+    ):
+        trainer.step(1)
+        trainer.evaluate()
+    return threads, trainer.loader.rows
+
+
+def test_only_an_accelerators_batches_are_built_ahead_and_pinned_by_a_thread(device_pool):
+    overrides = [*DLRM, "data.rows=5000", "data.eval_fraction=0.01", "train.batch_size=600"]
+    on_device, on_cpu = (
+        device_pool.run(1, loading_threads, [*overrides, *more])[0] for more in ([], [ON_CPU])
+    )
+    assert on_device == ({("read", "loader_0"), ("pin", "loader_0")}, 3 * 600)
+    assert on_cpu == ({("read", "MainThread")}, 600)
+
+
+def failure_of(rank, size, overrides, good_reads=None):
+    """The run's error. With `good_reads`, the data fails after so many."""
+    job = Run(*training.config_and_ranks(overrides))
+    if good_reads:
+        data = job._trainer.task._data
+        errors = [ShardwrightError("rows.bin is cut short")] * 9
+        data.take = mock.Mock(wraps=data.take, side_effect=[mock.DEFAULT] * good_reads + errors)
+    with pytest.raises(ShardwrightError) as caught:
+        job.train()
+    return str(caught.value)
+
+
+def test_a_loader_error_comes_at_the_step_that_needs_the_rows(device_pool, tmp_path):
+    overrides = [*DLRM, "data.rows=9000", "train.batch_size=600", "checkpoint.every_steps=1"]
+    (error,) = device_pool.run(1, failure_of, [*overrides, f"run_dir={tmp_path}"], 2)
+    assert error == "rows.bin is cut short"
+    assert list(saved_steps(tmp_path)) == [1, 2]
+
+
+def test_a_run_that_diverges_between_two_logs_saves_nothing_after_that(device_pool, tmp_path):
+    overrides = [*DLRM, "optim.dense.name=sgd", "optim.dense.eps=null", "optim.dense.lr=1e30"]
+    overrides += ["checkpoint.initial=true", "checkpoint.every_steps=4", f"run_dir={tmp_path}"]
+    for error in device_pool.run(2, failure_of, overrides):
+        assert "at step 2: training diverged" in error
+    assert list(saved_steps(tmp_path)) == [0]
+
+
+def reads_of_a_run(rank, size, overrides):
+    job = Run(*training.config_and_ranks(overrides))
+    with pretend.counted() as counts:
+        job.train()
+    return trainer_waits(counts)
+
+
+def test_a_run_reads_its_losses_when_it_logs(device_pool, tmp_path):
+    overrides = [*DLRM, "train.max_steps=6", "train.log_every=3", "checkpoint.keep=0"]
+    (waits,) = device_pool.run(1, reads_of_a_run, [*overrides, f"run_dir={tmp_path}/device"])
+    in_evaluation = {
+        ("trainer/tasks/click/task.py", "download"): 1,
+        ("trainer/metrics.py", "_unique2"): 2,
+        ("trainer/metrics.py", "download"): 1,
+    }
+    assert waits == {("trainer/trainer.py", "download"): 2} | in_evaluation
+    device_pool.run(1, training.run, [*overrides, f"run_dir={tmp_path}/cpu", ON_CPU])
+    actual, expected = (
+        {line["step"]: line["loss"] for line in metrics(tmp_path / run)}
+        for run in ("device", "cpu")
+    )
+    assert actual == pytest.approx(expected, abs=1e-5) and list(actual) == [3, 6]
+    assert summary(tmp_path / "device")["loader_rows_per_second"] > 0
+
+
+def waits_with_loss_scaling(rank, size):
+    return train(rank, size, [*DLRM, "train.precision=fp16"])[1]
+
+
+def test_loss_scaling_reads_once_a_step(device_pool):
+    (waits,) = device_pool.run(1, waits_with_loss_scaling)
+    assert waits == {("trainer/trainer.py", "_local_scalar_dense"): 3}
+
+
+def run_to_the_end(rank, size, overrides):
+    """The state that it began with and that it ended with, and the waits of one more step."""
+    job = Run(*training.config_and_ranks(overrides))
+    first = on_host(test_resume.whole_state(job._trainer))
+    assert job.train() == 0
+    last = on_host(test_resume.whole_state(job._trainer))
+    with pretend.counted() as counts:
+        job._trainer.queue_step(job._state.step + 1)
+    return first, last, trainer_waits(counts)
+
+
+def test_a_resume_with_dropout_repeats_bit_for_bit(device_pool, corpus, tmp_path):
+    overrides = bert(corpus, "model.dropout=0.3", "train.max_steps=2", "checkpoint.every_steps=1")
+    overrides += ["checkpoint.background=true", f"run_dir={tmp_path}"]
+    _, unbroken, _ = device_pool.run(1, run_to_the_end, overrides)[0]
+    saved_steps(tmp_path)[2].rename(tmp_path / "lost")
+    at_step_1, resumed, _ = device_pool.run(1, run_to_the_end, overrides)[0]
+    assert any(not torch.equal(at_step_1[key], resumed[key]) for key in resumed)
+    assert_same_state(resumed, unbroken, atol=0)
+
+
+@pytest.mark.parametrize("case", ["optim.dense.name=adagrad", test_resume.BF16])
+def test_a_checkpoint_moves_from_the_cpu_to_the_device_and_back(device_pool, tmp_path, case):
+    overrides = [*DLRM, *case.split(), f"run_dir={tmp_path}"]
+    saved = device_pool.run(1, run_to_the_end, [*overrides, "train.max_steps=2", ON_CPU])[0][1]
+    for size, more in (2, ["train.max_steps=4"]), (1, ["train.max_steps=5", ON_CPU]):
+        loaded, last, waits = device_pool.run(size, run_to_the_end, [*overrides, *more])[0]
+        assert_same_state(loaded, saved, atol=0)
+        assert waits == {}
+        saved = last
+
+
+def draws_after_loading(rank, size, folder):
+    model = torch.nn.Linear(2, 2, device=pretend.DEVICE)
+    torch.manual_seed(rank)
+    sw.save_checkpoint(folder, {"model": model})
+    after_saving = torch.rand(3, device=pretend.DEVICE).tolist()
+    sw.load_checkpoint(folder, {"model": model})
+    return after_saving, torch.rand(3, device=pretend.DEVICE).tolist()
+
+
+def test_each_rank_gets_its_devices_random_state_back(device_pool, tmp_path):
+    first, second = device_pool.run(2, draws_after_loading, tmp_path / "saved")
+    assert first[0] == first[1] != second[0] == second[1]
+
+
+def predict_and_evaluate(rank, size, overrides):
+    config, comm = training.config_and_ranks(overrides)
+    scoring.predict(config, comm)
+    return scoring._restore_trainer(config, comm, labelled=True).evaluate()
+
+
+def test_a_devices_run_is_scored_on_either(device_pool, tmp_path):
+    run = f"run_dir={tmp_path}/run"
+    device_pool.run(2, training.run, [*DLRM, "train.max_steps=2", run])
+    predictions = []
+    for name, more in ("device", []), ("cpu", [ON_CPU]):
+        scores = device_pool.run(2, predict_and_evaluate, [run, f"to={tmp_path}/{name}", *more])[0]
+        assert scores == pytest.approx(summary(tmp_path / "run")["eval"], abs=1e-6)
+        predictions.append(list(map(float, (tmp_path / name).read_text().split()[1:])))
+    assert len(predictions[0]) == 60 and predictions[0] == pytest.approx(predictions[1], abs=1e-6)
+
+
+def tf32_flags(rank, size, overrides):
+    training.trainer_of(overrides)
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+
+def test_tf32_is_off_unless_asked_for(device_pool):
+    assert device_pool.run(1, tf32_flags, [*DLRM, "train.tf32=true"]) == [(True, True)]
+    assert device_pool.run(1, tf32_flags, DLRM) == [(False, False)]
+
+
+def device_of_local_rank(rank, size, local_rank, overrides):
+    environment = {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": "10"}
+    with mock.patch.dict("os.environ", environment):
+        try:
+            return training.devices.choose_device(training.load_config(overrides).cluster).index
+        except ShardwrightError as error:
+            return str(error)
+
+
+def test_ranks_share_cards_over_gloo_alone(device_pool):
+    overrides = [f"cluster.device={pretend.NAME}"]
+    assert "cluster.backend=gloo" in device_pool.run(1, device_of_local_rank, 0, overrides)[0]
+    assert device_pool.run(1, device_of_local_rank, 9, [*overrides, "cluster.backend=gloo"]) == [1]
