@@ -96,7 +96,7 @@ class Saving:
                     )
                 shutil.rmtree(self._partial, ignore_errors=True)
                 self._partial.mkdir(parents=True)
-        # A copy of a table on disk would not fit, and a dynamic one has no fixed rows to copy.
+        # A copy of a cached table would not fit, and a dynamic one has no fixed rows to copy.
         if any(is_streamed(tensor) for tensor in tensors.values()):
             background = False
         local_chunks, metadata = dynamic_chunks(tensors, comm)

@@ -51,7 +51,7 @@ class Locator:
     def locate(self, bags: Bags, learning: Collection[Table], *, training: bool) -> Bags:
         """`bags` with rows in memory for ids. A key without a row gets zeros, and a weight of 0.
 
-        Collective: a full table or a disk error raises on every rank.
+        Collective: a full table, a full cache or a disk error raises on every rank.
         """
         failure = None
         try:

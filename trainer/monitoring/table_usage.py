@@ -1,4 +1,4 @@
-"""How full the dynamic tables are, and how well the caches of the tables on disk have done."""
+"""How full the dynamic tables are, and how well the tables' caches have done."""
 
 from typing import Any, NamedTuple
 

@@ -35,7 +35,7 @@ class Task(Protocol[Batch]):
         """A batch in host memory for each pair of row numbers and epoch. A thread may call it."""
 
     def prefetch(self, model: nn.Module, batch: Batch) -> None:
-        """Send the ids of a later batch, and start to read its rows from disk. Collective."""
+        """Send the ids of a later batch, and start to fetch its uncached rows. Collective."""
 
     def counts(self, batches: Sequence[Batch], samples: int) -> Sequence[float]:
         """The denominator of each term of the loss, in a step of `samples` samples. Collective."""

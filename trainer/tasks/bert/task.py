@@ -69,7 +69,7 @@ class BertTask:
         return [self.batch(rows, epoch) for rows, epoch in parts]
 
     def prefetch(self, model: nn.Module, batch: Any) -> None:
-        """BERT's tables are never on disk."""
+        """BERT's tables are never cached."""
 
     def counts(self, batches: Sequence[BertBatch], samples: int) -> Sequence[float]:
         local_masked = sum(len(batch.targets) for batch in batches)
