@@ -15,7 +15,8 @@ def shard_memory(job: Job, shard: Traffic) -> dict[str, int]:
     return {
         "tables": memory.backing_bytes(table, shard.rows, "host"),
         "key_index": memory.index_bytes(shard) + memory.eviction_bytes(shard),
-        "staging": int(memory.staging_bytes(job, shard)),
+        # It is pinned, and torch rounds each pinned block up to a power of two.
+        "staging": int(2 * memory.staging_bytes(job, shard)),
         "checkpoint_copy": memory.resident_rows(shard) * row_size if job.saves_a_copy else 0,
     }
 
