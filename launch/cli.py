@@ -49,3 +49,7 @@ def _run(command: str, argv: list[str]) -> int:
     if command not in COMMANDS:
         raise ShardwrightError(f"unknown command '{command}'. {suggest(command, COMMANDS)}")
     return int(importlib.import_module(f"shardwright.launch.{command}").main(argv))
+
+
+if __name__ == "__main__":  # for a checkout that is not installed
+    sys.exit(main())

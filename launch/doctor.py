@@ -1,23 +1,31 @@
-"""Check that torch and FBGEMM fit each other and this host, and say how to mend them if not."""
+"""Check that torch, FBGEMM and the GPU stack fit each other and this host, and say how to mend
+them if not. On a GPU, compare the Triton kernels with the portable ones, so that kernel=auto may
+take them."""
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 from shardwright.errors import ShardwrightError
 
-TORCH, FBGEMM = "2.13.0", "1.8.0"
+# The FBGEMM that was built for each supported torch, the newest last.
+FBGEMM_FOR_TORCH = {"2.11": "1.6.0", "2.12": "1.7.0", "2.13": "1.8.0"}
+_DISTRIBUTIONS = ("shardwright", "torch", "fbgemm-gpu-cpu", "fbgemm-gpu", "torchrec", "triton")
 
 # In a child process, because a library built for another torch can crash the one that loads it.
 _PROBE = """
 import json, logging
 logging.disable()
 import torch
-print(json.dumps({"gpu": torch.cuda.is_available()}), flush=True)
+gpu = torch.accelerator.is_available() and not torch.backends.mps.is_available()
+print(json.dumps({"gpu": gpu}), flush=True)
 import fbgemm_gpu
+print(json.dumps({"fbgemm_build": getattr(fbgemm_gpu, "__variant__", "unknown")}), flush=True)
 import shardwright as sw
 bag = torch.nn.EmbeddingBag.from_pretrained(torch.ones(4, 3), freeze=False, mode="sum")
 sw.shard(bag, optimizer=sw.TableOptimizer("sgd", lr=1.0), kernel="fbgemm")
@@ -30,8 +38,9 @@ assert bag(torch.tensor([[1], [2]])).tolist() == [[-1] * 3, [1] * 3], "its resul
 @dataclass(frozen=True)
 class Findings:
     versions: dict[str, str]  # of the distributions that are installed
-    gpu: bool
-    failure: str | None  # of a lookup and an update on FBGEMM
+    gpu: bool = False
+    failure: str | None = None  # of a lookup and an update on FBGEMM
+    fbgemm_build: str | None = None  # "cpu", "cuda" or "rocm", if one loads
 
 
 def main(argv: Sequence[str]) -> int:
@@ -42,26 +51,41 @@ def main(argv: Sequence[str]) -> int:
     print(f"python {sys.version.split()[0]}")
     for name, version in findings.versions.items():
         print(name, version)
-    print("GPU:", "found" if findings.gpu else "none")
-    if problem := diagnose(findings):
-        raise ShardwrightError(problem)
-    print("All is well: FBGEMM loads, and its lookup and update give the right result.")
+    if findings.failure is None:
+        print(f"FBGEMM: the {findings.fbgemm_build} build loads, and gives the right result")
+    print("GPU:", "found" if findings.gpu else "none", flush=True)
+    gpu_status = 0
+    if findings.gpu or shutil.which("nvidia-smi"):
+        # In a child process too, since a wrong kernel can crash it. It prints its own errors.
+        check = [sys.executable, "-m", "shardwright.launch.gpu_check"]
+        gpu_status = subprocess.run(check).returncode
+    problems = [diagnose(findings)]
+    if gpu_status < 0:
+        problems.append(f"the check of the GPU was ended by signal {-gpu_status}")
+    if any(problems):
+        raise ShardwrightError("\n".join(filter(None, problems)))
+    if gpu_status:
+        return 1
+    print("All is well.")
     return 0
 
 
 def examine() -> Findings:
     versions = {}
-    for name in ("shardwright", "torch", "fbgemm-gpu-cpu", "fbgemm-gpu", "torchrec"):
+    for name in _DISTRIBUTIONS:
         distribution = next(iter(metadata.distributions(name=name)), None)
         if distribution:
             versions[name] = distribution.version
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
-    gpu = bool(probe.stdout) and json.loads(probe.stdout.splitlines()[0])["gpu"]
+    reported: dict[str, Any] = {}
+    for line in probe.stdout.splitlines():
+        if line.startswith('{"'):
+            reported |= json.loads(line)
     failure = None
     if probe.returncode:
         lines = probe.stderr.strip().splitlines()
         failure = lines[-1][:300] if lines else f"exit status {probe.returncode}"
-    return Findings(versions, gpu, failure)
+    return Findings(versions, failure=failure, **reported)
 
 
 def diagnose(findings: Findings) -> str | None:
@@ -70,7 +94,13 @@ def diagnose(findings: Findings) -> str | None:
     builds = [name for name in ("fbgemm-gpu", "fbgemm-gpu-cpu") if name in versions]
     torch = versions.get("torch", "(not installed)")
     pair = f"torch {torch} with " + " and ".join(f"{name} {versions[name]}" for name in builds)
-    if not builds:
+    release = ".".join(torch.split(".")[:2])
+    supported = release in FBGEMM_FOR_TORCH
+    if not supported:
+        problem = f"torch {torch} is not one of {', '.join(FBGEMM_FOR_TORCH)}"
+    elif not builds and findings.gpu:
+        return None  # FBGEMM serves only tables on the CPU
+    elif not builds:
         problem = f"FBGEMM is not installed beside torch {torch}, so only slower kernels can run"
     elif not all(_made_for(versions[name], torch) for name in builds):
         problem = f"{pair}: this FBGEMM was built for another torch"
@@ -81,9 +111,14 @@ def diagnose(findings: Findings) -> str | None:
     else:
         problem = f"{pair} does not work: {findings.failure}"
     right_build = "fbgemm-gpu" if findings.gpu and "fbgemm-gpu" in builds else "fbgemm-gpu-cpu"
+    if supported:
+        torch = torch.partition("+")[0]  # so pip keeps the torch that is there
+    else:
+        *_, release = FBGEMM_FOR_TORCH
+        torch = f"{release}.0"
     return (
         f"{problem}. To mend it:\n  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu\n"
-        f"  pip install torch=={TORCH} {right_build}=={FBGEMM}"
+        f"  pip install torch=={torch} {right_build}=={FBGEMM_FOR_TORCH[release]}"
     )
 
 

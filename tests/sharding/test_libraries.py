@@ -218,6 +218,23 @@ def test_doctor_names_the_pairing_and_the_fix(versions, named):
     assert "pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0" in fix
 
 
+@pytest.mark.parametrize(
+    ("torch_version", "fix"),
+    [
+        ("2.11.0+cu130", "torch==2.11.0 fbgemm-gpu==1.6.0"),
+        ("2.9.1", "torch==2.13.0 fbgemm-gpu==1.8.0"),
+    ],
+)
+def test_doctor_keeps_a_supported_torch(torch_version, fix):
+    findings = doctor.Findings({"torch": torch_version, "fbgemm-gpu": "1.8.0"}, gpu=True)
+    assert doctor.diagnose(findings).endswith(fix)
+
+
+def test_a_gpu_host_needs_no_fbgemm():
+    findings = doctor.Findings({"torch": "2.11.0"}, gpu=True, failure="ModuleNotFoundError")
+    assert doctor.diagnose(findings) is None
+
+
 def test_doctor_tries_the_real_kernels(tmp_path, monkeypatch):
     assert doctor.diagnose(doctor.examine()) is None
     (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('libcuda.so.1 is missing')")
