@@ -25,11 +25,11 @@ class PeerLog:
                 file.write(json.dumps(record) + "\n")
 
     def finish(self) -> None:
-        peaks = [torch.zeros(1, dtype=torch.int64) for _ in range(dist.get_world_size())]
-        dist.all_gather(peaks, torch.tensor([peak_rss_bytes()]))
+        peaks = [None] * dist.get_world_size()
+        dist.all_gather_object(peaks, peak_rss_bytes())
         if dist.get_rank() == 0:
             summary = {
-                "peak_rss_bytes": [*map(int, peaks)],
+                "peak_rss_bytes": peaks,
                 "batch_building_seconds": self._building,
             }
             (self._folder / "summary.json").write_text(json.dumps(summary))

@@ -10,52 +10,30 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torchrec
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.model_parallel import get_default_sharders
-from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 
 import shardwright as sw
 from benchmarks import harness
 from benchmarks.hosts import two_hosts
+from benchmarks.table_shapes import RATE, SHAPES, Shape, Step, draw_ids, stepper
+from benchmarks.torchrec_peer import distribute, keyed_batch
 
-ALL_ROWS, RATE, RANKS = 4_000_000, 0.05, 2
+RANKS = 2
 TURNS, STEPS_A_TURN = 6, 6
-
-Step = Callable[[torchrec.KeyedJaggedTensor], None]
-
-
-class Shape(NamedTuple):
-    tables: int
-    dim: int
-    ids_a_bag: int
-    batch: int  # of all ranks
-
-
-SHAPES = {
-    "one_id": Shape(tables=26, dim=64, ids_a_bag=1, batch=2048),
-    "long_bags": Shape(tables=26, dim=64, ids_a_bag=20, batch=2048),
-    "many_tables": Shape(tables=400, dim=16, ids_a_bag=2, batch=512),
-}
 
 
 class Model(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         tables = [
-            torchrec.EmbeddingBagConfig(
-                ALL_ROWS // shape.tables, shape.dim, f"t{number}", feature_names=[f"f{number}"]
-            )
-            for number in range(shape.tables)
+            torchrec.EmbeddingBagConfig(shape.rows, shape.dim, f"t{number}", feature_names=[key])
+            for number, key in enumerate(shape.keys)
         ]
         self.bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
         self.head = nn.Linear(shape.tables * shape.dim, 1)
@@ -65,22 +43,7 @@ class Model(nn.Module):
 
 
 def draw_batch(shape: Shape) -> torchrec.KeyedJaggedTensor:
-    """An id's popularity rank is log-uniform, and ranks are scattered over the table."""
-    rows = ALL_ROWS // shape.tables
-    lengths = torch.full((shape.tables * shape.batch // RANKS,), shape.ids_a_bag, dtype=torch.int32)
-    popularity = (rows ** torch.rand(int(lengths.sum()), dtype=torch.float64)).long()
-    keys = [f"f{number}" for number in range(shape.tables)]
-    return torchrec.KeyedJaggedTensor(keys, popularity * 1_000_003 % rows, lengths=lengths)
-
-
-def stepper(model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> Step:
-    def step(batch: torchrec.KeyedJaggedTensor) -> None:
-        model(batch).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-    return step
+    return keyed_batch(shape.keys, *draw_ids(shape, RANKS))
 
 
 def ours(shape: Shape) -> Step:
@@ -89,21 +52,16 @@ def ours(shape: Shape) -> Step:
     return stepper(DistributedDataParallel(model), [sw.get_fused_optimizers(model), dense])
 
 
-def theirs(shape: Shape) -> Step:
+def theirs(shape: Shape, device: torch.device) -> Step:
     model = Model(shape)
-    _apply_optimizer_in_backward(
-        torchrec.optim.RowWiseAdagrad, model.bags.parameters(), {"lr": RATE}
-    )
-    topology = Topology(world_size=RANKS, compute_device="cpu")
-    planner = EmbeddingShardingPlanner(topology, batch_size=shape.batch // RANKS)
-    plan = planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)
-    wrapped = DistributedModelParallel(model, device=torch.device("cpu"), plan=plan)
+    model.head.to(device)
+    wrapped = distribute(model, model.bags, RATE, shape.batch, device)
     return stepper(wrapped, [torch.optim.Adagrad(model.head.parameters(), lr=RATE)])
 
 
 def time_shape(shape: Shape) -> list[list[float]]:
     """The seconds of our steps and of TorchRec's. Warm-up steps are left out."""
-    contenders = [ours(shape), theirs(shape)]
+    contenders = [ours(shape), theirs(shape, torch.device("cpu"))]
     seconds: list[list[float]] = [[], []]
     for turn in range(TURNS + 1):
         for step, own in zip(contenders, seconds, strict=True):

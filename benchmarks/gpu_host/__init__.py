@@ -1,0 +1,1 @@
+"""One command that checks and times Shardwright on a host with a GPU. See docs/gpu.md."""
