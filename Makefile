@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 EXTRAS := $(VENV)/extras
+OLDEST := $(abspath $(VENV))/oldest
 
-.PHONY: setup demo test test-full lint bench
+.PHONY: setup demo test test-full test-oldest lint bench
 
 setup: $(READY)
 
@@ -24,10 +25,30 @@ test: $(READY)
 # The extras are heavy, and change what torch imports, so they stay out of the environment.
 test-full: $(READY) $(EXTRAS)
 	PYTHONPATH=$(abspath $(EXTRAS)) $(BIN)/pytest -n 2 tests/full
+	$(MAKE) test-oldest
 
 $(EXTRAS): pyproject.toml | $(READY)
 	rm -rf $@
 	$(BIN)/pip install --quiet --target $@ 'triton==3.6.*'
+
+# The core tests on the oldest torch, installed as on a host that has its own: with no FBGEMM.
+# They run in a copy of the tree, which lacks the C extensions and has no compiler to build them.
+CORE_TESTS := tests/oldest $(addprefix tests/sharding/test_,equivalence.py libraries.py) \
+	$(addprefix tests/trainer/test_,trainer.py resume.py)
+test-oldest: $(OLDEST)/.ready
+	rm -rf $(OLDEST)/tree && mkdir $(OLDEST)/tree
+	tar --create --exclude '*.so' --exclude __pycache__ pyproject.toml README.md LICENSE \
+		benchmarks conf launch planner sharding shardwright tests trainer | tar -x -C $(OLDEST)/tree
+	CC=no-compiler $(OLDEST)/bin/pip install --quiet --no-deps --editable $(OLDEST)/tree
+	cd $(OLDEST)/tree && $(OLDEST)/bin/pytest -n 2 --dist loadfile $(CORE_TESTS) \
+		-k 'not (fbgemm_call or real_kernels or any_tables)'
+
+# PyPI's torch is the CUDA build, of 4.5 GB. It brings Triton.
+$(OLDEST)/.ready: requirements-without-torch.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet torch==2.11.0 --requirement $< \
+		hypothesis pytest pytest-xdist scikit-learn 'transformers>=5,<6'
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

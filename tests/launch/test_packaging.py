@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -34,6 +35,13 @@ def wheel(tree, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     call(sys.executable, "-m", "build", "--outdir", folder, tree)  # by way of the sdist
     return next(folder.glob("*.whl"))
+
+
+def test_the_list_for_a_host_with_its_own_torch_has_all_other_dependencies():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    others = [line for line in project["dependencies"] if not line.startswith(("torch", "fbgemm"))]
+    lines = (ROOT / "requirements-without-torch.txt").read_text().splitlines()
+    assert [line for line in lines if not line.startswith("#")] == others
 
 
 def test_the_wheel_holds_the_tree(tree, wheel):

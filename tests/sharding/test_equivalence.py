@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
 from tests.support.reference import assert_same_state
-from tests.support.scenario import KINDS, Model, Scenario, Table, check, compare
+from tests.support.scenario import FBGEMM, KINDS, Model, Scenario, Table, check, compare
 
 TABLES = (
     Table(50, 8, features=2),
@@ -33,7 +33,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_matches_plain_pytorch(pool, size, sharding, optimizer):
     scenario = Scenario(TABLES, *OPTIMIZERS[optimizer], sharding=sharding)
-    for kernel in ("auto", "portable", *["fbgemm"] * (size == 2)):
+    for kernel in ("auto", "portable", *[FBGEMM] * (size == 2)):
         assert check(pool, size, replace(scenario, kernel=kernel, shared_memory=False)) > 0.01
 
 
@@ -76,7 +76,7 @@ def test_sub_groups(pool, ranks_per_host, tmp_path):
 
 
 def compare_with_mixed_routers(rank, size, scenario):
-    kernel = ["auto", "portable", "fbgemm"][rank]
+    kernel = ["auto", "portable", FBGEMM][rank]
     return compare(rank, size, replace(scenario, kernel=kernel))[1]
 
 
@@ -135,7 +135,7 @@ def scenarios(draw, size):
         tables,
         *OPTIMIZERS[draw(st.sampled_from(list(OPTIMIZERS)))],
         plan=sw.Plan(size, plans),
-        kernel=draw(st.sampled_from(["auto", "fbgemm", "portable"])),
+        kernel=draw(st.sampled_from(["auto", FBGEMM, "portable"])),
         samples=draw(st.integers(1, 16)),
         longest_bag=draw(st.sampled_from([3, 1, 6, 0])),
         seed=draw(st.integers(0, 1000)),

@@ -4,6 +4,7 @@ import copy
 import random
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from tests.support import reference
 
 KINDS = ["table_wise", "row_wise", "column_wise", "replicated"]
 STEPS = 5
+FBGEMM = "fbgemm" if find_spec("fbgemm_gpu") else "auto"  # `make test-oldest` has none
 
 
 @dataclass(frozen=True)
