@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shardwright.planner import constraints
 from shardwright.planner.cost import memory
+from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.cost.traffic import Traffic, replicated_traffic, traffic, uneven_traffic
@@ -42,6 +43,7 @@ class Layouts:
         self._job = job
         self._cluster = cluster
         self._costs = costs
+        self._account = account_of(cluster)
         self._column_unit = _TORCHREC_WIDTH if job.uniform_shards else 1
         self._column_wise_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
         self._units: list[_Unit] = []
@@ -55,7 +57,7 @@ class Layouts:
             self._units.append(_Unit(tables, layouts, item))
 
     def problem(self, rank_memory: tuple[int, ...] | None = None) -> Problem:
-        common = sum(memory.common_memory(self._job, self._cluster).values())
+        common = sum(self._account.common_memory(self._job, self._cluster).values())
         room = tuple(size - common for size in rank_memory or self._cluster.memory)
         items = tuple(unit.item for unit in self._units)
         return Problem(items, room, self._cluster.ranks_per_host, self._costs.base_seconds())
@@ -166,7 +168,7 @@ class Layouts:
                 seconds=0,
                 size=0,
                 common_seconds=self._costs.owner_seconds(shard),
-                common_size=sum(memory.shard_memory(self._job, self._cluster, shard)),
+                common_size=self._size(shard),
             )
         height = -(-table.rows // layout.stripes)
         width = -(-table.dim // self._column_unit // layout.strips) * self._column_unit
@@ -188,10 +190,13 @@ class Layouts:
         return Option(
             count=1,
             seconds=self._costs.owner_seconds(shard, one_host=one_host),
-            size=sum(memory.shard_memory(self._job, self._cluster, shard)),
+            size=self._size(shard),
             common_seconds=self._costs.source_seconds(shard),
-            common_size=memory.source_memory(self._job, self._cluster, shard),
+            common_size=self._account.source_memory(self._job, self._cluster, shard),
         )
+
+    def _size(self, shard: Traffic) -> int:
+        return sum(self._account.shard_memory(self._job, self._cluster, shard).values())
 
     def _shards(self, table: TableSpec, layouts: list[Layout], choice: Choice) -> TablePlan:
         ranks: list[int] = sorted(choice.ranks)

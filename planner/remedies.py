@@ -1,11 +1,13 @@
 """When nothing fits: by how much, because of what, and what would. Each remedy has been planned."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from shardwright.errors import ShardwrightError, counted, listing
 from shardwright.planner.cost import memory
+from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
 from shardwright.planner.plan import Plan
@@ -42,7 +44,7 @@ def smallest_memory(job: Job, cluster: Cluster) -> int:
     layouts = Layouts(job, cluster, CostModel(job, cluster))
     ranks = cluster.world_size
     in_memory = replace(job, tables=tuple(t for t in job.tables if t.cache_rows is None))
-    common = sum(memory.common_memory(job, cluster).values())
+    common = sum(account_of(cluster).common_memory(job, cluster).values())
     least = sum(_table_bytes(in_memory).values()) // ranks + common
     step = MIB * max(1, least // MIB // 1000)
 
@@ -98,7 +100,8 @@ def no_fit(
         if least > available and holds(job, _with_memory(cluster, least)):
             needed = least
     tables = _table_bytes(job)
-    common = memory.common_memory(job, cluster)
+    account = account_of(cluster)
+    common = account.items(Counter(account.common_memory(job, cluster)), source_bytes=0)
     largest = sorted(tables, key=lambda name: -tables[name])
     common_items = sorted(
         (item for item in common if common[item] >= MIB), key=lambda item: -common[item]

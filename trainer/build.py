@@ -1,5 +1,6 @@
 """From the config to a planned, sharded model that is ready to train."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import discover
 from shardwright.sharding.integrations.torchrec import load_torchrec
+from shardwright.sharding.kernels.auto import resolve_kernel
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.weights.dense import dense_parameters
@@ -42,8 +44,7 @@ def build_trainer(
     """Collective. A plan that does not fit is refused before any table is allocated."""
     spec = spec or load_task_spec(config)
     task = _build_task(spec, comm)
-    cluster = describe_cluster(config, comm.size, detect_cluster(comm))
-    plan = plan_on_first_rank(comm, lambda: plan_for(config, spec, cluster))
+    plan = _plan(config, spec, comm)
 
     allow_tf32(config.train.tf32)
     devices.seed(comm, config.seed)
@@ -75,6 +76,16 @@ def build_trainer(
         prefetches=_prefetch_pays(plan, comm, streams),
     )
     return trainer, plan
+
+
+def _plan(config: Config, spec: TaskSpec, comm: Communicator) -> Plan:
+    """For these ranks, and for the kernels that they will use. Collective."""
+    if config.runtime == "native":
+        kernel = resolve_kernel(config.kernel, [DTYPES[config.train.table_precision]], comm)
+        if kernel == "portable":
+            config = replace(config, kernel="portable")
+    cluster = describe_cluster(config, comm.size, detect_cluster(comm))
+    return plan_on_first_rank(comm, lambda: plan_for(config, spec, cluster))
 
 
 def _streams(config: Train, plan: Plan, device: torch.device) -> OneStream:

@@ -23,6 +23,8 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 # Tensors of optimizer state for each dense parameter, without momentum.
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
+_DENSE_TEMPORARIES = {"adagrad": 2, "lamb": 1}
+_BUNDLE_VALUES = 2**22  # that Lamb and SplitMaster work on at once
 _BYTES_PER_VALUE = {"fp32": 4, "bf16": 2}
 
 
@@ -89,23 +91,36 @@ def _table_specs(config: Config, spec: TaskSpec) -> tuple[TableSpec, ...]:
 
 def _dense_model(config: Config, spec: TaskSpec) -> DenseModel:
     """The task's dense model, with the config's optimizer and precision."""
+    train = config.train
     states = _DENSE_STATES[config.optim.dense.name]
     if config.optim.dense.momentum:
         states += 1
-    gradient_bytes = _BYTES_PER_VALUE[config.train.dense_precision]
+    gradient_bytes = _BYTES_PER_VALUE[train.dense_precision]
     return replace(
         spec.dense,
         activation_bytes=spec.dense.activation_bytes * _activation_share(config),
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,
+        cast_bytes=0 if train.precision == train.dense_precision else 2,
+        update_bytes=_dense_update_bytes(config, spec.dense.parameters),
     )
+
+
+def _dense_update_bytes(config: Config, parameters: int) -> int:
+    """The temporaries of the dense optimizer on an accelerator. A fused one has none."""
+    copies = _DENSE_TEMPORARIES.get(config.optim.dense.name, 0)
+    if config.train.dense_precision == "bf16":  # weights and gradients in fp32
+        return 4 * (copies + 2) * min(parameters, _BUNDLE_VALUES)
+    if config.optim.dense.name == "lamb":
+        parameters = min(parameters, _BUNDLE_VALUES)
+    return 4 * copies * parameters
 
 
 def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     train = config.train
     on_cpu = _on_cpu(config)
     native = config.runtime == "native"
-    compiled = on_cpu and config.kernel != "portable"
+    compiled = config.kernel != "portable"
     library_bytes = _library_bytes(config, spec)
     if config.planner.batch_per_rank:
         batch_size = config.planner.batch_per_rank * world_size
@@ -119,13 +134,14 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         data_bytes=spec.data_bytes,
         library_bytes=library_bytes + _text_reader_bytes(config),
         ddp_library_bytes=spec.library_bytes + COMPILER_BYTES - library_bytes,
-        fused_kernels=compiled and train.table_precision == "fp32",
+        fused_kernels=on_cpu and compiled and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
         sparse_exchange=native,
         compiled_router=compiled,
         prefetches=native and all(table.pooled for table in spec.tables),  # a collection can
+        streams=train.streams and not on_cpu,
     )
     if config.runtime == "torchrec":
         return torchrec_limits.restrict(config, job, world_size)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardwright.planner.cost import host_memory, memory, overheads
+from shardwright.planner.cost import host_memory, memory
+from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
@@ -15,12 +16,9 @@ from shardwright.planner.plan import Plan, RankPlan, TablePlan, even_ranges
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job, TableSpec
 
-# The fields of ShardMemory that add up over a rank's shards. The others are reused.
-_SUMMED_ITEMS = tuple(item for item in memory.ShardMemory._fields if item in memory.ITEMS)
-
 
 class _ShardCost(NamedTuple):
-    owner_memory: memory.ShardMemory
+    owner_memory: dict[str, int]
     host_memory: dict[str, int]
     owner_seconds: float
     source_bytes: int  # on every rank
@@ -32,18 +30,18 @@ class _ShardCost(NamedTuple):
 def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[TablePlan]) -> Plan:
     """The plan that holds `tables`, which are in the order of the job's."""
     world_size = cluster.world_size
-    common_bytes = Counter(memory.common_memory(job, cluster))
+    account = account_of(cluster)
+    common_bytes = account.common_memory(job, cluster)
+    common_host_bytes = host_memory.common_memory(job, cluster)
+    source_bytes = 0
     common_seconds = costs.base_seconds()
     samples = [stop - start for start, stop in even_ranges(job.batch_size, world_size)]
     ranks_by_samples = Counter(samples)
-    # These seven are by rank.
-    held = [dict.fromkeys(_SUMMED_ITEMS, 0) for _ in range(world_size)]
-    seconds = [0.0] * world_size
-    scratch = [0] * world_size
-    grouping = [0] * world_size
-    disk = [0] * world_size
-    common_host_bytes = host_memory.common_memory(job, cluster)
+    # These five are by rank.
+    held = [Counter(common_bytes) for _ in range(world_size)]
     on_host = [Counter(common_host_bytes) for _ in range(world_size)]
+    seconds = [0.0] * world_size
+    disk = [0] * world_size
     on_link = [0.0] * world_size
     # By a number of samples, then by owner: the bytes of results for a rank that has so many.
     served = {count: [0.0] * world_size for count in ranks_by_samples}
@@ -61,10 +59,10 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 vectors = remote_requests(job, spec, count, rows / spec.rows, parts).vectors
                 returned_bytes[count] = vectors * width * job.wire_bytes
         return _ShardCost(
-            owner_memory=memory.shard_memory(job, cluster, shard),
-            host_memory=host_memory.shard_memory(job, shard) if cluster.accelerated else {},
+            owner_memory=_nonzero(account.shard_memory(job, cluster, shard)),
+            host_memory=_nonzero(host_memory.shard_memory(job, shard)),
             owner_seconds=costs.owner_seconds(shard, one_host=one_host),
-            source_bytes=memory.source_memory(job, cluster, shard),
+            source_bytes=account.source_memory(job, cluster, shard),
             source_seconds=costs.source_seconds(shard),
             link_seconds=costs.link_seconds(shard),
             returned_bytes=returned_bytes,
@@ -81,29 +79,28 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
             owners_by_shape.setdefault((shard.height, shard.width), []).append(shard.rank)
         for (height, width), owners in owners_by_shape.items():
             cost = price(spec, height, width, parts, replicated, one_host)
-            common_bytes["exchange_buffers"] += len(owners) * cost.source_bytes
+            source_bytes += len(owners) * cost.source_bytes
             common_seconds += len(owners) * cost.source_seconds
             for rank in owners:
-                for item in _SUMMED_ITEMS:
-                    held[rank][item] += getattr(cost.owner_memory, item)
-                scratch[rank] = max(scratch[rank], cost.owner_memory.scratch)
-                grouping[rank] = max(grouping[rank], cost.owner_memory.grouping)
+                parts_held = held[rank]
+                for part, size in cost.owner_memory.items():
+                    if part in account.REUSED:
+                        parts_held[part] = max(parts_held[part], size)
+                    else:
+                        parts_held[part] += size
                 disk[rank] += memory.backing_bytes(spec, height, "disk")
-                if any(cost.host_memory.values()):
+                if cost.host_memory:
                     on_host[rank].update(cost.host_memory)
                 seconds[rank] += cost.owner_seconds
                 on_link[rank] += cost.link_seconds
-                for count, size in cost.returned_bytes.items():
-                    served[count][rank] += size
+                for count, returned in cost.returned_bytes.items():
+                    served[count][rank] += returned
 
     ranks = []
-    items = (*memory.ITEMS, *overheads.ITEMS) if cluster.accelerated else memory.ITEMS
     host_items = host_memory.ITEMS if cluster.accelerated else ()
     all_served = {count: sum(by_owner) for count, by_owner in served.items()}
     for rank in range(world_size):
-        rank_bytes = common_bytes + Counter(held[rank])
-        rank_bytes["gradients"] += scratch[rank]
-        rank_bytes["exchange_buffers"] += grouping[rank]
+        items = account.items(held[rank], source_bytes)
         # Results for all ranks' samples, and gradients of its own samples' for all ranks' shards.
         sent = sum(served[count][rank] * sources for count, sources in ranks_by_samples.items())
         sent += all_served[samples[rank]]
@@ -112,8 +109,8 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         ranks.append(
             RankPlan(
                 rank=rank,
-                peak_bytes=rank_bytes.total(),
-                items={item: rank_bytes[item] for item in items},
+                peak_bytes=sum(items.values()),
+                items=items,
                 memory_bytes=cluster.memory[rank],
                 step_seconds=common_seconds + seconds[rank] - hidden,
                 exchange_bytes=round(sent),
@@ -128,3 +125,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         for spec, table in zip(job.tables, tables, strict=True)
     )
     return Plan(world_size, with_hit_rates, tuple(ranks))
+
+
+def _nonzero(sizes: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in sizes.items() if size}

@@ -7,6 +7,8 @@ from shardwright.planner.specs.job import Job
 
 ITEMS = ("tables", "key_index", "staging", "checkpoint_copy", "data", "runtime")
 
+_PINNED_BATCHES = 4  # this step's, two that are built ahead, and one before it is pinned
+
 
 def shard_memory(job: Job, shard: Traffic) -> dict[str, int]:
     """The bytes that a shard takes on the host of the rank that holds it."""
@@ -25,6 +27,6 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
     return {
         "checkpoint_copy": memory.dense_copy_bytes(job),
-        "data": job.data_bytes + memory.batch_bytes(job, cluster),
+        "data": job.data_bytes + _PINNED_BATCHES * memory.batch_bytes(job, cluster),
         "runtime": memory.runtime_bytes(job, cluster),
     }

@@ -1,13 +1,12 @@
-"""Bytes that a rank needs at its peak, item by item.
+"""Bytes that a CPU rank needs at its peak, and the sizes that are the same on any device.
 
 Buffers that come and go within a step are counted as if held together: freed memory is kept for
 reuse, and one size seldom fits the hole that another left.
 """
 
 import math
-from typing import NamedTuple
+from collections import Counter
 
-from shardwright.planner.cost.overheads import device_overheads
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
@@ -27,6 +26,11 @@ ITEMS = (
     "data",
     "runtime",
 )
+# A rank works on one shard at a time, so of these two parts only the largest counts.
+REUSED: tuple[str, ...] = (
+    "scratch",  # for merging gradients, or for evicting
+    "grouping",  # for sorting a pass's ids by row
+)
 
 SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached row
 
@@ -36,19 +40,6 @@ _GROUPING_BYTES = 40  # an id: its row, group and gradient's place, and a hash t
 _ROUTE_BYTES = 750  # on every rank, for each shard: its place in the plan and in the route's arrays
 _TERM_BYTES = 8  # for each id of a batch, with the compiled router
 _PORTABLE_TERM_BYTES = 128  # with the portable one, which has about sixteen int64 tensors of ids
-
-
-class ShardMemory(NamedTuple):
-    weights: int
-    optimizer_state: int
-    gradients: int
-    exchange_buffers: int
-    checkpoint_copy: int
-    cache: int
-    key_index: int
-    # A rank works on one shard at a time, so these two are reused.
-    scratch: int  # for merging gradients, or for evicting
-    grouping: int  # for sorting a pass's ids by row
 
 
 def item_name(item: str) -> str:
@@ -67,7 +58,7 @@ def row_bytes(table: TableSpec, width: int) -> tuple[int, int]:
     return width * table.weight_bytes, state + lower_halves
 
 
-def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> ShardMemory:
+def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
     """The bytes that a shard takes on the rank that holds it."""
     table = shard.table
     passes = job.accumulation_steps
@@ -75,36 +66,28 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> ShardMemory:
     ids = shard.ids / passes
     buffers = _owner_buffers(job, cluster, shard)
 
-    gradient = 0 if shard.fused else int(shard.touched * (_vector_bytes(shard) + 8))
+    gradient = 0 if shard.fused else int(shard.touched * (vector_bytes(shard) + 8))
     # Parts of the sum wait to be merged: those of each pass, or of each copy.
     merges = not table.projected and (passes > 1 or shard.replicated)
     unmerged = gradient if merges else 0
 
-    rows = resident_rows(shard)
-    index = evicting = copied = 0
-    cached = cache_slots(shard) * (weights + state)
-    if not cluster.accelerated:  # these lie on the host
-        buffers += staging_bytes(job, shard)
-        index = index_bytes(shard)
-        evicting = eviction_bytes(shard)
-        copied = rows if job.saves_a_copy else 0
-        if table.tier == "host":
-            rows = stored_rows(table, shard.rows)
+    rows = stored_rows(table, shard.rows) if table.tier != "disk" else 0
+    buffers += staging_bytes(job, shard)
     own_messages = 0
     if shard.own != shard.usual:  # `source_memory` counts the usual requests on every rank
         own_messages = _source_messages(job, cluster, shard, shard.own)
         own_messages -= _source_messages(job, cluster, shard, shard.usual)
-    return ShardMemory(
-        weights=rows * weights,
-        optimizer_state=rows * state,
-        gradients=gradient + unmerged,
-        exchange_buffers=int(buffers) + own_messages,
-        checkpoint_copy=copied * (weights + state),
-        cache=cached,
-        key_index=index,
-        scratch=unmerged + evicting,
-        grouping=int(_GROUPING_BYTES * ids) if table.update else 0,
-    )
+    return {
+        "weights": rows * weights,
+        "optimizer_state": rows * state,
+        "gradients": gradient + unmerged,
+        "exchange_buffers": int(buffers) + own_messages,
+        "checkpoint_copy": resident_rows(shard) * (weights + state) if job.saves_a_copy else 0,
+        "cache": cache_slots(shard) * (weights + state),
+        "key_index": index_bytes(shard),
+        "scratch": unmerged + eviction_bytes(shard),
+        "grouping": int(_GROUPING_BYTES * ids) if table.update else 0,
+    }
 
 
 def resident_rows(shard: Traffic) -> int:
@@ -145,17 +128,17 @@ def staging_bytes(job: Job, shard: Traffic) -> float:
     return size
 
 
-def _vector_bytes(shard: Traffic) -> int:
+def vector_bytes(shard: Traffic) -> int:
     return shard.width * max(shard.table.weight_bytes, 4)
 
 
-def _prefetches(job: Job, cluster: Cluster) -> bool:
-    return job.prefetches and (cluster.prefetch_pays or job.cached)
+def prefetches(job: Job, cluster: Cluster) -> bool:
+    return job.prefetches and (cluster.prefetch_pays or job.cached or job.streams)
 
 
 def _id_messages(job: Job, cluster: Cluster, ids: float, requests: float) -> float:
     """The bytes of a pass's message of ids, and of the next pass's if that is prefetched."""
-    return (2 if _prefetches(job, cluster) else 1) * (job.id_bytes * ids + 4 * requests)
+    return (2 if prefetches(job, cluster) else 1) * (job.id_bytes * ids + 4 * requests)
 
 
 def _owner_buffers(job: Job, cluster: Cluster, shard: Traffic) -> float:
@@ -164,7 +147,7 @@ def _owner_buffers(job: Job, cluster: Cluster, shard: Traffic) -> float:
     ids = shard.ids / passes
     vectors = shard.vectors / passes
     bags = 8 * ids + 16 * vectors  # the requests as the kernel takes them
-    message = vectors * _vector_bytes(shard)  # of vectors, and later of their gradients
+    message = vectors * vector_bytes(shard)  # of vectors, and later of their gradients
     buffers = bags + _id_messages(job, cluster, ids, vectors)
     if cluster.world_size > 1:  # a lone rank's message takes the place of its output or gradient
         buffers += message
@@ -205,7 +188,7 @@ def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Reque
     """The bytes that a rank holds for a pass, if it makes these `requests` in a step."""
     if cluster.world_size == 1:  # the message that it sends is the one that it receives
         return 0
-    vector = _vector_bytes(shard)
+    vector = vector_bytes(shard)
     if job.wire_bytes < 4:  # and a copy in the type that travels
         vector += job.wire_bytes * shard.width
     messages = _id_messages(job, cluster, requests.ids, requests.vectors)
@@ -233,7 +216,7 @@ def _gradient_copies(cluster: Cluster) -> int:
     return 2 if cluster.world_size > 2 else 0
 
 
-def _micro_batch(job: Job, cluster: Cluster) -> tuple[int, float, int]:
+def micro_batch(job: Job, cluster: Cluster) -> tuple[int, float, int]:
     """The samples, ids and bags of one pass on one rank."""
     samples = math.ceil(job.micro_batch / cluster.world_size)
     ids = samples * sum(table.pooling for table in job.tables)
@@ -242,9 +225,9 @@ def _micro_batch(job: Job, cluster: Cluster) -> tuple[int, float, int]:
 
 def batch_bytes(job: Job, cluster: Cluster) -> int:
     """Of the batches that a rank holds at once."""
-    _, ids, bags = _micro_batch(job, cluster)
+    _, ids, bags = micro_batch(job, cluster)
     batches = job.accumulation_steps  # those of a step are built together
-    if _prefetches(job, cluster):  # on the CPU it copies its batch
+    if prefetches(job, cluster):  # on the CPU it copies its batch
         batches = 2 * batches + (0 if cluster.accelerated else 1)
     return int(8 * (ids + bags) * batches)
 
@@ -265,25 +248,28 @@ def runtime_bytes(job: Job, cluster: Cluster) -> int:
 
 def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
-    samples, ids, bags = _micro_batch(job, cluster)
-    on_cpu = not cluster.accelerated
+    samples, ids, bags = micro_batch(job, cluster)
     buffers = ids * (_TERM_BYTES if job.compiled_router else _PORTABLE_TERM_BYTES) + 4 * bags
-    if on_cpu:
-        buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
-    if _prefetches(job, cluster):  # it has its own terms and slots
+    buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
+    if prefetches(job, cluster):  # it has its own terms and slots
         buffers *= 2
-    holes = _heap_holes(job, samples, cluster.world_size) if on_cpu else 0
+    holes = _heap_holes(job, samples, cluster.world_size)
     dense = job.dense
     bucket = _gradient_copies(cluster) * dense.bucket_bytes
-    items = {
+    return {
         "exchange_buffers": int(buffers),
-        "checkpoint_copy": dense_copy_bytes(job) if on_cpu else 0,
+        "checkpoint_copy": dense_copy_bytes(job),
         "dense_model": int(dense.parameters * (dense.bytes_per_parameter + bucket)),
         # With each lookup's output, and its gradient.
         "activations": int(samples * (dense.activation_bytes + 8 * job.outputs) + holes),
-        "data": batch_bytes(job, cluster) + (job.data_bytes if on_cpu else 0),
-        "runtime": runtime_bytes(job, cluster) if on_cpu else 0,
+        "data": job.data_bytes + batch_bytes(job, cluster),
+        "runtime": runtime_bytes(job, cluster),
     }
-    if on_cpu:
-        return items
-    return items | device_overheads(cluster, prefetches=_prefetches(job, cluster))
+
+
+def items(parts: Counter[str], source_bytes: int) -> dict[str, int]:
+    """A rank's `ITEMS`."""
+    sizes = {item: parts[item] for item in ITEMS}
+    sizes["gradients"] += parts["scratch"]
+    sizes["exchange_buffers"] += parts["grouping"] + source_bytes
+    return sizes

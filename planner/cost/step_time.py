@@ -36,11 +36,12 @@ class CostModel:
         self._job = job
         self._hardware = hardware
         self._accelerated = cluster.accelerated
+        self._triton = cluster.accelerated and job.compiled_router
         self._host = preset("cpu") if cluster.accelerated else hardware
         self._world_size = world_size
         self._one_host = local_ranks == world_size
         self._asynchronous = cluster.asynchronous
-        self._prefetches = job.prefetches and cluster.prefetch_pays
+        self._prefetches = job.prefetches and (cluster.prefetch_pays or job.streams)
         self._latency = hardware.host_latency if self._one_host else hardware.network_latency
         self._sweep_seconds = hardware.id_seconds / (_SOURCE_SWEEPS + _OWNER_SWEEPS)
         # Seconds for a byte to a rank of this host, and to a rank of another.
@@ -67,7 +68,11 @@ class CostModel:
         if shard.table.remapped:
             seconds += shard.ids * self._locating_seconds(shard.table)
             calls += _CALLS_TO_LOCATE * passes
-        if shard.fused:
+        if update is not None and self._triton:  # one launch for all shards, whatever the rule
+            moved = shard.rows if update.all_rows else shard.touched
+            sweeps = 2 * (1 + update.state_per_value) * (2 if update.name == "lamb" else 1)
+            seconds += shard.touched * hardware.row_seconds + moved * sweeps * vector
+        elif shard.fused:
             seconds += shard.touched * (hardware.row_seconds + 2 * vector)
         elif update is not None:
             moved = shard.rows if update.all_rows else shard.touched

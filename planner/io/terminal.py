@@ -42,7 +42,7 @@ def describe(plan: Plan, source: str) -> Group:
         parts.append(
             f"These are the fullest of {len(plan.ranks):,} ranks; the least peak is {least}."
         )
-    first = plan.ranks[0]
+    first = max(plan.ranks, key=_fullness)
     parts.append(f"Each peak includes: {_common(first.items, _USUAL_ITEMS | _RARE_ITEMS)}.")
     if plan.accelerated:
         included = _common(first.host_items, _HOST_ITEMS)

@@ -173,6 +173,11 @@ class DenseModel:
     activation_bytes: float = 0  # a sample
     flops: float = 0  # a sample, forward and backward
     overlapped_flops: float = 0  # those of them that run while vectors and gradients travel
+    # These four are for accelerators, where a freed tensor makes room for the next.
+    live_bytes: float = 0  # a sample: the most that is alive at once, with the lookups' output
+    waiting_bytes: float = 0  # a sample: what is alive while vectors and gradients travel
+    cast_bytes: float = 0  # a parameter: its copy under autocast
+    update_bytes: int = 0  # the optimizer's temporaries
 
 
 # What a process holds of torch's larger packages, once it has used them. Measured.
@@ -197,8 +202,9 @@ class Job:
     saves_a_copy: bool = False  # checkpoints are written in the background
     uniform_shards: bool = False  # for TorchRec: equal stripes on all ranks, widths of 4 n
     sparse_exchange: bool = True  # False for TorchRec, where each stripe answers for every bag
-    compiled_router: bool = True  # False: ids are routed by torch ops, which need more memory
+    compiled_router: bool = True  # our C or Triton. False: torch ops, which need more memory
     prefetches: bool = False  # the loop sends the next batch's ids early, where that pays
+    streams: bool = False  # it does so on a stream of its own, which pays on an accelerator
 
     @cached_property
     def table_values(self) -> int:

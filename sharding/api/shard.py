@@ -98,6 +98,8 @@ def shard(
     kernel = resolve_kernel(kernel, {table.weight.dtype for table in discovered}, comm)
     if plan is None:
         cluster = detect_cluster(comm)
+        if cluster.accelerated:
+            job = replace(job, compiled_router=kernel != "portable")
         plan = plan_on_first_rank(comm, lambda: make_plan(job, cluster))
     placements = _placements(plan, discovered, comm.size)
     _check_same(comm, "plan", repr(placements))

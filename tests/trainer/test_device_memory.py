@@ -4,12 +4,27 @@ import gc
 import json
 from unittest import mock
 
+import pytest
 import torch
 
+from shardwright.planner.cost import overheads
+from shardwright.trainer.build import build_trainer
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
 from shardwright.trainer.monitoring.report import report_page
 from shardwright.units import format_size
 from tests.support.pretend import training
+from tests.trainer.test_bert import corpus  # noqa: F401
+
+# In each job the tables take less than half of the peak, so that the rest is put to the test.
+CLICKS = ["data.table_rows=[3000,2000,500,40]", "data.rows=5000", "train.batch_size=1024"]
+CLICKS += ["model.dim=64", "model.bottom=[128]", "model.top=[128,64]"]
+JOBS = {
+    "dlrm": (1, CLICKS),
+    "two ranks": (2, [*CLICKS, "data.ids_per_sample=8", "model.top=[512,256]"]),
+    "dcnv2": (1, ["model=dcnv2", *CLICKS, "optim.tables.name=adam"]),
+    "accumulation": (1, [*CLICKS, "train.batch_size=2048", "train.accumulation_steps=2"]),
+    "host tier": (1, [*CLICKS, "+planner.constraints.cat_0={backing:host,cache_rows:1500}"]),
+}
 
 
 def start_afresh():
@@ -48,3 +63,30 @@ def test_a_run_compares_each_estimate_with_its_like(device_pool, tmp_path):
     device, host = report_page(tmp_path).split("<h2>Host memory</h2>")
     assert all(format_size(reserved + 12345) in text for text in (first, device))
     assert all(format_size(summary["peak_rss_bytes"][0]) in text for text in (last, host))
+
+
+def estimate_over_peak(rank, size, overrides):
+    """The estimate of this rank's tensors, as a multiple of their peak in two steps."""
+    start_afresh()
+    before = torch.accelerator.memory_allocated()
+    trainer, plan = build_trainer(*training.config_and_ranks(overrides))
+    for step in (1, 2):
+        trainer.step(step)
+    peak = torch.accelerator.max_memory_allocated() - before
+    items = plan.ranks[rank].items
+    assert items["weights"] + items["optimizer_state"] < peak / 2
+    return sum(size for item, size in items.items() if item not in overheads.ITEMS) / peak
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_tensors_of_a_click_model_are_as_estimated(device_pool, job):
+    size, overrides = JOBS[job]
+    ratios = device_pool.run(size, estimate_over_peak, [*overrides, "kernel=portable"])
+    assert ratios == pytest.approx([1] * size, abs=0.05)
+
+
+def test_the_tensors_of_bert_are_as_estimated(device_pool, corpus):  # noqa: F811
+    """Sequences are short, since the pretend device keeps attention scores, and CUDA does not."""
+    job = ["model=bert", "data=text", f"data.path={corpus}", "data.vocabulary_size=75"]
+    job += ["data.sequence_length=12", "train.batch_size=128", "kernel=portable"]
+    assert device_pool.run(1, estimate_over_peak, job) == pytest.approx([1], abs=0.05)

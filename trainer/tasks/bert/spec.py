@@ -1,9 +1,9 @@
 """BERT and its text, described without torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from shardwright.conf.schema import BertModel, Config, TextData
+from shardwright.conf.schema import BertModel, Config, TextData, Train
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
@@ -57,7 +57,10 @@ def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:
     masked = max(1, round((length - _SPECIAL_TOKENS) * text.mask_fraction))
     return BertSpec(
         tables=_tables(architecture, length, masked),
-        dense=_dense_model(architecture, length, masked),
+        dense=replace(
+            _dense_model(architecture, length, masked),
+            live_bytes=4 * _live_values(architecture, length, masked, config.train),
+        ),
         train_rows=data.train_rows,
         eval_rows=data.eval_rows,
         data_bytes=data.resident_bytes,
@@ -115,6 +118,24 @@ def architecture_of(model: BertModel, length: int) -> dict[str, Any]:
             f"{architecture['max_position_embeddings']} positions"
         )
     return architecture
+
+
+def _live_values(architecture: dict[str, Any], length: int, masked: int, train: Train) -> float:
+    """The most fp32 values that one sample has alive at once on an accelerator.
+
+    There, attention keeps no matrix of scores, and dropout keeps a byte for each value.
+    """
+    hidden = architecture["hidden_size"]
+    inner = architecture["intermediate_size"]
+    narrow = 1 if train.precision == "fp32" else 0.5
+    saved = narrow * (8 * hidden + 2 * inner)  # by a layer, for a token
+    if train.precision != train.dense_precision:  # under autocast, LayerNorm stays in fp32
+        saved += 2 * hidden
+    if architecture["hidden_dropout_prob"]:
+        saved += 2 * hidden / 4
+    # The loss has the log-probabilities and two gradients. Later the last layer has its own.
+    backward = max(3 * masked * architecture["vocab_size"], length * (narrow * inner + hidden))
+    return float(length * (architecture["num_hidden_layers"] * saved + 2 * hidden) + backward)
 
 
 def _dense_model(architecture: dict[str, Any], length: int, masked: int) -> DenseModel:

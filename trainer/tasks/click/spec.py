@@ -44,7 +44,31 @@ def linear_layers(model: ClickModel, shape: ClickShape) -> list[tuple[int, int]]
     return [*pairwise(bottom), *cross, *pairwise(top)]
 
 
-def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
+def _live_values(model: ClickModel, shape: ClickShape, narrow: float) -> float:
+    """The most fp32 values that one sample has alive at once, besides the bottom MLP's.
+
+    A value that is computed in `train.precision` counts as `narrow` of one. Backward through a
+    layer holds its input, and the gradients of its input and its output.
+    """
+    _, top = mlp_widths(model, shape)
+    count = len(shape.features) + 1
+    vectors = count * model.dim  # a sample's, side by side
+    pooled = vectors - model.dim
+    top_forward = narrow * sum(top)
+    top_backward = narrow * max(
+        sum(top[: layer + 1]) + outputs + max(2 * outputs, inputs)
+        for layer, (inputs, outputs) in enumerate(pairwise(top))
+    )
+    if isinstance(model, Dcnv2Model):
+        saved = narrow * model.cross_layers * (2 * vectors + model.cross_rank)
+        interaction = narrow * 4 * vectors  # the gradients of a layer's output and of its factors
+    else:  # the products are in fp32
+        saved = vectors
+        interaction = count**2 + max(pooled + 2 * top[0], 2 * vectors + top[0])
+    return saved + max(pooled + top_forward, top_backward, interaction)
+
+
+def _dense_model(model: ClickModel, shape: ClickShape, precision: str) -> DenseModel:
     """The parameters outside the tables, and the activations and flops of one sample."""
     bottom, top = mlp_widths(model, shape)
     layers = linear_layers(model, shape)
@@ -57,8 +81,15 @@ def _dense_model(model: ClickModel, shape: ClickShape) -> DenseModel:
     else:
         flops += 4 * (len(shape.features) + 1) ** 2 * model.dim
     bottom_flops = 6 * sum(inputs * outputs for inputs, outputs in pairwise(bottom))
+    narrow = 1 if precision == "fp32" else 0.5
+    waiting = narrow * sum(bottom)
     return DenseModel(
-        parameters, activation_bytes=4 * values, flops=flops, overlapped_flops=bottom_flops
+        parameters,
+        activation_bytes=4 * values,
+        flops=flops,
+        overlapped_flops=bottom_flops,
+        live_bytes=4 * (waiting + _live_values(model, shape, narrow)),
+        waiting_bytes=4 * (waiting + 2 * narrow * model.dim),  # and the gradients of its output
     )
 
 
@@ -92,7 +123,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         }
     return ClickSpec(
         tables=tables,
-        dense=_dense_model(model, shape),
+        dense=_dense_model(model, shape, config.train.precision),
         train_rows=shape.train_rows,
         eval_rows=shape.eval_rows,
         data_bytes=shape.resident_bytes if config.train.shuffle else 0,
