@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.state_dict import table_parameters
-from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
+from shardwright.sharding.tables.reduction import gradient_norms, scale_gradients
 from shardwright.sharding.weights.dense import dense_parameters
 
 
@@ -48,9 +48,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         return torch.tensor(0.0)
     total_norm: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type).float()
     factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
-    if factor != 1:
-        for table in tables:
-            scale_gradient(table, factor)
+    if not factor.is_cpu or factor != 1:  # on a device, to ask would cost more than to multiply
+        scale_gradients(tables, factor)
         if dense_grads:
             torch_private.foreach("mul_")(dense_grads, factor)
     return total_norm

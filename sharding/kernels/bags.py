@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
+from shardwright.sharding.tables.gradient import Holder, RowGradient, ShardGradient
 from shardwright.sharding.tables.table import Shard, Table
 
 FusedUpdate = tuple[float, ...]  # the settings of one step of a table, in a kernel's own terms
@@ -49,6 +49,8 @@ class TableKernel(Protocol):
     """Serves one module's shards on this rank. It trusts its ids, and sums in a fixed order."""
 
     shards: Sequence[Shard]
+    widths: set[int]  # of the shards
+    holds_gradients: bool  # it is a `JointKernel` too, and the methods after `pool` go unused
 
     def pool(self, bags: Bags) -> Tensor:
         """The flat message that holds the weighted sum of each bag."""
@@ -73,6 +75,10 @@ class BagsGradient:
     shard_numbers: Mapping[ShardGradient, int]
     padding: int | None  # a row of the table that gets no gradient
     fusable: bool
+
+    @cached_property
+    def holder(self) -> Holder | None:
+        return cast(Holder, self.kernel) if self.kernel.holds_gradients else None
 
     @cached_property
     def values(self) -> Tensor:

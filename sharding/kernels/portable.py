@@ -40,6 +40,8 @@ class PortableKernel:
 
     def __init__(self, shards: Sequence[Shard], dtype: torch.dtype) -> None:
         self.shards = shards
+        self.widths = {shard.place.width for shard in shards}
+        self.holds_gradients = False
         self._dtype = dtype
         self._stacks = stacks_of(shards)
 

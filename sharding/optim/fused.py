@@ -52,9 +52,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         param_groups = []
         for path, parameter in self._by_path.items():
             table = parameter.table
+            squared_norm = None if table.squared_norm is None else float(table.squared_norm)
             state[path] = {
                 "step": table.steps,
-                "squared_norm": table.squared_norm or table.saved_squared_norm,
+                "squared_norm": squared_norm or table.saved_squared_norm,
                 **self.state[parameter],
             }
             param_groups.append({**table.group, "params": [path], "param_names": [path]})

@@ -10,6 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.kernels.bags import BagsGradient, FusedUpdate
 from shardwright.sharding.optim.rules import RULES
+from shardwright.sharding.tables.joint import joint_gradients
 from shardwright.sharding.tables.reduction import by_communicator, reduce_replicated
 from shardwright.sharding.tables.table import Shard, Table
 
@@ -26,6 +27,7 @@ def step_tables(tables: Sequence[Table]) -> None:
 def _step_group(tables: list[Table], comm: Communicator) -> None:
     reduce_replicated(tables, comm)
     updates_by_gradient: dict[BagsGradient, dict[Shard, FusedUpdate]] = defaultdict(dict)
+    held_shards: list[Shard] = []
     unfused_shards: dict[str, list[Shard]] = defaultdict(list)
     for table in tables:
         table.steps += 1
@@ -38,10 +40,15 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
                 and (update := gradient.kernel.fused_update(table))
             ):
                 updates_by_gradient[gradient][shard] = update
+            elif shard.gradient.is_held and table.rule != "lamb" and not table.needs_whole_rows:
+                held_shards.append(shard)
             else:
                 unfused_shards[table.rule].append(shard)
     for gradient, updates in updates_by_gradient.items():
         gradient.kernel.update(gradient.bags, gradient.values, updates)
+    if held_shards:
+        for joint in joint_gradients(held_shards)[0]:
+            joint.update()
     for name in dict.fromkeys([table.rule for table in tables]):
         rule_tables = [table for table in tables if table.rule == name]
         RULES[name](rule_tables, unfused_shards[name], comm)

@@ -1,5 +1,6 @@
 """The gradient of one shard, from `backward()` until it is cleared."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from shardwright.planner.specs.job import MAX_ROWS
 
+MOST_HELD_PASSES = 16  # each keeps its ids and its message in memory
+
 
 class RowGradient(NamedTuple):
     """Distinct rows in ascending order, and the summed gradient of each."""
@@ -17,11 +20,30 @@ class RowGradient(NamedTuple):
     values: Tensor  # [rows, width]
 
 
+class DenseGradient(NamedTuple):
+    sums: Tensor  # [rows, width]
+    touched: Tensor  # [rows], not 0 where a row has a gradient. It has the dtype of the sums.
+
+
 class Deferred(Protocol):
     """The gradient of some shards in the form that backward left it, not yet summed by row."""
 
+    @property
+    def holder(self) -> "Holder | None":
+        """Its kernel, if that can work on several backward passes together."""
+
     def sum_by_row(self, target: "ShardGradient") -> RowGradient:
         """The part of the shard that `target` belongs to."""
+
+
+class Holder(Protocol):
+    """A kernel that works on the passes that a `ShardGradient` holds. Both ignore its factor."""
+
+    def add_to_dense(self, gradients: Sequence["ShardGradient"]) -> None:
+        """Add the passes, which are the same for all `gradients`, to their dense buffers."""
+
+    def sum_held(self, gradient: "ShardGradient") -> RowGradient:
+        """The sum of the passes."""
 
 
 def coalesce(
@@ -66,6 +88,9 @@ class ShardGradient:
     The latest stays deferred: if it is the only one, a fused kernel can apply it as it is. Earlier
     ones are summed by row, into a dense buffer if `dense`, else into a list of the rows touched.
     Both add in the same order, so the choice changes no bit.
+
+    The length of such a list must be read from the device. So with a `holder`, several passes stay
+    deferred, and a `factor` for the whole gradient waits with them.
     """
 
     def __init__(self, like: Tensor, dtype: torch.dtype, *, dense: bool) -> None:
@@ -73,26 +98,105 @@ class ShardGradient:
         self._device = like.device
         self._dtype = dtype
         self._prefers_dense = dense
+        self.holder: Holder | None = None  # that of the latest pass
         self.clear()
 
     def clear(self) -> None:
-        self._deferred: Deferred | None = None
-        self.only_deferred: Deferred | None = None  # the same, if nothing else has been added
+        self.deferred: tuple[Deferred, ...] = ()
+        self.only_deferred: Deferred | None = None  # the one pass, if nothing else has been added
+        self.sorted_terms: object = None  # what the holder has worked out from `deferred`
+        self.factor: Tensor | None = None  # a scalar in fp32, by which all is yet to be multiplied
+        self.dense: DenseGradient | None = None
         self._parts: list[RowGradient] = []
-        self._dense: tuple[Tensor, Tensor] | None = None  # sums, and which rows were touched
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the holder can work on all of it."""
+        return self.holder is not None and not self._parts and bool(self.deferred or self.dense)
 
     def defer(self, gradient: Deferred) -> None:
-        if self._deferred is not None:
-            self._sum_deferred()
-        self._deferred = gradient
-        self.only_deferred = None if self._parts or self._dense else gradient
+        holder = gradient.holder
+        joins = holder and self.holder and len(self.deferred) < MOST_HELD_PASSES
+        if self.factor is not None or (self.deferred and not joins):
+            self._settle()
+        self.holder = holder
+        self.deferred += (gradient,)
+        self.sorted_terms = None
+        self.only_deferred = None if holder or self._parts or self.dense else gradient
 
     def add_rows(self, gradient: RowGradient) -> None:
-        self._sum_deferred()
-        if self._dense or (self._prefers_dense and self._parts):
-            sums, touched = self.as_dense()
-            sums.index_add_(0, gradient.rows, gradient.values)
-            touched.index_fill_(0, gradient.rows, True)
+        self._settle()
+        self._add_rows(gradient)
+
+    def as_dense(self) -> DenseGradient:
+        """All of it. Callers may change both tensors."""
+        self.use_dense()
+        self._settle()
+        assert self.dense is not None
+        return self.dense
+
+    def use_dense(self, zeros: DenseGradient | None = None) -> None:
+        """From now on, sum into a dense buffer: `zeros`, the one in use, or else a new one."""
+        if zeros is None and self.dense is not None:
+            return
+        if zeros is None:
+            sums = torch.zeros(self._shape, dtype=self._dtype, device=self._device)
+            zeros = DenseGradient(sums, sums.new_zeros(len(sums)))
+        if self.dense is not None:
+            zeros.sums.copy_(self.dense.sums)
+            zeros.touched.copy_(self.dense.touched)
+        self.dense = zeros
+        self.only_deferred = None
+        parts, self._parts = self._parts, []
+        for part in parts:
+            self._add_rows(part)
+
+    def as_rows(self) -> RowGradient:
+        """The sums for the rows touched. The values may be changed in place."""
+        self._settle()
+        if self.dense is not None:
+            sums, touched = self.dense
+            rows = touched.nonzero().view(-1)
+            values = sums if len(rows) == len(sums) else sums.index_select(0, rows)
+            self._parts = [RowGradient(rows, values)]
+            self.dense = None
+        if not self._parts:
+            rows = torch.empty(0, dtype=torch.int64, device=self._device)
+            return RowGradient(rows, rows.new_empty((0, self._shape[1]), dtype=self._dtype))
+        self._merge()
+        return self._parts[0]
+
+    def drop_deferred(self) -> None:
+        """The deferred passes have been added to the rest."""
+        self.deferred = ()
+        self.only_deferred = self.sorted_terms = None
+
+    def _settle(self) -> None:
+        """Sum the deferred passes, and apply the factor."""
+        if self.deferred:
+            self._sum_deferred()
+        if self.factor is not None:
+            for values in [self.dense.sums] if self.dense else [p.values for p in self._parts]:
+                values.mul_(self.factor)
+            self.factor = None
+
+    def _sum_deferred(self) -> None:
+        if self.holder is None:
+            (only,) = self.deferred
+            self._add_rows(only.sum_by_row(self))
+        elif self.dense or self._prefers_dense:
+            self.use_dense()
+            self.holder.add_to_dense([self])
+        else:
+            self._add_rows(self.holder.sum_held(self))
+        self.drop_deferred()
+
+    def _add_rows(self, gradient: RowGradient) -> None:
+        if self._prefers_dense and self._parts:
+            self.use_dense()
+        if self.dense is not None:
+            self.dense.sums.index_add_(0, gradient.rows, gradient.values)
+            self.dense.touched.index_fill_(0, gradient.rows, 1)
             return
         self._parts.append(gradient)
         # Merging when the newer parts outgrow the oldest bounds memory at about twice the distinct
@@ -100,42 +204,20 @@ class ShardGradient:
         if sum(len(part.rows) for part in self._parts[1:]) > len(self._parts[0].rows):
             self._merge()
 
-    def as_dense(self) -> tuple[Tensor, Tensor]:
-        """The sums [rows, width], and a mask [rows] of those touched. Callers may change both."""
-        self._sum_deferred()
-        if self._dense is None:
-            sums = torch.zeros(self._shape, dtype=self._dtype, device=self._device)
-            touched = torch.zeros(self._shape[0], dtype=torch.bool, device=self._device)
-            for part in self._parts:
-                sums.index_add_(0, part.rows, part.values)
-                touched.index_fill_(0, part.rows, True)
-            self._parts = []
-            self._dense = (sums, touched)
-        return self._dense
-
-    def as_rows(self) -> RowGradient:
-        """The sums for the rows touched. The values may be changed in place."""
-        self._sum_deferred()
-        if self._dense is not None:
-            sums, touched = self._dense
-            rows = touched.nonzero().view(-1)
-            values = sums if len(rows) == len(sums) else sums.index_select(0, rows)
-            self._parts = [RowGradient(rows, values)]
-            self._dense = None
-        if not self._parts:
-            rows = torch.empty(0, dtype=torch.int64, device=self._device)
-            return RowGradient(rows, rows.new_empty((0, self._shape[1]), dtype=self._dtype))
-        self._merge()
-        return self._parts[0]
-
-    def _sum_deferred(self) -> None:
-        deferred = self._deferred
-        self._deferred = self.only_deferred = None
-        if deferred is not None:
-            self.add_rows(deferred.sum_by_row(self))
-
     def _merge(self) -> None:
         if len(self._parts) > 1:
             rows, values = zip(*self._parts, strict=True)
             self._parts = []
             self._parts = [coalesce(torch.cat(rows), torch.cat(values))]
+
+
+def sum_into_dense(gradients: Iterable[ShardGradient]) -> None:
+    """Add held passes to the dense buffers that `gradients` have, in one call for those alike."""
+    groups: dict[tuple[Holder, tuple[Deferred, ...]], list[ShardGradient]] = {}
+    for gradient in gradients:
+        if gradient.holder and gradient.deferred:
+            groups.setdefault((gradient.holder, gradient.deferred), []).append(gradient)
+    for (holder, _), members in groups.items():
+        holder.add_to_dense(members)
+        for gradient in members:
+            gradient.drop_deferred()

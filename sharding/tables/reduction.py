@@ -1,14 +1,27 @@
 """Gradients of whole tables: summed over a replicated table's copies, measured and scaled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
-from shardwright.sharding.tables.table import Table
+from shardwright.sharding.tables.gradient import (
+    DenseGradient,
+    RowGradient,
+    ShardGradient,
+    sum_into_dense,
+)
+from shardwright.sharding.tables.joint import joint_gradients
+from shardwright.sharding.tables.table import Shard, Table
+from shardwright.sharding.transfer import upload
+
+_ALIGNED_VALUES = 4  # kernels load so many at once, from a buffer that starts at a multiple
+
+ByShard = tuple[Sequence[Shard], Tensor]  # some shards, and a value in fp64 for each
 
 
 def by_communicator(tables: Sequence[Table]) -> dict[Communicator, list[Table]]:
@@ -27,15 +40,9 @@ def reduce_replicated(tables: Sequence[Table], comm: Communicator) -> None:
         for table in tables
         if table.replicated and table.has_gradient and not table.reduced and comm.size > 1
     ]
-    dense: list[Tensor] = []  # of each small table: its sums, and its mask of the rows touched
-    for table in unreduced:
-        if table.small:
-            dense.extend(_local_gradient(table).as_dense())
-    if dense:
-        flat = comm.all_reduce_(torch.cat([tensor.view(-1) for tensor in dense]))
-        totals = flat.split_with_sizes([tensor.numel() for tensor in dense])
-        for tensor, total in zip(dense, totals, strict=True):
-            tensor.copy_(total.view_as(tensor))
+    small = [table for table in unreduced if table.small]
+    for dtype in dict.fromkeys([table.exact_dtype for table in small]):
+        _sum_small_tables([table for table in small if table.exact_dtype == dtype], comm)
     for table in unreduced:
         table.reduced = True
         if table.small:
@@ -46,6 +53,22 @@ def reduce_replicated(tables: Sequence[Table], comm: Communicator) -> None:
             comm.all_reduce_(sums)
         else:
             _sum_touched_rows(table, gradient, comm)
+
+
+def _sum_small_tables(tables: Sequence[Table], comm: Communicator) -> None:
+    """Move their gradients into one buffer, and sum that over ranks. Collective."""
+    sizes = [table.rows * (table.dim + 1) for table in tables]
+    *starts, total = accumulate((size + -size % _ALIGNED_VALUES for size in sizes), initial=0)
+    flat = torch.zeros(total, dtype=tables[0].exact_dtype, device=comm.device)
+    gradients = list(map(_local_gradient, tables))
+    for table, gradient, start in zip(tables, gradients, starts, strict=True):
+        middle = start + table.rows * table.dim
+        sums = flat[start:middle].view(table.rows, table.dim)
+        gradient.use_dense(DenseGradient(sums, flat[middle : middle + table.rows]))
+    sum_into_dense(gradients)
+    for gradient in gradients:
+        gradient.as_dense()  # adds the passes that no kernel holds
+    comm.all_reduce_(flat)
 
 
 def _sum_touched_rows(table: Table, gradient: ShardGradient, comm: Communicator) -> None:
@@ -72,26 +95,54 @@ def gradient_norms(tables: Sequence[Table], order: float) -> Tensor:
 
 def _gradient_norms(tables: Sequence[Table], order: float, comm: Communicator) -> Tensor:
     reduce_replicated(tables, comm)
-    local_totals = torch.zeros(len(tables), dtype=torch.float64, device=comm.device)
-    for index, table in enumerate(tables):
-        if not table.counted_here:
-            continue
-        for shard in table.shards.values():
-            values = shard.gradient.as_rows().values
-            if not values.numel():
-                continue
-            # By row first: one long fp32 sum would lose digits, and depend on the sharding.
-            row_norms = torch.linalg.vector_norm(values, order, dim=1).double()
-            if order == math.inf:
-                largest = row_norms.max().nan_to_num(math.inf, math.inf)
-                local_totals[index] = torch.maximum(local_totals[index], largest)
-            else:
-                local_totals[index] += row_norms.pow(order).sum()
+    shards = [shard for table in tables if table.counted_here for shard in table.local_shards]
+    joints, others = joint_gradients(shards, for_step=False)
+    terms: list[ByShard] = [(joint.shards, joint.norm_terms(order)) for joint in joints]
+    terms += [([shard], _norm_term(shard.gradient, order)) for shard in others]
     if order == math.inf:
-        return comm.all_reduce_max_(local_totals)
-    return comm.all_reduce_(local_totals).pow(1 / order)
+        return comm.all_reduce_max_(by_table(tables, terms, comm).amax(1))
+    return comm.all_reduce_(by_table(tables, terms, comm).sum(1)).pow(1 / order)
 
 
-def scale_gradient(table: Table, factor: Tensor | float) -> None:
-    for shard in table.shards.values():
-        shard.gradient.as_rows().values.mul_(factor)
+def _norm_term(gradient: ShardGradient, order: float) -> Tensor:
+    """[1]: as `JointGradient.norm_terms`."""
+    values = gradient.as_rows().values
+    if not values.numel():
+        return values.new_zeros(1, dtype=torch.float64)
+    # By row first: one long fp32 sum would lose digits, and depend on the sharding.
+    row_norms = torch.linalg.vector_norm(values, order, dim=1).double()
+    if order == math.inf:
+        return row_norms.amax(0, keepdim=True).nan_to_num(math.inf, math.inf)
+    return row_norms.pow(order).sum(0, keepdim=True)
+
+
+def by_table(tables: Sequence[Table], values: Sequence[ByShard], comm: Communicator) -> Tensor:
+    """[tables, any]: the values of each table's shards that count on this rank, and then zeros."""
+    places: dict[Table, list[int]] = {table: [] for table in tables}
+    for place, shard in enumerate((shard for shards, _ in values for shard in shards), 1):
+        if shard.table.counted_here:
+            places[shard.table].append(place)
+    index = np.zeros((len(tables), max(1, *map(len, places.values()))), np.int64)
+    for row, table in zip(index, tables, strict=True):
+        row[: len(places[table])] = places[table]
+    zero = torch.zeros(1, dtype=torch.float64, device=comm.device)
+    return torch.cat([zero, *(tensor for _, tensor in values)])[upload(index, comm.device)]
+
+
+def scale_gradients(tables: Iterable[Table], factor: Tensor | float) -> None:
+    """Multiply by a number, or by a tensor that has one. Held gradients only take note of it."""
+    held: dict[tuple[torch.device, int], list[ShardGradient]] = {}  # by their factor so far
+    for table in tables:
+        for shard in table.local_shards:
+            gradient = shard.gradient
+            if gradient.is_held:
+                held.setdefault((table.comm.device, id(gradient.factor)), []).append(gradient)
+            else:
+                gradient.as_rows().values.mul_(factor)
+    for (device, _), gradients in held.items():
+        earlier = gradients[0].factor
+        if earlier is None:
+            earlier = torch.ones((), dtype=torch.float32, device=device)
+        product = (earlier * factor).float()
+        for gradient in gradients:
+            gradient.factor = product

@@ -52,8 +52,8 @@ class Shard:
         if table.dynamic:
             self.key_index = KeyIndex(table.name, self.height - 1, table.dynamic)
         self.store = self._store_over(ResidentRows())
-        # Of the squared weights, by keys that came and went.
-        self.norm_change: Tensor | float = 0.0
+        # Of the sum of the squared weights, by keys that came and went.
+        self.norm_change = self.weight.new_zeros((), dtype=torch.float64)
 
     def _store_over(self, rows: RowStore) -> RowStore:
         return KeyedRows(self.key_index, rows, self) if self.key_index else rows
@@ -224,7 +224,7 @@ class Table:
         self.on_clear: Callable[[Table], None] | None = None
         self.dense_gradient = False  # every row has one, from a tied output layer
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
-        self.squared_norm: float | None = None  # of the weights, while LAMB keeps track of it
+        self.squared_norm: Tensor | None = None  # of the weights, while LAMB keeps track of it
         self.saved_squared_norm: float | None = None
 
     @property

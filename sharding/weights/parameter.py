@@ -12,7 +12,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.lookup.autograd_edge import autograd_edge
 from shardwright.sharding.lookup.tied_linear import TiedLinear
-from shardwright.sharding.tables.reduction import gradient_norms, scale_gradient
+from shardwright.sharding.tables.reduction import gradient_norms, scale_gradients
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.storageless import StoragelessTensor, first_instance
 from shardwright.sharding.weights.tensor import ShardedTensor
@@ -122,7 +122,7 @@ class TableGradient(StoragelessTensor):
                     if op is aten.mul_
                     else 1 / torch.as_tensor(args[1], dtype=torch.float64)
                 )
-                scale_gradient(table, factor)
+                scale_gradients([table], factor)
                 return self
             if op is aten.linalg_vector_norm and len(args) <= 2:
                 order = float(args[1]) if len(args) > 1 else 2.0
@@ -144,9 +144,8 @@ def _unscale(grads: list[Tensor], found_overflow: Tensor, factor: Tensor) -> Non
     dense = [grad for grad in grads if not isinstance(grad, TableGradient)]
     if dense:
         torch_private.unscale_and_check(dense, found_overflow, factor)
-    if not gradient_norms(tables, math.inf).isfinite().all():
-        found_overflow.fill_(1)
+    found_overflow.masked_fill_(gradient_norms(tables, math.inf).amax() == math.inf, 1)
+    scale_gradients(tables, factor)
     for table in tables:
-        scale_gradient(table, factor)
         if table.on_clear:  # the scaler may skip many steps, through no fault of the loop
             stop_watching(table)

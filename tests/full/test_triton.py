@@ -86,7 +86,7 @@ def test_one_launch_applies_each_tables_own_rule(dtype):
     plain = sw.EmbeddingBagCollection(tables, dtype=dtype)
     models = [sw.shard(copy.deepcopy(plain), optimizer=rules, kernel=k) for k in ("triton", "auto")]
     optimizers = list(map(sw.get_fused_optimizers, models))
-    with mock.patch.object(TritonKernel, "sum_by_row", side_effect=AssertionError("not fused")):
+    with mock.patch.object(TritonKernel, "sum_held", side_effect=AssertionError("not fused")):
         for step in range(3):
             lengths = torch.randint(3, (len(names) * 3,))
             batch = sw.JaggedBatch(names, torch.randint(6, (int(lengths.sum()),)), lengths)

@@ -9,16 +9,29 @@ All offsets are 64-bit.
 import triton
 import triton.language as tl
 
-# The fields of a shard, each an int64. Its first row counts the rows of all shards before it. The
-# last five are addresses, or 0 for what the shard does not have.
-FIRST_ROW = tl.constexpr(0)
-WIDTH = tl.constexpr(1)
-WEIGHTS = tl.constexpr(2)
-LOWER_HALVES = tl.constexpr(3)  # of bf16 weights: see tables/split_bf16.py
-MOMENTUM = tl.constexpr(4)  # SGD's buffer, or Adam's first moment
-SQUARES = tl.constexpr(5)  # Adagrad's sums, or Adam's second moment
-ROW_SQUARES = tl.constexpr(6)  # row-wise Adagrad's sums
-SHARD_FIELDS = tl.constexpr(7)
+# The fields of a shard, each an int64. A row's *key* is its number among the rows of several
+# shards, and its *lane* is its number among those that one launch visits.
+FIRST_KEY = tl.constexpr(0)
+HEIGHT = tl.constexpr(1)
+WIDTH = tl.constexpr(2)
+FIRST_LANE = tl.constexpr(3)
+# The rest are addresses, or 0 for what the shard does not have. First, of its gradient:
+DENSE_SUMS = tl.constexpr(4)
+TOUCHED = tl.constexpr(5)
+FACTOR = tl.constexpr(6)
+# And of its matrices:
+WEIGHTS = tl.constexpr(7)
+LOWER_HALVES = tl.constexpr(8)  # of bf16 weights: see tables/split_bf16.py
+MOMENTUM = tl.constexpr(9)  # SGD's buffer, or Adam's first moment
+SQUARES = tl.constexpr(10)  # Adagrad's sums, or Adam's second moment
+ROW_SQUARES = tl.constexpr(11)  # row-wise Adagrad's sums
+SHARD_FIELDS = tl.constexpr(12)
+
+
+@triton.jit
+def lanes_of_program(LANES: tl.constexpr) -> tl.tensor:
+    """[LANES]: this program's share of the numbers along the grid's first axis."""
+    return tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
 
 
 @triton.jit
@@ -33,6 +46,13 @@ def last_at_most(
         index += tl.where(tl.load(edges + (index + half) * step) <= values, half, 0)
         span -= half
     return index
+
+
+@triton.jit
+def count_at_most(ascending: tl.tensor, count: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """For each of `values`, how many of `ascending` [count] are at most it. There must be some."""
+    index = last_at_most(ascending, 1, count, values)
+    return index + (tl.load(ascending + index) <= values).to(tl.int64)
 
 
 @triton.jit
@@ -61,6 +81,11 @@ def cells_of(
     VALUE_BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
     starts = (address + offsets * VALUE_BYTES).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(starts, VECTOR * VALUE_BYTES)[:, None] + columns[None, :]
+
+
+@triton.jit
+def floats_at(address: tl.tensor) -> tl.tensor:
+    return address.to(tl.pointer_type(tl.float32))
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from shardwright.sharding.kernels.triton.common import (
     WEIGHTS,
     cells_at,
     cells_of,
+    lanes_of_program,
     last_at_most,
     load_bf16_bits,
     width_of,
@@ -33,7 +34,7 @@ def pool(
     COLUMNS: tl.constexpr,
 ) -> None:
     """The grid is (tiles of bags, tiles of columns). See `Bags`; `scales` is its `weights`."""
-    bags = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    bags = lanes_of_program(ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     shard = shards + last_at_most(starts, 1, shard_count, bags) * SHARD_FIELDS
     width = width_of(shard, VECTOR)

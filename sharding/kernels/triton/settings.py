@@ -1,0 +1,86 @@
+"""Every table optimizer as one formula, which update.py applies with the settings of `Settings`.
+
+g = gradient + decay * w
+m = momentum * m + momentum_gain * g        where there is such a state
+v = squares_kept * v + squares_gain * g**2  likewise; row-wise, with the row's sum of g**2
+d = (gradient_share * g + momentum_share * m) / (sqrt(v) + eps) + decoupled_decay * w
+w = w - rate * d                            for LAMB, with the rate times the trust ratio
+"""
+
+import math
+from typing import NamedTuple
+
+import triton.language as tl
+
+from shardwright.sharding.tables.table import Table
+
+
+class Settings(NamedTuple):
+    """One shard's row of a program's `all_settings`. Without a state v, the divisor is `eps`."""
+
+    every_row: float  # 0 moves only the rows that have a gradient
+    rate: float
+    eps: float = 1
+    decay: float = 0
+    decoupled_decay: float = 0
+    momentum: float = 0
+    momentum_gain: float = 0
+    gradient_share: float = 1
+    momentum_share: float = 0
+    squares_kept: float = 1
+    squares_gain: float = 1
+
+
+SETTING_FIELDS = tl.constexpr(len(Settings._fields))
+(
+    EVERY_ROW,
+    RATE,
+    EPS,
+    DECAY,
+    DECOUPLED_DECAY,
+    MOMENTUM_KEPT,
+    MOMENTUM_GAIN,
+    GRADIENT_SHARE,
+    MOMENTUM_SHARE,
+    SQUARES_KEPT,
+    SQUARES_GAIN,
+) = map(tl.constexpr, range(len(Settings._fields)))
+
+
+def settings_of(table: Table) -> Settings:
+    """The step under way of the table's rule in optim/rules.py."""
+    assert table.optimizer is not None
+    group = table.group
+    every_row = table.optimizer.moves_all_rows(group)
+    rate = table.learning_rate()
+    decay = group["weight_decay"]
+    if "betas" in group:
+        beta1, beta2 = group["betas"]
+        root_correction = math.sqrt(1 - beta2**table.steps)
+        like_sparse_adam = table.rule == "adam" and table.optimizer.lazy
+        decoupled = table.rule == "lamb" or group["decoupled_weight_decay"]
+        return Settings(
+            every_row,
+            rate,
+            eps=group["eps"] if like_sparse_adam else group["eps"] * root_correction,
+            decay=0 if decoupled else decay,
+            decoupled_decay=decay if decoupled else 0,
+            momentum=beta1,
+            momentum_gain=1 - beta1,
+            gradient_share=0,
+            momentum_share=root_correction / (1 - beta1**table.steps),
+            squares_kept=beta2,
+            squares_gain=1 - beta2,
+        )
+    if "momentum_buffer" in table.state_names:
+        return Settings(
+            every_row,
+            rate,
+            decay=decay,
+            momentum=group["momentum"],
+            momentum_gain=1 if table.steps == 1 else 1 - group["dampening"],
+            gradient_share=1 if group["nesterov"] else 0,
+            momentum_share=group["momentum"] if group["nesterov"] else 1,
+        )
+    squares_gain = 1 / table.dim if table.rule == "rowwise_adagrad" else 1
+    return Settings(every_row, rate, group.get("eps", 1), decay, squares_gain=squares_gain)

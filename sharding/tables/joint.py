@@ -1,0 +1,63 @@
+"""Gradients that a kernel works on for many shards at once, without reading the device."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Protocol, cast
+
+from torch import Tensor
+
+from shardwright.sharding.tables.gradient import Holder, sum_into_dense
+from shardwright.sharding.tables.table import Shard
+
+
+class JointGradient(Protocol):
+    """The gradients of `shards`, until one of them changes. Results are [shards], in fp64."""
+
+    @property
+    def shards(self) -> Sequence[Shard]: ...
+
+    def norm_terms(self, order: float) -> Tensor:
+        """The sum of `|value| ** order`. If that is infinite, the largest. NaN is infinite."""
+
+    def update(self, whole_row_squares: Mapping[Shard, Tensor] | None = None) -> None:
+        """Apply each table's rule, which is not LAMB.
+
+        Row-wise Adagrad on split rows needs `row_squares`, summed over each stripe.
+        """
+
+    def row_squares(self) -> dict[Shard, Tensor]:
+        """[rows that the step moves]: the squared gradient, summed. This reads the device once."""
+
+    def update_moments(self) -> Tensor:
+        """LAMB's first half. Returns the squared norm of the direction."""
+
+    def update_weights(self, trust_ratios: Tensor) -> Tensor:
+        """LAMB's second half, with a ratio for each shard. Returns the squared norm's change."""
+
+
+class JointKernel(Holder, Protocol):
+    def joint_gradient(self, shards: Sequence[Shard], *, every_row: bool) -> JointGradient:
+        """`shards` all hold the same passes, or all have dense buffers alone."""
+
+
+def joint_gradients(
+    shards: Iterable[Shard], *, for_step: bool = True
+) -> tuple[list[JointGradient], list[Shard]]:
+    """The gradients of `shards` in as few groups as can be, and the shards that are in none."""
+    held: list[Shard] = []
+    others: list[Shard] = []
+    for shard in shards:
+        (held if shard.gradient.is_held else others).append(shard)
+    sum_into_dense([shard.gradient for shard in held if shard.gradient.dense])
+
+    groups: dict[tuple[JointKernel, Hashable, bool], list[Shard]] = {}
+    for shard in held:
+        table = shard.table
+        assert table.optimizer is not None
+        every_row = for_step and table.optimizer.moves_all_rows(table.group)
+        kernel = cast(JointKernel, shard.gradient.holder)
+        groups.setdefault((kernel, shard.gradient.deferred, every_row), []).append(shard)
+    joints = [
+        kernel.joint_gradient(members, every_row=every_row)
+        for (kernel, _, every_row), members in groups.items()
+    ]
+    return joints, others
