@@ -1,28 +1,47 @@
 """A lookup's input: one rank's batch as one set of tensors."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.tables.table import Table
+from shardwright.sharding.transfer import upload
 
 MOST_IDS = 2**31 - 1  # in one rank's batch, counting a key once for each feature that reads it
 
 
 class KeyOrder:
-    """Which of a batch's `key_count` keys each feature of a module reads."""
+    """Which of a batch's `key_count` keys each feature of a module reads.
 
-    def __init__(self, keys: Sequence[int], key_count: int, device: torch.device) -> None:
+    A module that makes lengths from other input says in `bad_lengths` what that input must be.
+    """
+
+    def __init__(
+        self,
+        keys: Sequence[int],
+        key_count: int,
+        device: torch.device,
+        bad_lengths: Callable[[Tensor], str] | None = None,
+    ) -> None:
         self.keys = tuple(keys)
-        with torch.inference_mode(False):  # it is kept for later calls
-            self.index = torch.tensor(keys, dtype=torch.int64, device=device)  # [features]
+        self.bad_lengths = bad_lengths
+        readers: Counter[int] = Counter()
+        earlier_readers = []
+        for key in keys:
+            earlier_readers.append(readers[key])
+            readers[key] += 1
+        with torch.inference_mode(False):  # they are kept for later calls
+            self.index = upload(np.array(keys, np.int64), device)  # [features]
+            # [features]: how many features before each read its key too.
+            self.earlier_readers = upload(np.array(earlier_readers, np.int64), device)
         self.is_identity = self.keys == tuple(range(key_count))
         self.is_permutation = sorted(keys) == list(range(key_count))
-        self.most_readers = max(Counter(keys).values())  # of one key
+        self.most_readers = max(readers.values())  # of one key
 
 
 class Features(NamedTuple):
@@ -68,6 +87,8 @@ def check_lengths(ids: Tensor, lengths: Tensor, weights: Tensor | None) -> None:
 
 def refuse_values(features: Features, tables: Sequence[Table]) -> NoReturn:
     """Name the bad length or id that a router has found. Feature i reads `tables[i]`."""
+    if features.order.bad_lengths and (features.lengths < 0).any():
+        raise ShardwrightError(features.order.bad_lengths(features.ids))
     check_lengths(features.ids, features.lengths, features.weights)
     ids_by_key = features.ids.split_with_sizes(features.lengths.sum(1).tolist())
     for key, table in zip(features.order.keys, tables, strict=True):

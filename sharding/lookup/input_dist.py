@@ -20,7 +20,6 @@ from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features, check_features
 from shardwright.sharding.lookup.route import Route
-from shardwright.sharding.lookup.routers.choice import Routers
 from shardwright.sharding.lookup.routers.protocol import COUNT_COLUMNS, WORDS, Buckets, Router
 
 # A header has the counts of a message of ids, and then these two columns.
@@ -58,8 +57,8 @@ class Delivery:
 class InputDist:
     """Every method is collective. `name` is the module's, for errors."""
 
-    def __init__(self, name: str, route: Route, routers: Routers) -> None:
-        self._routers = routers
+    def __init__(self, name: str, route: Route, router: Router) -> None:
+        self._router = router
         self._comm = route.comm.named(f"the lookup of {name}")
         self._prefetch_comm = route.comm.named(f"the prefetch of {name}")
         self._prefetches: list[tuple[_Snapshot, Delivery]] = []
@@ -77,7 +76,7 @@ class InputDist:
                 if snapshot.matches(features):
                     prefetched |= 1 << number
             if not prefetched:
-                buckets = self._bucketize(features)
+                buckets = self._router.bucketize(features)
         except ShardwrightError as error:
             failure = error
         headers = self._exchange_headers(comm, buckets, failure is not None, prefetched)
@@ -89,7 +88,7 @@ class InputDist:
             if on_all_ranks:
                 return features, self._take_prefetch(on_all_ranks)
             # Some ranks have sent no counts, since they expected to use a prefetch.
-            buckets = buckets or self._bucketize(features)
+            buckets = buckets or self._router.bucketize(features)
             headers = self._exchange_headers(comm, buckets)
         assert buckets is not None
         return features, self._send(comm, buckets, headers)
@@ -99,7 +98,7 @@ class InputDist:
         buckets = None
         with contextlib.suppress(ShardwrightError):
             snapshot = _Snapshot(self._read(read_batch))
-            buckets = self._bucketize(snapshot.features)
+            buckets = self._router.bucketize(snapshot.features)
         headers = self._exchange_headers(self._prefetch_comm, buckets, failed=buckets is None)
         if buckets is None or headers[:, _FAILED].any():
             return None
@@ -119,10 +118,6 @@ class InputDist:
         check_features(features, self._comm.device)
         return features
 
-    def _bucketize(self, features: Features) -> Buckets:
-        router = self._routers.portable if features.weights_learn else self._routers.fastest
-        return router.bucketize(features)
-
     def _exchange_headers(
         self, comm: Communicator, buckets: Buckets | None, failed: bool = False, prefetched: int = 0
     ) -> Numbers:
@@ -136,7 +131,7 @@ class InputDist:
     def _send(self, comm: Communicator, buckets: Buckets, headers: Numbers) -> Delivery:
         send = buckets.counts[:, WORDS].tolist()
         message = comm.all_to_all_announced(buckets.pack(), send, headers[:, WORDS].tolist())
-        return Delivery(self._routers.fastest, buckets, headers[:, :COUNT_COLUMNS], message)
+        return Delivery(self._router, buckets, headers[:, :COUNT_COLUMNS], message)
 
 
 class _Snapshot:

@@ -6,7 +6,7 @@ Gradients are divided by the number of ranks, as DistributedDataParallel does fo
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,8 +24,8 @@ from shardwright.sharding.lookup.input_dist import Delivery, InputDist, ReadBatc
 from shardwright.sharding.lookup.locating import Locator
 from shardwright.sharding.lookup.output_dist import OutputDist, Receive
 from shardwright.sharding.lookup.route import Route
-from shardwright.sharding.lookup.routers.choice import make_routers
-from shardwright.sharding.lookup.routers.portable import PortableBuckets
+from shardwright.sharding.lookup.routers.choice import make_router
+from shardwright.sharding.lookup.routers.protocol import FetchedBuckets
 from shardwright.sharding.tables.table import Table
 
 
@@ -71,7 +71,7 @@ class Lookup:
         self._source = source
         self._padding = padding
         route = Route(self.tables, pooled=pooled)
-        self._input_dist = InputDist(name, route, make_routers(options.kernel, route, self.dtype))
+        self._input_dist = InputDist(name, route, make_router(options.kernel, route, self.dtype))
         self._locator = Locator(route, self.comm.named(f"the lookup of {name}"), self.dtype)
         self._kernel = make_kernel(options.kernel, route.local_shards, self.dtype)
         self._output_dist = OutputDist(
@@ -180,7 +180,6 @@ class _Assemble(torch.autograd.Function):
             ctx.lookup.backward(ctx.call, gradient)
         weights_gradient = None
         if ctx.fetched_rows is not None:
-            buckets = ctx.call.delivery.buckets
-            assert isinstance(buckets, PortableBuckets)
+            buckets = cast(FetchedBuckets, ctx.call.delivery.buckets)
             weights_gradient = buckets.weights_gradient(ctx.fetched_rows, gradient)
         return None, None, None, None, weights_gradient

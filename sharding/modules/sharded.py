@@ -17,6 +17,7 @@ from shardwright.sharding.lookup.features import Features, KeyOrder
 from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
+from shardwright.sharding.modules.bag_reader import BagReader
 from shardwright.sharding.modules.collection import (
     EmbeddingBagCollection,
     LookupHandle,
@@ -27,7 +28,6 @@ from shardwright.sharding.modules.jagged import (
     BatchReader,
     Jagged,
     as_ids,
-    check_beside_ids,
     join_features,
 )
 from shardwright.sharding.tables.keyed_state import assign_keyed
@@ -144,7 +144,7 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
     replaces = nn.EmbeddingBag
 
     def connect(self, path: str, options: Options) -> None:
-        self._one_key = KeyOrder([0], 1, self.weight.device)
+        self._reader = BagReader(self.weight.device)
         source = ModuleWeights([parameter_of(self)])
         self._lookup = PooledLookup(
             path, source, [self.mode == "mean"], options, gradients_wait=True
@@ -155,46 +155,9 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
     ) -> Tensor:
         """Ids [bags, bag size], or [ids] with `offsets`, give [bags, dim]. Collective."""
         wait = self._lookup.start(
-            lambda: self._read(input, offsets, per_sample_weights), training=self.training
+            lambda: self._reader(self, input, offsets, per_sample_weights), training=self.training
         )
         return wait().to(self._lookup.tables[0].dtype)
-
-    def _read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Features:
-        """The arguments of `forward` as one feature, without padding."""
-        ids = as_ids(input).view(-1)
-        check_beside_ids(ids, offsets, "offsets")
-        check_beside_ids(ids, weights, "per_sample_weights")
-        if weights is not None and (self.mode != "sum" or weights.shape != input.shape):
-            raise ShardwrightError("per_sample_weights need mode='sum' and the shape of the ids")
-        boundaries = self._bag_boundaries(input, offsets)
-        kept: Tensor | slice = slice(int(boundaries[-1]))
-        if self.padding_idx is not None:  # padding is in no sum, and no mean counts it
-            kept = (ids[kept] != self.padding_idx).nonzero().view(-1)
-            boundaries = torch.searchsorted(kept, boundaries)
-        kept_weights = None if weights is None else weights.flatten()[kept]
-        return Features(ids[kept], boundaries.diff().unsqueeze(0), kept_weights, self._one_key)
-
-    def _bag_boundaries(self, input: Tensor, offsets: Tensor | None) -> Tensor:
-        """[bags + 1]: where each bag starts in the flattened ids, and where the last one ends."""
-        if input.dim() == 2 and offsets is None:
-            return torch.arange(len(input) + 1, device=input.device) * input.shape[1]
-        if input.dim() != 1 or offsets is None or offsets.dim() != 1:
-            raise ShardwrightError("an EmbeddingBag takes 2-D ids, or 1-D ids with 1-D offsets")
-        id_count = len(input)
-        boundaries = as_ids(offsets, "offsets")
-        if not self.include_last_offset:
-            end = id_count if len(boundaries) else 0
-            boundaries = torch.cat([boundaries, boundaries.new_tensor([end])])
-        if (
-            not len(boundaries)
-            or boundaries[0] != 0
-            or boundaries[-1] > id_count
-            or (boundaries[1:] < boundaries[:-1]).any()  # a difference could wrap around
-        ):
-            raise ShardwrightError(
-                f"offsets must start at 0, never fall, and stay within the {id_count} ids"
-            )
-        return boundaries
 
 
 class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):

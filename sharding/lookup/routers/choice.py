@@ -1,6 +1,4 @@
-"""Which routers serve a route."""
-
-from typing import NamedTuple
+"""Which router serves a route. Their messages have one format, so ranks need not agree."""
 
 import torch
 
@@ -11,17 +9,15 @@ from shardwright.sharding.lookup.routers.portable import PortableRouter
 from shardwright.sharding.lookup.routers.protocol import Router
 
 
-class Routers(NamedTuple):
-    """Their messages have one format, so each rank may choose for itself at each call."""
-
-    fastest: Router
-    portable: PortableRouter
-
-
-def make_routers(kernel: str, route: Route, dtype: torch.dtype) -> Routers:
-    """The routers for the setting `kernel`, and for sums in `dtype`."""
+def make_router(kernel: str, route: Route, dtype: torch.dtype) -> Router:
+    """The router for the setting `kernel`, and for sums in `dtype`."""
     portable = PortableRouter(route, dtype)
-    suits_c = route.comm.device.type == "cpu" and dtype == torch.float32
-    if kernel != "portable" and suits_c and extension.load(extension.ROUTING):
-        return Routers(CpuRouter(route), portable)
-    return Routers(portable, portable)
+    if kernel == "portable" or dtype != torch.float32:
+        return portable
+    if kernel == "triton":
+        from shardwright.sharding.lookup.routers.triton.router import TritonRouter
+
+        return TritonRouter(portable)
+    if route.comm.device.type == "cpu" and extension.load(extension.ROUTING):
+        return CpuRouter(portable)
+    return portable

@@ -10,7 +10,7 @@ from shardwright.sharding import extension
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features, refuse_values
-from shardwright.sharding.lookup.route import Route
+from shardwright.sharding.lookup.routers.portable import PortableRouter
 from shardwright.sharding.lookup.routers.protocol import (
     COUNT_COLUMNS,
     IDS,
@@ -18,6 +18,7 @@ from shardwright.sharding.lookup.routers.protocol import (
     VALUES,
     WEIGHTED,
     WORDS,
+    Buckets,
 )
 
 # The fields of the structs `Summary` and `FeatureState` in routing.c that Python reads.
@@ -37,8 +38,11 @@ def _column_sums(counts: Numbers) -> list[int]:
 
 
 class CpuRouter:
-    def __init__(self, route: Route) -> None:
-        self.route = route
+    """Batches whose weights learn are left to `portable`."""
+
+    def __init__(self, portable: PortableRouter) -> None:
+        self._portable = portable
+        self.route = route = portable.route
         self.struct = extension.struct(
             len(route.features),
             len(route.bucket_tops),
@@ -60,7 +64,9 @@ class CpuRouter:
             route.local_starts,
         )
 
-    def bucketize(self, features: Features) -> "CpuBuckets":
+    def bucketize(self, features: Features) -> Buckets:
+        if features.weights_learn:
+            return self._portable.bucketize(features)
         return CpuBuckets(self, features)
 
     def unpack(self, message: Tensor, counts: Numbers) -> Bags:

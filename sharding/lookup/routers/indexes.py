@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.lookup.route import Route
+from shardwright.sharding.transfer import upload
 
 
 class WidthGroup(NamedTuple):
@@ -26,7 +26,7 @@ class RouteIndexes:
 
     def __init__(self, route: Route) -> None:
         def tensor(values: object) -> Tensor:
-            return torch.tensor(np.asarray(values), device=route.comm.device)
+            return upload(np.array(values), route.comm.device)
 
         field = route.feature_field
         stripes = field("stripes")

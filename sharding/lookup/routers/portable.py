@@ -1,4 +1,4 @@
-"""A router in plain torch ops: any device and dtype, and the only one for weights that learn."""
+"""A router in plain torch ops, for any device and dtype."""
 
 from functools import cached_property
 
@@ -13,12 +13,13 @@ from shardwright.sharding.lookup.route import Route
 from shardwright.sharding.lookup.routers.assembly import Assembly
 from shardwright.sharding.lookup.routers.indexes import RouteIndexes
 from shardwright.sharding.lookup.routers.protocol import (
-    COUNT_COLUMNS,
     IDS,
     REQUESTS,
     VALUES,
     WEIGHTED,
     WORDS,
+    message_counts,
+    section_sizes,
 )
 from shardwright.sharding.lookup.routers.ranges import (
     concatenated_ranges,
@@ -29,6 +30,7 @@ from shardwright.sharding.lookup.routers.ranges import (
     transposed,
 )
 from shardwright.sharding.lookup.routers.requests import cut_into_requests, read_ids
+from shardwright.sharding.transfer import upload
 
 
 class PortableRouter:
@@ -37,7 +39,6 @@ class PortableRouter:
     def __init__(self, route: Route, dtype: torch.dtype) -> None:
         self.route = route
         self.dtype = dtype
-        self.weight_words = dtype.itemsize // 4
 
     @cached_property
     def indexes(self) -> RouteIndexes:
@@ -48,20 +49,14 @@ class PortableRouter:
     def bucketize(self, features: Features) -> "PortableBuckets":
         return PortableBuckets(self, features)
 
-    def section_sizes(self, feature_shards: Numbers, counts: Numbers) -> Numbers:
-        """[ranks, 4]: the words in each section of each rank's message."""
-        id_words = counts[:, IDS] * self.route.id_words
-        weight_words = counts[:, IDS] * counts[:, WEIGHTED] * self.weight_words
-        return np.stack([feature_shards, counts[:, REQUESTS], id_words, weight_words], 1)
-
     def to_device(self, numbers: Numbers) -> Tensor:
-        return torch.from_numpy(numbers).to(self.route.comm.device, non_blocking=True)
+        return upload(numbers, self.route.comm.device)
 
     def unpack(self, message: Tensor, counts: Numbers) -> Bags:
         route = self.route
         totals = counts.sum(0).tolist()
         feature_shards = len(route.local_widths)
-        sizes = self.section_sizes(np.full(len(counts), feature_shards), counts)
+        sizes = section_sizes(route, self.dtype, np.full(len(counts), feature_shards), counts)
         by_section = message[transposed(self.to_device(sizes), len(message))]
         sections = by_section.split_with_sizes(sizes.sum(0).tolist())
         request_counts = sections[0].long().view(len(counts), feature_shards)
@@ -133,7 +128,12 @@ class PortableBuckets:
             refuse_values(features, route.tables)
         self.replicated_values = int(on_host[1])
         owner_counts, feature_counts = np.split(on_host[2:], [len(by_owner) * route.comm.size])
-        self.counts = self._message_counts(owner_counts.reshape(len(by_owner), -1))
+        self.counts = message_counts(
+            route,
+            router.dtype,
+            owner_counts.reshape(len(by_owner), -1),
+            weighted=ids.weights is not None,
+        )
         id_counts, request_counts, sent_counts, term_counts = feature_counts.reshape(4, -1)
         self.id_counts: list[int] = id_counts.tolist()
         self._request_count = int(request_counts.sum())
@@ -148,16 +148,6 @@ class PortableBuckets:
             request_counts=request_counts,
             term_counts=term_counts,
         )
-
-    def _message_counts(self, by_owner: Numbers) -> Numbers:
-        """The counts of each owner's message, from its requests, ids and values: [3, ranks]."""
-        router = self._router
-        counts = np.zeros((by_owner.shape[1], COUNT_COLUMNS), np.int64)
-        counts[:, [REQUESTS, IDS, VALUES]] = by_owner.T
-        counts[:, WEIGHTED] = self._ids.weights is not None
-        self._section_sizes = router.section_sizes(np.diff(router.route.owner_starts), counts)
-        counts[:, WORDS] = self._section_sizes.sum(1)
-        return counts
 
     def pack(self) -> Tensor:
         router = self._router
@@ -184,9 +174,12 @@ class PortableBuckets:
         ]
         if ids.weights is not None:
             sections.append(_to_words(ids.weights[sent].masked_fill_(requests.fetched[sent], 1)))
-        section_sizes = router.to_device(self._section_sizes).t()
+        route = router.route
+        words_by_owner = section_sizes(
+            route, router.dtype, np.diff(route.owner_starts), self.counts
+        )
         del self._ids, self._requests
-        return torch.cat(sections)[transposed(section_sizes, totals[WORDS])]
+        return torch.cat(sections)[transposed(router.to_device(words_by_owner).t(), totals[WORDS])]
 
     def assemble(self, vectors: Tensor) -> Tensor:
         return self._assembly.assemble(vectors)
@@ -195,7 +188,6 @@ class PortableBuckets:
         return self._assembly.scatter_gradient(gradient, scale, int(self.counts[:, VALUES].sum()))
 
     def weights_gradient(self, vectors: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient [ids] of the batch's weights, from the fetched rows and the output's."""
         return self._assembly.weights_gradient(vectors, gradient)
 
 

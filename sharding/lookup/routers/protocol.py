@@ -12,11 +12,14 @@ The vectors that come back are flat, request after request, and so are their gra
 
 from typing import Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features
+from shardwright.sharding.lookup.route import Route
 
 # The columns of an array of counts, which has a row for each rank. They describe one message of
 # ids: its requests, its ids, its words, the values of its vectors, and whether it has weights.
@@ -51,6 +54,13 @@ class Buckets(Protocol):
         """The gradient of those messages, times `scale`, from that of the output."""
 
 
+class FetchedBuckets(Buckets, Protocol):
+    """Those of a batch whose weights learn. All its features ask for distinct ids."""
+
+    def weights_gradient(self, vectors: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient [ids] of the batch's weights, from the fetched rows and the output's."""
+
+
 class Router(Protocol):
     """Serves one route, with a number of calls that depends on neither tables nor ranks."""
 
@@ -59,3 +69,23 @@ class Router(Protocol):
 
     def unpack(self, message: Tensor, counts: Numbers) -> Bags:
         """The requests in all ranks' messages to this one, as bags for the kernel."""
+
+
+def section_sizes(
+    route: Route, dtype: torch.dtype, feature_shards: Numbers, counts: Numbers
+) -> Numbers:
+    """[ranks, 4]: the words in each section of each rank's message, for sums in `dtype`."""
+    id_words = counts[:, IDS] * route.id_words
+    weight_words = counts[:, IDS] * counts[:, WEIGHTED] * (dtype.itemsize // 4)
+    return np.stack([feature_shards, counts[:, REQUESTS], id_words, weight_words], 1)
+
+
+def message_counts(
+    route: Route, dtype: torch.dtype, by_owner: Numbers, *, weighted: bool
+) -> Numbers:
+    """The counts of each owner's message, from its requests, ids and values: [3, ranks]."""
+    counts = np.zeros((by_owner.shape[1], COUNT_COLUMNS), np.int64)
+    counts[:, [REQUESTS, IDS, VALUES]] = by_owner.T
+    counts[:, WEIGHTED] = weighted
+    counts[:, WORDS] = section_sizes(route, dtype, np.diff(route.owner_starts), counts).sum(1)
+    return counts

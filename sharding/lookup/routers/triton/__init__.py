@@ -1,0 +1,1 @@
+"""The router for GPUs, in Triton. Only `choice.py` imports it, since Triton is an extra."""
