@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.optim import lamb, rules
+from shardwright.sharding.optim import lamb
 from shardwright.sharding.tables import gradient
 from shardwright.sharding.tables.table import Shard
 from tests.sharding.test_equivalence import tilings
@@ -79,11 +79,11 @@ def test_any_combination_on_any_plan(pool, size, data):
 
 
 def in_small_blocks(rank, size, scenario):
-    usual, rules._BLOCK_VALUES = rules._BLOCK_VALUES, 16
+    usual, moving_rows._CPU_BLOCK_VALUES = moving_rows._CPU_BLOCK_VALUES, 16
     try:
         compare(rank, size, scenario)
     finally:
-        rules._BLOCK_VALUES = usual
+        moving_rows._CPU_BLOCK_VALUES = usual
 
 
 @pytest.mark.parametrize("rule", ["rowwise", "rowwise with decay", "lazy lamb", "lamb", "adam"])
