@@ -109,8 +109,8 @@ class SharedMemoryTransport(Transport):
     ) -> Finish:
         assert message.is_contiguous() and message.numel() == sum(send)
         assert buffer.numel() == sum(receive) and send[self._index] == receive[self._index]
-        outgoing = _spans(message.data_ptr(), send, message.itemsize)
-        incoming = _spans(buffer.data_ptr(), receive, buffer.itemsize)
+        outgoing = _spans(_address(message), send, message.itemsize)
+        incoming = _spans(_address(buffer), receive, buffer.itemsize)
         self._start(outgoing, incoming, message, buffer)
         return self._finish
 
@@ -149,8 +149,8 @@ class SharedMemoryTransport(Transport):
 
     def _all_to_all_into(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Send `outgoing[r]` to rank r, and fill `incoming[r]` from it. All are contiguous."""
-        sent = [(tensor.data_ptr(), tensor.nbytes) for tensor in outgoing]
-        received = [(tensor.data_ptr(), tensor.nbytes) for tensor in incoming]
+        sent = [(_address(tensor), tensor.nbytes) for tensor in outgoing]
+        received = [(_address(tensor), tensor.nbytes) for tensor in incoming]
         self._start(sent, received)
         self._finish()
 
@@ -219,7 +219,7 @@ class SharedMemoryTransport(Transport):
         (peer,) = self._peers
         for chunks in self._pack_into_slots(tensors):
             for offset, chunk in chunks:
-                peer.write(chunk.data_ptr(), chunk.nbytes, offset)
+                peer.write(_address(chunk), chunk.nbytes, offset)
             peer.signal()
             peer.collect()
             slot = peer.inbox[(peer.turn - 1) % 2]
@@ -250,6 +250,11 @@ class SharedMemoryTransport(Transport):
                 chunks.append((offset, chunk))
                 offset += (chunk.nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
         yield chunks
+
+
+def _address(tensor: Tensor) -> int:
+    assert tensor.is_cpu, f"shared memory carries CPU tensors, not one on {tensor.device}"
+    return tensor.data_ptr()
 
 
 def _spans(address: int, sizes: Sequence[int], itemsize: int) -> list[Span]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -9,10 +10,13 @@ import torch
 
 import shardwright as sw
 from shardwright.errors import ShardwrightError
+from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer import loader
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.inference import scoring
+from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.run import Run
 from shardwright.trainer.runtime import streams
 from tests.support import pretend
@@ -37,12 +41,12 @@ def on_host(state):
 
 def trainer_waits(counts):
     """Without those of lookups, table optimizers and clipping, which have their own tests."""
-    return {
-        (line.partition(":")[0], what): count
-        for (line, what), count in counts.waits.items()
-        if not line.startswith("sharding/")
-        or line.startswith(("sharding/comm", "sharding/optim/l"))
-    }
+    ours = ("trainer/", "sharding/comm/", "sharding/optim/lamb", "sharding/optim/split_master")
+    waits = Counter()
+    for (line, what), count in counts.waits.items():
+        if line.startswith(ours) or (line.startswith("sharding/transfer") and what == "upload"):
+            waits[line.partition(":")[0], what] += count
+    return dict(waits)
 
 
 def train(rank, size, overrides):
@@ -104,10 +108,28 @@ def test_streams_do_not_race_and_change_no_bit(device_pool):
         assert {"sharding/transfer.py", "sharding/comm/process_group.py"} <= side_files
 
 
+@pytest.mark.parametrize(
+    "table", ["data.ids=dynamic", "+planner.constraints.cat_0={cache_rows:120,backing:host}"]
+)
+def test_streams_do_not_race_with_a_row_store(device_pool, table):
+    overrides = [*DLRM, table, "train.streams=true"]
+    _, _, races, side_files = device_pool.run(1, train_on_streams, overrides)[0]
+    assert races == {} and "sharding/transfer.py" in side_files
+
+
 @pytest.mark.parametrize("without", ["record_stream", "wait_stream", "wait_event", "second stream"])
 def test_streams_would_race_without(device_pool, without):
     _, _, races, _ = device_pool.run(1, train_on_streams, [*DLRM, "train.streams=true"], without)[0]
     assert races
+
+
+def test_the_plan_counts_the_prefetch_that_streams_bring():
+    def batch_bytes(*overrides):
+        config = training.load_config([*DLRM, "cluster.hardware=a100_80gb", *overrides])
+        spec = load_task_spec(config)
+        return plan_for(config, spec, describe_cluster(config, 1)).ranks[0].items["data"]
+
+    assert batch_bytes("train.streams=true") == 2 * batch_bytes()
 
 
 def test_streams_are_not_made_on_the_cpu():
@@ -268,6 +290,18 @@ def test_a_devices_run_is_scored_on_either(device_pool, tmp_path):
         assert scores == pytest.approx(summary(tmp_path / "run")["eval"], abs=1e-6)
         predictions.append(list(map(float, (tmp_path / name).read_text().split()[1:])))
     assert len(predictions[0]) == 60 and predictions[0] == pytest.approx(predictions[1], abs=1e-6)
+
+
+def send_through_shared_memory(rank, size):
+    transport = Communicator(torch.device("cpu"))._payloads
+    message = torch.ones(2, device=pretend.DEVICE)
+    with pytest.raises(AssertionError, match="carries CPU tensors"):
+        transport.all_to_all(message, torch.empty(2), [1, 1], [1, 1])
+    return Communicator(message.device).all_to_all(message * rank, [1, 1], [1, 1]).tolist()
+
+
+def test_shared_memory_never_gets_a_devices_address(device_pool):
+    assert device_pool.run(2, send_through_shared_memory) == [[0, 1]] * 2
 
 
 def tf32_flags(rank, size, overrides):

@@ -4,7 +4,7 @@ Each stream has a vector clock: for every stream, how many of its ops this one c
 """
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -15,7 +15,6 @@ from tests.support.pretend.events import Event
 class Stream:
     def __init__(self, device=None):
         self.clock = Counter()
-        self.freed = Counter()  # the last uses, unrecorded, of memory that is this stream's again
 
     def record_event(self):
         return Event(self.clock.copy())
@@ -60,6 +59,8 @@ class Watch:
     races: Counter = field(default_factory=Counter)  # by (line of the package, what is wrong)
     side_lines: set = field(default_factory=set)  # the lines that ran ops off the main stream
     blocks: dict = field(default_factory=dict)  # by address
+    # By stream: the last uses, unrecorded, of the memory that has gone back to it.
+    freed: dict = field(default_factory=lambda: defaultdict(Counter))
 
 
 @contextmanager
@@ -86,7 +87,7 @@ def note_allocation(storage):
     """As in CUDA's caching allocator, it may be any memory that its stream has had before."""
     for watch in _watches:
         own = current_stream()
-        _require(watch, own.freed, "takes memory that another stream may still use")
+        _require(watch, watch.freed[own], "takes memory that another stream may still use")
         own.clock[own] += 1
         made = Counter({own: own.clock[own]})
         block = watch.blocks[storage.data_ptr()] = _Block(own, made, made.copy())
@@ -96,9 +97,10 @@ def note_allocation(storage):
 def _free(watch, address, block):
     if watch.blocks.get(address) is block:
         del watch.blocks[address]
+    freed = watch.freed[block.owner]
     for other, time in block.used.items():
         if other not in block.recorded:
-            block.owner.freed[other] = max(block.owner.freed[other], time)
+            freed[other] = max(freed[other], time)
 
 
 def note_op(tensors, written=()):

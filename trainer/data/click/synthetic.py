@@ -13,6 +13,7 @@ from shardwright.trainer.data.click.rows import ClickRows, ClickShape, IdFeature
 from shardwright.trainer.randomness import Integers, mix, uniform
 
 _STRIDE = 2_654_435_761  # a prime, so multiplying by it permutes the rows of a table
+_IDS_AT_ONCE = 2**16  # so that the many passes over them stay in a core's cache
 _EFFECT = 1.6  # the deviation of the planted logit
 
 
@@ -76,8 +77,12 @@ class SyntheticClicks:
             start = self._slots[group.start]
             stop = self._slots[group.stop]
             slots = np.arange(start, stop, dtype=np.uint32).reshape(group.stop - group.start, 1, -1)
-            drawn = _skewed(salts[:, None] + slots * np.uint32(_STRIDE), self._sizes[group])
-            ids[start * count : stop * count] = drawn.ravel()
+            offsets = slots * np.uint32(_STRIDE)
+            drawn = ids[start * count : stop * count].reshape(len(slots), count, slots.shape[2])
+            piece_rows = max(1, _IDS_AT_ONCE // slots.size)
+            for first in range(0, count, piece_rows):
+                piece = slice(first, first + piece_rows)
+                drawn[:, piece] = _skewed(salts[piece, None] + offsets, self._sizes[group])
             first_ids[group] = drawn[:, :, 0]
         columns = np.arange(self.shape.numeric)
         numeric = (uniform(rows[:, None] * len(columns) + columns, self._seed, 2) - 0.5) * 12**0.5
