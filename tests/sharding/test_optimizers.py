@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.optim import lamb
+from shardwright.sharding.optim import lamb, moving_rows
 from shardwright.sharding.tables import gradient
 from shardwright.sharding.tables.table import Shard
 from tests.sharding.test_equivalence import tilings
