@@ -82,6 +82,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for path, parameter in self._by_path.items():
             parameter.table.steps = int(saved[path]["step"])
             parameter.table.saved_squared_norm = saved[path].get("squared_norm")
+            for shard in parameter.table.local_shards:
+                shard.norm_change.zero_()
             for name, value in self.state[parameter].items():
                 value.copy_(saved[path][name])
         for group in state_dict["param_groups"]:

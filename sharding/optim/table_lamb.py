@@ -83,16 +83,20 @@ def _squared_weight_norms(tables: Sequence[Table], comm: Communicator) -> Tensor
     flags = comm.on_any_rank([table.squared_norm is None for table in tables])
     stale = [table for table, is_stale in zip(tables, flags, strict=True) if is_stale]
     dynamic = [t for t, is_stale in zip(tables, flags, strict=True) if t.dynamic and not is_stale]
-    if dynamic:  # keys have been admitted and evicted
-        changes = [([s], s.norm_change.view(1)) for table in dynamic for s in table.local_shards]
-        changed = _kept_norms(dynamic) + _sum_over_ranks(dynamic, changes, comm)
-        _keep_norms(dynamic, changed.clamp(min=0))
+    if dynamic:
+        _keep_norms(dynamic, _with_changes(dynamic, _kept_norms(dynamic), comm))
     if stale:
         _keep_norms(stale, _scan(stale, comm))
     for table in dynamic + stale:
         for shard in table.local_shards:
             shard.norm_change.zero_()
     return _kept_norms(tables)
+
+
+def _with_changes(tables: Sequence[Table], squared_norms: Tensor, comm: Communicator) -> Tensor:
+    """`squared_norms` [tables], after the keys that have been admitted and evicted. Collective."""
+    changes = [([s], s.norm_change.view(1)) for table in tables for s in table.local_shards]
+    return (squared_norms + _sum_over_ranks(tables, changes, comm)).clamp(min=0)
 
 
 def _scan(tables: Sequence[Table], comm: Communicator) -> Tensor:
@@ -103,4 +107,5 @@ def _scan(tables: Sequence[Table], comm: Communicator) -> Tensor:
     saved = upload(
         np.array([table.saved_squared_norm or math.nan for table in tables]), comm.device
     )
+    saved = _with_changes(tables, saved, comm)
     return torch.where(torch.isclose(saved, scanned, rtol=1e-6, atol=0), saved, scanned)

@@ -114,7 +114,7 @@ class Shard:
 
     def forget_rows(self, rows: Integers) -> None:
         """These rows of `matrix` have lost their keys."""
-        if self.table.squared_norm is not None:
+        if self.table.tracks_norm:
             self.norm_change = self.norm_change - self.squared_norm(rows)
 
     def init_rows(self, rows: Integers, keys: Integers) -> None:
@@ -123,7 +123,7 @@ class Shard:
         distribution, seed = table.initial
         weights = draw_for_keys(distribution, seed, keys, table.dim).to(table.dtype)
         self._reset(rows, upload(weights, self.weight.device))
-        if table.squared_norm is not None:
+        if table.tracks_norm:
             self.norm_change = self.norm_change + float(weights.double().square().sum())
 
     def zero_rows(self, rows: Integers) -> None:
@@ -226,6 +226,11 @@ class Table:
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
         self.squared_norm: Tensor | None = None  # of the weights, while LAMB keeps track of it
         self.saved_squared_norm: float | None = None
+
+    @property
+    def tracks_norm(self) -> bool:
+        """Whether LAMB has a norm, kept or saved, that keys which come and go must add to."""
+        return self.squared_norm is not None or self.saved_squared_norm is not None
 
     @property
     def counted_here(self) -> bool:

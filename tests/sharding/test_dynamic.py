@@ -294,6 +294,7 @@ def resume(rank, size, case, folder):
 RESUMED = {
     "dynamic": (3, Case("adam", admit_after=2), 2, {"cache_rows": 60}),
     "from disk": (1, Case("lamb", cache_rows=30), 4, {"cache_rows": None}),
+    "lamb": (1, Case("lamb", rows=50, eviction="lfu"), 1, {}),
     "eviction": (2, Case(rows=40, eviction="lfu"), 2, {}),
     "to disk": (
         4,
