@@ -162,7 +162,7 @@ def _interpret_triton():
         tensors = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
         assert all(map(on_device, tensors)), f"{executor.fn.__name__} got a CPU tensor"
         note_launch(executor.fn.__name__)
-        streams.note_op(tensors)
-        interpret(executor, *map(as_host, args), **{k: as_host(v) for k, v in kwargs.items()})
+        with streams.noting_program(tensors, as_host):
+            interpret(executor, *map(as_host, args), **{k: as_host(v) for k, v in kwargs.items()})
 
     GridExecutor.__call__ = launch

@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
+
 from tests.support.pretend.counting import calling_line
 from tests.support.pretend.events import Event
 
@@ -116,6 +118,20 @@ def note_op(tensors, written=()):
         for block in _blocks(watch, tensors):
             _require(watch, block.written, "reads what another stream may not have written")
             block.used[own] = own.clock[own]
+
+
+@contextmanager
+def noting_program(tensors, as_host):
+    """A Triton program does not declare what it writes, so that is told from what has changed."""
+
+    def contents():
+        return [as_host(t).contiguous().view(-1).view(torch.uint8).clone() for t in watched_tensors]
+
+    watched_tensors = tensors if _watches else []
+    before = contents()
+    yield
+    same = map(torch.equal, before, contents())
+    note_op(tensors, [t for t, equal in zip(watched_tensors, same, strict=True) if not equal])
 
 
 def record_stream(tensor, other):
