@@ -9,6 +9,7 @@ import torch
 
 from shardwright.conf.compose import load_config
 from shardwright.errors import counted
+from shardwright.host import host_memory
 from shardwright.planner.plan import Plan, ShardPlan, TablePlan
 from shardwright.planner.specs.hardware import Hardware, load_hardware
 from shardwright.planner.specs.optimizer import TableOptimizer
@@ -18,12 +19,14 @@ from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.modules.collection import EmbeddingBagCollection, TableConfig
 from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.sharding.transfer import pins_memory
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.runtime.process import peak_rss_bytes
 
 _IDS = 2**15  # the ids that a rank looks up in a timed step
 _TABLE_VALUES = 2**24  # of a table that is too large for the CPU's caches
 _MESSAGE_BYTES = 2**22  # that a rank sends in all, to measure bandwidth
+_UPLOAD_BYTES = 2**25
 _REPEATS = 9
 _NARROW_DIM = 16
 _WIDE_DIM = 128
@@ -33,7 +36,7 @@ def calibrate(comm: Communicator, kernel: str) -> Hardware:
     """Collective. A link that this job does not have keeps the preset's figures."""
     device = comm.device
     preset = load_hardware(None, device.type)
-    runtime_bytes = _runtime_bytes(comm) if device.type == "cpu" else preset.runtime_bytes
+    runtime_bytes = _runtime_bytes(comm, preset)
     matrix = torch.randn(768, 768, device=device)
     small = torch.ones(8, device=device)
     flops = 2 * len(matrix) ** 3 / _seconds(comm, lambda: matrix @ matrix)
@@ -47,12 +50,32 @@ def calibrate(comm: Communicator, kernel: str) -> Hardware:
         memory_bytes=None,
         ranks_per_host=None,
     )
+    if device.type != "cpu":
+        hardware = with_device_memory(hardware, comm)
     hardware = _with_lookup_costs(hardware, comm, kernel)
     hardware, unmeasured = _with_links(hardware, comm)
     source = f"measured on {counted(comm.size, f'{device.type} rank')}"
     if unmeasured:
         source += f"; links {' and '.join(unmeasured)} are assumed"
     return replace(hardware, source=source)
+
+
+def with_device_memory(hardware: Hardware, comm: Communicator) -> Hardware:
+    """The hardware with both memories and the link between them, after a tiny run. Collective."""
+    device = comm.device
+    free, total = torch.accelerator.get_memory_info(device)
+    outside = total - free - torch.accelerator.memory_reserved(device)
+    if comm.size == 1 and outside > 0:  # with more ranks, NCCL's buffers lie there too
+        hardware = replace(hardware, context_bytes=outside)
+    on_host = torch.zeros(_UPLOAD_BYTES, dtype=torch.uint8, pin_memory=pins_memory(device))
+    on_device = torch.empty_like(on_host, device=device)
+    cluster = detect_cluster(comm)
+    return replace(
+        hardware,
+        memory_bytes=min(cluster.memory),
+        host_memory_bytes=host_memory() // cluster.ranks_per_host,
+        pcie_bandwidth=_UPLOAD_BYTES / _seconds(comm, lambda: on_device.copy_(on_host)),
+    )
 
 
 def _with_lookup_costs(hardware: Hardware, comm: Communicator, kernel: str) -> Hardware:
@@ -107,13 +130,16 @@ def _seconds(comm: Communicator, work: Callable[[], object]) -> float:
     return float(max(comm.all_gather_json(statistics.median(times))))
 
 
-def _runtime_bytes(comm: Communicator) -> int:
+def _runtime_bytes(comm: Communicator, preset: Hardware) -> int:
     """The peak of a tiny training run, less what the plan puts down to the model."""
-    config = load_config(["data.max_table_rows=100", "checkpoint.keep=0"])
+    config = load_config(
+        ["data.max_table_rows=100", "checkpoint.keep=0", f"cluster.device={comm.device.type}"]
+    )
     trainer, plan = build_trainer(config, comm)
     for step in range(1, 4):
         trainer.step(step)
-    model_bytes = plan.ranks[comm.rank].peak_bytes - load_hardware(None).runtime_bytes
+    rank = plan.ranks[comm.rank]
+    model_bytes = (rank.host_bytes if plan.accelerated else rank.peak_bytes) - preset.runtime_bytes
     return int(max(comm.all_gather_json(peak_rss_bytes() - model_bytes)))
 
 

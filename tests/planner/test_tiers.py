@@ -4,16 +4,19 @@ import json
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from rich.console import Console
 
 import shardwright as sw
 from shardwright.planner.io.page import plan_page
 from shardwright.planner.io.terminal import describe
-from shardwright.planner.make_plan import find_plan
+from shardwright.planner.make_plan import adopt_plan, find_plan
+from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import load_hardware, preset
 from shardwright.planner.specs.job import DENSE_ROWS, Dynamic, Job, TableSpec
-from tests.planner.test_planner import planned, tables
+from tests.planner.test_planner import planned, specs, tables
 from tests.support.commands import ROOT
 
 GB = 10**9
@@ -110,6 +113,21 @@ def test_every_remedy_fits_both_memories(short, keys):
     assert [first.partition("=")[0] for first, *_ in remedies] == [f"cluster.{k}" for k in keys]
     for remedy in remedies:
         planned(*JOB, short, *remedy)
+
+
+@settings(max_examples=20)
+@given(
+    st.lists(specs, min_size=1, max_size=6),
+    st.sampled_from([1, 2, 3, 9]),
+    st.integers(1, 3),
+    st.booleans(),
+)
+def test_the_least_device_memory_gives_a_plan_that_fits(tables, size, passes, triton):
+    job = Job(tuple(tables), 512, passes, compiled_router=triton)
+    cluster = replace(gpus(size), memory=(smallest_memory(job, gpus(size)),) * size)
+    plan = find_plan(job, cluster)
+    assert set(backings(plan)) == {"device"}
+    assert adopt_plan(job, cluster, plan).ranks == plan.ranks  # checks cover, kinds and fit
 
 
 def test_auto_counts_on_host_memory_only_where_it_is_given():

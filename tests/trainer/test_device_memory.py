@@ -7,11 +7,15 @@ from unittest import mock
 import pytest
 import torch
 
+from shardwright.host import host_memory
 from shardwright.planner.cost import overheads
+from shardwright.planner.specs.hardware import preset
 from shardwright.trainer.build import build_trainer
+from shardwright.trainer.calibration import with_device_memory
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
 from shardwright.trainer.monitoring.report import report_page
 from shardwright.units import format_size
+from tests.planner.test_planner import planned
 from tests.support.pretend import training
 from tests.trainer.test_bert import corpus  # noqa: F401
 
@@ -33,14 +37,18 @@ def start_afresh():
     torch.accelerator.reset_peak_memory_stats()
 
 
-def run_with_a_context(rank, size, overrides):
-    """On a card of 32 GiB, of which 12,345 bytes are in use outside the allocator."""
+def small_card():
+    """It has 32 GiB, of which 12,345 bytes are in use outside the allocator."""
 
     def memory_info(device):
         return 2**35 - torch.accelerator.memory_reserved() - 12345, 2**35
 
+    return mock.patch.object(torch.accelerator, "get_memory_info", memory_info)
+
+
+def run_on_a_small_card(rank, size, overrides):
     start_afresh()
-    with mock.patch.object(torch.accelerator, "get_memory_info", memory_info):
+    with small_card():
         training.run(rank, size, overrides)
     return torch.accelerator.max_memory_allocated(), torch.accelerator.max_memory_reserved()
 
@@ -48,7 +56,7 @@ def run_with_a_context(rank, size, overrides):
 def test_a_run_compares_each_estimate_with_its_like(device_pool, tmp_path):
     job = ["data.table_rows=[100000,40]", "data.rows=200", "train.batch_size=16"]
     job += ["train.max_steps=2", "checkpoint.keep=0", "kernel=portable", f"run_dir={tmp_path}"]
-    ((allocated, reserved),) = device_pool.run(1, run_with_a_context, job)
+    ((allocated, reserved),) = device_pool.run(1, run_on_a_small_card, job)
     summary = json.loads((tmp_path / "summary.json").read_text())
     (rank,) = json.loads((tmp_path / "plan.json").read_text())["ranks"]
     assert rank["memory_bytes"] == 2**35
@@ -63,6 +71,20 @@ def test_a_run_compares_each_estimate_with_its_like(device_pool, tmp_path):
     device, host = report_page(tmp_path).split("<h2>Host memory</h2>")
     assert all(format_size(reserved + 12345) in text for text in (first, device))
     assert all(format_size(summary["peak_rss_bytes"][0]) in text for text in (last, host))
+
+
+def calibrate_a_small_card(rank, size):
+    _, comm = training.config_and_ranks([])
+    with small_card():
+        return with_device_memory(preset("a100_80gb"), comm)
+
+
+def test_a_dry_run_takes_both_memories_from_a_calibration(device_pool, tmp_path):
+    (hardware,) = device_pool.run(1, calibrate_a_small_card)
+    (tmp_path / "card.json").write_text(hardware.to_json())
+    (rank,) = planned(f"cluster.hardware={tmp_path}/card.json").ranks
+    assert (rank.memory_bytes, rank.items["context"]) == (2**35, 12345)
+    assert rank.host_memory_bytes == int(0.9 * host_memory())
 
 
 def estimate_over_peak(rank, size, overrides):
