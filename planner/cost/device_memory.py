@@ -24,9 +24,13 @@ _FRAGMENTATION = 0.35
 _HELD_PASSES = 16  # whose gradient messages Triton keeps, before it sums them by row
 
 # Bytes for each id, with Triton and with the portable kernels.
-_ROUTING_BYTES = {True: 64, False: 128}  # while the sender makes its requests
+_ROUTING_BYTES = {True: 28, False: 128}  # while the sender makes requests, beyond what it keeps
 _GROUPING_BYTES = {True: 56, False: 40}  # while the owner sorts them by row
-_TERM_BYTES = 16  # that the sender keeps for backward, for each addition of a vector to a bag
+
+# What a sender keeps for the backward pass.
+_SLOT_BYTES = 36  # Triton, for each id
+_TERM_BYTES = 16  # the portable router, for each addition of a vector to a bag, and for each bag
+
 _PIECE_IDS = 32  # Triton sums this many of a row's terms into one vector
 
 
@@ -47,11 +51,12 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
     vector = memory.vector_bytes(shard)
     ids = shard.ids / passes
     vectors = shard.vectors / passes
-    bags = 8 * ids + 16 * vectors  # the requests as the kernel takes them
+    bags = 8 * ids + 24 * vectors  # the requests as the kernel takes them
     message = vectors * vector  # of vectors, and later of their gradients
 
-    # The terms lie with the senders. Each sender has about as many as an owner answers.
-    held = bags + _TERM_BYTES * (shard.own.terms + shard.remote.terms) / passes
+    held = bags
+    if not triton:  # terms lie with the senders, each with about as many as an owner answers
+        held += _TERM_BYTES * (shard.own.terms + shard.remote.terms) / passes
     if memory.prefetches(job, cluster):
         held += job.id_bytes * ids + 4 * vectors
     # An owner's share of everyone's logits comes on top of its own, once it is the larger.
@@ -143,7 +148,9 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     dense = job.dense
     prefetches = memory.prefetches(job, cluster)
     output = 4 * samples * job.outputs
-    held = 16 * bags * (2 if prefetches else 1)
+    held = _SLOT_BYTES * ids if triton else _TERM_BYTES * bags
+    if prefetches:
+        held *= 2
     # The portable router makes the output's gradient contiguous, and then gathers from it.
     messages = output * (1 if triton else 3) + samples * dense.waiting_bytes
     activations = max(samples * dense.live_bytes + dense.parameters * dense.cast_bytes, output)

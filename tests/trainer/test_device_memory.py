@@ -17,6 +17,7 @@ from shardwright.trainer.monitoring.report import report_page
 from shardwright.units import format_size
 from tests.planner.test_planner import planned
 from tests.support.pretend import training
+from tests.support.pretend.allocator import MIB, Allocator
 from tests.trainer.test_bert import corpus  # noqa: F401
 
 # In each job the tables take less than half of the peak, so that the rest is put to the test.
@@ -29,6 +30,20 @@ JOBS = {
     "accumulation": (1, [*CLICKS, "train.batch_size=2048", "train.accumulation_steps=2"]),
     "host tier": (1, [*CLICKS, "+planner.constraints.cat_0={backing:host,cache_rows:1500}"]),
 }
+
+
+def test_the_pretend_allocator_reserves_segments_and_reuses_blocks():
+    books = Allocator()
+    books.allocate(1)
+    assert (books.allocated, books.reserved) == (512, 2 * MIB)
+    first, second = books.allocate(8 * MIB), books.allocate(8 * MIB)
+    assert books.reserved == 22 * MIB
+    books.free(first)
+    books.allocate(11 * MIB)  # 12 MiB are free, in two blocks
+    assert books.reserved == 34 * MIB
+    books.free(second)
+    books.allocate(20 * MIB)
+    assert (books.peak, books.reserved) == (31 * MIB + 512, 34 * MIB)
 
 
 def start_afresh():

@@ -152,6 +152,14 @@ def _allow_autocast():
     return others, listed
 
 
+def _borrowed(value):
+    """As `as_host`, but it keeps no memory alive: the interpreter leaves its inputs in cycles."""
+    alias = as_host(value)
+    if alias is not value:
+        alias.untyped_storage().owner = None
+    return alias
+
+
 def _interpret_triton():
     """A program is one launch, and takes only device tensors."""
     from triton.runtime.interpreter import GridExecutor
@@ -163,6 +171,7 @@ def _interpret_triton():
         assert all(map(on_device, tensors)), f"{executor.fn.__name__} got a CPU tensor"
         note_launch(executor.fn.__name__)
         with streams.noting_program(tensors, as_host):
-            interpret(executor, *map(as_host, args), **{k: as_host(v) for k, v in kwargs.items()})
+            on_host = {name: _borrowed(value) for name, value in kwargs.items()}
+        interpret(executor, *map(_borrowed, args), **on_host)
 
     GridExecutor.__call__ = launch
