@@ -1,6 +1,6 @@
-"""Compiles for a card, such as sm_90 or gfx942, each launch that a step at dim 128 makes.
+"""Compiles for a card, such as sm_90 or gfx942, the launches in a file from launches.py.
 
-It needs no GPU: the launches are recorded instead of run. Prints what the assembly shows, as JSON.
+It needs no GPU. Prints what the assembly shows, as JSON.
 """
 
 import json
@@ -8,59 +8,37 @@ import re
 import subprocess
 import sys
 import tempfile
-from unittest import mock
+from importlib import import_module
+from pathlib import Path
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
-
-import shardwright as sw
-from shardwright.sharding.kernels import choice
-from shardwright.sharding.kernels.triton.kernel import TritonKernel
-
-RULES = ("adam", "rowwise_adagrad")  # between them they have every kind of state
 
 
-def take_steps(dtype, weighted):
-    """A fused step, and one that is summed by row first. There are ids for pieces of both sizes."""
-    bags = sw.EmbeddingBagCollection([sw.TableConfig(rule, 9, 128) for rule in RULES], dtype=dtype)
-    rules = {rule: sw.TableOptimizer(rule, lr=1) for rule in RULES}
-    sw.shard(bags, optimizer=rules, kernel="triton")
-    ids = torch.zeros(2048, dtype=torch.int64)
-    weights = torch.ones(len(ids)) if weighted else None
-    bags(sw.JaggedBatch(RULES, ids, torch.tensor([1024, 1024]), weights)).sum().backward()
-    sw.get_fused_optimizers(bags).step()
-    (shard,) = bags.bag(RULES[0]).weight.table.local_shards
-    shard.gradient.only_deferred.sum_by_row(shard.gradient)
-
-
-def record_launches():
-    """Each distinct launch as a source to compile, with its options."""
-    launches = {}
-
-    def record(function, *arguments, grid, warmup, num_warps=4, maxnreg=None, **named):
-        values = dict(zip(function.arg_names, arguments, strict=False)) | named
+def distinct_sources(launches):
+    """Each as a source to compile, with its warps and its limit on registers."""
+    sources = {}
+    for module, name, arguments in launches:
+        function = getattr(import_module(module), name)
         signature, constants, attributes = {}, {}, {}
         for parameter in function.params:
-            value = values[parameter.name]
-            if parameter.is_constexpr or value is None:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-                continue
-            signature[parameter.name] = mangle_type(value)
-            if isinstance(value, torch.Tensor) and value.data_ptr() % 16 == 0:
+            argument = arguments[parameter.name]
+            signature[parameter.name] = argument["type"]
+            if parameter.is_constexpr or argument["type"] is None:
+                signature[parameter.name] = "constexpr"
+                constants[parameter.name] = argument["value"]
+            elif argument.get("aligned"):
                 attributes[(parameter.num,)] = [["tt.divisibility", 16]]
+            elif argument["type"] in ("i32", "i64"):
+                assert parameter.do_not_specialize, (
+                    f"{name} would compile again for {parameter.name}"
+                )
+        warps = arguments.get("num_warps", {"value": 4})["value"]
+        registers = arguments.get("maxnreg", {"value": None})["value"]
         source = ASTSource(function, signature, constants, attributes)
-        launches[function.__name__, str(signature), str(constants)] = source, num_warps, maxnreg
-
-    with (
-        mock.patch.object(JITFunction, "run", record),
-        mock.patch.object(choice, "_triton_class", return_value=TritonKernel),
-    ):
-        take_steps(torch.float32, weighted=True)
-        take_steps(torch.bfloat16, weighted=False)
-    return launches.values()
+        sources[name, str(constants)] = source, warps, registers
+    return sources.values()
 
 
 def describe_nvidia(assembly):
@@ -87,18 +65,24 @@ def describe_amd(assembly):
     }
 
 
-def main(card):
+def main(card, path):
     if card.startswith("sm_"):
         target, describe = GPUTarget("cuda", int(card[3:]), 32), describe_nvidia
     else:
         target, describe = GPUTarget("hip", card, 64), describe_amd
     programs = []
-    for source, warps, registers in record_launches():
+    for source, warps, registers in distinct_sources(json.loads(Path(path).read_text())):
         options = {"num_warps": warps} | (
             {"maxnreg": registers} if target.backend == "cuda" else {}
         )
         compiled = triton.compile(source, target, options)
-        programs.append({"name": source.name, **describe(compiled.asm)})
+        programs.append(
+            {
+                "name": source.name,
+                "on_vectors": "COLUMNS" in source.signature,
+                **describe(compiled.asm),
+            }
+        )
     print(json.dumps(programs, indent=1))
 
 

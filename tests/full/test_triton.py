@@ -1,12 +1,10 @@
-"""The Triton kernels equal PyTorch in Triton's interpreter, and compile for real cards.
+"""The Triton kernels equal PyTorch in Triton's interpreter.
 
 The interpreter takes milliseconds an op, so cases are tiny. It would pass a racy kernel.
 """
 
 import copy
-import json
-import os
-import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -18,37 +16,60 @@ from shardwright.sharding.kernels.triton.kernel import TritonKernel
 from shardwright.sharding.tables import split_bf16
 from tests.sharding.test_optimizers import RULES
 from tests.support import reference
-from tests.support.commands import ROOT, call
-from tests.support.scenario import Scenario, Table, check
+from tests.support.scenario import Scenario, Table, check, compare
 
 TABLES = (
     Table(20, 7, features=2),
     Table(3, 1, pooling="mean"),
     Table(9, 12, frozen=True),
-    Table(15, 4, module="embedding"),
+)
+PLAIN_MODULES = (
+    Table(15, 4, module="embedding", padding=1),
+    Table(6, 3, module="bag", pooling="mean", padding=0, features=2),
 )
 
 
 @pytest.mark.parametrize(
-    ("size", "sharding", "rule"),
+    ("size", "sharding", "rule", "clip"),
     [
-        (1, "table_wise", "sgd"),
-        (1, "table_wise", "sparse adam"),
-        (1, "table_wise", "lazy lamb"),
-        (2, "row_wise", "rowwise"),
-        (2, "column_wise", "adagrad"),
-        (2, "column_wise", "rowwise"),
-        (2, "replicated", "nesterov"),
+        (1, "table_wise", "sgd with momentum", None),
+        (1, "table_wise", "adagrad with decay", None),
+        (1, "table_wise", "rowwise", 0.1),
+        (1, "table_wise", "sparse adam", None),
+        (1, "table_wise", "lamb", 0.1),
+        (2, "table_wise", "adam", None),
+        (2, "row_wise", "sgd", None),
+        (2, "row_wise", "lazy lamb", 0.1),
+        (2, "column_wise", "adagrad", None),
+        (2, "column_wise", "rowwise", 0.1),
+        (2, "column_wise", "rowwise with decay", None),
+        (2, "replicated", "nesterov", None),
+        (2, "replicated", "lazy lamb", 0.1),
     ],
 )
-def test_matches_plain_pytorch(pool, size, sharding, rule):
-    scenario = Scenario(TABLES, *RULES[rule], sharding, kernel="triton", samples=6, longest_bag=3)
+def test_matches_plain_pytorch(pool, size, sharding, rule, clip):
+    scenario = Scenario(
+        TABLES, *RULES[rule], sharding, kernel="triton", samples=6, longest_bag=3, clip=clip
+    )
     assert check(pool, size, scenario) > 1e-3
 
 
-def test_accumulation_and_clipping(pool):
-    scenario = Scenario(TABLES[:2], *RULES["adagrad"], "row_wise", kernel="triton", samples=6)
-    assert check(pool, 2, Scenario(**vars(scenario) | {"micro_batches": 2, "clip": 0.1})) > 1e-3
+@pytest.mark.parametrize(("size", "rule"), [(1, "adamw"), (2, "sparse adam")])
+def test_plain_modules_with_padding(pool, size, rule):
+    scenario = Scenario(PLAIN_MODULES, *RULES[rule], "row_wise", kernel="triton", samples=4)
+    assert check(pool, size, scenario) > 1e-3
+
+
+def compare_with_one_rank_in_triton(rank, size, scenario):
+    return compare(rank, size, replace(scenario, kernel=["triton", "auto"][rank]))[1]
+
+
+@pytest.mark.parametrize(("sharding", "dense_rows"), [("column_wise", 99), ("replicated", 5)])
+def test_accumulation_beside_a_rank_with_another_kernel(pool, sharding, dense_rows):
+    name, settings = RULES["rowwise"]
+    settings = settings | {"dense_rows": dense_rows}
+    scenario = Scenario(TABLES[:2], name, settings, sharding, samples=6, micro_batches=2, clip=0.1)
+    assert min(pool.run(2, compare_with_one_rank_in_triton, scenario)) > 1e-3
 
 
 LAZY_RULES = [
@@ -162,17 +183,3 @@ def test_what_triton_cannot_serve_is_refused(dtype, interpret, message, monkeypa
             optimizer=sw.TableOptimizer("sgd", lr=1),
             kernel="triton",
         )
-
-
-@pytest.mark.parametrize("card", ["sm_80", "sm_90", "gfx942"])
-def test_every_program_compiles_with_vector_loads_and_no_spills(card, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = sys.executable, "-m", "tests.full.compile_programs", card
-    programs = json.loads(call(*command, cwd=ROOT, env=environment, timeout=900).stdout)
-    assert {program["name"] for program in programs} == {
-        *("pool", "list_terms", "sum_pieces", "update_rows", "store_row_sums")
-    }
-    for program in programs:
-        assert program["spilled"] == 0, program
-        assert program["vector_loads"] or program["name"] == "list_terms", program
-        assert not program["atomics"], program
