@@ -1,11 +1,11 @@
 """Gradients that a kernel works on for many shards at once, without reading the device."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, cast
 
 from torch import Tensor
 
-from shardwright.sharding.tables.gradient import Holder, sum_into_dense
+from shardwright.sharding.tables.gradient import Deferred, Holder, sum_into_dense
 from shardwright.sharding.tables.table import Shard
 
 
@@ -49,7 +49,7 @@ def joint_gradients(
         (held if shard.gradient.is_held else others).append(shard)
     sum_into_dense([shard.gradient for shard in held if shard.gradient.dense])
 
-    groups: dict[tuple[JointKernel, Hashable, bool], list[Shard]] = {}
+    groups: dict[tuple[JointKernel, tuple[Deferred, ...], bool], list[Shard]] = {}
     for shard in held:
         table = shard.table
         assert table.optimizer is not None

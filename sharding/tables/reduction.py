@@ -110,7 +110,7 @@ def _norm_term(gradient: ShardGradient, order: float) -> Tensor:
     if not values.numel():
         return values.new_zeros(1, dtype=torch.float64)
     # By row first: one long fp32 sum would lose digits, and depend on the sharding.
-    row_norms = torch.linalg.vector_norm(values, order, dim=1).double()
+    row_norms: Tensor = torch.linalg.vector_norm(values, order, dim=1).double()
     if order == math.inf:
         return row_norms.amax(0, keepdim=True).nan_to_num(math.inf, math.inf)
     return row_norms.pow(order).sum(0, keepdim=True)

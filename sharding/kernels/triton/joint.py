@@ -180,7 +180,7 @@ class TritonJointGradient:
         moves_state: bool = True,
         moves_weights: bool = True,
     ) -> None:
-        present = self._fields.any(0).tolist()
+        present = list(map(any, self._fields.T.tolist()))
         self._visit(
             update.update_rows,
             self._settings,
