@@ -8,11 +8,13 @@ repeats its own bits only if no race decides the order of a sum.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from shardwright.planner.plan import Plan, ShardPlan, TablePlan, block_ranges
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.api.clip import clip_grad_norm_
 from shardwright.sharding.api.optimizers import get_fused_optimizers
@@ -57,11 +59,13 @@ class Case:
     weighted: bool = False
     sequences: bool = False
     sample_share: float = 1
+    parts: int = 1  # into which each table is cut both ways, as on several ranks
 
 
 CASES = {
     "bags of width 128": Case((128,)),
     "weighted bags of odd widths": Case((7, 36, 1), weighted=True),
+    "tables in a grid": Case((36, 7), ("rowwise_adagrad", "lamb"), weighted=True, parts=2),
     "bags of width 1,280": Case((1280,), ("rowwise_adagrad", "lamb"), sample_share=0.25),
     "sequences": Case((128,), ("rowwise_adagrad", "adam"), sequences=True),
 }
@@ -133,6 +137,12 @@ def _tables(case: Case, samples: int) -> list[TableConfig]:
     return tables
 
 
+def _grid(table: TableConfig, parts: int) -> TablePlan:
+    cells = product(block_ranges(table.rows, parts), block_ranges(table.dim, parts))
+    shards = tuple(ShardPlan(0, rows, columns) for rows, columns in cells)
+    return TablePlan(table.name, table.rows, table.dim, "grid", shards)
+
+
 def _draw_pass(case: Case, tables: list[TableConfig], samples: int) -> _Pass:
     choices = torch.tensor([1] if case.sequences else _BAG_LENGTHS)
     lengths = choices[torch.randint(len(choices), (len(tables), samples))]
@@ -161,7 +171,8 @@ def _train(
         optimizers[name] = TableOptimizer(rule, dense_rows=_FEW_ROWS, **settings)
     torch.manual_seed(0)
     model = _Sequences(tables) if case.sequences else EmbeddingBagCollection(tables)
-    shard(model.to(device, dtype), optimizer=optimizers, sharding="table_wise", kernel=kernel)
+    plan = Plan(1, tuple(_grid(table, case.parts) for table in tables))
+    shard(model.to(device, dtype), optimizer=optimizers, plan=plan, kernel=kernel)
     optimizer = get_fused_optimizers(model)
 
     remaining = iter(passes)

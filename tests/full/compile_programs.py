@@ -10,35 +10,27 @@ import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 
-def distinct_sources(launches):
-    """Each as a source to compile, with its warps and its limit on registers."""
-    sources = {}
-    for module, name, arguments in launches:
-        function = getattr(import_module(module), name)
-        signature, constants, attributes = {}, {}, {}
-        for parameter in function.params:
-            argument = arguments[parameter.name]
-            signature[parameter.name] = argument["type"]
-            if parameter.is_constexpr or argument["type"] is None:
-                signature[parameter.name] = "constexpr"
-                constants[parameter.name] = argument["value"]
-            elif argument.get("aligned"):
-                attributes[(parameter.num,)] = [["tt.divisibility", 16]]
-            elif argument["type"] in ("i32", "i64"):
-                assert parameter.do_not_specialize, (
-                    f"{name} would compile again for {parameter.name}"
-                )
-        warps = arguments.get("num_warps", {"value": 4})["value"]
-        registers = arguments.get("maxnreg", {"value": None})["value"]
-        source = ASTSource(function, signature, constants, attributes)
-        sources[name, str(constants)] = source, warps, registers
-    return sources.values()
+def restore(value):
+    if not isinstance(value, list):
+        return value
+    dtype, offset = value
+    return torch.empty(offset + 1, dtype=getattr(torch, dtype))[offset:]
+
+
+def compile_launch(module, name, arguments):
+    """By the path that a launch takes, up to where it would load the code onto the card."""
+    function = getattr(import_module(module), name)
+    for parameter in function.params:
+        if type(arguments[parameter.name]) is int and not parameter.is_constexpr:
+            assert parameter.do_not_specialize, f"{name} would compile again for {parameter.name}"
+    return function.warmup(grid=(1,), **{key: restore(value) for key, value in arguments.items()})
 
 
 def describe_nvidia(assembly):
@@ -70,20 +62,21 @@ def main(card, path):
         target, describe = GPUTarget("cuda", int(card[3:]), 32), describe_nvidia
     else:
         target, describe = GPUTarget("hip", card, 64), describe_amd
-    programs = []
-    for source, warps, registers in distinct_sources(json.loads(Path(path).read_text())):
-        options = {"num_warps": warps} | (
-            {"maxnreg": registers} if target.backend == "cuda" else {}
-        )
-        compiled = triton.compile(source, target, options)
-        programs.append(
-            {
-                "name": source.name,
-                "on_vectors": "COLUMNS" in source.signature,
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    programs = {}
+    for module, name, arguments in json.loads(Path(path).read_text()):
+        if target.backend == "hip":  # a ROCm build of torch does not pass it
+            arguments.pop("maxnreg", None)
+        compiled = compile_launch(module, name, arguments)
+        if compiled.hash not in programs:
+            on_vectors = "COLUMNS" in arguments
+            programs[compiled.hash] = {
+                "name": name,
+                "on_vectors": on_vectors,
                 **describe(compiled.asm),
             }
-        )
-    print(json.dumps(programs, indent=1))
+    print(json.dumps(list(programs.values()), indent=1))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from unittest import mock
 import torch
 from torch import nn
 from triton.runtime.interpreter import GridExecutor
-from triton.runtime.jit import mangle_type
 
 import shardwright as sw
 
@@ -42,10 +41,10 @@ def take_steps():
 
 
 def describe(value):
-    """A tensor or a number as its type. What may be a constant also has its value."""
-    if isinstance(value, torch.Tensor):
-        return {"type": mangle_type(value), "aligned": value.data_ptr() % 16 == 0}
-    return {"type": None if value is None else mangle_type(value), "value": value}
+    """A tensor as its dtype and its distance from an aligned address. Other values stay."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return [str(value.dtype).removeprefix("torch."), value.data_ptr() % 16 // value.itemsize]
 
 
 def record(rank, size):

@@ -14,6 +14,7 @@ import shardwright as sw
 from shardwright.launch import gpu_check
 from shardwright.sharding.api.kernel_comparison import CASES, Case, compare_kernels
 from shardwright.sharding.kernels import auto
+from shardwright.sharding.kernels.triton.joint import TritonJointGradient
 from shardwright.sharding.kernels.triton.kernel import TritonKernel
 from tests.support import pretend
 from tests.support.commands import ROOT, call
@@ -35,12 +36,12 @@ def test_our_kernels_pass_the_comparison(device_pool, name, dtype):
 
 
 def with_fault(fault):
-    """Patches the Triton kernel, by way of the methods that every table kernel has."""
+    if fault == "lost update":
+        return mock.patch.object(TritonJointGradient, "update")
     pool, calls = TritonKernel.pool, itertools.count()
     faults = {
         "wrong sums": {"pool": lambda *args: pool(*args) + 1e-4},
         "no numbers": {"pool": lambda *args: pool(*args) * torch.nan},
-        "lost update": {"update": lambda *args: None},
         "race": {"pool": lambda *args: pool(*args) * (1 + 2**-22 * (next(calls) % 3))},
         "crash": {"pool": mock.Mock(side_effect=RuntimeError("illegal memory access"))},
     }
