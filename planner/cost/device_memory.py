@@ -13,7 +13,7 @@ from shardwright.planner.cost import memory, overheads
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
-from shardwright.planner.specs.job import Job
+from shardwright.planner.specs.job import MOST_HELD_PASSES, Job
 
 ITEMS = (*memory.ITEMS, *overheads.ITEMS)
 REUSED: tuple[str, ...] = ("scratch",)  # a rank works on one shard at a time
@@ -21,7 +21,6 @@ REUSED: tuple[str, ...] = ("scratch",)  # a rank works on one shard at a time
 # What the allocator holds unused, as a share of the tensors that come and go. A simulation of it
 # gives 0.1 for BERT, and up to 0.6 for click models.
 _FRAGMENTATION = 0.35
-_HELD_PASSES = 16  # whose gradient messages Triton keeps, before it sums them by row
 
 # Bytes for each id, with Triton and with the portable kernels.
 _ROUTING_BYTES = {True: 28, False: 128}  # while the sender makes requests, beyond what it keeps
@@ -112,11 +111,11 @@ def _gradients(
         held = dense  # it is made while the logits' gradient is alive
     elif table.projected or (copied and small):
         sums = dense
-    elif copied or passes > _HELD_PASSES or not job.compiled_router:
+    elif copied or passes > MOST_HELD_PASSES or not job.compiled_router:
         sums = scratch = by_row
 
     if job.compiled_router:
-        waiting = min(passes, _HELD_PASSES)
+        waiting = min(passes, MOST_HELD_PASSES)
         held += (waiting - 1) * (bags + message)
         sorting = waiting * ids * (_GROUPING_BYTES[True] + vector / _PIECE_IDS)
         return _Gradients(held, message + sums + sorting, scratch)

@@ -24,6 +24,7 @@ SAMPLES_PER_RANK = 512  # assumed where no batch size is given
 
 # Tables of up to this many rows sum their gradients in a dense buffer: see docs/optimizers.md.
 DENSE_ROWS = 4096
+MOST_HELD_PASSES = 16  # whose ids and gradients the Triton kernels keep, before they sum by row
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.planner.specs.job import MAX_ROWS
-
-MOST_HELD_PASSES = 16  # each keeps its ids and its message in memory
+from shardwright.planner.specs.job import MAX_ROWS, MOST_HELD_PASSES
 
 
 class RowGradient(NamedTuple):

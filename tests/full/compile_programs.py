@@ -16,6 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from shardwright.sharding.kernels.triton.launching import options
+
 
 def restore(value):
     if not isinstance(value, list):
@@ -66,8 +68,8 @@ def main(card, path):
     triton.runtime.driver.set_active(driver)
     programs = {}
     for module, name, arguments in json.loads(Path(path).read_text()):
-        if target.backend == "hip":  # a ROCm build of torch does not pass it
-            arguments.pop("maxnreg", None)
+        del arguments["maxnreg"]
+        arguments |= options(32 * arguments["num_warps"], amd=target.backend == "hip")
         compiled = compile_launch(module, name, arguments)
         if compiled.hash not in programs:
             on_vectors = "COLUMNS" in arguments

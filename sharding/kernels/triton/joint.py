@@ -12,8 +12,9 @@ from torch import Tensor
 from shardwright.sharding.kernels.triton import common, update, visit
 from shardwright.sharding.kernels.triton.launching import (
     LANES,
+    THREADS,
     first_value,
-    on_device,
+    launch,
     programs,
     tile_for,
     vector_width,
@@ -30,8 +31,6 @@ _TILE_VALUES = 512  # an update holds weights, gradients and two states, and mus
 _PARTS = 32  # programs that share the lanes of one shard, to sum their results
 _UNVISITED = -1.0  # in place of a row's sum of squares
 _NO_RUNS = (None, None, None, 0, 0, None, 0)
-# Left to itself, NVIDIA's assembler spills to save a few registers. AMD's has no such option.
-_OPTIONS = {} if torch.version.hip else {"maxnreg": 128}
 
 
 class TritonJointGradient:
@@ -150,21 +149,21 @@ class TritonJointGradient:
 
     def _visit(self, program: Any, *arguments: object, **constants: object) -> None:
         """Launch a program that holds whole rows."""
-        with on_device(self._device):
-            program[(programs(self._lanes, self._tile.rows),)](
-                self._table,
-                len(self.shards),
-                *self._runs,
-                *arguments,
-                **constants,
-                BY_ROW=self._by_row,
-                BF16=self._bf16,
-                VECTOR=self._vector,
-                ROWS=self._tile.rows,
-                COLUMNS=self._tile.columns,
-                num_warps=4 if self._tile.columns <= _TILE_VALUES else 16,
-                **_OPTIONS,
-            )
+        launch(
+            program,
+            (programs(self._lanes, self._tile.rows),),
+            self._table,
+            len(self.shards),
+            *self._runs,
+            *arguments,
+            **constants,
+            BY_ROW=self._by_row,
+            BF16=self._bf16,
+            VECTOR=self._vector,
+            ROWS=self._tile.rows,
+            COLUMNS=self._tile.columns,
+            threads=THREADS if self._tile.columns <= _TILE_VALUES else 4 * THREADS,
+        )
 
     def _measure(self, order: float, settings: Tensor | None, unvisited: float) -> Tensor:
         results = self._empty_results()
@@ -196,24 +195,29 @@ class TritonJointGradient:
 
     def _store(self, places: Tensor | None, row_sums: Tensor | None) -> None:
         tile = tile_for(self._widest)
-        with on_device(self._device):
-            visit.store_rows[tile.grid(self._lanes, self._widest)](
-                self._table,
-                len(self.shards),
-                *self._runs,
-                places,
-                row_sums,
-                VECTOR=self._vector,
-                ROWS=tile.rows,
-                COLUMNS=tile.columns,
-                **_OPTIONS,
-            )
+        launch(
+            visit.store_rows,
+            tile.grid(self._lanes, self._widest),
+            self._table,
+            len(self.shards),
+            *self._runs,
+            places,
+            row_sums,
+            VECTOR=self._vector,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+        )
 
     def _reduce(self, by_lane: Tensor, *, largest: bool = False) -> Tensor:
         """[shards] in fp64: the sum, or the largest, of each one's lanes."""
         parts = by_lane.new_empty(len(self.shards), _PARTS, dtype=torch.float64)
-        with on_device(self._device):
-            visit.reduce_spans[len(self.shards), _PARTS](
-                by_lane, self._spans, parts, LARGEST=largest, LANES=LANES
-            )
+        launch(
+            visit.reduce_spans,
+            (len(self.shards), _PARTS),
+            by_lane,
+            self._spans,
+            parts,
+            LARGEST=largest,
+            LANES=LANES,
+        )
         return parts.amax(1) if largest else parts.sum(1)

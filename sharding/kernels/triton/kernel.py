@@ -10,7 +10,7 @@ from shardwright.sharding.kernels.bags import Bags, BagsGradient
 from shardwright.sharding.kernels.portable import PortableKernel
 from shardwright.sharding.kernels.triton import forward
 from shardwright.sharding.kernels.triton.joint import TritonJointGradient
-from shardwright.sharding.kernels.triton.launching import on_device, tile_for
+from shardwright.sharding.kernels.triton.launching import launch, tile_for
 from shardwright.sharding.kernels.triton.matrices import ShardMatrices
 from shardwright.sharding.kernels.triton.terms import SortedTerms
 from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
@@ -37,22 +37,23 @@ class TritonKernel(PortableKernel):
         bag_count = len(bags.positions)
         if bag_count:
             tile = tile_for(self._widest)
-            with on_device(self._device):
-                forward.pool[tile.grid(bag_count, self._widest)](
-                    self._table,
-                    len(self.shards),
-                    bags.starts,
-                    bags.offsets,
-                    bags.positions,
-                    bag_count,
-                    bags.ids,
-                    bags.weights,
-                    message,
-                    BF16=self._matrices.bf16,
-                    VECTOR=self._matrices.vector,
-                    ROWS=tile.rows,
-                    COLUMNS=tile.columns,
-                )
+            launch(
+                forward.pool,
+                tile.grid(bag_count, self._widest),
+                self._table,
+                len(self.shards),
+                bags.starts,
+                bags.offsets,
+                bags.positions,
+                bag_count,
+                bags.ids,
+                bags.weights,
+                message,
+                BF16=self._matrices.bf16,
+                VECTOR=self._matrices.vector,
+                ROWS=tile.rows,
+                COLUMNS=tile.columns,
+            )
         return message
 
     def joint_gradient(self, shards: Sequence[Shard], *, every_row: bool) -> TritonJointGradient:
@@ -74,8 +75,7 @@ class TritonKernel(PortableKernel):
         """One sort serves all shards that hold the same passes, for as long as they do."""
         if gradient.sorted_terms is None:
             alike = [shard for shard in self.shards if shard.gradient.deferred == gradient.deferred]
-            with on_device(self._device):
-                terms = SortedTerms(cast(Sequence[BagsGradient], gradient.deferred), alike)
+            terms = SortedTerms(cast(Sequence[BagsGradient], gradient.deferred), alike)
             for shard in alike:
                 shard.gradient.sorted_terms = terms
         return cast(SortedTerms, gradient.sorted_terms)

@@ -11,10 +11,11 @@ from torch import Tensor
 from shardwright.sharding.kernels.bags import BagsGradient
 from shardwright.sharding.kernels.triton import row_sums
 from shardwright.sharding.kernels.triton.launching import (
-    LANES,
     MOST_TILE_COLUMNS,
     first_value,
     key_dtype,
+    launch,
+    launch_lanes,
     programs,
     tile_for,
     vector_width,
@@ -53,7 +54,9 @@ def sum_pieces_(runs: Runs, shards: Tensor, vector: int) -> None:
         (_PIECE**2, None, None, small_pieces),
     ):
         if runs.term_count >= size:
-            row_sums.sum_pieces[runs.term_count // size, programs(runs.stride, columns)](
+            launch(
+                row_sums.sum_pieces,
+                (runs.term_count // size, programs(runs.stride, columns)),
                 shards,
                 len(shards),
                 runs.keys,
@@ -71,7 +74,7 @@ def sum_pieces_(runs: Runs, shards: Tensor, vector: int) -> None:
 
 
 class SortedTerms:
-    """The terms that `passes` have for `shards`. Make it with their device current."""
+    """The terms that `passes` have for `shards`."""
 
     def __init__(self, passes: Sequence[BagsGradient], shards: Sequence[Shard]) -> None:
         heights = [len(shard.weight) for shard in shards]
@@ -114,7 +117,9 @@ class SortedTerms:
                 (self.first_keys.get(shard, _NONE), _padding_row(shard, one.padding))
                 for shard in one.kernel.shards
             ]
-            row_sums.list_terms[(programs(len(bags.ids)),)](
+            launch_lanes(
+                row_sums.list_terms,
+                len(bags.ids),
                 upload(np.array(shards, np.int64), self._device),
                 len(shards),
                 bags.starts,
@@ -128,7 +133,6 @@ class SortedTerms:
                 sources,
                 first,
                 self._no_key,
-                LANES=LANES,
             )
         return keys, sources
 

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding.kernels.triton.launching import (
-    LANES,
     first_value,
-    on_device,
+    launch,
+    launch_lanes,
     programs,
     tile_for,
     vector_width,
@@ -27,7 +27,7 @@ from shardwright.sharding.lookup.routers.triton.requests import cut_into_request
 
 
 class TritonBuckets:
-    """See `Buckets`. Make it with the device current, for a batch that has ids."""
+    """See `Buckets`. The batch must have ids."""
 
     def __init__(self, route: Route, tables: DeviceRoute, features: Features) -> None:
         self._route = route
@@ -72,27 +72,27 @@ class TritonBuckets:
         self._keys = self._empty(count, torch.int32)
         self._sources = self._empty(count, torch.int64)
         self._scales = None if slots.weights is None else self._empty(count)
-        with on_device(self._device):
-            pack.pack[(programs(max(count, len(requests.first_places))),)](
-                *self._route_arguments(),
-                requests.first_places,
-                count,
-                slots.ids,
-                slots.weights,
-                slots.targets,
-                requests.sorted_buckets,
-                requests.by_bucket,
-                requests.by_id,
-                requests.opened,
-                message,
-                self._slot_requests,
-                self._first_terms,
-                self._keys,
-                self._sources,
-                self._scales,
-                ID_WORDS=self._route.id_words,
-                LANES=LANES,
-            )
+        launch_lanes(
+            pack.pack,
+            max(count, len(requests.first_places)),
+            *self._route_arguments(),
+            requests.first_places,
+            count,
+            slots.ids,
+            slots.weights,
+            slots.targets,
+            requests.sorted_buckets,
+            requests.by_bucket,
+            requests.by_id,
+            requests.opened,
+            message,
+            self._slot_requests,
+            self._first_terms,
+            self._keys,
+            self._sources,
+            self._scales,
+            ID_WORDS=self._route.id_words,
+        )
         return message
 
     def assemble(self, vectors: Tensor) -> Tensor:
@@ -107,22 +107,23 @@ class TritonBuckets:
         if not len(vectors):  # all ids are under keys that no feature reads
             return output.zero_()
         tile = tile_for(self._tables.widest_block)
-        with on_device(self._device):
-            assembly.assemble[tile.grid(bag_count, self._tables.widest_block)](
-                *self._route_arguments(),
-                slots.buckets,
-                self._slot_requests,
-                slots.weights,
-                slots.ends if route.pooled else None,
-                self._samples,
-                route.output_width,
-                bag_count,
-                vectors,
-                output,
-                VECTOR=self._tables.vector,
-                ROWS=tile.rows,
-                COLUMNS=tile.columns,
-            )
+        launch(
+            assembly.assemble,
+            tile.grid(bag_count, self._tables.widest_block),
+            *self._route_arguments(),
+            slots.buckets,
+            self._slot_requests,
+            slots.weights,
+            slots.ends if route.pooled else None,
+            self._samples,
+            route.output_width,
+            bag_count,
+            vectors,
+            output,
+            VECTOR=self._tables.vector,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+        )
         return output
 
     def scatter_gradient(self, gradient: Tensor, scale: float) -> Tensor:
@@ -145,42 +146,44 @@ class TritonBuckets:
         vector = vector_width(torch.float32, [tables.vector, runs.base])
         tile = tile_for(tables.widest_block)
         request_count = self._column_sums[REQUESTS]
-        with on_device(self._device):
-            if self._may_fetch:
-                sum_pieces_(runs, self._slots.spans, vector)
-            assembly.scatter_gradient[tile.grid(request_count, tables.widest_block)](
-                tables.feature_shards,
-                len(tables.feature_shards),
-                self._totals,
-                self._first_terms,
-                request_count,
-                *runs,
-                scale,
-                message,
-                VECTOR=vector,
-                ROWS=tile.rows,
-                COLUMNS=tile.columns,
-            )
+        if self._may_fetch:
+            sum_pieces_(runs, self._slots.spans, vector)
+        launch(
+            assembly.scatter_gradient,
+            tile.grid(request_count, tables.widest_block),
+            tables.feature_shards,
+            len(tables.feature_shards),
+            self._totals,
+            self._first_terms,
+            request_count,
+            *runs,
+            scale,
+            message,
+            VECTOR=vector,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+        )
         return message
 
     def weights_gradient(self, vectors: Tensor, gradient: Tensor) -> Tensor:
         products = vectors.new_zeros(self._order.most_readers, self._batch_ids)
         tile = tile_for(self._tables.widest_block)
         if len(vectors):
-            with on_device(self._device):
-                assembly.weights_gradient[(programs(sum(self.id_counts), tile.rows),)](
-                    *self._route_arguments(),
-                    self._slots.buckets,
-                    self._slot_requests,
-                    self._slots.targets,
-                    self._order.earlier_readers,
-                    self._batch_ids,
-                    self._tables.widest_block,
-                    vectors,
-                    gradient.contiguous(),
-                    products,
-                    VECTOR=self._tables.vector,
-                    ROWS=tile.rows,
-                    COLUMNS=tile.columns,
-                )
+            launch(
+                assembly.weights_gradient,
+                (programs(sum(self.id_counts), tile.rows),),
+                *self._route_arguments(),
+                self._slots.buckets,
+                self._slot_requests,
+                self._slots.targets,
+                self._order.earlier_readers,
+                self._batch_ids,
+                self._tables.widest_block,
+                vectors,
+                gradient.contiguous(),
+                products,
+                VECTOR=self._tables.vector,
+                ROWS=tile.rows,
+                COLUMNS=tile.columns,
+            )
         return products.sum(0)

@@ -5,7 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.sharding.kernels.triton.launching import LANES, key_dtype, programs
+from shardwright.sharding.kernels.triton.launching import (
+    key_dtype,
+    launch_lanes,
+)
 from shardwright.sharding.lookup.features import Features
 from shardwright.sharding.lookup.route import Route
 from shardwright.sharding.lookup.routers.triton import bucketize, layout
@@ -51,13 +54,23 @@ def cut_into_requests(
     by_id = _order_by_bucket_and_id(slots) if may_fetch else None
     flag_count = 2 * count if may_fetch else count
     opens = sizes.new_empty(1 + flag_count, dtype=key_dtype(flag_count))
-    bucketize.mark_openers[(programs(count),)](
-        count, slots.ids, slots.targets, sorted_buckets, by_bucket, by_id, opens, LANES=LANES
+    launch_lanes(
+        bucketize.mark_openers,
+        count,
+        count,
+        slots.ids,
+        slots.targets,
+        sorted_buckets,
+        by_bucket,
+        by_id,
+        opens,
     )
     opened = opens.cumsum_(0)
 
     first_places = sizes.new_empty(shard_count)
-    bucketize.count_requests[(programs(shard_count),)](
+    launch_lanes(
+        bucketize.count_requests,
+        shard_count,
         tables.features,
         len(tables.features),
         tables.feature_shards,
@@ -70,7 +83,6 @@ def cut_into_requests(
         sizes,
         MAY_FETCH=may_fetch,
         FETCH_ALL=features.weights_learn,
-        LANES=LANES,
     )
     requests = Requests(sorted_buckets, by_bucket, by_id, opened, first_places, sizes.cumsum_(0))
     return slots._replace(stacked_rows=None), requests
@@ -100,10 +112,20 @@ def _fill_slots(
     )
     all_features = tables.features, len(tables.features)
     bags = slots.ends, len(lengths), samples
-    bucketize.find_spans[(1,)](
-        *all_features, features.order.index, *bags, len(ids), count, slots.spans, bad, LANES=LANES
+    launch_lanes(
+        bucketize.find_spans,
+        1,
+        *all_features,
+        features.order.index,
+        *bags,
+        len(ids),
+        count,
+        slots.spans,
+        bad,
     )
-    bucketize.fill_slots[(programs(max(count, len(lengths))),)](
+    launch_lanes(
+        bucketize.fill_slots,
+        max(count, len(lengths)),
         *all_features,
         tables.buckets,
         len(tables.buckets),
@@ -124,7 +146,6 @@ def _fill_slots(
         bad,
         POOLED=route.pooled,
         ANY_HASHED=tables.any_hashed,
-        LANES=LANES,
     )
     return slots
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
-from shardwright.sharding.kernels.triton.launching import LANES, on_device, programs
+from shardwright.sharding.kernels.triton.launching import launch_lanes
 from shardwright.sharding.lookup.features import Features
 from shardwright.sharding.lookup.routers.portable import PortableRouter
 from shardwright.sharding.lookup.routers.protocol import (
@@ -34,16 +34,12 @@ class TritonRouter:
     def bucketize(self, features: Features) -> Buckets:
         if not len(features.ids):
             return self._portable.bucketize(features)
-        with on_device(self._route.comm.device):
-            return TritonBuckets(self._route, self._tables, features)
+        return TritonBuckets(self._route, self._tables, features)
 
     def unpack(self, message: Tensor, counts: Numbers) -> Bags:
         if not counts[:, REQUESTS].any():
             return self._portable.unpack(message, counts)
-        with on_device(message.device):
-            return self._unpack(message, counts)
 
-    def _unpack(self, message: Tensor, counts: Numbers) -> Bags:
         def empty(size: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return message.new_empty(size, dtype=dtype)
 
@@ -56,13 +52,15 @@ class TritonRouter:
 
         cells = len(counts) * len(route.local_widths)
         sizes = empty(1 + 3 * cells)
-        unpack.count_cells[(programs(cells),)](*received, *local_shards, sizes, LANES=LANES)
+        launch_lanes(unpack.count_cells, cells, *received, *local_shards, sizes)
 
         starts = empty(len(route.local_starts))
         positions = empty(bag_count)
         bag_requests = empty(bag_count)
         lengths = empty(1 + 2 * bag_count)
-        unpack.list_bags[(programs(max(bag_count, len(starts))),)](
+        launch_lanes(
+            unpack.list_bags,
+            max(bag_count, len(starts)),
             *received,
             *local_shards,
             sizes.cumsum_(0),
@@ -73,7 +71,6 @@ class TritonRouter:
             positions,
             bag_requests,
             lengths,
-            LANES=LANES,
         )
 
         offsets = lengths.cumsum_(0)
@@ -86,7 +83,9 @@ class TritonRouter:
             weights=empty(id_count, torch.float32) if totals[WEIGHTED] else None,
             occurrences=empty(id_count) if route.counts_occurrences else None,
         )
-        unpack.list_ids[(programs(id_count),)](
+        launch_lanes(
+            unpack.list_ids,
+            id_count,
             *received,
             bag_requests,
             offsets,
@@ -96,7 +95,6 @@ class TritonRouter:
             bags.weights,
             bags.occurrences,
             ID_WORDS=route.id_words,
-            LANES=LANES,
         )
         return bags
 
