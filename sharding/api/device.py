@@ -26,8 +26,13 @@ def choose_device(
     else:
         if chosen.type != "cpu":
             torch.accelerator.set_device_index(chosen.index)  # NCCL and Triton use the current one
-    # The ranks cannot talk over a device that one of them lacks, so they use the group's own.
-    comm = Communicator(default_device(group), group).named("the check of shard(device=)")
+    try:
+        comm = Communicator(_meeting_device(group), group).named("the check of shard(device=)")
+    except dist.DistBackendError:
+        # A rank with a bad device stays on card 0, and NCCL refuses two ranks on one card.
+        if failure is None:
+            raise
+        raise failure from None
     comm.raise_first(failure)
     types = comm.all_gather_json(chosen.type)
     differing = [str(rank) for rank, name in enumerate(types) if name != types[0]]
@@ -37,6 +42,13 @@ def choose_device(
             f"rank {listing(differing)} did not"
         )
     return chosen
+
+
+def _meeting_device(group: dist.ProcessGroup | None) -> torch.device:
+    """Where ranks can talk before they agree on a device: on the CPU, if `group` carries that."""
+    if dist.is_initialized() and "cpu:" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    return default_device(group)
 
 
 def _usable_device(name: torch.device | str | int, group: dist.ProcessGroup | None) -> torch.device:

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -150,3 +151,11 @@ def refusal(rank, size, device):
 def test_a_bad_device_on_one_rank_raises_on_all(device_pool, device, words):
     first, second = device_pool.run(2, refusal, device)
     assert first == second and words in first
+
+
+@pytest.mark.parametrize(("device", "words"), [("gpu", "not 'gpu'"), ("cpu", "Duplicate GPU")])
+def test_the_backends_error_does_not_hide_a_bad_device(device, words):
+    duplicate = torch.distributed.DistBackendError("Duplicate GPU detected")
+    failing = mock.patch("shardwright.sharding.api.device.Communicator", side_effect=duplicate)
+    with failing, pytest.raises((sw.ShardwrightError, type(duplicate)), match=words):
+        sw.shard(Mixed(), optimizer=RULE, device=device)

@@ -84,7 +84,10 @@ def seed(comm: Communicator, *keys: int) -> None:
 
 def leave() -> None:
     """Wait until no rank needs this one."""
-    dist.barrier()
+    if dist.get_world_size() == 1:
+        return  # NCCL would start, and take device memory, for this call alone
+    on_nccl = dist.get_backend() == "nccl"  # which warns unless it is told the card
+    dist.barrier(device_ids=[torch.accelerator.current_device_index()] if on_nccl else None)
 
 
 def _let_threads_finish() -> None:
