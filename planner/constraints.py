@@ -92,7 +92,8 @@ def _contradiction(table: TableSpec, world_size: int) -> str | None:
         return "has cache_rows, so its backing must be host or disk"
     obstacle = table.obstacle_to_remapping() if table.remapped else None
     if obstacle:
-        return f"cannot be {'dynamic' if table.dynamic else f'on {table.tier}'}: {obstacle}"
+        place = "in host memory" if table.tier == "host" else "on disk"
+        return f"cannot be {'dynamic' if table.dynamic else place}: {obstacle}"
     for rank in table.ranks or ():
         if not 0 <= rank < world_size:
             return f"is pinned to rank {rank}, but the ranks are 0 to {world_size - 1}"

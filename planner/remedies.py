@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from shardwright.errors import ShardwrightError, counted, listing
-from shardwright.planner.cost import memory
+from shardwright.planner.cost import host_memory, memory
 from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
@@ -102,10 +102,13 @@ def no_fit(
     tables = _table_bytes(job)
     account = account_of(cluster)
     common = account.items(Counter(account.common_memory(job, cluster)), source_bytes=0)
+    also_needs = "also needs"
+    shown = common
+    if host:
+        also_needs = "also needs on its host"
+        shown = host_memory.common_memory(job, cluster)
     largest = sorted(tables, key=lambda name: -tables[name])
-    common_items = sorted(
-        (item for item in common if common[item] >= MIB), key=lambda item: -common[item]
-    )
+    items = sorted((item for item in shown if shown[item] >= MIB), key=lambda item: -shown[item])
     remedies = []
     if not cluster.accelerated or holds(job, _with_memory(cluster, needed)):
         remedies.append(f"cluster.memory_per_rank={needed // MIB}MiB")
@@ -134,8 +137,8 @@ def no_fit(
         f"no plan fits {counted(cluster.world_size, 'rank')} of {span}: {shortfall}.\n"
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
         + listing(f"{name} {format_size(tables[name])}" for name in largest)
-        + ".\nEvery rank also needs: "
-        + listing(f"{memory.item_name(item)} {format_size(common[item])}" for item in common_items)
+        + f".\nEvery rank {also_needs}: "
+        + listing(f"{memory.item_name(item)} {format_size(shown[item])}" for item in items)
         + (".\nEach of these fits:" if remedies else ".")
         + "".join(f"\n  {remedy}" for remedy in remedies)
     )

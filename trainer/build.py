@@ -1,5 +1,6 @@
 """From the config to a planned, sharded model that is ready to train."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from shardwright.conf.schema import Config, Train
 from shardwright.planner.plan import Plan
+from shardwright.planner.specs.hardware import load_hardware
 from shardwright.sharding import torch_private
 from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.plan import detect_cluster, plan_on_first_rank
@@ -84,8 +86,24 @@ def _plan(config: Config, spec: TaskSpec, comm: Communicator) -> Plan:
         kernel = resolve_kernel(config.kernel, [DTYPES[config.train.table_precision]], comm)
         if kernel == "portable":
             config = replace(config, kernel="portable")
+    config = _without_other_hardware(config, comm)
     cluster = describe_cluster(config, comm.size, detect_cluster(comm))
     return plan_on_first_rank(comm, lambda: plan_for(config, spec, cluster))
+
+
+def _without_other_hardware(config: Config, comm: Communicator) -> Config:
+    """A CPU's memory and a GPU's are counted differently, so a run plans for the kind it is on."""
+    settings = config.cluster
+    described = load_hardware(settings.hardware, settings.device).device
+    if (described == "cpu") == (settings.device == "cpu"):
+        return config
+    if comm.rank == 0:
+        print(
+            f"warning: cluster.hardware={settings.hardware} is ignored: it describes {described} "
+            f"ranks, and cluster.device is {settings.device}.",
+            file=sys.stderr,
+        )
+    return replace(config, cluster=replace(settings, hardware=None))
 
 
 def _streams(config: Train, plan: Plan, device: torch.device) -> OneStream:

@@ -61,10 +61,13 @@ def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
         return len(memory) if memory else 1
     spec = get_spec()
     may_spill = config.cluster.disk_per_rank or config.cluster.host_memory_per_rank
-    smallest = smallest_world_size(
-        lambda size: (describe_job(config, spec, size), describe_cluster(config, size)),
-        _has_plan if may_spill else _fits_unspilled,
-    )
+
+    def at(size: int) -> tuple[Job, Cluster]:
+        return describe_job(config, spec, size), describe_cluster(config, size)
+
+    smallest = smallest_world_size(at, _has_plan if may_spill else _fits_unspilled)
+    if smallest is None and not may_spill and describe_cluster(config, 1).accelerated:
+        smallest = smallest_world_size(at, _has_plan)  # with tables in host memory after all
     if smallest is None:
         try:  # planning for one rank says what does not fit
             plan_for(config, spec, describe_cluster(config, 1))

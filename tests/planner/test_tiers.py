@@ -109,6 +109,8 @@ def test_every_remedy_fits_both_memories(short, keys):
     with pytest.raises(sw.ShardwrightError, match="no plan fits 1 rank") as refusal:
         planned(*JOB, short)
     assert ("of host memory short" in str(refusal.value)) == ("host" in short)
+    needs = "needs on its host: runtime" if "host" in short else "needs: context"
+    assert f"Every rank also {needs}" in str(refusal.value)
     remedies = [line.split() for line in str(refusal.value).partition("fits:\n")[2].splitlines()]
     assert [first.partition("=")[0] for first, *_ in remedies] == [f"cluster.{k}" for k in keys]
     for remedy in remedies:
@@ -137,6 +139,13 @@ def test_auto_counts_on_host_memory_only_where_it_is_given():
     assert set(backings(several)) == {"device"}
 
 
+def test_auto_counts_on_host_memory_if_no_size_fits_without_it():
+    """Each table takes 160 GB and must lie whole on one rank, whose host has room for one."""
+    whole = ["data.table_rows=[400000000,400000000]", "planner.sharding=table_wise"]
+    plan = planned(*JOB, *whole, "cluster.world_size=auto")
+    assert plan.world_size == 2 and backings(plan) == ["host", "host"]
+
+
 def test_a_saved_plan_keeps_its_backing_and_must_fit_the_host(tmp_path):
     plan = planned(*JOB)
     (tmp_path / "plan.json").write_text(plan.to_json())
@@ -153,7 +162,7 @@ def test_a_saved_plan_keeps_its_backing_and_must_fit_the_host(tmp_path):
     [
         (["+planner.constraints.cat_0.cache_rows=9"], "is to lie on disk.*backing=host"),
         (["+planner.constraints.cat_0={cache_rows:9,backing:device}"], "must be host or disk"),
-        (["+planner.constraints.cat_0={sharding:grid,backing:host}"], "cannot be on host"),
+        (["+planner.constraints.cat_0={sharding:grid,backing:host}"], "be in host memory"),
         (["+planner.constraints.cat_0.backing=ram"], "'device', 'host' or 'disk'"),
         (["+planner.constraints.cat_0.backing=host", "runtime=torchrec"], "behind a cache"),
         (["runtime=torchrec"], "no plan fits"),

@@ -12,6 +12,7 @@ import shardwright as sw
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer import loader
+from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
@@ -130,6 +131,13 @@ def test_the_plan_counts_the_prefetch_that_streams_bring():
         return plan_for(config, spec, describe_cluster(config, 1)).ranks[0].items["data"]
 
     assert batch_bytes("train.streams=true") == 2 * batch_bytes()
+
+
+def test_a_run_on_the_cpu_is_not_planned_as_one_on_a_gpu(capsys):
+    _, plan = build_trainer(*training.config_and_ranks([*DLRM, ON_CPU]))
+    overrides = [*DLRM, ON_CPU, "cluster.hardware=a100_80gb"]
+    assert build_trainer(*training.config_and_ranks(overrides))[1] == plan
+    assert capsys.readouterr().err.count("cluster.hardware=a100_80gb is ignored") == 1
 
 
 def test_streams_are_not_made_on_the_cpu():

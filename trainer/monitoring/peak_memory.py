@@ -26,9 +26,8 @@ def peak_memory(plan: Plan, comm: Communicator) -> dict[str, Any]:
         "peak_rss_bytes": comm.all_gather_json(peak_rss_bytes()),
         "estimated_peak_bytes": [rank.peak_bytes for rank in plan.ranks],
     }
-    if plan.accelerated:
-        fields["estimated_host_bytes"] = [rank.host_bytes for rank in plan.ranks]
     if comm.device.type != "cpu":
+        fields["estimated_host_bytes"] = [rank.host_bytes for rank in plan.ranks]
         measured = _measured_parts(comm)
         fields["peak_device_bytes"] = [parts["reserved"] + parts["outside"] for parts in measured]
         fields["device_bytes"] = measured
@@ -86,7 +85,6 @@ def describe_peaks(summary: dict[str, Any]) -> list[str]:
             estimated = summary["estimated_device_bytes"][rank]
             for part, label in _PARTS.items():
                 lines.append(f"  {label}: {_beside(measured[part], estimated[part])}")
-        if "estimated_host_bytes" in summary:
             host_estimate = summary["estimated_host_bytes"][rank]
             lines.append(f"  besides, on its host: {_beside(rss[rank], host_estimate)}")
     return lines
