@@ -49,15 +49,18 @@ def joint_gradients(
         (held if shard.gradient.is_held else others).append(shard)
     sum_into_dense([shard.gradient for shard in held if shard.gradient.dense])
 
-    groups: dict[tuple[JointKernel, tuple[Deferred, ...], bool], list[Shard]] = {}
+    groups: dict[tuple[JointKernel, tuple[Deferred, ...], bool, bool], list[Shard]] = {}
     for shard in held:
         table = shard.table
         assert table.optimizer is not None
         every_row = for_step and table.optimizer.moves_all_rows(table.group)
         kernel = cast(JointKernel, shard.gradient.holder)
-        groups.setdefault((kernel, shard.gradient.deferred, every_row), []).append(shard)
+        # A launch's widest shard sets its order of sums, which must be the same for all copies.
+        has_copies = table.replicated and table.comm.size > 1
+        key = kernel, shard.gradient.deferred, every_row, has_copies
+        groups.setdefault(key, []).append(shard)
     joints = [
         kernel.joint_gradient(members, every_row=every_row)
-        for (kernel, _, every_row), members in groups.items()
+        for (kernel, _, every_row, _), members in groups.items()
     ]
     return joints, others

@@ -10,8 +10,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from triton.runtime.interpreter import GridExecutor
 
 import shardwright as sw
+from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding.kernels.triton.kernel import TritonKernel
 from shardwright.sharding.tables import split_bf16
 from tests.sharding.test_optimizers import RULES
@@ -169,6 +171,50 @@ def test_weights_of_ids_get_their_gradient():
         module(torch.tensor([[1, 1, 4], [0, 4, 2]]), None, weights).sin().sum().backward()
         gradients.append(weights.grad)
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    """The backward of `sgn` gives one."""
+    rule = sw.TableOptimizer("sgd", lr=1)
+    model = sw.shard(nn.EmbeddingBag(5, 6, mode="sum"), optimizer=rule, kernel="triton")
+    before = sw.full_state_dict(model)
+    weights = torch.ones(1, 2, requires_grad=True)
+    model(torch.tensor([[1, 4]]), None, weights).sgn().sum().backward()
+    sw.get_fused_optimizers(model).step()
+    assert not weights.grad.any()
+    reference.assert_same_state(sw.full_state_dict(model), before, atol=0)
+
+
+def tiles_that_step_the_copies(rank, size):
+    """Each rank has a table of its own, of another width, whose gradient is in a dense buffer."""
+    dims = {"odd": 7, "wide": 64, "copied": 8}
+    bags = sw.EmbeddingBagCollection([sw.TableConfig(name, 3, dim) for name, dim in dims.items()])
+    owners = {"odd": [0], "wide": [1], "copied": [0, 1]}
+    plans = [
+        TablePlan(
+            name,
+            3,
+            dim,
+            "replicated" if name == "copied" else "table_wise",
+            tuple(ShardPlan(owner, (0, 3), (0, dim)) for owner in owners[name]),
+        )
+        for name, dim in dims.items()
+    ]
+    rule = sw.TableOptimizer("rowwise_adagrad", lr=1)
+    sw.shard(bags, optimizer=rule, plan=sw.Plan(size, tuple(plans)), kernel="triton")
+    for _ in range(2):
+        bags(sw.JaggedBatch(list(dims), torch.arange(3), torch.ones(3).long())).sum().backward()
+        sw.clip_grad_norm_(bags, 0.1)
+    with mock.patch.object(GridExecutor, "__call__") as launch:
+        sw.get_fused_optimizers(bags).step()
+    updates = [call.kwargs for call in launch.call_args_list if "MOVES_STATE" in call.kwargs]
+    return {(each["COLUMNS"], each["VECTOR"]) for each in updates}
+
+
+def test_copies_of_a_table_sum_their_rows_in_the_same_order(pool):
+    """On a GPU that order follows from the tile. The interpreter has one order for all tiles."""
+    first, second = pool.run(2, tiles_that_step_the_copies)
+    assert first & second
 
 
 @pytest.mark.parametrize(

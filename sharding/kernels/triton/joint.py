@@ -69,6 +69,8 @@ class TritonJointGradient:
                 own[common.DENSE_SUMS.value] = gradient.dense.sums.data_ptr()
                 own[common.TOUCHED.value] = gradient.dense.touched.data_ptr()
                 counts.append(first_value(gradient.dense.sums))
+        if any(map(_sums_rows_on_each_rank, self.shards)):
+            counts.append(1)
         self._fields = fields
         self._table = upload(fields, self._device)
         self._vector = vector_width(torch.float32, counts)
@@ -221,3 +223,13 @@ class TritonJointGradient:
             LANES=LANES,
         )
         return parts.amax(1) if largest else parts.sum(1)
+
+
+def _sums_rows_on_each_rank(shard: Shard) -> bool:
+    """Whether each copy of a table sums a row's squares for itself, and must get the same bits.
+
+    Such a launch loads single values. The width of loads sets the order of the sum, and the widest
+    that is possible depends on the rank's other shards.
+    """
+    table = shard.table
+    return table.replicated and table.comm.size > 1 and table.rule == "rowwise_adagrad"

@@ -131,7 +131,7 @@ class TritonBuckets:
         message = self._empty(self._column_sums[VALUES])
         if not len(message):
             return message
-        gradient = gradient.contiguous()
+        gradient = _in_memory(gradient)
         # Only a distinct id has a run of several terms.
         keys_in_runs = self._keys if self._may_fetch else self._keys[:0]
         runs = Runs(
@@ -180,10 +180,17 @@ class TritonBuckets:
                 self._batch_ids,
                 self._tables.widest_block,
                 vectors,
-                gradient.contiguous(),
+                _in_memory(gradient),
                 products,
                 VECTOR=self._tables.vector,
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
             )
         return products.sum(0)
+
+
+def _in_memory(gradient: Tensor) -> Tensor:
+    """A contiguous `gradient`. Autograd may give zeros with no memory, or a lazy negation."""
+    if gradient.is_neg() or not gradient.data_ptr():
+        return gradient.clone(memory_format=torch.contiguous_format)
+    return gradient.contiguous()
