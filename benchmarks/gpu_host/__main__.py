@@ -33,7 +33,10 @@ class Results:
     def run(self, stage: Stage) -> None:
         self._deadline += stage.seconds * self._patience
         outcomes = run_jobs(stage.jobs, self._deadline, at_once=max(2, host_cores() * 3 // 4))
-        self.outcomes |= outcomes
+        for name, outcome in outcomes.items():
+            earlier = self.outcomes.get(name)
+            if not earlier or len(outcome["records"]) >= len(earlier["records"]):
+                self.outcomes[name] = outcome
         self.write(complete=False)
         for name, outcome in outcomes.items():
             print(f"{outcome['status']:<10}{outcome['seconds']:>6.1f} s  {name}", flush=True)
@@ -68,8 +71,16 @@ def main() -> int:
 
     results = Results(host, arguments.to, arguments.patience)
     results.run(first_stage(host))
-    for stage in later_stages(_as_found(host, results.outcomes["stack"])):
-        results.run(stage._replace(jobs=[job for job in stage.jobs if arguments.only in job.name]))
+    stages = [
+        Stage(seconds, [job for job in jobs if arguments.only in job.name])
+        for seconds, jobs in later_stages(_as_found(host, results.outcomes["stack"]))
+    ]
+    for stage in stages:
+        results.run(stage)
+    # Triton keeps what it has compiled, so a second try gets further in what time is left.
+    for stage in stages:
+        late = [job for job in stage.jobs if results.outcomes[job.name]["status"] == "timed out"]
+        results.run(Stage(0, late))
     results.write(complete=True)
 
     all_findings = findings(results.outcomes)

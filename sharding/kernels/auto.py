@@ -7,6 +7,7 @@ Triton's interpreter cannot show a race, so only a run on the card can vouch for
 import functools
 import hashlib
 import json
+import os
 import socket
 import warnings
 from collections.abc import Collection
@@ -93,6 +94,7 @@ def _conditions(device: torch.device) -> str:
         "card": card_name(device),
         "torch": torch.__version__,
         "triton": triton_version(),
+        "interpreted": os.environ.get("TRITON_INTERPRET") == "1",  # it vouches for no card
         "sources": sources_digest(_SOURCES),
     }
     return json.dumps(conditions)

@@ -119,6 +119,7 @@ def passes_after_changes(rank, size, cache, sources):
             mock.patch.object(torch.get_device_module(card()), "get_device_name", str),
             mock.patch.object(torch, "__version__", "2.0"),
             mock.patch.object(auto, "triton_version", lambda: "3.0"),
+            mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
         ):
             with change:
                 assert not auto.has_passed(card())
