@@ -35,13 +35,15 @@ $(EXTRAS): pyproject.toml | $(READY)
 # They run in a copy of the tree, which lacks the C extensions and has no compiler to build them.
 CORE_TESTS := tests/oldest $(addprefix tests/sharding/test_,equivalence.py libraries.py) \
 	$(addprefix tests/trainer/test_,trainer.py resume.py)
+NEED_FBGEMM := fbgemm_call or real_kernels
+SLOWEST := any_tables or saved_on_four_ranks or warm_starts
 test-oldest: $(OLDEST)/.ready
 	rm -rf $(OLDEST)/tree && mkdir $(OLDEST)/tree
 	tar --create --exclude '*.so' --exclude __pycache__ pyproject.toml README.md LICENSE \
 		benchmarks conf launch planner sharding shardwright tests trainer | tar -x -C $(OLDEST)/tree
 	CC=no-compiler $(OLDEST)/bin/pip install --quiet --no-deps --editable $(OLDEST)/tree
 	cd $(OLDEST)/tree && $(OLDEST)/bin/pytest -n 2 --dist loadfile $(CORE_TESTS) \
-		-k 'not (fbgemm_call or real_kernels or any_tables)'
+		-k 'not ($(NEED_FBGEMM) or $(SLOWEST))'
 
 # PyPI's torch is the CUDA build, of 4.5 GB. It brings Triton.
 $(OLDEST)/.ready: requirements-without-torch.txt

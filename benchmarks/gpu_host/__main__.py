@@ -43,6 +43,7 @@ class Results:
             if outcome["status"] == "failed":
                 errors = [record["error"] for record in outcome["records"] if "error" in record]
                 reason = errors[0] if errors else outcome["output"]
+                reason, _, _ = reason.partition("Fatal Python error: Aborted")  # the other ranks
                 for line in reason.strip().splitlines()[-3:]:
                     print(f"    {line[:200]}")
 

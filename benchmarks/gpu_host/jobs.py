@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +22,7 @@ Record = dict[str, Any]  # with "error" if it stands for a failure
 RECORD_PREFIX = "RECORD "  # of the lines in which a job prints its records
 
 _ROOT = Path(__file__).resolve().parents[2]
-_KEPT_CHARACTERS = 4000
+_KEPT_CHARACTERS = 12_000
 _POLL_SECONDS = 0.05
 
 
@@ -39,7 +40,7 @@ class Job:
 
 def run_jobs(jobs: Sequence[Job], deadline: float, at_once: int) -> dict[str, Record]:
     """Each job's outcome, by name. All have ended by `deadline`, a time of `time.monotonic`."""
-    environment = dict(os.environ)
+    environment = os.environ | {"PYTHONFAULTHANDLER": "1"}
     paths = [str(_ROOT), *environment.get("PYTHONPATH", "").split(os.pathsep)]
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo")  # this host's name may not resolve
@@ -109,21 +110,30 @@ def _wait(ranks: list[subprocess.Popen[bytes]], deadline: float) -> str:
         if any(codes) or None not in codes or time.monotonic() > deadline:
             break
         time.sleep(_POLL_SECONDS)
-    for rank in ranks:
-        if rank.poll() is None:
-            _kill(rank)
+    _end([rank for rank in ranks if rank.poll() is None])
     if any(codes):
         return "failed"
     return "timed out" if None in codes else "passed"
 
 
-def _kill(rank: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(rank.pid).children(recursive=True):
-            child.kill()
-    rank.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the driver
-        rank.wait(3)
+def _end(ranks: list[subprocess.Popen[bytes]]) -> None:
+    """SIGABRT has Python print where each thread stands. Then all is killed, with its children."""
+    processes = []
+    for rank in ranks:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(rank.pid)
+            processes += [process, *process.children(recursive=True)]
+            process.rlimit(psutil.RLIMIT_CORE, (0, 0))
+            process.send_signal(signal.SIGABRT)
+    for rank in ranks:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            rank.wait(1)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    for rank in ranks:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the driver
+            rank.wait(1)
 
 
 def _read_log(path: Path) -> tuple[list[Record], str]:

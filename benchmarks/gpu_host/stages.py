@@ -16,7 +16,12 @@ TRAINING_PREFIX = "training: "
 CPU_REFERENCE = "on the CPU"
 
 _RUN = "run"  # the run folder, within a job's own folder
-_TINY_SIZES = ["data.max_table_rows=50", "data.rows=1000", "train.batch_size=4"]
+_TINY_SIZES = [
+    "data.max_table_rows=50",
+    "data.rows=1000",
+    "data.eval_fraction=0.004",
+    "train.batch_size=4",
+]
 # Adaptive rules amplify rounding at a smaller eps.
 _SHORT_RUN = ["train.max_steps=5", "optim.dense.eps=1e-3", "optim.tables.eps=1e-3"]
 _TABLE_KINDS = {
@@ -122,7 +127,7 @@ def _training_runs(host: Host) -> Iterator[Job]:
     for kind, title, ranks, keys in runs:
         keys = [*_SHORT_RUN, *_TABLE_KINDS[kind], *keys, "train.log_every=1", f"run_dir={_RUN}"]
         if host.tiny:
-            keys += [*_TINY_SIZES, "data.eval_fraction=0.004"]
+            keys += _TINY_SIZES
         yield Job(f"{TRAINING_PREFIX}{kind}, {title}", harness.TRAINER, keys, ranks, _read_losses)
 
 
@@ -138,8 +143,7 @@ def _tables_alone(host: Host, contender: str) -> Job:
 def _preset(host: Host, preset: str, contender: str, module: str, *keys: str) -> Job:
     overrides = [f"+experiment={preset}", f"cluster.device={host.device}", f"run_dir={_RUN}", *keys]
     if host.tiny:
-        overrides += [*_TINY_SIZES, "data.eval_fraction=0.004"]
-        overrides += ["train.max_steps=8", "train.log_every=1"]
+        overrides += [*_TINY_SIZES, "train.max_steps=8", "train.log_every=1"]
     else:
         overrides += ["train.max_steps=120", "train.log_every=10"]
     return Job(f"{preset}: {contender}", module, overrides, read=_read_timed_run)

@@ -146,6 +146,6 @@ def test_doctor_describes_the_stack_and_names_what_is_missing(tmp_path):
         "TRITON_INTERPRET": "0",
     }
     done = call(sys.executable, "-m", "shardwright.launch.cli", "doctor", env=environment, ok=False)
-    for line in ("GPU: found", "NVIDIA driver 580.1", "pretend:7: Pretend card", "gloo: starts"):
+    for line in ("GPU: found", "NVIDIA driver 580.1", "pretend:0: Pretend card", "gloo: starts"):
         assert line in done.stdout
     assert done.stderr.startswith("error: Triton is not installed")

@@ -55,6 +55,7 @@ def test_a_job_out_of_time_is_ended_and_keeps_its_records(program, tmp_path):
     assert [outcome["status"] for outcome in outcomes.values()] == ["timed out"] * 2
     [record] = outcomes["hang"]["records"]
     assert not psutil.pid_exists(record["pid"])
+    assert 'program.py", line' in outcomes["hang"]["output"]
 
 
 def test_the_stages_on_a_card_fit_in_8_minutes_and_have_valid_settings():
