@@ -175,6 +175,9 @@ class Plan:
     def to_json(self) -> str:
         """The plan as JSON, a line for each table and rank."""
         fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
+        for table in fields["tables"]:
+            if table["cache_rows"] is None:
+                del table["backing"]
         lines = []
         for key, value in fields.items():
             if isinstance(value, tuple):

@@ -114,7 +114,8 @@ def bandwidth(device: torch.device, kernel: str, tiny: bool) -> Iterator[Record]
         weights=None,
         occurrences=None,
     )
-    table_kernel = make_kernel(kernel, list(bag.weight.table.local_shards), torch.float32)
+    table = bag.weight.table
+    table_kernel = make_kernel(kernel, [table], list(table.local_shards), torch.float32)
     yield attempt({"what": "our kernel alone"}, measure, lambda: table_kernel.pool(bags))
 
 

@@ -1,5 +1,6 @@
 """The device that `shard` puts a model on."""
 
+import socket
 from collections.abc import Collection
 from itertools import chain
 
@@ -105,3 +106,10 @@ def move_from_cpu(model: nn.Module, device: torch.device, staying: Collection[Te
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants its weights in one block
+
+
+def device_identity(device: torch.device) -> str:
+    """Equal where ranks share a device. A scheduler may show each rank its own as number 0."""
+    if device.type == "cpu":
+        return socket.gethostname()
+    return str(torch.get_device_module(device).get_device_properties(device).uuid)

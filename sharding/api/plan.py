@@ -27,6 +27,7 @@ from shardwright.planner.specs.job import (
     allowed_kinds,
 )
 from shardwright.planner.specs.optimizer import TableOptimizer
+from shardwright.sharding.api.device import device_identity
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import DiscoveredTable, discover, setting_by_table
 from shardwright.sharding.integrations.forms import integrated_forms
@@ -162,7 +163,7 @@ def detect_cluster(comm: Communicator) -> Cluster:
     if accelerated:
         _, device_bytes = torch.accelerator.get_memory_info(comm.device)
     reports = comm.all_gather_json(
-        [socket.gethostname(), str(comm.device), device_bytes, host_bytes]
+        [socket.gethostname(), device_identity(comm.device), device_bytes, host_bytes]
     )
     ranks_on_device = Counter((host, device) for host, device, _, _ in reports)
     ranks_on_host = Counter(host for host, _, _, _ in reports)

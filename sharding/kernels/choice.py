@@ -12,19 +12,33 @@ from shardwright.sharding.kernels import fbgemm
 from shardwright.sharding.kernels.bags import TableKernel
 from shardwright.sharding.kernels.cpu import CpuKernel
 from shardwright.sharding.kernels.portable import PortableKernel
-from shardwright.sharding.tables.table import Shard
+from shardwright.sharding.tables.table import Shard, Table
 
 KERNELS = ("auto", "fbgemm", "portable", "triton")
+_MOST_TRITON_WIDTH = 8192  # an update holds a whole row in registers
 
 
-def make_kernel(kernel: str, shards: Sequence[Shard], dtype: torch.dtype) -> TableKernel:
-    """The kernel that the setting means for these shards, whose sums are taken in `dtype`."""
+def make_kernel(
+    kernel: str, tables: Sequence[Table], shards: Sequence[Shard], dtype: torch.dtype
+) -> TableKernel:
+    """The kernel that the setting means for this rank's `shards` of a module's `tables`.
+
+    Sums are taken in `dtype`.
+    """
+    if kernel == "triton" and not _suit_triton(tables):
+        return PortableKernel(shards, dtype)
     classes = {kernel_class(kernel, shard.weight.device, shard.weight.dtype) for shard in shards}
     one_dtype = len({shard.weight.dtype for shard in shards}) == 1
     chosen = classes.pop() if one_dtype and dtype == torch.float32 else PortableKernel
     if chosen is fbgemm.FbgemmKernel and not fbgemm.fits(shards):
         chosen = PortableKernel
     return chosen(shards, dtype)
+
+
+def _suit_triton(tables: Sequence[Table]) -> bool:
+    """The same on all ranks, or the copies of a replicated table would round differently."""
+    widest = max(place.width for table in tables for place in table.stripes[0])
+    return widest <= _MOST_TRITON_WIDTH and len({table.dtype for table in tables}) == 1
 
 
 def kernel_class(kernel: str, device: torch.device, dtype: torch.dtype) -> type[PortableKernel]:

@@ -73,7 +73,7 @@ class Lookup:
         route = Route(self.tables, pooled=pooled)
         self._input_dist = InputDist(name, route, make_router(options.kernel, route, self.dtype))
         self._locator = Locator(route, self.comm.named(f"the lookup of {name}"), self.dtype)
-        self._kernel = make_kernel(options.kernel, route.local_shards, self.dtype)
+        self._kernel = make_kernel(options.kernel, self.tables, route.local_shards, self.dtype)
         self._output_dist = OutputDist(
             name,
             self.comm,

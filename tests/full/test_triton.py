@@ -229,3 +229,20 @@ def test_what_triton_cannot_serve_is_refused(dtype, interpret, message, monkeypa
             optimizer=sw.TableOptimizer("sgd", lr=1),
             kernel="triton",
         )
+
+
+def uses_triton(rank, size, width):
+    """Rank 0 alone has a shard of the second table."""
+    bags = sw.EmbeddingBagCollection(
+        [sw.TableConfig("copied", 2, 4), sw.TableConfig("t", 2, width)]
+    )
+    rule = sw.TableOptimizer("sgd", lr=1)
+    constraints = {"copied": {"sharding": ["replicated"]}, "t": {"ranks": [0]}}
+    plan = sw.plan(bags, optimizer=rule, world_size=size, constraints=constraints)
+    sw.shard(bags, optimizer=rule, plan=plan, kernel="triton")
+    return isinstance(bags._lookup._kernel, TritonKernel)
+
+
+@pytest.mark.parametrize(("width", "expected"), [(8192, True), (8193, False)])
+def test_all_copies_of_a_table_take_the_same_kernel(pool, width, expected):
+    assert pool.run(2, uses_triton, width) == [expected] * 2

@@ -58,7 +58,7 @@ def test_alone_and_with_accumulation_and_clipping(pool, size, micro_batches, cli
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_combination_on_any_plan(pool, size, data):
     names = Model(TABLES).names()

@@ -1,12 +1,12 @@
 """Each rank's measured peak memory, beside the plan's estimate of the same thing."""
 
-import socket
 from typing import Any
 
 import torch
 
 from shardwright.planner.cost.overheads import OUTSIDE_ALLOCATOR
 from shardwright.planner.plan import Plan, RankPlan
+from shardwright.sharding.api.device import device_identity
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.runtime.process import peak_rss_bytes
 from shardwright.units import format_size
@@ -45,7 +45,7 @@ def _measured_parts(comm: Communicator) -> list[dict[str, int]]:
     free, total = torch.accelerator.get_memory_info(device)
     reports = comm.all_gather_json(
         {
-            "device": f"{socket.gethostname()} {device}",
+            "device": device_identity(device),
             "used_now": total - free,
             "reserved_now": torch.accelerator.memory_reserved(device),
             "allocated": torch.accelerator.max_memory_allocated(device),

@@ -17,8 +17,6 @@ from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
 from shardwright.sharding.tables.table import Shard
 from shardwright.sharding.transfer import upload
 
-_MOST_FUSED_WIDTH = 8192  # an update holds a whole row in registers
-
 
 class TritonKernel(PortableKernel):
     """For shards that are all fp32 or all bf16. Only `sum_held` reads the device."""
@@ -30,7 +28,7 @@ class TritonKernel(PortableKernel):
         self._table = upload(self._matrices.fields_of(shards), self._device)
         self._shard_of = {shard.gradient: shard for shard in shards}
         self._widest = max(self.widths)
-        self.holds_gradients = self._widest <= _MOST_FUSED_WIDTH
+        self.holds_gradients = True
 
     def pool(self, bags: Bags) -> Tensor:
         message = bags.ids.new_empty(bags.message_size, dtype=torch.float32)

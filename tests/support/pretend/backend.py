@@ -4,6 +4,7 @@ import functools
 import os
 import warnings
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,9 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 
     def get_device_name(self, device=None):
         return "Pretend card"
+
+    def get_device_properties(self, device=None):
+        return SimpleNamespace(uuid="the pretend card")
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
