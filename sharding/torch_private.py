@@ -143,6 +143,20 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
+def disable_compiler(function: Callable[..., Any], reason: str) -> None:
+    """Do to `function` what `torch.compiler.disable` does, but in place and with no import.
+
+    The attributes stop the compiler from inlining a call. The strategy stops it from compiling
+    the function's own frame, and any frame below. That is set on the innermost function, since
+    a decorator such as `torch.no_grad()` has one code object for all that it wraps.
+    """
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    code = inspect.unwrap(function).__code__
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
 def without_compile_guards(kind: type[torch.optim.Optimizer]) -> Any:
     """A subclass of `kind` without the torch.compile guards, which spend seconds on imports.
 

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.tables.reduction import gradient_norms, scale_gradients
 from shardwright.sharding.weights.dense import dense_parameters
 
 
+@runs_eagerly
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_` on the unsharded model. Collective.

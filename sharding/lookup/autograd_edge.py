@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding import torch_private
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.tables.table import Table
 
 
@@ -46,6 +47,7 @@ def needs_table_gradients(ctx: Any) -> bool:
     return node is not None and torch_private.will_run(node)
 
 
+@runs_eagerly
 class _AutogradEdge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.kernels.bags import Bags, BagsGradient
 from shardwright.sharding.kernels.choice import make_kernel
 from shardwright.sharding.lookup.autograd_edge import (
@@ -155,6 +156,7 @@ class Pending:
         return output
 
 
+@runs_eagerly
 class _Assemble(torch.autograd.Function):
     """It joins the graph at `wait`, so its backward runs before that of what was done meanwhile."""
 

@@ -15,6 +15,7 @@ from shardwright.sharding import torch_private
 from shardwright.sharding.comm.channel import Awaitable
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.comm.transport import Numbers
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.input_dist import Delivery
 from shardwright.sharding.lookup.routers.protocol import VALUES
 
@@ -115,6 +116,7 @@ class _Bundle:
         self._comm = comm
         self.gradients: list[_WaitingGradient] = []
 
+    @runs_eagerly
     def send(self) -> None:
         """Collective. The order in which a rank's backward pass met the lookups does not matter."""
         gradients = sorted(self.gradients, key=lambda gradient: gradient.details)

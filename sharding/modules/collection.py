@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic, Eviction, TableSpec
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.features import Features
 from shardwright.sharding.modules.jagged import BatchReader, Feature, Jagged, split_features
 from shardwright.sharding.tables.init import Distribution, draw_rows, draw_seed
@@ -77,6 +78,7 @@ class LookupHandle:
         self._inference = torch.is_inference_mode_enabled()
         self._grad_enabled = torch.is_grad_enabled()
 
+    @runs_eagerly
     def wait(self) -> Tensor:
         """The collection's output, in the grad mode of `start`. It is always the same tensor."""
         if self._finish is not None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding import torch_private
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.features import Features, KeyOrder
 from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
@@ -130,6 +131,7 @@ class ShardedEmbedding(_ShardedLeaf, nn.Embedding):
             path, source, options, padding=self.padding_idx, gradients_wait=True
         )
 
+    @runs_eagerly
     def forward(self, input: Tensor) -> Tensor:
         """Ids of any shape [...] give vectors [..., dim]. Collective."""
         (vectors,) = self._lookup(lambda: self._read(input), training=self.training)
@@ -150,6 +152,7 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
             path, source, [self.mode == "mean"], options, gradients_wait=True
         )
 
+    @runs_eagerly
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -190,10 +193,12 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
                 distribution, table_seed = self.initial(config, seed)
                 table.init_weights(distribution, table_seed)
 
+    @runs_eagerly
     def forward(self, batch: Jagged) -> Tensor:
         """Returns [this rank's samples, sum of the features' dims]. Collective."""
         return self._start(batch)()
 
+    @runs_eagerly
     def start(self, batch: Jagged) -> LookupHandle:
         wrapped = "forward" in vars(self)
         if wrapped or torch_private.has_call_hooks(self) or torch_private.has_global_hooks():
@@ -204,6 +209,7 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
         wait = self._lookup.start(lambda: self._read(batch), training=self.training)
         return lambda: wait().to(self._lookup.tables[0].dtype)
 
+    @runs_eagerly
     def prefetch(self, batch: Jagged) -> None:
         self._lookup.prefetch(lambda: self._read(batch))
 

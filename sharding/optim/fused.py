@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError, listing
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.step import step_tables
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
+@runs_eagerly
 class FusedOptimizer(torch.optim.Optimizer):
     """A view of the tables, which own their state and groups: two such views never disagree."""
 

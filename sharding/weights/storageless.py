@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding import torch_private
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.tables.table import Table
 
 # These bypass `__torch_dispatch__`, which refuses every other op that needs the values.
@@ -26,10 +27,15 @@ _UNDISPATCHED = frozenset(
 )
 
 
+@runs_eagerly
 class StoragelessTensor(Tensor):
     """Stands for a table's weights, state or gradient, whose values lie in the table's shards."""
 
     table: Table
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        runs_eagerly(cls)
 
     def __new__(cls, table: Table, shape: tuple[int, int], dtype: torch.dtype) -> Self:
         self = torch_private.wrapper_tensor(cls, shape, dtype, table.comm.device)

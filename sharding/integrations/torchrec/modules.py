@@ -8,6 +8,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from shardwright.errors import ShardwrightError
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.features import Features
 from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
@@ -91,6 +92,7 @@ class ShardedEmbeddingBagCollection(torchrec.EmbeddingBagCollection, _Collection
         self._lookup = PooledLookup(path, ModuleWeights(self._bind_features()), means, options)
         self._dims = [table.dim for table in self._lookup.tables]
 
+    @runs_eagerly
     def forward(self, features: Any) -> Any:
         """A KeyedJaggedTensor gives a KeyedTensor of [samples, sum of dims]. Collective."""
         batch = maybe_td_to_kjt(features, None)
@@ -106,6 +108,7 @@ class ShardedEmbeddingCollection(torchrec.EmbeddingCollection, _Collection):  # 
     def connect(self, path: str, options: Options) -> None:
         self._lookup = SequenceLookup(path, ModuleWeights(self._bind_features()), options)
 
+    @runs_eagerly
     def forward(self, features: Any) -> dict[str, Any]:
         """A KeyedJaggedTensor gives a JaggedTensor of [ids, dim] for each output. Collective."""
         batch = maybe_td_to_kjt(features, None)
