@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.sharding import torch_private
 from shardwright.sharding.tables.keyed_state import gather_keyed
+from shardwright.sharding.weights.dtensors import is_dtensor
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.tensor import ShardedTensor
 
@@ -38,6 +39,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Every rank must have room for all tables. A DistributedDataParallel around `model` adds no
     prefix to the names. A dynamic table gives `keys`, in ascending order, beside its `weight`.
+    What FSDP2 has sharded is gathered too.
     """
     _, model = next(walk(model))
     state: dict[str, Any] = model.state_dict()
@@ -51,6 +53,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             if value.table not in gathered:
                 gathered[value.table] = value.whole()
             state[key] = gathered[value.table]
+        elif is_dtensor(value):
+            state[key] = value.full_tensor().to("cpu", copy=True)
         elif isinstance(value, Tensor):
             state[key] = value.to("cpu", copy=True)
     return state

@@ -60,6 +60,11 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(hidden)
 
 
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """The very tensor that holds a DTensor's part on this rank. `to_local` may give a view."""
+    return cast(torch.Tensor, dtensor._local_tensor)
+
+
 def leaves(value: Any) -> list[Any]:
     """What nested lists, tuples and dicts hold."""
     return torch.utils._pytree.tree_leaves(value)

@@ -11,6 +11,7 @@ from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.tables.reduction import gradient_norms, scale_gradients
 from shardwright.sharding.weights.dense import dense_parameters
+from shardwright.sharding.weights.dtensors import local, whole_norms
 
 
 @runs_eagerly
@@ -20,8 +21,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
 
     >>> loss.backward(); sw.clip_grad_norm_(model, 1.0); optimizer.step()
 
-    Dense gradients must agree between ranks already, as DistributedDataParallel leaves them.
-    Returns the norm before clipping, as a scalar.
+    Dense gradients must agree between ranks already, as DistributedDataParallel leaves them, or be
+    sharded by FSDP2. Returns the norm before clipping, as a scalar.
     """
     if not isinstance(model, nn.Module):
         raise ShardwrightError("clip_grad_norm_ takes the model, not its parameters")
@@ -44,8 +45,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if dense_grads:
         all_low_precision = all(grad.dtype.itemsize < 4 for grad in dense_grads)
         norm_dtype = torch.float32 if all_low_precision else None
-        dense_norms = torch_private.foreach("norm")(dense_grads, norm_type, norm_dtype)
-        norms.append(torch.stack(dense_norms).double())
+        norms.append(whole_norms(dense_grads, norm_type, norm_dtype).double())
     if not norms:
         return torch.tensor(0.0)
     total_norm: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type).float()
@@ -53,5 +53,5 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if not factor.is_cpu or factor != 1:  # on a device, to ask would cost more than to multiply
         scale_gradients(tables, factor)
         if dense_grads:
-            torch_private.foreach("mul_")(dense_grads, factor)
+            torch_private.foreach("mul_")([local(grad) for grad in dense_grads], factor)
     return total_norm

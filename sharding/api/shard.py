@@ -37,7 +37,7 @@ from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.modules.sharded import Sharded
 from shardwright.sharding.tables.allocation import allocate_shards
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.dense import broadcast_dense
+from shardwright.sharding.weights.dense import broadcast_dense, refuse_dtensors
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.unstepped import warn_if_never_stepped
 
@@ -89,6 +89,7 @@ def shard(
     with comm.raising_on_all_ranks():
         _check_arguments(plan, sharding, exchange_dtype)
         modules, discovered = discover(model, integrated_forms())
+        refuse_dtensors(model)
         job = job_for_model(model, discovered, optimizer, sharding, comm.size)
         for dtype in {table.weight.dtype for table in discovered}:
             kernel_class(kernel, comm.device, dtype)  # raises if this kernel cannot be used

@@ -1,7 +1,7 @@
 """Reading a checkpoint, on any number of ranks and under any plan."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from shardwright.sharding.checkpoint.random_state import accelerator_of, random_
 from shardwright.sharding.checkpoint.saving import communicator_of, state_of, unwrapped
 from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.optim.combined import CombinedOptimizer
+from shardwright.sharding.weights.dtensors import is_dtensor
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -75,7 +77,24 @@ def _load_targets(
     if missing := [key for key in present if key not in stored]:
         raise ShardwrightError(f"{folder} does not fit: it lacks {listing(missing)}")
     requested = [key for key in stored if any(f"{key}/".startswith(f"{top}/") for top in state)]
+    # An optimizer that has not stepped has no state yet. It is to be sharded like its parameter.
+    owners = {path: p for key, value in state.items() for path, p in _state_owners(value, key)}
+    for key in requested:
+        owner = owners.get(key.rpartition("/")[0])
+        if key not in present and is_dtensor(owner) and list(owner.shape) == stored[key]["shape"]:
+            present[key] = torch.empty_like(owner, dtype=dtype_of(stored[key]))
     return {key: _target(folder, key, stored[key], present.get(key)) for key in requested}
+
+
+def _state_owners(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter of an optimizer that is stored under `path`, with the path of its state."""
+    if isinstance(value, CombinedOptimizer):
+        for index, optimizer in enumerate(value.optimizers):
+            yield from _state_owners(optimizer, f"{path}/optimizers/{index}")
+    elif isinstance(value, torch.optim.Optimizer):
+        parameters = (parameter for group in value.param_groups for parameter in group["params"])
+        for index, parameter in enumerate(parameters):
+            yield f"{path}/state/{index}", parameter
 
 
 def _read_tensors(folder: Path, stored: dict[str, Any], targets: dict[str, Tensor]) -> None:

@@ -1,7 +1,7 @@
 """The chunks of a tensor that this rank writes or reads, as the checkpointer takes them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -13,10 +13,12 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.tensor import DTensor
 
 from shardwright.sharding import torch_private
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.tables.table import Matrix
+from shardwright.sharding.weights.dtensors import is_dtensor, is_first_copy, local
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 BLOCK_VALUES = 2**20
@@ -73,6 +75,8 @@ class LocalChunks(Tensor):
 
 def to_read(tensor: Tensor) -> LocalChunks:
     """The chunks of `tensor` that this rank holds, as views for the checkpointer to fill."""
+    if is_dtensor(tensor):
+        return LocalChunks(tensor, [*_dtensor_part(tensor)])
     if not isinstance(tensor, ShardedTensor):
         return LocalChunks(tensor, [((0,) * tensor.dim(), tensor.detach())])
     chunks: list[PlacedChunk] = [
@@ -105,8 +109,10 @@ def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> LocalChunks:
 
 def _values_to_write(tensor: Tensor, *, first_rank: bool) -> list[tuple[tuple[int, ...], Matrix]]:
     """Each local shard's start in the whole, and its values. Of several copies, one is written."""
+    if is_dtensor(tensor) and tensor.numel():
+        return [*_dtensor_part(tensor)] if is_first_copy(tensor) else []
     if not isinstance(tensor, ShardedTensor):
-        return [((0,) * tensor.dim(), tensor.detach())] if first_rank else []
+        return [((0,) * tensor.dim(), local(tensor).detach())] if first_rank else []
     rowwise_state = tensor.shape[1] != tensor.table.dim
     shards: list[tuple[tuple[int, ...], Matrix]] = []
     for shard_plan, matrix in tensor.local_shards.items():
@@ -114,3 +120,11 @@ def _values_to_write(tensor: Tensor, *, first_rank: bool) -> list[tuple[tuple[in
         if tensor.table.counted_here and not duplicate:
             shards.append(((shard_plan.rows[0], tensor.columns_of(shard_plan).start), matrix))
     return shards
+
+
+def _dtensor_part(tensor: DTensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Where this rank's part starts in the whole, and its values, unless it has none."""
+    part = local(tensor).detach()
+    if part.numel():
+        (chunk,) = tensor.__create_chunk_list__()
+        yield tuple(chunk.offsets), part

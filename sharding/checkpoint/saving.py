@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
@@ -22,6 +23,7 @@ from shardwright.sharding.checkpoint.random_state import accelerator_of, random_
 from shardwright.sharding.checkpoint.streamed import dynamic_chunks, is_streamed
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.state_dict import walk
+from shardwright.sharding.weights.dtensors import is_dtensor
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -30,8 +32,8 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> N
 
     >>> sw.save_checkpoint(f"saved/{step}", {"model": model, "optimizer": optimizer, "step": step})
 
-    A value is anything with a `state_dict()`, or plain data. Each rank writes its own shards and
-    its random state; all else is taken from rank 0.
+    A value is anything with a `state_dict()`, or plain data. Each rank writes its own shards, of
+    tables and of what FSDP2 has sharded, and its random state. All else is taken from rank 0.
     """
     Saving(Path(path), state, communicator_of(state).named("save_checkpoint()")).finish()
 
@@ -64,6 +66,21 @@ def state_of(value: Any) -> Any:
     return unwrapped(value).state_dict() if hasattr(value, "state_dict") else value
 
 
+def _check_meshes(tensors: Mapping[str, Tensor], comm: Communicator) -> None:
+    """Refuse a DTensor that lies on other ranks than those that save: parts could be missing."""
+    keys_by_mesh = {t.device_mesh: key for key, t in tensors.items() if is_dtensor(t)}
+    for mesh, key in keys_by_mesh.items():
+        holding = sorted(mesh.mesh.flatten().tolist())
+        saving = (
+            sorted(dist.get_process_group_ranks(comm.group)) if comm.group else [dist.get_rank()]
+        )
+        if holding != saving:
+            raise ShardwrightError(
+                f"cannot save '{key}': it lies on ranks {holding}, but ranks {saving} save the "
+                "checkpoint. Give fully_shard a mesh of the ranks that share the tables."
+            )
+
+
 class Saving:
     """A save under way. In the `background`, it writes a copy, and training can go on.
 
@@ -89,6 +106,7 @@ class Saving:
             self._outline = {
                 key: flatten_state(state_of(value), tensors, key) for key, value in state.items()
             }
+            _check_meshes(tensors, comm)
             if comm.rank == 0:
                 if path.exists():
                     raise ShardwrightError(

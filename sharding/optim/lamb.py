@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,13 +10,15 @@ from torch.optim.optimizer import ParamsT
 
 from shardwright.planner.specs.optimizer import check_settings
 from shardwright.sharding.torch_private import foreach
+from shardwright.sharding.weights.dtensors import local, sharded_like, whole_norms
 
 _BUNDLE_VALUES = 2**22
 
 
 class Lamb(torch.optim.Optimizer):
     """Adam's direction plus weight decay, scaled for each tensor by the ratio of the weights' norm
-    to the direction's (or by 1, where either is 0).
+    to the direction's (or by 1, where either is 0). Under FSDP2 both are norms of whole tensors,
+    and `step()` is collective.
 
     >>> sw.Lamb([{"params": weights, "weight_decay": 0.01}, {"params": biases}], lr=2e-3)
     """
@@ -51,9 +53,10 @@ class Lamb(torch.optim.Optimizer):
                 state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
             state["step"] += 1
         beta1, beta2 = group["betas"]
-        gradients = [weight.grad for weight in weights]
-        exp_avgs = [state["exp_avg"] for state in states]
-        exp_avg_sqs = [state["exp_avg_sq"] for state in states]
+        local_weights = [local(weight) for weight in weights]
+        gradients = [local(cast(Tensor, weight.grad)) for weight in weights]
+        exp_avgs = [local(state["exp_avg"]) for state in states]
+        exp_avg_sqs = [local(state["exp_avg_sq"]) for state in states]
         foreach("lerp_")(exp_avgs, gradients, 1 - beta1)
         foreach("mul_")(exp_avg_sqs, beta2)
         foreach("addcmul_")(exp_avg_sqs, gradients, gradients, 1 - beta2)
@@ -66,14 +69,14 @@ class Lamb(torch.optim.Optimizer):
         foreach("reciprocal_")(directions)
         foreach("mul_")(directions, exp_avgs)
         if group["weight_decay"]:
-            foreach("add_")(directions, weights, alpha=group["weight_decay"])
+            foreach("add_")(directions, local_weights, alpha=group["weight_decay"])
 
-        weight_norms = torch.stack(foreach("norm")(weights))
-        direction_norms = torch.stack(foreach("norm")(directions))
+        norms = whole_norms([*weights, *map(sharded_like, weights, directions)], 2)
+        weight_norms, direction_norms = norms.chunk(2)
         both_positive = (weight_norms > 0) & (direction_norms > 0)
         trust_ratios = torch.where(both_positive, weight_norms / direction_norms, 1.0)
         foreach("mul_")(directions, trust_ratios.unbind())
-        foreach("add_")(weights, directions, alpha=-group["lr"])
+        foreach("add_")(local_weights, directions, alpha=-group["lr"])
 
 
 def bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.optim.lamb import bundles
 from shardwright.sharding.tables import split_bf16
+from shardwright.sharding.weights.dtensors import local, sharded_like
 
 
 class SplitMaster(Optimizer):
@@ -47,7 +48,7 @@ class SplitMaster(Optimizer):
         for parameter in group["params"]:
             if parameter.dtype != torch.bfloat16:
                 raise ShardwrightError(f"SplitMaster takes bf16 parameters, not {parameter.dtype}")
-            self._masters[parameter] = _placeholder(parameter)
+            self._masters[parameter] = sharded_like(parameter, _placeholder(parameter))
             self._lower_halves[parameter] = torch.zeros_like(parameter, dtype=torch.int16)
         return group | {"params": [self._masters[parameter] for parameter in group["params"]]}
 
@@ -61,16 +62,17 @@ class SplitMaster(Optimizer):
             for parameter in bundle:
                 master = self._masters[parameter]
                 gradient = parameter.grad
-                master.data = split_bf16.join(parameter, self._lower_halves[parameter])
+                lower = self._lower_halves[parameter]
+                local(master).data = split_bf16.join(local(parameter), local(lower))
                 master.grad = None if gradient is None else gradient.float()
             self._inner.step()  # masters outside this bundle have no gradient, and are skipped
             for parameter in bundle:
                 master = self._masters[parameter]
-                upper, lower = split_bf16.split(master)
-                self._lower_halves[parameter] = lower
-                parameter.copy_(upper)
+                upper, lower = split_bf16.split(local(master))
+                self._lower_halves[parameter] = sharded_like(parameter, lower)
+                local(parameter).copy_(upper)
                 master.grad = None
-                master.data = _placeholder(parameter)
+                local(master).data = _placeholder(parameter)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,8 +91,9 @@ class SplitMaster(Optimizer):
 
 
 def _placeholder(parameter: Tensor) -> Tensor:
-    """An fp32 tensor of the same shape that takes no memory."""
-    return torch.zeros((), dtype=torch.float32, device=parameter.device).expand(parameter.shape)
+    """An fp32 tensor in the shape of this rank's part of `parameter`, which takes no memory."""
+    part = local(parameter)
+    return torch.zeros((), dtype=torch.float32, device=part.device).expand(part.shape)
 
 
 def _copy_settings(sources: list[dict[str, Any]], targets: list[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""The part of a model that is not sharded: every rank holds it whole."""
+"""The part of a model outside its tables. Every rank holds it whole, unless FSDP2 shards it."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -6,8 +6,10 @@ from itertools import chain
 import torch
 from torch import nn
 
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.weights.dtensors import is_dtensor
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -20,6 +22,16 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
         if isinstance(parameter, ShardedTensor) or torch_private.updated_in_backward(parameter):
             continue
         yield parameter
+
+
+def refuse_dtensors(model: nn.Module) -> None:
+    """Sharding gives every rank the weights of rank 0, so it must come before FSDP2."""
+    for name, parameter in model.named_parameters():
+        if is_dtensor(parameter):
+            raise ShardwrightError(
+                f"'{name}' is a DTensor already. Call shard() first, and then fully_shard with the "
+                "tables' weights as its ignored_params."
+            )
 
 
 @torch.no_grad()

@@ -142,8 +142,10 @@ def _unscale(grads: list[Tensor], found_overflow: Tensor, factor: Tensor) -> Non
     """GradScaler's unscaling, with an overflow in any shard reported on every rank."""
     tables = [grad.table for grad in grads if isinstance(grad, TableGradient)]
     dense = [grad for grad in grads if not isinstance(grad, TableGradient)]
-    if dense:
-        torch_private.unscale_and_check(dense, found_overflow, factor)
+    for kind in dict.fromkeys(map(type, dense)):  # DTensors cannot share a call with plain tensors
+        torch_private.unscale_and_check(
+            [g for g in dense if type(g) is kind], found_overflow, factor
+        )
     found_overflow.masked_fill_(gradient_norms(tables, math.inf).amax() == math.inf, 1)
     scale_gradients(tables, factor)
     for table in tables:

@@ -169,7 +169,8 @@ class ShardedTensor(StoragelessTensor):
             f"table '{self.table.name}' is sharded, so {what} is not possible. Call its module to "
             "look rows up, full_state_dict for the whole table, or save_checkpoint to save. Set "
             "dtype and device before shard(). Give torch's optimizers dense_parameters(model), and "
-            "DistributedDataParallel the model that shard() was given, not one around it."
+            "DistributedDataParallel the model that shard() was given, not one around it. Give "
+            "fully_shard the tables' weights as its ignored_params."
         )
 
 

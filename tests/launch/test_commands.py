@@ -87,9 +87,11 @@ def test_plan_never_imports_torch():
 def test_training_loads_no_more_of_torch_than_the_dry_run_counts(tmp_path):
     script = (
         "import sys; from shardwright.launch import train; assert not train.main(sys.argv[1:]);"
-        "assert not {'torch._dynamo', 'torch.distributed.checkpoint'} & set(sys.modules)"
+        "assert not {'torch._dynamo', 'torch.distributed.checkpoint'} & set(sys.modules);"
+        "assert not {'torch.distributed.fsdp', 'torch.distributed.tensor'} & set(sys.modules)"
     )
     keys = ["train.max_steps=2", "data.eval_fraction=0.001", "checkpoint.keep=0"]
+    keys += ["train.clip_norm=1", "optim.dense.name=lamb"]
     call(sys.executable, "-c", script, *keys, cwd=tmp_path)
 
 
