@@ -24,6 +24,7 @@ train:
   table_precision: fp32  # the same for tables
   exchange_precision: fp32  # of embeddings and their gradients between ranks: fp32 or bf16
   tf32: false  # let a GPU round the inputs of fp32 matrix products to TF32, for speed
+  compile: false  # torch.compile for the dense layers of training steps
   streams: false  # own GPU streams for copies and the next batch's ids; not yet run on a card
   log_every: 10
   eval_every: null  # steps between evaluations; there is always one at the end

@@ -159,6 +159,7 @@ class Train:
     table_precision: Literal["fp32", "bf16"]
     exchange_precision: Literal["fp32", "bf16"]
     tf32: bool
+    compile: bool
     streams: bool
     log_every: Count
     eval_every: Count | None

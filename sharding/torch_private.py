@@ -55,8 +55,13 @@ def no_torch_functions() -> AbstractContextManager[None]:
 
 
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
-    """Have a DistributedDataParallel around `module` leave these parameters alone."""
-    hidden = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    """Have a DistributedDataParallel around `module` leave these parameters alone.
+
+    The wrapper of torch.compile passes the list on, but gives the parameters' names a prefix.
+    """
+    hidden = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    for name in names:
+        hidden.update((name, f"_orig_mod.{name}"))
     vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(hidden)
 
 

@@ -29,6 +29,7 @@ from shardwright.trainer.job import table_optimizers
 from shardwright.trainer.loader import Loader
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.runtime import devices
+from shardwright.trainer.runtime.compiling import check_compiler, compiled
 from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES, allow_tf32
 from shardwright.trainer.runtime.streams import CopyAndPrefetchStreams, CopyStream, OneStream
@@ -48,6 +49,8 @@ def build_trainer(
     task = _build_task(spec, comm)
     plan = _plan(config, spec, comm)
 
+    if config.train.compile:
+        check_compiler(comm)
     allow_tf32(config.train.tf32)
     devices.seed(comm, config.seed)
     model = task.build_model()
@@ -56,7 +59,7 @@ def build_trainer(
     task.initialise(model)
 
     dense = _remaining_parameters(model, table_optims)
-    dense_sync = DenseGradSync(model, dense, comm)
+    dense_sync = DenseGradSync(compiled(model) if config.train.compile else model, dense, comm)
     dense_optim = optim.dense_optimizer(config.optim.dense, task.parameter_groups(dense))
     optimizer = CombinedOptimizer([*table_optims, dense_optim])
     train = config.train

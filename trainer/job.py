@@ -11,6 +11,7 @@ from shardwright.planner.specs.hardware import load_hardware, presets
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
     COMPILER_BYTES,
+    INDUCTOR_BYTES,
     DenseModel,
     Job,
     TableSpec,
@@ -43,6 +44,8 @@ def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOpt
 
 def _library_bytes(config: Config, spec: TaskSpec) -> int:
     """The memory of the libraries that this run will import, beyond the bare runtime."""
+    if config.train.compile:
+        return spec.library_bytes + COMPILER_BYTES + INDUCTOR_BYTES
     if spec.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
         return spec.library_bytes + COMPILER_BYTES
     return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
@@ -133,7 +136,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         dense=_dense_model(config, spec),
         data_bytes=spec.data_bytes,
         library_bytes=library_bytes + _text_reader_bytes(config),
-        ddp_library_bytes=spec.library_bytes + COMPILER_BYTES - library_bytes,
+        ddp_library_bytes=max(0, spec.library_bytes + COMPILER_BYTES - library_bytes),
         fused_kernels=on_cpu and compiled and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
         wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],

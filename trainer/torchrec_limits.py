@@ -19,6 +19,7 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
         f"model={config.model.name}": (config.model.name == "bert", "it runs click models alone"),
         "train.accumulation_steps": (train.accumulation_steps > 1, in_backward),
         "train.clip_norm": (train.clip_norm is not None, in_backward),
+        "train.compile": (train.compile, "only the native lookups stay out of the compiler"),
         "train.precision=fp16": (train.precision == "fp16", in_backward),
         "train.table_precision=bf16": (train.table_precision != "fp32", unsupported),
         "train.exchange_precision=bf16": (train.exchange_precision != "fp32", unsupported),

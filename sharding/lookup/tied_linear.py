@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.autograd_edge import needs_table_gradients
 from shardwright.sharding.tables.table import Table
 
@@ -140,6 +141,7 @@ class TiedLinear:
         return as_owner, [counts[rank] * height for height in self._heights]
 
 
+@runs_eagerly
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -123,6 +123,7 @@ def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config
         saved,
         data=data,
         optim=replace(saved.optim, tables=plain_sgd, per_table={}),
+        train=replace(saved.train, compile=False),  # only training steps are compiled
         cluster=cluster,
         planner=command.planner,
         kernel=command.kernel,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
@@ -22,21 +23,30 @@ class DotInteraction(nn.Module):
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """From [B, dim] and [B, features * dim] to [B, dim + features * (features + 1) / 2]."""
         # Always in fp32: products of small matrices gain nothing from a narrower type.
-        dtype = dense.dtype
-        dense = dense.float()
-        pooled = pooled.float()
-        if self._use_extension and cpu_kernels.serves(dense):
-            output: Tensor = _InteractionFunction.apply(dense.contiguous(), pooled.contiguous())
-            return output.to(dtype)
-        count = 1 + pooled.shape[1] // dense.shape[1]
-        vectors = torch.cat([dense, pooled], 1).view(dense.shape[0], count, dense.shape[1])
-        first, second = torch.triu_indices(count, count, 1, device=dense.device)
-        with torch.autocast(dense.device.type, enabled=False):
-            products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-        pairs = products.index_select(1, first * count + second)
-        return torch.cat([dense, pairs], 1).to(dtype)
+        interact = _interact_on_cpu if self._use_extension and dense.is_cpu else _interact
+        return interact(dense.float(), pooled.float()).to(dense.dtype)
 
 
+@runs_eagerly
+def _interact_on_cpu(dense: Tensor, pooled: Tensor) -> Tensor:
+    """With the C kernel, if it serves. The compiler cannot trace a call that takes addresses."""
+    if not cpu_kernels.serves(dense):
+        return _interact(dense, pooled)
+    output: Tensor = _InteractionFunction.apply(dense.contiguous(), pooled.contiguous())
+    return output
+
+
+def _interact(dense: Tensor, pooled: Tensor) -> Tensor:
+    count = 1 + pooled.shape[1] // dense.shape[1]
+    vectors = torch.cat([dense, pooled], 1).view(dense.shape[0], count, dense.shape[1])
+    first, second = torch.triu_indices(count, count, 1, device=dense.device)
+    with torch.autocast(dense.device.type, enabled=False):
+        products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
+    pairs = products.index_select(1, first * count + second)
+    return torch.cat([dense, pairs], 1)
+
+
+@runs_eagerly
 class _InteractionFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, pooled: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from shardwright.sharding import torch_private
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.extension import OperandError
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
@@ -22,7 +23,14 @@ class Mlp(nn.ModuleList):
 
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
-        kernel = cpu_kernels.mlp_kernel_for(values) if self._use_extension else None
+        if self._use_extension and values.is_cpu:
+            return self._forward_on_cpu(values)
+        return self._forward_by_layer(values)
+
+    @runs_eagerly
+    def _forward_on_cpu(self, values: Tensor) -> Tensor:
+        """With a C kernel, if one serves. The compiler cannot trace a call that takes addresses."""
+        kernel = cpu_kernels.mlp_kernel_for(values)
         if kernel is not None and values.dim():
             layers = cast("Iterable[nn.Linear]", self)
             parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
@@ -30,6 +38,9 @@ class Mlp(nn.ModuleList):
                 return _kernel_forward(kernel, values, parameters)
             except OperandError:
                 pass  # nn.Linear takes any layout, and raises torch's usual error for a misfit
+        return self._forward_by_layer(values)
+
+    def _forward_by_layer(self, values: Tensor) -> Tensor:
         for layer in self:
             values = layer(values).relu_()
         return values
@@ -47,6 +58,7 @@ def _kernel_forward(
     return output
 
 
+@runs_eagerly
 class _MlpFunction(torch.autograd.Function):
     @staticmethod
     def forward(
