@@ -184,7 +184,7 @@ class DenseModel:
 # What a process holds of torch's larger packages, once it has used them. Measured.
 CHECKPOINTING_BYTES = 50_000_000  # torch.distributed.checkpoint
 COMPILER_BYTES = 72_000_000  # torch._dynamo, which torch.optim and DDP load; with the above
-INDUCTOR_BYTES = 110_000_000  # what torch.compile adds to that, once it has compiled a model
+INDUCTOR_BYTES = 130_000_000  # what torch.compile adds to that: 110 MB for DLRM, 145 for BERT
 
 
 @dataclass(frozen=True)
