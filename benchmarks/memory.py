@@ -11,10 +11,11 @@ TERABYTE = "+experiment=bench_terabyte data.max_table_rows=100000"
 MULTIHOT = "+experiment=bench_multihot data.max_table_rows=100000"
 BERT = "model=bert data=text data.path=CORPUS data.eval_fraction=0.002"
 BF16 = "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16"
+FSDP = "train.fsdp=true"
 THIN = "model.top=[128]"
 APART = "cluster.ranks_per_host=1"  # such a case runs without shared memory, as between hosts
 
-# The model's constants were set with the first list in view, and not with the second.
+# The model's constants were set with the first list in view, and not with the others.
 CASES = {
     "fitted": [
         (1, "seed=0"),
@@ -55,6 +56,13 @@ CASES = {
         (1, f"{BERT} data.sequence_length=32 data.vocabulary_size=4000"),
         (2, f"{MULTIHOT} {APART} train.batch_size=6000 model.dim=64 {THIN}"),
         (2, f"{MULTIHOT} kernel=portable train.batch_size=4096 model.dim=32 {THIN}"),
+    ],
+    "fsdp": [
+        (2, FSDP),
+        (4, f"{FSDP} model.top=[2048,2048,2048] train.batch_size=1024"),
+        (2, f"{FSDP} model=dcnv2 model.dim=256 model.cross_layers=6 train.batch_size=4096"),
+        (2, f"{FSDP} {BERT} train.batch_size=160 data.sequence_length=80"),
+        (4, f"{FSDP} {BERT} model.size=base train.batch_size=8 train.accumulation_steps=2"),
     ],
 }
 

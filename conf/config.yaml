@@ -26,6 +26,7 @@ train:
   tf32: false  # let a GPU round the inputs of fp32 matrix products to TF32, for speed
   compile: false  # torch.compile for the dense layers of training steps
   streams: false  # own GPU streams for copies and the next batch's ids; not yet run on a card
+  fsdp: false  # shard the dense layers too, with FSDP2: less memory a rank, and more traffic
   log_every: 10
   eval_every: null  # steps between evaluations; there is always one at the end
   target: null  # stop at this AUC, or for BERT at this masked-token accuracy

@@ -161,6 +161,7 @@ class Train:
     tf32: bool
     compile: bool
     streams: bool
+    fsdp: bool
     log_every: Count
     eval_every: Count | None
     target: Annotated[float, Field(gt=0, le=1)] | None
@@ -168,6 +169,12 @@ class Train:
     def __post_init__(self) -> None:
         if self.dense_precision == "bf16" and self.precision != "bf16":
             raise ShardwrightError("train.dense_precision=bf16 needs train.precision=bf16")
+        if self.fsdp and self.compile:
+            raise ShardwrightError("train.fsdp and train.compile do not run together yet: set one")
+
+    def uses_fsdp(self, world_size: int) -> bool:
+        """One rank has nothing to shard."""
+        return self.fsdp and world_size > 1
 
 
 @dataclass(frozen=True)

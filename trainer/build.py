@@ -57,6 +57,10 @@ def build_trainer(
     _cast_and_move(model, config.train, comm.device)
     table_optims = _shard(model, config, plan, comm)
     task.initialise(model)
+    if config.train.uses_fsdp(comm.size):
+        from shardwright.trainer.runtime.fsdp import shard_dense  # slow to import
+
+        shard_dense(model, task.dense_blocks(model), comm)
 
     dense = _remaining_parameters(model, table_optims)
     dense_sync = DenseGradSync(compiled(model) if config.train.compile else model, dense, comm)

@@ -7,6 +7,7 @@ from pathlib import Path
 from shardwright.conf.schema import Config, given_settings
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import constrained
+from shardwright.planner.cost.fsdp import local_values
 from shardwright.planner.specs.hardware import load_hardware, presets
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
@@ -42,11 +43,12 @@ def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOpt
     return optimizers
 
 
-def _library_bytes(config: Config, spec: TaskSpec) -> int:
+def _library_bytes(config: Config, spec: TaskSpec, dense: DenseModel) -> int:
     """The memory of the libraries that this run will import, beyond the bare runtime."""
     if config.train.compile:
         return spec.library_bytes + COMPILER_BYTES + INDUCTOR_BYTES
-    if spec.library_bytes or config.runtime != "native" or config.train.dense_precision != "fp32":
+    split_master = config.train.dense_precision != "fp32"
+    if spec.library_bytes or config.runtime != "native" or split_master or dense.sharded:
         return spec.library_bytes + COMPILER_BYTES
     return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
 
@@ -92,20 +94,21 @@ def _table_specs(config: Config, spec: TaskSpec) -> tuple[TableSpec, ...]:
     return constrained(constrained(tables, spec.constraints), config.planner.constraints)
 
 
-def _dense_model(config: Config, spec: TaskSpec) -> DenseModel:
+def _dense_model(config: Config, spec: TaskSpec, world_size: int) -> DenseModel:
     """The task's dense model, with the config's optimizer and precision."""
     train = config.train
     states = _DENSE_STATES[config.optim.dense.name]
     if config.optim.dense.momentum:
         states += 1
     gradient_bytes = _BYTES_PER_VALUE[train.dense_precision]
+    dense = replace(spec.dense, sharded=train.uses_fsdp(world_size))
     return replace(
-        spec.dense,
+        dense,
         activation_bytes=spec.dense.activation_bytes * _activation_share(config),
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,
         cast_bytes=0 if train.precision == train.dense_precision else 2,
-        update_bytes=_dense_update_bytes(config, spec.dense.parameters),
+        update_bytes=_dense_update_bytes(config, local_values(dense, world_size)),
     )
 
 
@@ -124,7 +127,8 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     on_cpu = _on_cpu(config)
     native = config.runtime == "native"
     compiled = config.kernel != "portable"
-    library_bytes = _library_bytes(config, spec)
+    dense = _dense_model(config, spec, world_size)
+    library_bytes = _library_bytes(config, spec, dense)
     if config.planner.batch_per_rank:
         batch_size = config.planner.batch_per_rank * world_size
     else:
@@ -133,7 +137,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         tables=_table_specs(config, spec),
         batch_size=batch_size,
         accumulation_steps=train.accumulation_steps,
-        dense=_dense_model(config, spec),
+        dense=dense,
         data_bytes=spec.data_bytes,
         library_bytes=library_bytes + _text_reader_bytes(config),
         ddp_library_bytes=max(0, spec.library_bytes + COMPILER_BYTES - library_bytes),

@@ -11,6 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.optim.lamb import Lamb
 from shardwright.sharding.optim.split_master import SplitMaster
+from shardwright.sharding.weights.dtensors import is_dtensor
 
 _CLASSES: dict[str, Any] = {
     "sgd": torch.optim.SGD,
@@ -29,8 +30,7 @@ def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> tor
     if unknown:
         raise ShardwrightError(f"optim.dense.{min(unknown)} does not apply to {config.name}")
     first_parameter = groups[0]["params"][0]
-    # Adagrad's fused form came to GPUs late. There torch picks a multi-tensor form by itself.
-    if "fused" in accepted and (first_parameter.is_cpu or config.name != "adagrad"):
+    if "fused" in accepted and _has_fused_form(config.name, first_parameter):
         settings["fused"] = True
 
     def build(groups: list[dict[str, Any]], **settings: Any) -> torch.optim.Optimizer:
@@ -42,6 +42,13 @@ def dense_optimizer(config: DenseOptimizer, groups: list[dict[str, Any]]) -> tor
     if first_parameter.dtype == torch.bfloat16:
         return SplitMaster(groups, build, **settings)
     return build(groups, **settings)
+
+
+def _has_fused_form(name: str, parameter: torch.Tensor) -> bool:
+    """Where there is none, torch picks a multi-tensor form on a GPU by itself."""
+    if is_dtensor(parameter):
+        return name in ("adam", "adamw")
+    return parameter.is_cpu or name != "adagrad"  # Adagrad's came to GPUs late
 
 
 def _keep_own_form(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -126,6 +126,8 @@ def _lighter_jobs(config: Config, spec: TaskSpec, world_size: int) -> dict[str, 
     )
     all_bf16 = replace(train, precision="bf16", dense_precision="bf16")
     changes["train.precision=bf16 train.dense_precision=bf16"] = replace(config, train=all_bf16)
+    if world_size > 1 and not train.compile:
+        changes["train.fsdp=true"] = replace(config, train=replace(train, fsdp=True))
     jobs = {}
     for overrides, changed in changes.items():
         with contextlib.suppress(ShardwrightError):  # the change clashes with another setting

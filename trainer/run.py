@@ -22,7 +22,7 @@ from shardwright.trainer.monitoring.peak_memory import peak_memory
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.table_usage import Usage
-from shardwright.trainer.runtime.process import keep_freed_memory
+from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
 from shardwright.trainer.tasks.protocol import Scores
 from shardwright.trainer.tasks.spec import TaskSpec
 
@@ -64,6 +64,8 @@ class Run:
         config = self._config
         comm = self._comm
         assets = folder.hold_assets(spec.assets) if folder and config.checkpoint.keep else []
+        if config.train.uses_fsdp(comm.size):
+            return_freed_memory()  # before the dense model is built whole
         self._trainer, self._plan = build_trainer(config, comm, spec)
         run_dir = Path(comm.all_gather_json(str(folder.path) if folder else None)[0])
         self._steps = total_steps(config, self._trainer.sampler)
@@ -124,7 +126,8 @@ class Run:
     def _set_up_process(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
-        keep_freed_memory()
+        if not self._config.train.uses_fsdp(self._comm.size):
+            keep_freed_memory()
         gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
 
     def _step(self) -> None:

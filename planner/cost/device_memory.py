@@ -159,9 +159,15 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     gradients = 0.0
     if cluster.world_size == 1 and job.accumulation_steps == 1:
         gradients = dense.parameters * dense.bucket_bytes
+    dense_model = int(dense.parameters * dense.bytes_per_parameter - gradients)
+    gathered = 0
+    if dense.sharded:
+        gathered = memory.fsdp_backward_bytes(job, cluster)
+        at_start = memory.unsharded_dense_bytes(job) - int(activations)
+        dense_model = max(memory.sharded_dense_bytes(job, cluster), at_start)
     parts = {
         "exchange_buffers": int(held),
-        "dense_model": int(dense.parameters * dense.bytes_per_parameter - gradients),
+        "dense_model": dense_model,
         "data": memory.batch_bytes(job, cluster),
         "routing": int(routing),
         "activations": int(activations),
@@ -170,7 +176,8 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         "update": dense.update_bytes,
         **overheads.device_overheads(cluster, prefetches=prefetches),
     }
-    parts["allocator"] += int(_FRAGMENTATION * (max(routing, activations, messages) + gradients))
+    transient = max(routing, activations, messages) + gradients + gathered
+    parts["allocator"] += int(_FRAGMENTATION * transient)
     return parts
 
 

@@ -26,7 +26,7 @@ def shard_memory(job: Job, shard: Traffic) -> dict[str, int]:
 def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
     return {
-        "checkpoint_copy": memory.dense_copy_bytes(job),
+        "checkpoint_copy": memory.dense_copy_bytes(job, cluster),
         "data": job.data_bytes + _PINNED_BATCHES * memory.batch_bytes(job, cluster),
         "runtime": memory.runtime_bytes(job, cluster),
     }

@@ -7,6 +7,7 @@ reuse, and one size seldom fits the hole that another left.
 import math
 from collections import Counter
 
+from shardwright.planner.cost import fsdp
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
@@ -232,12 +233,39 @@ def batch_bytes(job: Job, cluster: Cluster) -> int:
     return int(8 * (ids + bags) * batches)
 
 
-def dense_copy_bytes(job: Job) -> int:
+def dense_copy_bytes(job: Job, cluster: Cluster) -> int:
     """Of the dense model and its optimizer state, in a checkpoint that is being written."""
     dense = job.dense
     if not job.saves_a_copy:
         return 0
-    return int(dense.parameters * (dense.bytes_per_parameter - dense.bucket_bytes))
+    values = fsdp.local_values(dense, cluster.world_size)
+    return int(values * (dense.bytes_per_parameter - dense.bucket_bytes))
+
+
+def sharded_dense_bytes(job: Job, cluster: Cluster) -> int:
+    """Of a dense model that FSDP2 shards: this rank's part, and what it has gathered."""
+    dense = job.dense
+    values = fsdp.local_values(dense, cluster.world_size)
+    return int(values * (dense.bytes_per_parameter - dense.bucket_bytes)) + fsdp_backward_bytes(
+        job, cluster
+    )
+
+
+def fsdp_backward_bytes(job: Job, cluster: Cluster) -> int:
+    """Of the gathered weights and the gradients, which come and go in a step."""
+    dense = job.dense
+    world_size = cluster.world_size
+    if cluster.accelerated:
+        values = fsdp.backward_values(dense, world_size, first_pass=job.accumulation_steps == 1)
+    else:  # gloo works on a copy of each message, at whose end the rank has its gradients
+        values = fsdp.backward_values(dense, world_size, first_pass=False)
+        values += fsdp.largest_unit_values(dense, world_size)
+    return int(values * dense.bucket_bytes)
+
+
+def unsharded_dense_bytes(job: Job) -> int:
+    """Of the dense weights, which every rank builds whole before FSDP2 shards them."""
+    return int(job.dense.parameters * job.dense.bucket_bytes)
 
 
 def runtime_bytes(job: Job, cluster: Cluster) -> int:
@@ -253,15 +281,23 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
     if prefetches(job, cluster):  # it has its own terms and slots
         buffers *= 2
-    holes = _heap_holes(job, samples, cluster.world_size)
     dense = job.dense
-    bucket = _gradient_copies(cluster) * dense.bucket_bytes
+    # Under FSDP2 the trainer has freed blocks unmapped.
+    holes = 0 if dense.sharded else _heap_holes(job, samples, cluster.world_size)
+    # With each lookup's output, and its gradient.
+    activations = int(samples * (dense.activation_bytes + 8 * job.outputs) + holes)
+    if dense.sharded:
+        dense_model = max(
+            sharded_dense_bytes(job, cluster), unsharded_dense_bytes(job) - activations
+        )
+    else:
+        bucket = _gradient_copies(cluster) * dense.bucket_bytes
+        dense_model = int(dense.parameters * (dense.bytes_per_parameter + bucket))
     return {
         "exchange_buffers": int(buffers),
-        "checkpoint_copy": dense_copy_bytes(job),
-        "dense_model": int(dense.parameters * (dense.bytes_per_parameter + bucket)),
-        # With each lookup's output, and its gradient.
-        "activations": int(samples * (dense.activation_bytes + 8 * job.outputs) + holes),
+        "checkpoint_copy": dense_copy_bytes(job, cluster),
+        "dense_model": dense_model,
+        "activations": activations,
         "data": job.data_bytes + batch_bytes(job, cluster),
         "runtime": runtime_bytes(job, cluster),
     }

@@ -4,6 +4,7 @@ A lookup makes the same torch calls for any number of shards, so a shard costs i
 Only an unfused update and a remapped table still make calls of their own.
 """
 
+from shardwright.planner.cost import fsdp
 from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.memory import row_bytes
 from shardwright.planner.cost.traffic import Traffic
@@ -24,6 +25,8 @@ _OWNER_SWEEPS = 4  # unpack, pool, group by row, and file under its group
 _SWEEPS_PER_TERM = 3  # make it, add it to its bag, and add its gradient to the message
 _SWEEPS_PER_SHARD = 6  # over a feature's entries for one shard, to count, pack and find its vectors
 _HEADER_BYTES = 64
+_CALLS_PER_FSDP_COLLECTIVE = 200  # with FSDP2's hooks, and the optimizer's calls on DTensors
+_FSDP_CPU_SWEEPS = 20  # FSDP2's copy and gloo's, each into new pages that must be faulted in
 
 
 class CostModel:
@@ -39,6 +42,7 @@ class CostModel:
         self._triton = cluster.accelerated and job.compiled_router
         self._host = preset("cpu") if cluster.accelerated else hardware
         self._world_size = world_size
+        self._nccl = cluster.accelerated and cluster.nccl
         self._one_host = local_ranks == world_size
         self._asynchronous = cluster.asynchronous
         self._prefetches = job.prefetches and (cluster.prefetch_pays or job.streams)
@@ -121,14 +125,17 @@ class CostModel:
         samples = job.batch_size / self._world_size
         seconds = samples * job.dense.flops / hardware.flops
         # The output is written and its gradient read, and the dense optimizer makes eight passes.
-        values = 2 * samples * job.outputs + 8 * job.dense.parameters
+        values = 2 * samples * job.outputs + 8 * fsdp.local_values(job.dense, self._world_size)
         seconds += 4 * values / hardware.memory_bandwidth
         checked_ids = samples * sum(table.pooling for table in job.tables)
         seconds += checked_ids * self._sweep_seconds
         calls = _CALLS_PER_PASS * passes + _CALLS_PER_TABLE * len(job.tables)
         seconds += calls * hardware.call_seconds
         if self._world_size > 1:
-            seconds += self._all_reduce_seconds(4 * job.dense.parameters)
+            if job.dense.sharded:
+                seconds += self._fsdp_seconds()
+            else:
+                seconds += self._all_reduce_seconds(4 * job.dense.parameters)
             # A pass waits for two headers, ids, vectors and gradients. Prefetched ids are not
             # waited for, but have a header of their own. A step sums the loss and dense gradients.
             headers = 2 * passes + 2
@@ -181,6 +188,25 @@ class CostModel:
         """An all-reduce, which crosses each host's network link about twice."""
         across = 0 if self._one_host else 1 / self._hardware.network_bandwidth
         return 2 * size * (1 - 1 / self._world_size) * (self._intra_host + across)
+
+    def _fsdp_seconds(self) -> float:
+        """In each pass, a block is gathered twice and the root once, and both scatter gradients.
+
+        Either collective moves half of what an all-reduce does, but gloo scatters by all-reduce.
+        """
+        dense = self._job.dense
+        hardware = self._hardware
+        root = fsdp.padded_values(dense.root, self._world_size)
+        blocks = sum(fsdp.padded_values(block, self._world_size) for block in dense.blocks)
+        gathered = dense.bucket_bytes * (root + 2 * blocks)
+        scattered = dense.bucket_bytes * (root + blocks)
+        seconds = self._all_reduce_seconds((gathered + scattered * (1 if self._nccl else 2)) / 2)
+        sweeps = 2 if self._accelerated else _FSDP_CPU_SWEEPS
+        seconds += sweeps * (gathered + scattered) / hardware.memory_bandwidth
+        latency = self._latency if self._nccl else hardware.network_latency  # gloo always uses TCP
+        collectives = 2 + 3 * len(dense.blocks)
+        seconds += collectives * (latency + _CALLS_PER_FSDP_COLLECTIVE * hardware.call_seconds)
+        return self._job.accumulation_steps * seconds
 
     def _reduction_seconds(self, shard: Traffic) -> float:
         """Summing a replicated table's gradients: an all-reduce, or an all-gather of rows."""

@@ -11,6 +11,7 @@ Kind = Literal["table_wise", "row_wise", "column_wise", "grid", "replicated"]
 Tier = Literal["host", "disk"]  # what lies behind a table's cache
 Backing = Literal["device", "host", "disk"]  # where all rows of a table lie
 Eviction = Literal["lru", "lfu"]
+Shape = tuple[int, int]  # the rows and columns of a dense parameter
 KINDS: tuple[Kind, ...] = get_args(Kind)
 WHOLE_ROWS: tuple[Kind, ...] = ("table_wise", "row_wise")
 
@@ -166,7 +167,7 @@ class TableSpec:
 
 @dataclass(frozen=True)
 class DenseModel:
-    """The part of the model that every rank holds whole."""
+    """The part of the model outside its tables. Every rank holds it whole, unless `sharded`."""
 
     parameters: int = 0
     bytes_per_parameter: float = 16  # weight, gradient and optimizer state
@@ -179,6 +180,10 @@ class DenseModel:
     waiting_bytes: float = 0  # a sample: what is alive while vectors and gradients travel
     cast_bytes: float = 0  # a parameter: its copy under autocast
     update_bytes: int = 0  # the optimizer's temporaries
+    # These three are for FSDP2.
+    sharded: bool = False
+    blocks: tuple[tuple[Shape, ...], ...] = ()  # the parameters of each, in the order of forward
+    root: tuple[Shape, ...] = ()  # those in no block
 
 
 # What a process holds of torch's larger packages, once it has used them. Measured.

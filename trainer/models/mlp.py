@@ -14,11 +14,11 @@ from shardwright.sharding.extension import OperandError
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
-class Mlp(nn.ModuleList):
+class Mlp(nn.Sequential):
     """`widths` includes the input and the output. `use_extension` allows our C kernels."""
 
     def __init__(self, widths: Sequence[int], *, use_extension: bool = True) -> None:
-        super().__init__(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+        super().__init__(*(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths)))
         self._use_extension = use_extension and len(widths) > 1
 
     def forward(self, values: Tensor) -> Tensor:

@@ -7,13 +7,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.weights.dtensors import is_dtensor
 
 
 class DenseGradSync:
     """Call `model`, run each backward pass within `during`, and `finish` after the last.
 
     Over a network, DistributedDataParallel overlaps the sums with backward. Through shared memory
-    there is nothing to wait for, and summing them all at the end is quicker.
+    there is nothing to wait for, and summing them all at the end is quicker. FSDP2 averages the
+    gradients of a model that it has sharded, which leaves nothing to do here.
     """
 
     def __init__(
@@ -21,8 +23,8 @@ class DenseGradSync:
     ) -> None:
         self.model = model
         self._comm = comm
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        if comm.asynchronous:
+        self._parameters = [p for p in parameters if p.requires_grad and not is_dtensor(p)]
+        if self._parameters and comm.asynchronous:
             self.model = DistributedDataParallel(
                 model,
                 process_group=comm.group,
@@ -38,5 +40,5 @@ class DenseGradSync:
         return nullcontext()
 
     def finish(self) -> None:
-        if self._comm.size > 1 and not self._comm.asynchronous:
+        if self._parameters and self._comm.size > 1 and not self._comm.asynchronous:
             self._comm.average_([cast(Tensor, parameter.grad) for parameter in self._parameters])

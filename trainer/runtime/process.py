@@ -19,6 +19,17 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
+def return_freed_memory() -> None:
+    """Have glibc unmap all but small buffers once they are freed, at the cost of page faults.
+
+    FSDP2 allocates whole layers several times a step. On the heap, the holes that they leave
+    can take more memory than sharding saves.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 2**18)
+
+
 def peak_rss_bytes() -> int:
     status = Path("/proc/self/status")
     # Preferred to getrusage, whose figure starts from that of the parent process.

@@ -26,6 +26,9 @@ class Task(Protocol[Batch]):
     def initialise(self, model: nn.Module) -> None:
         """Set whatever first values must wait until the model is sharded. Collective."""
 
+    def dense_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The modules that FSDP2 gathers one at a time, as `DenseModel.blocks` describes them."""
+
     def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
         """The dense parameters, grouped for their optimizer."""
 

@@ -23,6 +23,7 @@ CARDS = 8
 class _DeviceModule(backend_registration._DummyBackendModule):
     """What `torch.cuda` is to CUDA."""
 
+    Event = streams.RecordedEvent
     Stream = streams.Stream
     stream = staticmethod(streams.stream)
     current_stream = staticmethod(streams.current_stream)
@@ -100,19 +101,21 @@ def _allow_moving_data():
     torch.Tensor.data = property(plain.__get__, assign)
 
 
-def _carry_collectives():
+def carried(collective):
     """Device tensors travel over gloo, if NCCL would take them."""
 
-    def carried(collective):
-        def call(*args, **kwargs):
-            for tensor in filter(on_device, args):
-                assert tensor.is_contiguous(), "NCCL takes contiguous tensors"
-                assert tensor.dtype != torch.int16, "NCCL has no int16"
-            streams.note_op(list(filter(on_device, args)))
-            return collective(*map(as_host, args), **kwargs)
+    def call(*args, **kwargs):
+        tensors = list(filter(on_device, (*args, *kwargs.values())))
+        for tensor in tensors:
+            assert tensor.is_contiguous(), "NCCL takes contiguous tensors"
+            assert tensor.dtype != torch.int16, "NCCL has no int16"
+        streams.note_op(tensors)
+        return collective(*map(as_host, args), **{k: as_host(v) for k, v in kwargs.items()})
 
-        return call
+    return call
 
+
+def _carry_collectives():
     for name in ("all_to_all_single", "all_reduce", "broadcast"):
         setattr(dist, name, carried(getattr(dist, name)))
     dist.get_default_backend_for_device = lambda device: "gloo"

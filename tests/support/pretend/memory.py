@@ -50,6 +50,6 @@ def as_device(value, target=None):
     if target is None:
         target = torch._C._acc.create_empty_tensor((0,), value.dtype)
     storage = _point(target, value)
-    weakref.finalize(storage, allocator.free, allocator.allocate(nbytes))
+    storage.release = weakref.finalize(storage, allocator.free, allocator.allocate(nbytes))
     note_allocation(storage)
     return target

@@ -15,7 +15,7 @@ from tests.support.pretend.events import Event
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.clock = Counter()
 
     def record_event(self):
@@ -26,6 +26,16 @@ class Stream:
 
     def wait_stream(self, other):
         self.clock |= other.clock
+
+
+class RecordedEvent(Event):
+    """An event that is made first, and recorded later."""
+
+    def __init__(self):
+        super().__init__(Counter())
+
+    def record(self):
+        self.clock = current_stream().clock.copy()
 
 
 MAIN = Stream()

@@ -1,10 +1,12 @@
 """BERT and its text, described without torch."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from shardwright.conf.schema import BertModel, Config, TextData, Train
 from shardwright.errors import ShardwrightError
+from shardwright.planner.cost.fsdp import linear_shapes
 from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text.masked import MaskedText, open_text
@@ -145,8 +147,11 @@ def _dense_model(architecture: dict[str, Any], length: int, masked: int) -> Dens
     layers = architecture["num_hidden_layers"]
     rows = architecture["vocab_size"]
     matrices = 4 * hidden**2 + 2 * hidden * inner  # the values in one layer's weight matrices
+    square = (hidden, hidden)
+    two_layer_norms = ((hidden, 1),) * 4
+    layer = linear_shapes([*[square] * 4, (hidden, inner), (inner, hidden)]) + two_layer_norms
     # The output heads, with the pooler and the embeddings' LayerNorm.
-    head_parameters = 2 * hidden**2 + 8 * hidden + 2 + rows
+    heads = (*linear_shapes([square, square, (hidden, 2)]), (rows, 1), *two_layer_norms)
     saved = 8 * hidden + 2 * inner  # values that a layer keeps for backward, a token
     if architecture["hidden_dropout_prob"]:
         saved += 2 * hidden
@@ -154,7 +159,9 @@ def _dense_model(architecture: dict[str, Any], length: int, masked: int) -> Dens
         saved += 3 * architecture["num_attention_heads"] * length
     values = length * (layers * saved + 4 * hidden) * _FRAGMENTATION + 2 * masked * rows
     return DenseModel(
-        parameters=layers * (matrices + 9 * hidden + inner) + head_parameters,
+        parameters=sum(map(math.prod, layers * layer + heads)),
         activation_bytes=4 * values,
         flops=6 * length * layers * (matrices + 2 * length * hidden),
+        blocks=(layer,) * layers,
+        root=heads,
     )

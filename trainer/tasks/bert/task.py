@@ -41,6 +41,9 @@ class BertTask:
         else:
             init_word_embeddings(model)
 
+    def dense_blocks(self, model: nn.Module) -> list[nn.Module]:
+        return list(model.get_submodule("bert.encoder.layer").children())
+
     def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
         """Vectors are the biases and LayerNorm's parameters, which do not decay."""
         return [

@@ -5,7 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from shardwright.conf.schema import ClickModel, Config, Dcnv2Model, SyntheticData, TextData
-from shardwright.planner.specs.job import DenseModel, TableSpec
+from shardwright.planner.cost.fsdp import linear_shapes
+from shardwright.planner.specs.job import DenseModel, Shape, TableSpec
 from shardwright.trainer.data.click.prepared import PreparedClicks, open_files
 from shardwright.trainer.data.click.rows import ClickData, ClickShape
 from shardwright.trainer.data.click.rules import LATEST
@@ -42,6 +43,19 @@ def linear_layers(model: ClickModel, shape: ClickShape) -> list[tuple[int, int]]
     if isinstance(model, Dcnv2Model):
         cross = [(top[0], model.cross_rank), (model.cross_rank, top[0])] * model.cross_layers
     return [*pairwise(bottom), *cross, *pairwise(top)]
+
+
+def _blocks(model: ClickModel, shape: ClickShape) -> tuple[tuple[Shape, ...], ...]:
+    """The parameters of each module in `ClickTask.dense_blocks`."""
+    bottom, top = mlp_widths(model, shape)
+    blocks = [linear_shapes(pairwise(bottom))]
+    if isinstance(model, Dcnv2Model):
+        down = ((model.cross_rank, top[0]),)
+        up = linear_shapes([(model.cross_rank, top[0])])
+        blocks += [down, up] * model.cross_layers
+    if model.top:
+        blocks.append(linear_shapes(pairwise(top[:-1])))
+    return tuple(blocks)
 
 
 def _live_values(model: ClickModel, shape: ClickShape, narrow: float) -> float:
@@ -90,6 +104,8 @@ def _dense_model(model: ClickModel, shape: ClickShape, precision: str) -> DenseM
         overlapped_flops=bottom_flops,
         live_bytes=4 * (waiting + _live_values(model, shape, narrow)),
         waiting_bytes=4 * (waiting + 2 * narrow * model.dim),  # and the gradients of its output
+        blocks=_blocks(model, shape),
+        root=linear_shapes(layers[-1:]),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -83,6 +84,14 @@ class ClickTask:
 
     def initialise(self, model: nn.Module) -> None:
         """Sharding has initialised the tables already."""
+
+    def dense_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """An MLP is one block, since our C kernels take all its layers in one call."""
+        assert isinstance(model, Dlrm)
+        cross = []
+        if isinstance(model.interaction, CrossInteraction):
+            cross = list(chain(*zip(model.interaction.down, model.interaction.up, strict=True)))
+        return [block for block in (model.bottom, *cross, model.top) if list(block.parameters())]
 
     def parameter_groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
         return [{"params": parameters}]
