@@ -1,7 +1,7 @@
 """Finds the embedding modules and tables of an unsharded model."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -52,31 +52,38 @@ class DiscoveredTable:
 
 
 def discover(
-    model: nn.Module, other_forms: Sequence[type[Sharded]] = ()
+    model: nn.Module,
+    other_forms: Sequence[type[Sharded]] = (),
+    excluded: Collection[nn.Module] = (),
 ) -> tuple[list[DiscoveredModule], list[DiscoveredTable]]:
     """The modules to shard, outermost first, and their tables.
 
     A table is named by its collection where that name is unique, else by its module's path.
-    `other_forms` are the sharded forms of other libraries' modules.
+    `other_forms` are the sharded forms of other libraries' modules. The `excluded` stay plain.
     """
     paths = {module: path for path, module in model.named_modules()}
     modules: list[DiscoveredModule] = []
     tables: dict[int, DiscoveredTable] = {}  # by the id of the weight
     seen_leaves: set[nn.Module] = set()
+    forms: Sequence[type[Sharded]] = (*_BUILTIN_FORMS, *other_forms)
     for module, path in paths.items():
-        try:
-            form = _sharded_form(module, (*_BUILTIN_FORMS, *other_forms))
-            uses = list(form.uses(module)) if form else []
-            for use in uses:
-                if use.leaf is module:
-                    _check_weight(use.leaf.weight)
-                else:
-                    _check_collection_leaf(use)
-        except ShardwrightError as error:
-            raise ShardwrightError(f"cannot shard '{path or 'the model'}': {error}") from None
+        _check_module(module, path)
+        form = next((form for form in forms if isinstance(module, form.replaces)), None)
         if form is None:
             continue
         in_collection = module in seen_leaves
+        if module in excluded:
+            _check_excluded(module, path, in_collection=in_collection)
+            continue
+        try:
+            uses = _checked_uses(module, form)
+        except ShardwrightError as error:
+            remedy = (
+                f" To keep it plain, pass exclude=['{path}']." if path and not in_collection else ""
+            )
+            raise ShardwrightError(
+                f"cannot shard '{path or 'the model'}': {str(error).rstrip('.')}.{remedy}"
+            ) from None
         modules.append(DiscoveredModule(path, module, form, in_collection))
         if in_collection:  # the collection's uses have counted this module's table
             continue
@@ -85,6 +92,12 @@ def discover(
             _record_use(tables, use, paths[use.leaf])
 
     _check_unaliased(model, tables)
+    for module in excluded:
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and id(module.weight) in tables:
+            raise ShardwrightError(
+                f"'{paths[module]}' is excluded, but shares its weight with "
+                f"'{tables[id(module.weight)].paths[0]}'. Exclude both, or neither."
+            )
     name_counts = Counter(table.name for table in tables.values())
     linear_weight_ids = {id(module.weight) for module in paths if isinstance(module, nn.Linear)}
     for table in tables.values():
@@ -92,6 +105,33 @@ def discover(
         if name_counts[table.name] > 1:
             table.name = table.paths[0]
     return modules, list(tables.values())
+
+
+def _check_module(module: nn.Module, path: str) -> None:
+    """Refuse what no model may hold, be it an embedding module or not."""
+    problem = None
+    if isinstance(module, Sharded):
+        problem = "it is sharded already"
+    elif isinstance(module, nn.parallel.DistributedDataParallel):
+        problem = "shard the model first, and then wrap it in DistributedDataParallel"
+    elif any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        problem = "it is a lazy module that has not been called yet"
+    if problem:
+        raise ShardwrightError(f"cannot shard '{path or 'the model'}': {problem}")
+
+
+def _check_excluded(module: nn.Module, path: str, *, in_collection: bool) -> None:
+    if in_collection:
+        raise ShardwrightError(
+            f"'{path}' is one table of a collection, so it cannot be excluded by itself. Exclude "
+            "the collection, or give the table the sharding 'replicated'."
+        )
+    is_leaf = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    if not is_leaf and any(parameter.is_meta for parameter in module.parameters()):
+        raise ShardwrightError(
+            f"the collection '{path}' is excluded, so its tables need values: it can be neither "
+            "dynamic nor on the meta device"
+        )
 
 
 def _check_weight(weight: Tensor) -> None:
@@ -183,29 +223,26 @@ def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: st
     table.ids_per_sample += use.features if use.ids_per_sample is None else use.ids_per_sample
 
 
-def _sharded_form(module: nn.Module, forms: Sequence[type[Sharded]]) -> type[Sharded] | None:
-    """The class among `forms` that replaces `module`, or None if it is no embedding module."""
-    if isinstance(module, Sharded):
-        raise ShardwrightError("it is sharded already")
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        raise ShardwrightError("shard the model first, and then wrap it in DistributedDataParallel")
-    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-        raise ShardwrightError("it is a lazy module that has not been called yet")
-    for form in forms:
-        if isinstance(module, form.replaces):
-            if type(module).forward is not form.replaces.forward or "forward" in vars(module):
-                raise ShardwrightError(
-                    f"{type(module).__name__} overrides the forward() of {form.replaces.__name__}. "
-                    f"Make it a module that holds an {form.replaces.__name__} and calls it."
-                )
-            for name in sorted(set(dir(form)) - set(dir(form.replaces))):
-                if not name.startswith("__") and hasattr(module, name):
-                    raise ShardwrightError(
-                        f"{type(module).__name__} defines '{name}', a name that the sharded "
-                        "module needs for itself. Rename it."
-                    )
-            return form
-    return None
+def _checked_uses(module: nn.Module, form: type[Sharded]) -> list[TableUse]:
+    """The tables of an embedding module. Raises if `form` cannot take the place of its class."""
+    if type(module).forward is not form.replaces.forward or "forward" in vars(module):
+        raise ShardwrightError(
+            f"{type(module).__name__} overrides the forward() of {form.replaces.__name__}. "
+            f"Make it a module that holds an {form.replaces.__name__} and calls it."
+        )
+    for name in sorted(set(dir(form)) - set(dir(form.replaces))):
+        if not name.startswith("__") and hasattr(module, name):
+            raise ShardwrightError(
+                f"{type(module).__name__} defines '{name}', a name that the sharded module needs "
+                "for itself. Rename it."
+            )
+    uses = list(form.uses(module))
+    for use in uses:
+        if use.leaf is module:
+            _check_weight(use.leaf.weight)
+        else:
+            _check_collection_leaf(use)
+    return uses
 
 
 def setting_by_table(

@@ -75,6 +75,11 @@ def leaves(value: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(value)
 
 
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same nested lists, tuples and dicts, with `function` applied to what they hold."""
+    return torch.utils._pytree.tree_map(function, value)
+
+
 def foreach(name: str) -> Callable[..., Any]:
     """The multi-tensor form of the op `name`."""
     return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))

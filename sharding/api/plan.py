@@ -29,7 +29,13 @@ from shardwright.planner.specs.job import (
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.api.device import device_identity
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.discovery import DiscoveredTable, discover, setting_by_table
+from shardwright.sharding.discovery import (
+    DiscoveredModule,
+    DiscoveredTable,
+    discover,
+    setting_by_table,
+)
+from shardwright.sharding.exclusion import Exclusions, excluded_modules
 from shardwright.sharding.integrations.forms import integrated_forms
 from shardwright.sharding.integrations.unsupported import refuse_unsupported
 from shardwright.units import parse_size
@@ -49,6 +55,7 @@ def plan(
     batch_size: int | None = None,
     sharding: Shardings = "auto",
     constraints: Mapping[str, Mapping[str, Any]] | None = None,
+    exclude: Exclusions = (),
 ) -> Plan:
     """Plan an unsharded model, which may be on the meta device. Needs no process group.
 
@@ -62,7 +69,7 @@ def plan(
 
     `constraints` may give a table's allowed `sharding` kinds, its `ranks`, a `group`, its `backing`
     (device, host or disk) and its `cache_rows`, as in `{"user": {"ranks": [1]}}`. The plan does not
-    count the dense model's activations.
+    count the dense model's activations. Give `exclude` as to `shard`.
     """
     if not 1 <= world_size <= MAX_RANKS:
         raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")
@@ -73,7 +80,7 @@ def plan(
         raise ShardwrightError("host_memory_per_rank needs memory_per_rank, the memory of a GPU")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
     disk = parse_size(disk_per_rank) if disk_per_rank else 0
-    _, tables = discover(model, integrated_forms())
+    _, tables = find_tables(model, exclude, world_size)
     job = job_for_model(
         model, tables, optimizer, sharding, world_size=world_size, batch_size=batch_size
     )
@@ -91,6 +98,16 @@ def plan(
         host_memory=0 if host_memory_per_rank is None else parse_size(host_memory_per_rank),
     )
     return make_plan(job, cluster)
+
+
+def find_tables(
+    model: nn.Module, exclude: Exclusions, world_size: int
+) -> tuple[list[DiscoveredModule], list[DiscoveredTable]]:
+    """As `discover`, with the modules of other libraries."""
+    excluded = excluded_modules(model, exclude)
+    found = discover(model, integrated_forms(), excluded)
+    refuse_unsupported(model, world_size, excluded)
+    return found
 
 
 def table_optimizers(
@@ -115,7 +132,6 @@ def job_for_model(
     batch_size: int | None = None,
 ) -> Job:
     """The planner's description of `model`, whose tables `discover` has listed."""
-    refuse_unsupported(model, world_size)
     optimizers = table_optimizers(optimizer, tables)
     kinds = setting_by_table(sharding, tables, "sharding", default="auto")
     specs = tuple(

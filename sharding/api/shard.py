@@ -23,14 +23,15 @@ from shardwright.sharding.api.plan import (
     Optimizers,
     Shardings,
     detect_cluster,
+    find_tables,
     job_for_model,
     plan_on_first_rank,
     table_optimizers,
 )
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable, discover
-from shardwright.sharding.integrations.forms import integrated_forms
+from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable
+from shardwright.sharding.exclusion import Exclusions
 from shardwright.sharding.kernels.auto import resolve_kernel
 from shardwright.sharding.kernels.choice import kernel_class
 from shardwright.sharding.lookup.lookup import Options
@@ -38,6 +39,7 @@ from shardwright.sharding.modules.sharded import Sharded
 from shardwright.sharding.tables.allocation import allocate_shards
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.dense import broadcast_dense, refuse_dtensors
+from shardwright.sharding.weights.foreign import refuse_foreign_optimizers
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.unstepped import warn_if_never_stepped
 
@@ -57,6 +59,7 @@ def shard(
     disk_dir: str | os.PathLike[str] | None = None,
     process_group: dist.ProcessGroup | None = None,
     device: torch.device | str | int | None = None,
+    exclude: Exclusions = (),
 ) -> _Model:
     """Shard every embedding table of `model`, in place, over the ranks of a process group.
 
@@ -78,6 +81,8 @@ def shard(
         device: where the tables go, with every other parameter and buffer that is on the CPU or
             the meta device. It becomes the current device. By default, tables and meta tensors go
             where the model's first real parameter is, or else to the process group's device.
+        exclude: modules, or their paths, that stay plain with all that they hold. They count as
+            dense.
     """
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
         raise ShardwrightError(
@@ -88,7 +93,7 @@ def shard(
     staying_on_cpu = cpu_tensors(model) if device is None else []
     with comm.raising_on_all_ranks():
         _check_arguments(plan, sharding, exchange_dtype)
-        modules, discovered = discover(model, integrated_forms())
+        modules, discovered = find_tables(model, exclude, comm.size)
         refuse_dtensors(model)
         job = job_for_model(model, discovered, optimizer, sharding, comm.size)
         for dtype in {table.weight.dtype for table in discovered}:
@@ -121,14 +126,14 @@ def shard(
     allocate_shards(tables, comm, Path(disk_dir or cache_home()).expanduser())
     uninitialised = _copy_weights(discovered, tables, comm)
 
+    options = Options(kernel, exchange_dtype)
     replacements = {
-        id(source.weight): TableParameter(table)
+        id(source.weight): TableParameter(table, options)
         for source, table in zip(discovered, tables, strict=True)
     }
     _replace_parameters(model, replacements)
     for module in modules:
-        sharded = _swap_class(module)
-        sharded.connect(module.path, Options(kernel, exchange_dtype))
+        _swap_class(module)._attach(module.path, options)
 
     paths_to_reset = comm.all_gather_json(paths_to_reset)[0]  # every rank follows rank 0
     collection_leaves = {module.module for module in modules if module.in_collection}
@@ -136,6 +141,7 @@ def shard(
     move_from_cpu(model, comm.device, staying_on_cpu)
     broadcast_dense(model, comm)
     warn_if_never_stepped(table for table in tables if table.optimizer)
+    refuse_foreign_optimizers()
     _advise_collection(modules, comm)
     return model
 

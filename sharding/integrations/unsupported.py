@@ -1,5 +1,7 @@
 """Other libraries' modules that hold tables or rows, and that `shard` cannot spread over ranks."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 from shardwright.errors import ShardwrightError
@@ -18,7 +20,7 @@ _STORES_ROWS = (
 )
 _QUANTISED = (
     "holds quantised tables, which cannot be sharded. Shard the model before it is quantised, or "
-    "add this module after shard() to keep it whole on every rank."
+    "name this module in exclude= to keep it whole on every rank."
 )
 
 # By the full name of a base class, so that none of these libraries has to be imported.
@@ -41,14 +43,14 @@ REASONS = {
 }
 
 
-def refuse_unsupported(model: nn.Module, world_size: int) -> None:
+def refuse_unsupported(model: nn.Module, world_size: int, excluded: Collection[nn.Module]) -> None:
     """Raise if `model` holds one of these modules. A single rank runs them as they are."""
     if world_size == 1:
         return
     for path, module in model.named_modules():
         for base in type(module).__mro__:
             reason = REASONS.get(f"{base.__module__}.{base.__qualname__}")
-            if reason:
+            if reason and not (reason is _QUANTISED and module in excluded):
                 raise ShardwrightError(
                     f"cannot shard '{path or 'the model'}' over {world_size} ranks: "
                     f"{type(module).__name__} {reason}"

@@ -5,6 +5,8 @@ owners, each owner multiplies them with its shards, and the products go back. So
 dense gradient for its own shards only.
 """
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,51 +16,61 @@ from torch.autograd.function import once_differentiable
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
-from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.autograd_edge import needs_table_gradients
-from shardwright.sharding.tables.table import Table
+from shardwright.sharding.tables.layout import Layout, shards_by_tile
+from shardwright.sharding.tables.table import Shard, Table
 
 
 class TiedLinear:
-    """The products with one table. A replicated table needs no other rank."""
+    """The products with `table`, or with a matrix made from it, that lies as `layout` says."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, layout: Layout) -> None:
         self.table = table
-        comm = Communicator(table.comm.device, alone=True) if table.replicated else table.comm
+        self.height, self.width = layout.shape
+        comm = layout.comm
         self._comm = comm.named(f"F.linear with table '{table.name}'")
         self._backward_comm = comm.named(f"the backward pass of F.linear with '{table.name}'")
-        self._plans_by_rank: list[list[ShardPlan]] = [[] for _ in range(comm.size)]
-        for stripe in table.stripes:
-            for plan in stripe:
-                self._plans_by_rank[plan.rank if comm.size > 1 else 0].append(plan)
-        self._local_plans = self._plans_by_rank[comm.rank]
+        self._plans_by_rank = layout.tiles_by_rank
+        self._local_plans = layout.local_tiles
         self._heights = [sum(plan.height for plan in plans) for plans in self._plans_by_rank]
         self._one_shard_alone = comm.size == 1 and len(self._local_plans) == 1
 
-    def __call__(self, inputs: Tensor, bias: Tensor | None, autograd_edge: Tensor) -> Tensor:
-        """`inputs @ table.T + bias`: [..., dim] and [rows] give [..., rows]. Collective."""
+    def __call__(
+        self,
+        inputs: Tensor,
+        bias: Tensor | None,
+        autograd_edge: Tensor,
+        parts: Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        """`inputs @ matrix.T + bias`: [..., width] and [height] give [..., height]. Collective.
+
+        The matrix is the table itself, unless this rank's `parts` of another are given. Then
+        `autograd_edge` is its stub.
+        """
         table = self.table
         device = inputs.device.type
-        dtype = table.exact_dtype
-        output_dtype = table.dtype
+        output_dtype = table.dtype if parts is None else autograd_edge.dtype
+        dtype = torch.promote_types(output_dtype, torch.float32)
         if torch.is_autocast_enabled(device):
             dtype = output_dtype = torch.get_autocast_dtype(device)
         counts = self._agree(inputs, dtype)
         with torch.autocast(device, enabled=False):
-            flat = inputs.reshape(-1, table.dim).to(dtype)
-            outputs: Tensor = _Product.apply(self, counts, autograd_edge, flat, bias)
-        return outputs.to(output_dtype).view(*inputs.shape[:-1], table.rows)
+            flat = inputs.reshape(counts[self._comm.rank], self.width).to(dtype)
+            outputs: Tensor = _Product.apply(
+                self, counts, parts is None, autograd_edge, flat, bias, *(parts or ())
+            )
+        return outputs.to(output_dtype).view(*inputs.shape[:-1], self.height)
 
     def _agree(self, inputs: Tensor, dtype: torch.dtype) -> list[int]:
         """Each rank's number of input vectors. If one has the wrong width, all raise."""
         table = self.table
-        fits = inputs.shape[-1:] == (table.dim,)
-        count = inputs.numel() // table.dim if fits else -1
+        fits = inputs.shape[-1:] == (self.width,)
+        count = inputs.shape[:-1].numel() if fits else -1
         counts = self._comm.agree(f"in {dtype}", np.full((self._comm.size, 1), count))[:, 0]
         if counts.min() < 0:
             misfit = ShardwrightError(
-                f"F.linear with table '{table.name}' takes vectors of {table.dim} values, "
+                f"F.linear with table '{table.name}' takes vectors of {self.width} values, "
                 f"not a tensor of shape {list(inputs.shape)}"
             )
             self._comm.raise_first(None if fits else misfit)
@@ -67,16 +79,16 @@ class TiedLinear:
     def input_dist(self, inputs: Tensor, counts: list[int]) -> Tensor:
         """All ranks' `inputs` [n, dim], one below the other."""
         comm = self._comm
-        receive = [count * self.table.dim for count in counts]
+        receive = [count * self.width for count in counts]
         message = inputs.reshape(-1).repeat(comm.size)
         arrived = comm.all_to_all_announced(message, [inputs.numel()] * comm.size, receive)
-        return arrived.wait().view(-1, self.table.dim)
+        return arrived.wait().view(sum(counts), self.width)
 
-    def compute(self, all_inputs: Tensor) -> Tensor:
+    def compute(self, all_inputs: Tensor, parts: Sequence[Tensor]) -> Tensor:
         """The products with the local shards, side by side: [all inputs, their rows]."""
         products = [
-            all_inputs[:, slice(*plan.columns)] @ self._weight(plan, all_inputs.dtype).t()
-            for plan in self._local_plans
+            all_inputs[:, slice(*plan.columns)] @ part.to(all_inputs.dtype).t()
+            for plan, part in zip(self._local_plans, parts, strict=True)
         ]
         return products[0] if len(products) == 1 else torch.cat([all_inputs[:, :0], *products], 1)
 
@@ -87,15 +99,25 @@ class TiedLinear:
         count = counts[self._comm.rank]
         as_owner, as_source = self._split_sizes(counts)
         arrived = self._comm.all_to_all_announced(products.view(-1), as_owner, as_source).wait()
-        outputs = products.new_zeros(count, self.table.rows)
+        outputs = products.new_zeros(count, self.height)
         for plan, block in _by_shard(arrived, self._plans_by_rank, count):
             outputs[:, slice(*plan.rows)] += block
         return outputs
 
     def backward(
-        self, gradient: Tensor, all_inputs: Tensor, counts: list[int], call: int, *, learns: bool
-    ) -> Tensor:
-        """The gradient of this rank's inputs [n, dim], from that of its outputs. Collective."""
+        self,
+        gradient: Tensor,
+        all_inputs: Tensor,
+        parts: Sequence[Tensor],
+        counts: list[int],
+        call: int,
+        *,
+        learns: bool,
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The gradient of this rank's inputs [n, width], from that of its outputs. Collective.
+
+        Also, for each part, the gradient [all inputs, height] of its products, and their inputs.
+        """
         comm = self._backward_comm
         comm.agree(f"of call {call}, {'with' if learns else 'without'} the table's gradient")
         as_owner, as_source = self._split_sizes(counts)
@@ -108,31 +130,35 @@ class TiedLinear:
         arrived = comm.all_to_all_announced(message, as_source, as_owner).wait()
 
         grad_all_inputs = torch.zeros_like(all_inputs)
-        if learns:
-            self.table.expect_gradient(dense=True)
-        for plan, block in _by_shard(arrived, [self._local_plans], len(all_inputs)):
+        factors = []
+        blocks = _by_shard(arrived, [self._local_plans], len(all_inputs))
+        for (plan, block), part in zip(blocks, parts, strict=True):
             columns = slice(*plan.columns)
-            grad_all_inputs[:, columns] += block @ self._weight(plan, block.dtype)
-            if learns:
-                self._add_table_gradient(plan, block, all_inputs[:, columns])
+            grad_all_inputs[:, columns] += block @ part.to(block.dtype)
+            factors.append((block, all_inputs[:, columns]))
 
-        sizes = [count * self.table.dim for count in counts]
+        sizes = [count * self.width for count in counts]
         receive = [sizes[comm.rank]] * comm.size
         returned = comm.all_to_all_announced(grad_all_inputs.view(-1), sizes, receive).wait()
-        return returned.view(comm.size, len(gradient), self.table.dim).sum(0)
+        return returned.view(comm.size, len(gradient), self.width).sum(0), factors
 
-    def _add_table_gradient(self, plan: ShardPlan, gradient: Tensor, inputs: Tensor) -> None:
-        """From the gradient [n, height] of a shard's products, and their `inputs` [n, width]."""
-        sums, touched = self.table.shards[plan].gradient.as_dense()
-        touched.fill_(True)
+    def add_table_gradient(self, factors: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """From what `backward` gave, with no temporary of a shard's size."""
+        self.table.expect_gradient(dense=True)
         scale = 1 / self.table.comm.size
-        if gradient.dtype == sums.dtype:
-            sums.addmm_(gradient.t(), inputs, alpha=scale)
-        else:
-            sums.add_(torch.mm(gradient.t(), inputs), alpha=scale)
+        for shard, (gradient, inputs) in zip(self.shards, factors, strict=True):
+            sums, touched = shard.gradient.as_dense()
+            touched.fill_(1)
+            if gradient.dtype == sums.dtype:
+                sums.addmm_(gradient.t(), inputs, alpha=scale)
+            else:
+                sums.add_(torch.mm(gradient.t(), inputs), alpha=scale)
 
-    def _weight(self, plan: ShardPlan, dtype: torch.dtype) -> Tensor:
-        return self.table.shards[plan].weight.to(dtype)
+    @cached_property
+    def shards(self) -> list[Shard]:
+        """The table's, in the order of the local tiles."""
+        by_tile = shards_by_tile(self.table)
+        return [by_tile[tile] for tile in self._local_plans]
 
     def _split_sizes(self, counts: list[int]) -> tuple[list[int], list[int]]:
         """Outputs that pass between this rank and each other: as an owner, and as a source."""
@@ -148,27 +174,38 @@ class _Product(torch.autograd.Function):
         ctx: Any,
         linear: TiedLinear,
         counts: list[int],
+        of_table: bool,
         autograd_edge: Tensor,
         inputs: Tensor,
         bias: Tensor | None,
+        *parts: Tensor,
     ) -> Tensor:
         all_inputs = linear.input_dist(inputs, counts)
         ctx.linear = linear
         ctx.counts = counts
         ctx.call = linear.table.comm.calls
-        ctx.save_for_backward(all_inputs)
-        outputs = linear.output_dist(linear.compute(all_inputs), counts)
+        ctx.weights = [shard.weight for shard in linear.shards] if of_table else None
+        ctx.save_for_backward(all_inputs, autograd_edge, *parts)
+        outputs = linear.output_dist(linear.compute(all_inputs, ctx.weights or parts), counts)
         return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (all_inputs,) = ctx.saved_tensors
-        grad_inputs = ctx.linear.backward(
-            gradient, all_inputs, ctx.counts, ctx.call, learns=needs_table_gradients(ctx)
+        all_inputs, edge, *parts = ctx.saved_tensors
+        learns = needs_table_gradients(ctx)
+        grad_inputs, factors = ctx.linear.backward(
+            gradient, all_inputs, ctx.weights or parts, ctx.counts, ctx.call, learns=learns
         )
-        grad_bias = gradient.sum(0) if ctx.needs_input_grad[4] else None
-        return None, None, None, grad_inputs, grad_bias
+        grad_edge = None
+        grad_parts: list[Tensor | None] = [None] * len(parts)
+        if learns and ctx.weights is not None:
+            ctx.linear.add_table_gradient(factors)
+        elif learns:
+            grad_edge = torch.zeros_like(edge)
+            grad_parts = [block.t() @ inputs for block, inputs in factors]
+        grad_bias = gradient.sum(0) if ctx.needs_input_grad[5] else None
+        return None, None, None, grad_edge, grad_inputs, grad_bias, *grad_parts
 
 
 def _by_shard(

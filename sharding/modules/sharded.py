@@ -4,8 +4,9 @@
 references to the module stay valid.
 """
 
+import copy
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ from shardwright.sharding.modules.jagged import (
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights
-from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.weights.parameter import TableParameter, copy_parameters
 
 Leaf = nn.Embedding | nn.EmbeddingBag
 
@@ -62,6 +63,25 @@ class Sharded:
     def connect(self, path: str, options: Options) -> None:
         """Build the module's lookup, once the weights are sharded."""
         raise NotImplementedError
+
+    def _attach(self, path: str, options: Options) -> None:
+        """`connect`, noting what that adds to the module, which a copy must make for itself."""
+        before = set(vars(self))
+        self.connect(path, options)
+        self._attachment = path, options, vars(self).keys() - before
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Collective. The copy's tables share their buffers, as the module's do."""
+        module = cast(nn.Module, self)
+        tables = [p for p in module.parameters() if isinstance(p, TableParameter)]
+        copy_parameters([table for table in tables if id(table) not in memo], memo)
+        path, options, added = self._attachment
+        state = {key: value for key, value in module.__getstate__().items() if key not in added}
+        del state["_attachment"]
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        cast(nn.Module, clone).__setstate__(copy.deepcopy(state, memo))
+        clone._attach(path, options)
+        return clone
 
     def init_weights(self, uninitialised: set[Table]) -> None:
         """Initialise those of the module's tables that are in `uninitialised`. Collective."""

@@ -10,6 +10,7 @@ from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.step import step_tables
+from shardwright.sharding.weights.foreign import check_no_foreign_gradient
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.tensor import ShardedTensor
 
@@ -39,6 +40,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        check_no_foreign_gradient(list(self._by_path.values()))
         step_tables(self._tables)
         return loss
 

@@ -15,7 +15,8 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.host_memory import HOST_MEMORY_FIX, HostRows
 from shardwright.sharding.tables.buffers import BufferView, Request, allocate
-from shardwright.sharding.tables.table import Shard, Table
+from shardwright.sharding.tables.reduction import by_communicator
+from shardwright.sharding.tables.table import LOWER_HALF, Shard, Table
 from shardwright.units import format_size
 
 
@@ -36,6 +37,18 @@ def allocate_shards(tables: Sequence[Table], comm: Communicator, disk: Path) -> 
         _check_host_memory(tables, comm)
     with comm.raising_on_all_ranks():
         _allocate(tables, comm, disk)
+
+
+def copy_tables(tables: Sequence[Table]) -> list[Table]:
+    """Resident tables with the same plans and weights, and new optimizer state. Collective."""
+    copies = [Table(table.plan, table.dtype, table.optimizer, table.comm) for table in tables]
+    for comm, group in by_communicator(copies).items():
+        allocate_shards(group, comm.named("deepcopy"), Path())
+    for table, copy in zip(tables, copies, strict=True):
+        for place, shard in table.shards.items():
+            for name in shard.views.keys() & {"weight", LOWER_HALF}:
+                copy.shards[place].views[name].matrix.copy_(shard.views[name].matrix)
+    return copies
 
 
 def _check_host_memory(tables: Sequence[Table], comm: Communicator) -> None:

@@ -188,6 +188,7 @@ class Table:
         comm: Communicator,
         dynamic: Dynamic | None = None,
     ) -> None:
+        self.plan = plan
         self.name = plan.name
         self.rows = plan.rows
         self.dim = plan.dim

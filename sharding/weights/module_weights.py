@@ -4,18 +4,27 @@ import zlib
 from collections.abc import Sequence
 from itertools import compress
 from operator import attrgetter
+from typing import Protocol, cast
 
 import torch
 
 from shardwright.sharding import torch_private
 from shardwright.sharding.lookup.autograd_edge import GradientTargets, autograd_edge
-from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.tables.table import Table
+
+
+class _Parameter(Protocol):
+    """A `TableParameter`."""
+
+    table: Table
+
+    def learns(self) -> bool: ...
 
 
 class ModuleWeights:
     """The `TableSource` of a module whose feature i reads `parameters[i]`."""
 
-    def __init__(self, parameters: Sequence[TableParameter]) -> None:
+    def __init__(self, parameters: Sequence[_Parameter]) -> None:
         self._parameters = parameters
         self.tables = [parameter.table for parameter in parameters]
         self._targets: dict[tuple[bool, ...], GradientTargets] = {}
@@ -34,6 +43,6 @@ class ModuleWeights:
         learns = [parameter.learns() for parameter in self._parameters]
         parameters = list(compress(self._parameters, learns))
         with torch.inference_mode(False):  # the edge is kept for later calls
-            edge = autograd_edge(parameters)
+            edge = autograd_edge(cast(list[torch.Tensor], parameters))
         tables = dict.fromkeys(parameter.table for parameter in parameters)
         return GradientTargets(tables, edge, digest=zlib.crc32(bytes(learns)))

@@ -1,30 +1,41 @@
-"""A sharded table as an `nn.Parameter`, whose `.grad` works with PyTorch's own tools."""
+"""A sharded table as an `nn.Parameter`."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding import torch_private
-from shardwright.sharding.lookup.autograd_edge import autograd_edge
+from shardwright.sharding.eager import runs_eagerly
+from shardwright.sharding.lookup.autograd_edge import autograd_edge, needs_table_gradients
+from shardwright.sharding.lookup.features import Features, KeyOrder
+from shardwright.sharding.lookup.lookup import Options
+from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.lookup.tied_linear import TiedLinear
-from shardwright.sharding.tables.reduction import gradient_norms, scale_gradients
+from shardwright.sharding.tables.allocation import copy_tables
+from shardwright.sharding.tables.layout import shards_by_tile
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.storageless import StoragelessTensor, first_instance
+from shardwright.sharding.weights import rules  # noqa: F401
+from shardwright.sharding.weights.gradient import TableGradient
+from shardwright.sharding.weights.module_weights import ModuleWeights
+from shardwright.sharding.weights.storageless import StoragelessTensor
 from shardwright.sharding.weights.tensor import ShardedTensor
-from shardwright.sharding.weights.unstepped import stop_watching
-
-aten = torch.ops.aten
+from shardwright.sharding.weights.tiles import Tiles
 
 
 class TableParameter(ShardedTensor, nn.Parameter):
     """Replaces a table's weight in its module, with the same name and global shape [rows, dim]."""
 
-    def __init__(self, table: Table) -> None:
+    def __new__(cls, table: Table, options: Options) -> Self:
+        return super().__new__(cls, table)
+
+    def __init__(self, table: Table, options: Options) -> None:
+        self._options = options
+        self._lookups: dict[int | None, SequenceLookup] = {}  # by their padding row
         self.requires_grad_(table.optimizer is not None)
         self._grad_handle = TableGradient(table)
 
@@ -37,36 +48,61 @@ class TableParameter(ShardedTensor, nn.Parameter):
         if value is None:
             self.table.clear_gradient()
         elif value is not self._grad_handle:
-            self._refuse("setting its gradient")
+            self.refuse("setting its gradient", "Call backward() on a loss that gives it.")
 
     def _assign_data(self, value: Tensor) -> None:
         if value.shape != self.shape:
-            self._refuse("changing its shape")
+            self.refuse("changing its shape", "Set that before shard().")
+        if isinstance(value, StoragelessTensor) and value.dtype != self.dtype:
+            self.refuse("changing its dtype", "Set that before shard().")
         self.detach().copy_(value.detach())
 
     def register_hook(self, hook: Any) -> NoReturn:
-        self._refuse("a hook on its gradient")
+        self.refuse("a hook on its gradient", "Read its .grad after backward.")
 
     def register_post_accumulate_grad_hook(self, hook: Any) -> NoReturn:
-        self._refuse("a hook on its gradient")
+        self.refuse("a hook on its gradient", "Read its .grad after backward.")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
-        self._refuse("copying its module")
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy_parameters([self], memo)
+        copy: Tensor = memo[id(self)]
+        return copy
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear:
-            arguments = dict(zip(("input", "weight", "bias"), args, strict=False))
-            arguments.update(kwargs or {})
-            weight = arguments["weight"]
-            if isinstance(weight, TableParameter):
-                edge = autograd_edge([weight] if weight.learns() else [])
-                return weight._tied_linear(arguments["input"], arguments.get("bias"), edge)
-        return super().__torch_function__(func, types, args, kwargs)
+    def tiles(self) -> Tiles:
+        tiles = self.plain_tiles()
+        if not self.learns():
+            return tiles
+        stub, *parts = _ReadTiles.apply(autograd_edge([self]), self.table, tiles)
+        return replace(tiles, parts=dict(zip(tiles.parts, parts, strict=True)), stub=stub)
+
+    def look_up(self, ids: Tensor, padding: int | None) -> Tensor:
+        """Only the rows looked up get a gradient."""
+        if self.table.remapped:
+            self.refuse("indexing a dynamic or cached table", "Call its module.")
+        if padding not in self._lookups:
+            source = ModuleWeights([self])
+            self._lookups[padding] = SequenceLookup(
+                self.table.name, source, self._options, padding=padding, gradients_wait=True
+            )
+
+        def read() -> Features:
+            if ids.dtype not in (torch.int32, torch.int64):
+                raise ShardwrightError(f"ids must be int32 or int64, not {ids.dtype}")
+            lengths = ids.new_full((1, 1), ids.numel())
+            return Features(ids.reshape(-1), lengths, None, KeyOrder([0], 1, self.device))
+
+        (vectors,) = self._lookups[padding](read)
+        return vectors.view(*ids.shape, self.table.dim)
+
+    def tied_linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        """The gradient goes straight into the shards' buffers."""
+        if self.table.remapped:
+            self.refuse("a product with a dynamic or cached table", "Look up the rows to score.")
+        return self._tied_linear(inputs, bias, autograd_edge([self] if self.learns() else []))
 
     @cached_property
     def _tied_linear(self) -> TiedLinear:
-        return TiedLinear(self.table)
+        return TiedLinear(self.table, self.tile_layout)
 
     def learns(self) -> bool:
         """Whether a lookup made now must record a gradient."""
@@ -80,74 +116,41 @@ class TableParameter(ShardedTensor, nn.Parameter):
         return True
 
 
-class TableGradient(StoragelessTensor):
-    """A handle on the gradient that a table's shards have recorded.
-
-    It can be zeroed, scaled and measured, which is all that `zero_grad`, `clip_grad_norm_` and
-    `GradScaler` do. Measuring is collective.
-    """
-
-    def __new__(cls, table: Table) -> Self:
-        return super().__new__(cls, table, (table.rows, table.dim), table.dtype)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"TableGradient('{self.table.name}')"
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_private.plain_torch_functions():
-            if func is torch_private.unscale_and_check:
-                return _unscale(*args)
-            for name in ("mul_", "div_", "zero_", "norm"):
-                if func is torch_private.foreach(name):
-                    return [getattr(grad, name)(*args[1:]) for grad in args[0]]
-        return super().__torch_function__(func, types, args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self = first_instance(TableGradient, (args, kwargs))
-        table, op = self.table, func.overloadpacket
-        if self is args[0] and first_instance(TableGradient, args[1:]) is None:
-            if op is aten.detach:
-                return TableGradient(table)
-            if op is aten.zero_:
-                table.clear_gradient()
-                table.has_gradient = True
-                return self
-            if op in (aten.mul_, aten.div_) and torch.as_tensor(args[1]).numel() == 1:
-                factor = (
-                    args[1]
-                    if op is aten.mul_
-                    else 1 / torch.as_tensor(args[1], dtype=torch.float64)
-                )
-                scale_gradients([table], factor)
-                return self
-            if op is aten.linalg_vector_norm and len(args) <= 2:
-                order = float(args[1]) if len(args) > 1 else 2.0
-                if order > 0:
-                    return gradient_norms([table], order)[0].to(table.exact_dtype)
-        self._refuse(str(func))
-
-    def _refuse(self, what: str) -> NoReturn:
-        raise ShardwrightError(
-            f"the gradient of table '{self.table.name}' is sharded, so {what} is not possible. "
-            "Give torch's optimizers dense_parameters(model), and step tables with "
-            "get_fused_optimizers(model)."
-        )
+def copy_parameters(parameters: Sequence[TableParameter], memo: dict[int, Any]) -> None:
+    """Put into `memo` copies with shards of their own, and a new optimizer's state. Collective."""
+    for parameter in parameters:
+        if parameter.table.remapped:
+            parameter.refuse(
+                "copying a dynamic or cached table",
+                "Save a checkpoint, and load it into a new model.",
+            )
+    tables = copy_tables([parameter.table for parameter in parameters])
+    for parameter, table in zip(parameters, tables, strict=True):
+        copy = memo[id(parameter)] = TableParameter(table, parameter._options)
+        copy.requires_grad_(parameter.requires_grad)
 
 
-def _unscale(grads: list[Tensor], found_overflow: Tensor, factor: Tensor) -> None:
-    """GradScaler's unscaling, with an overflow in any shard reported on every rank."""
-    tables = [grad.table for grad in grads if isinstance(grad, TableGradient)]
-    dense = [grad for grad in grads if not isinstance(grad, TableGradient)]
-    for kind in dict.fromkeys(map(type, dense)):  # DTensors cannot share a call with plain tensors
-        torch_private.unscale_and_check(
-            [g for g in dense if type(g) is kind], found_overflow, factor
-        )
-    found_overflow.masked_fill_(gradient_norms(tables, math.inf).amax() == math.inf, 1)
-    scale_gradients(tables, factor)
-    for table in tables:
-        if table.on_clear:  # the scaler may skip many steps, through no fault of the loop
-            stop_watching(table)
+@runs_eagerly
+class _ReadTiles(torch.autograd.Function):
+    """Gives the stub and the parts of a table's tiles. Their gradient touches every row."""
+
+    @staticmethod
+    def forward(ctx: Any, edge: Tensor, table: Table, tiles: Tiles) -> tuple[Tensor, ...]:
+        ctx.table = table
+        ctx.tiles = list(tiles.parts)
+        ctx.set_materialize_grads(False)
+        return tiles.stub, *tiles.parts.values()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[None, ...]:
+        if needs_table_gradients(ctx):
+            table = ctx.table
+            table.expect_gradient(dense=True)
+            shards = shards_by_tile(table)
+            for tile, gradient in zip(ctx.tiles, gradients, strict=True):
+                sums, touched = shards[tile].gradient.as_dense()
+                touched.fill_(1)
+                if gradient is not None:
+                    sums.add_(gradient, alpha=1 / table.comm.size)
+        return None, None, None

@@ -1,13 +1,30 @@
-"""The base of the tensors that have a table's global shape, but no memory."""
+"""The base of the tensors that have a global shape but no memory, and how ops reach their rules."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.eager import runs_eagerly
+from shardwright.sharding.tables.layout import Layout, layout_of
 from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.tiles import Tiles, Window
+
+_USUAL_REMEDY = (
+    "To have all values on every rank, use torch.zeros(weight.shape) + weight, which has a "
+    "gradient, or full_state_dict. To save, use save_checkpoint. To keep a small table plain, name "
+    "it in shard(exclude=). Give DistributedDataParallel the model that shard() was given, not one "
+    "around it, and fully_shard the tables' weights as its ignored_params."
+)
+_FOREACH = "_foreach_"
+_IN_PLACE_OPERATORS = {
+    "__setitem__",
+    *(f"__i{op}__" for op in ("and", "or", "xor", "mod", "pow", "floordiv")),
+}
 
 # These bypass `__torch_dispatch__`, which refuses every other op that needs the values.
 _UNDISPATCHED = frozenset(
@@ -29,7 +46,10 @@ _UNDISPATCHED = frozenset(
 
 @runs_eagerly
 class StoragelessTensor(Tensor):
-    """Stands for a table's weights, state or gradient, whose values lie in the table's shards."""
+    """Stands for a table's weights, state or gradient, or for what an op has made of them.
+
+    Its values lie in tiles on the ranks. An op that has no rule in rules/ is refused by name.
+    """
 
     table: Table
 
@@ -37,7 +57,7 @@ class StoragelessTensor(Tensor):
         super().__init_subclass__()
         runs_eagerly(cls)
 
-    def __new__(cls, table: Table, shape: tuple[int, int], dtype: torch.dtype) -> Self:
+    def __new__(cls, table: Table, shape: Sequence[int], dtype: torch.dtype) -> Self:
         self = torch_private.wrapper_tensor(cls, shape, dtype, table.comm.device)
         torch_private.forbid_data_access(self)  # for `to_dlpack` and others that skip both hooks
         self.table = table
@@ -45,6 +65,34 @@ class StoragelessTensor(Tensor):
 
     def __init__(self, *args: Any) -> None:
         pass
+
+    @property
+    def tile_layout(self) -> Layout:
+        return layout_of(self.table)
+
+    def tiles(self) -> Tiles:
+        """Its values, tied to the table's gradient if autograd is recording one."""
+        raise NotImplementedError
+
+    def writable(self, window: Window) -> Iterator[tuple[Window, Tensor]]:
+        """What this rank has of `window`, in blocks to be changed in place, and where each lies."""
+        raise NotImplementedError
+
+    def gathered(self) -> Tensor:
+        """A plain copy. Collective."""
+        return self.tiles().gather()
+
+    def guard_view(self, result: Any, copy: Tensor) -> Any:
+        """The `result` of an op on the gathered `copy`, as the caller may have it."""
+        return result
+
+    def look_up(self, ids: Tensor, padding: int | None) -> Tensor | None:
+        """`F.embedding`, if it has a quicker way than through its tiles."""
+        return None
+
+    def tied_linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor | None:
+        """`F.linear`, likewise."""
+        return None
 
     @property
     def data(self) -> Tensor:
@@ -56,7 +104,7 @@ class StoragelessTensor(Tensor):
             self._assign_data(value)
 
     def _assign_data(self, value: Tensor) -> None:
-        self._refuse("setting its .data")
+        self.refuse("setting its .data")
 
     def data_ptr(self) -> int:
         """0, by which libraries recognise a tensor without memory, such as a DTensor."""
@@ -65,24 +113,134 @@ class StoragelessTensor(Tensor):
     const_data_ptr = data_ptr
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self._refuse("pickling, which would save this rank's part alone,")
+        self.refuse("pickling, which would save this rank's part alone,")
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _UNDISPATCHED:
-            first_instance(StoragelessTensor, (args, kwargs))._refuse(f"{func.__name__}()")
+        name = name_of(func)
+        call = Call(name, func, tuple(args), kwargs or {})
+        if name.startswith(_FOREACH) and hasattr(Tensor, name.removeprefix(_FOREACH)):
+            return _one_by_one(call)
         with torch_private.plain_torch_functions():
-            return func(*args, **(kwargs or {}))
+            rows = [v for v in torch_private.leaves(call.values()) if _is_row(v)]
+            if not rows or is_in_place(name):
+                return call.answer()
+            try:
+                return call.answer() if name in _ROW_OPS else call.dispatch()
+            except ShardwrightError:  # the op needs the values, which are few
+                copies = {id(row): row.gathered() for row in rows}
+        args, kwargs = torch_private.map_leaves(lambda v: copies.get(id(v), v), (args, call.kwargs))
+        return rows[0].guard_view(func(*args, **kwargs), copies[id(rows[0])])
 
-    def _refuse(self, what: str) -> NoReturn:
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached by the ops that have no rule, and by those within torch's own functions."""
+        call = Call(func.overloadpacket.__name__, func, tuple(args), kwargs or {})
+        result = call.apply_rule() if is_in_place(call.name) else NotImplemented
+        return call.subject.refuse(str(func)) if result is NotImplemented else result
+
+    def refuse(self, what: str, remedy: str = _USUAL_REMEDY) -> NoReturn:
         """Raise an error that names the table, `what` was tried, and what to do instead."""
-        raise NotImplementedError
+        raise ShardwrightError(
+            f"table '{self.table.name}' is sharded, so {what} is not possible. {remedy}"
+        )
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a torch op."""
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def subject(self) -> StoragelessTensor:
+        """The first sharded operand."""
+        subject: StoragelessTensor = first_instance(StoragelessTensor, self.values())
+        return subject
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        return (
+            self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+        )
+
+    def values(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def mapped(self, convert: Callable[[Any], Any]) -> Self:
+        kwargs = {key: convert(value) for key, value in self.kwargs.items()}
+        return replace(self, args=tuple(map(convert, self.args)), kwargs=kwargs)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def apply_rule(self) -> Any:
+        """NotImplemented if the op has no rule, or that does not serve these arguments."""
+        if self.name not in _RULES or not self.args or self.kwargs.get("out") is not None:
+            return NotImplemented
+        return _RULES[self.name](self)
+
+    def dispatch(self) -> Any:
+        if self.function in _UNDISPATCHED:
+            self.subject.refuse(f"{self.name}()")
+        return self.run()
+
+    def answer(self) -> Any:
+        result = self.apply_rule()
+        return self.dispatch() if result is NotImplemented else result
+
+
+Rule = Callable[[Call], Any]
+_RULES: dict[str, Rule] = {}
+_ROW_OPS = ("__getitem__", "detach")  # their rules also read views of fewer than two axes
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register the rule for torch's functions and methods of these names.
+
+    It runs with `__torch_function__` off, so it must compute on tiles and plain tensors.
+    """
+
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def name_of(function: Any) -> str:
+    """That of a function or method, or of the property that it reads."""
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _is_row(value: object) -> bool:
+    """Whether it is a view of one row, column or value."""
+    return isinstance(value, StoragelessTensor) and value.dim() < 2
+
+
+def _one_by_one(call: Call) -> list[Any]:
+    """A multi-tensor op, as the method of each tensor in turn."""
+    name = call.name.removeprefix(_FOREACH)
+    results = []
+    for number, tensor in enumerate(call.args[0]):
+        own = call.mapped(lambda v: v[number] if isinstance(v, list | tuple) else v)  # noqa: B023
+        results.append(getattr(tensor, name)(*own.args[1:], **own.kwargs))
+    return results
 
 
 def _check_data_assignment(target: Tensor, source: Tensor) -> None:
     """A plain tensor would take over the null pointer, and crash the process at its next use."""
     if isinstance(source, StoragelessTensor) and not isinstance(target, StoragelessTensor):
-        source._refuse("making it the .data of another tensor")
+        source.refuse("making it the .data of another tensor")
 
 
 _DATA_ASSIGNMENT_HOOK = torch_private.before_data_assignment(_check_data_assignment)

@@ -1,21 +1,23 @@
 """A tensor with a table's global shape, of which this rank holds some rectangles."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterator
+from itertools import chain, starmap
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.tables.init import Distribution, draw_seed
 from shardwright.sharding.tables.keyed_state import gather_keyed
-from shardwright.sharding.tables.table import Matrix, Table
-from shardwright.sharding.weights.storageless import StoragelessTensor, first_instance
+from shardwright.sharding.tables.layout import tile_of
+from shardwright.sharding.tables.table import LOWER_HALF, Matrix, Table
+from shardwright.sharding.weights.storageless import StoragelessTensor
+from shardwright.sharding.weights.tiles import Tiles, Window
 
 aten = torch.ops.aten
+
+_BY_LOOKUP = "Call its module for the rows of a batch, or use full_state_dict for all."
 
 
 def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
@@ -33,13 +35,13 @@ def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
 class ShardedTensor(StoragelessTensor):
     """The weights of a table, or one of its optimizer states, as in a `state_dict()`.
 
-    It can be copied to (from a whole tensor, or one sharded alike), filled, cloned and gathered.
     Row-wise state has shape [rows, 1]; shards that hold the same rows (a stripe) each have a copy.
     """
 
     field: str  # "weight", or the name of a state
     local_shards: dict[ShardPlan, Matrix]  # this rank's shards, each [shard rows, shard columns]
     live: bool  # the shards are the table's own memory, not a clone
+    digest = 0  # see `Tiles`
 
     def __new__(
         cls,
@@ -67,7 +69,7 @@ class ShardedTensor(StoragelessTensor):
         return f"{type(self).__name__}('{self.table.name}', {list(self.shape)}, here: {here})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
+        return self.detach().clone()
 
     def columns_of(self, placement: ShardPlan) -> slice:
         """The columns of this tensor that the shard at `placement` holds."""
@@ -93,33 +95,67 @@ class ShardedTensor(StoragelessTensor):
                 target[rows] = comm.broadcast_(block, placement.rank)
         return whole
 
+    def tiles(self) -> Tiles:
+        if self.requires_grad and torch.is_grad_enabled():
+            self.refuse("a gradient for a copy of its weights", "Compute with the parameter.")
+        return self.plain_tiles()
+
+    def plain_tiles(self) -> Tiles:
+        """Its values, which autograd does not follow."""
+        table = self.table
+        self._check_tiled()
+        if self.live and table.cache_rows is not None:
+            self.refuse("an op on all rows of a cached table", _BY_LOOKUP)
+        # `.data` has a version of its own, which changes to another table's rows do not raise.
+        parts = {tile_of(table, place): m[:].data for place, m in self.local_shards.items()}
+        stub = torch.empty(0, 0, dtype=self.dtype, device=self.device)
+        return Tiles(table.name, self.tile_layout, parts, stub, self.digest)
+
+    def _check_tiled(self) -> None:
+        if self.table.dynamic:
+            self.refuse("an op on the rows of a dynamic table", _BY_LOOKUP)
+        if self.shape[1] != self.table.dim:
+            self.refuse("an op on row-wise optimizer state", "Call its whole() on every rank.")
+
+    def writable(self, window: Window) -> Iterator[tuple[Window, Tensor]]:
+        self._check_tiled()
+        if self.live:
+            self.table.squared_norm = None
+        for place, matrix in self.local_shards.items():
+            inner = window.overlap(place)
+            if inner is None:
+                continue
+            shard = self.table.shards[place]
+            has_lower_half = self.live and self.field == "weight" and LOWER_HALF in shard.views
+            for rows in row_blocks(*inner.shape):
+                block = Window((rows.start, rows.stop), (0, inner.shape[1]))
+                block = block.moved(inner.rows[0], inner.columns[0])
+                local_rows, local_columns = starmap(slice, block.within(place))
+                values = matrix[local_rows]
+                before = values.clone() if has_lower_half else None
+                yield block, values[:, local_columns]
+                if not isinstance(matrix, Tensor):  # a cache gave a copy
+                    matrix[local_rows] = values
+                if before is not None:  # a value that was set is exactly its upper half
+                    lower = shard.matrix(LOWER_HALF)
+                    lower[local_rows] = lower[local_rows].masked_fill(values != before, 0)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self = first_instance(ShardedTensor, (args, kwargs))
-        if self is args[0]:
+        self = args[0] if args else None
+        if isinstance(self, ShardedTensor):
             if func in (aten.detach.default, aten.alias.default):
-                return ShardedTensor(
-                    self.table, self.field, None if self.live else self.local_shards
-                )
-            copy_to_itself = func is aten.copy_.default and self._aliases(args[1])
-            if self.table.dynamic and not copy_to_itself:
-                self._refuse(f"{func}, on a dynamic table,")
-            if func is aten.clone.default:
-                copies: dict[ShardPlan, Matrix] = {
-                    placement: matrix[:].clone() for placement, matrix in self.local_shards.items()
-                }
-                return ShardedTensor(self.table, self.field, copies)
-            if func is aten.copy_.default:
-                return self._copy(args[1])
-            if func in (aten.zero_.default, aten.fill_.Scalar):
-                return self._copy(args[1] if len(args) > 1 else 0)
-            is_random_fill = func in (aten.normal_.default, aten.uniform_.default)
-            if is_random_fill and self.live and self.field == "weight":
-                generator = (kwargs or {}).get("generator")
-                return self._init_random(_distribution_of(func, args[1:]), generator)
-        self._refuse(str(func))
+                return self._with_shards(None if self.live else self.local_shards)
+            if func is aten.clone.default and not self.table.dynamic:
+                return self._with_shards({p: m[:].clone() for p, m in self.local_shards.items()})
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _with_shards(self, local_shards: dict[ShardPlan, Matrix] | None) -> "ShardedTensor":
+        tensor = ShardedTensor(self.table, self.field, local_shards)
+        tensor.digest = self.digest
+        return tensor
 
     def _aliases(self, other: object) -> bool:
         """Whether `other` and this tensor are both the live memory of one field of one table."""
@@ -131,53 +167,38 @@ class ShardedTensor(StoragelessTensor):
             and other.field == self.field
         )
 
-    def _copy(self, source: Tensor | float) -> Self:
-        """`copy_` from a tensor sharded alike, or what broadcasts to the global shape."""
+    def assign(self, source: Tensor | float) -> bool:
+        """`copy_`, if `source` is plain or sharded alike. Returns whether it was."""
+        if self._aliases(source):
+            self.table.squared_norm = None
+            return True
+        if self.table.dynamic:
+            self.refuse("setting the rows of a dynamic table", "Use load_state_dict.")
         if not isinstance(source, Tensor):
             source = torch.tensor(source, dtype=self.table.exact_dtype)
         if isinstance(source, ShardedTensor):
+            alike = source.table.stripes == self.table.stripes and source.shape == self.shape
             if (
-                source.table.stripes != self.table.stripes
-                or source.table.dynamic != self.table.dynamic
+                not alike
+                or source.table.dynamic
+                or source.table.replicated != self.table.replicated
             ):
-                self._refuse("copying from a table under another plan")
+                return False
             source_shards = source.local_shards
+        elif isinstance(source, StoragelessTensor):
+            return False
         else:
             whole = source.expand(self.shape)
             source_shards = {
                 placement: whole[slice(*placement.rows), self.columns_of(placement)]
                 for placement in self.local_shards
             }
-        if not self._aliases(source):
-            for placement, values in source_shards.items():
-                if self.live:
-                    for rows in row_blocks(values.shape[0], values.shape[1]):
-                        self.table.shards[placement].assign(self.field, rows, values[rows])
-                else:
-                    self.local_shards[placement][:] = values[:]
-        self.table.squared_norm = None
-        return self
-
-    def _init_random(self, distribution: Distribution, generator: torch.Generator | None) -> Self:
-        """Fill the weights from `distribution`, with the seed that rank 0 draws. Collective."""
-        seeds = self.table.comm.all_gather_ints([draw_seed(generator)])
-        self.table.init_weights(distribution, int(seeds[0, 0]))
-        return self
-
-    def _refuse(self, what: str) -> NoReturn:
-        raise ShardwrightError(
-            f"table '{self.table.name}' is sharded, so {what} is not possible. Call its module to "
-            "look rows up, full_state_dict for the whole table, or save_checkpoint to save. Set "
-            "dtype and device before shard(). Give torch's optimizers dense_parameters(model), and "
-            "DistributedDataParallel the model that shard() was given, not one around it. Give "
-            "fully_shard the tables' weights as its ignored_params."
-        )
-
-
-def _distribution_of(func: Any, args: Sequence[float]) -> Distribution:
-    """The distribution that `normal_(mean=0, std=1)` or `uniform_(low=0, high=1)` asks for."""
-    mean_or_low = args[0] if len(args) > 0 else 0.0
-    std_or_high = args[1] if len(args) > 1 else 1.0
-    if func is aten.normal_.default:
-        return Distribution("normal", mean_or_low, std_or_high)
-    return Distribution("uniform", mean_or_low, std_or_high - mean_or_low)
+        for placement, values in source_shards.items():
+            if self.live:
+                for rows in row_blocks(values.shape[0], values.shape[1]):
+                    self.table.shards[placement].assign(self.field, rows, values[rows])
+            else:
+                self.local_shards[placement][:] = values[:]
+        if self.live:
+            self.table.squared_norm = None
+        return True

@@ -112,8 +112,8 @@ def go_through_tensor(rank, size, kind):
         model["words"].weight.requires_grad_()
         model["words"].weight.grad.requires_grad_(False)
     assert not unnamed, unnamed
-    assert refused >= {"share_memory_", "untyped_storage", "numpy", "set_", "tolist", "__add__"}
-    assert len(refused) > 450
+    assert refused >= {"share_memory_", "untyped_storage", "numpy", "set_", "tolist", "cumsum"}
+    assert len(refused) > 250
 
     model.load_state_dict(plain_model().state_dict())
     torch.testing.assert_close(model["words"](IDS), plain_model()["words"](IDS))
@@ -129,7 +129,6 @@ ROUTES = {
     "an argument of map_": lambda t: torch.ones(SHAPE).map_(t, max),
     "an argument of map2_": lambda t: torch.ones(SHAPE).map2_(torch.ones(SHAPE), t, max),
     "an argument of set_": lambda t: torch.ones(SHAPE).set_(t),
-    "an argument of copy_": lambda t: torch.ones(SHAPE).copy_(t),
     "assigned to data": lambda t: setattr(torch.ones(SHAPE), "data", t),
     "its data assigned": lambda t: setattr(t, "data", torch.ones(SHAPE)),
     "out=": lambda t: torch.ones(SHAPE, out=t),

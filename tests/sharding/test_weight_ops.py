@@ -1,0 +1,422 @@
+"""A sharded weight gives what the plain one gives, in values, gradients and writes."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardwright as sw
+from shardwright.planner.plan import ShardPlan, TablePlan
+from shardwright.sharding import torch_private
+from tests.support.reference import assert_same_state
+from tests.support.scenario import KINDS
+
+ROWS, DIM = 11, 6
+SGD = sw.TableOptimizer("sgd", lr=0.1)
+IDS = torch.tensor([7, 0, 7, 10])
+
+
+class Net(nn.Module):
+    """`use` is given the module, and one rank's vectors [n, DIM] and ids [n]."""
+
+    def __init__(self, use=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.items, self.others = nn.Embedding(ROWS, DIM), nn.Embedding(ROWS, DIM)
+        self.biases = nn.Embedding(ROWS, 1)
+        self.mix = nn.Linear(DIM, 4)
+        self.temperature = nn.Parameter(torch.tensor(0.3))
+        self.use = use
+
+    @property
+    def w(self):
+        return self.items.weight
+
+    def forward(self, vectors, ids):
+        used = self.use(self, vectors, ids)
+        spread = torch.linspace(0.5, -1, used.numel()).view(used.shape)
+        dense = self.mix(vectors).sum() * self.temperature
+        return (used * spread).tanh().sum() / max(1, used.numel()) + dense / 100
+
+
+def sharded(model, kind, size, optimizer=SGD):
+    """`others` lies in another way than `items`. In a grid, the last of three ranks has nothing."""
+    if kind != "grid":
+        kinds = {"items": kind, "others": KINDS[KINDS.index(kind) - 1], "biases": "row_wise"}
+        return sw.shard(model, optimizer=optimizer, sharding=kinds)
+    cells = [
+        (rows, columns) for rows in [(0, 4), (4, ROWS)] for columns in [(0, 1), (1, 5), (5, 6)]
+    ]
+    grid = tuple(ShardPlan(i % min(size, 2), *cell) for i, cell in enumerate(cells))
+    tables = (
+        TablePlan("items", ROWS, DIM, "grid", grid),
+        TablePlan("others", ROWS, DIM, "grid", grid),
+        TablePlan("biases", ROWS, 1, "table_wise", (ShardPlan(0, (0, ROWS), (0, 1)),)),
+    )
+    return sw.shard(model, optimizer=optimizer, plan=sw.Plan(size, tables))
+
+
+def batch_of(rank, step=0):
+    """Rank 2 has no samples."""
+    generator = torch.Generator().manual_seed(10 * step + rank)
+    count = [3, 2, 0, 1][rank]
+    return torch.randn(count, DIM, generator=generator), torch.randint(
+        ROWS, (count,), generator=generator
+    )
+
+
+def scaled_in_place(m, h, i):
+    scaled = m.w * 2
+    scaled += m.others.weight
+    scaled /= scaled.detach().norm(dim=1, keepdim=True)
+    return h @ scaled.T
+
+
+USES = {
+    "products": lambda m, h, i: torch.cat(
+        [h @ m.w.T, torch.mm(h, m.w.t()), (m.w @ h.T).T, F.linear(h, m.w)]
+    ),
+    "a batch of products": lambda m, h, i: torch.matmul(h.expand(2, -1, -1), m.w.transpose(0, 1)),
+    "with a vector": lambda m, h, i: m.w @ h.sum(0) + h.sum(0) @ m.w.mT,
+    "over the rows": lambda m, h, i: (h @ m.w.T).softmax(1) @ m.w,
+    "without padding": lambda m, h, i: h[:, 1:] @ m.w[1:, 1:].T,
+    "cosines": lambda m, h, i: h @ F.normalize(m.w).T / m.temperature,
+    "scaled by a parameter": lambda m, h, i: h @ (m.w / m.temperature.exp()).T,
+    "by its own norms": lambda m, h, i: h @ (m.w / m.w.norm(dim=-1, keepdim=True)).T,
+    "along columns": lambda m, h, i: h @ (m.w.softmax(0) + F.normalize(m.w, p=1, dim=0)).T,
+    "through a layer": lambda m, h, i: m.mix(h) @ F.layer_norm(m.mix(m.w).relu(), [4]).T,
+    "two tables": lambda m, h, i: F.linear(h, m.w * m.others.weight - m.biases.weight),
+    "a table of biases": lambda m, h, i: (
+        F.linear(h, m.w, m.biases.weight.squeeze()) + m.biases.weight.T
+    ),
+    "in place": scaled_in_place,
+    "rows": lambda m, h, i: m.w[i] * m.w[i - ROWS, :] + m.w.index_select(0, i) + m.w[[1]],
+    "embedding": lambda m, h, i: F.embedding(torch.stack([i, i * 0]), m.w, padding_idx=0),
+    "rows of a result": lambda m, h, i: F.embedding(i, 1 - m.w**2, padding_idx=7) + m.w[1:][i // 2],
+    "a mask of rows": lambda m, h, i: m.w[torch.arange(ROWS) % 4 == len(h)],
+    "a slice for each rank": lambda m, h, i: h + m.w[: len(h)],
+    "one row": lambda m, h, i: h * m.w[len(h)] + m.w[-1, 2] + m.w[:, 0].sum() + m.w[3].unsqueeze(0),
+    "centred": lambda m, h, i: h @ (m.w - m.w.mean(0) - m.w[0]).T,
+    "gathered": lambda m, h, i: h[:, None, :] * m.w + (torch.full((ROWS, DIM), len(h)) * m.w),
+    "squares": lambda m, h, i: sum(p.pow(2).sum() for p in m.parameters()) / 200,
+    "norms": lambda m, h, i: (
+        torch.stack(
+            [torch.norm(m.w), m.w.norm(1) / 9, torch.linalg.norm(m.w[2:5]), m.w.norm(torch.inf)]
+        )
+        / 9
+    ),
+    "statistics": lambda m, h, i: torch.stack(
+        [m.w.mean(), m.w.std(), m.w.abs().max(), m.w.var(unbiased=False)]
+    ),
+    "by axis": lambda m, h, i: (
+        m.w.amin(1, True) + m.w.std(0) * m.w.T.logsumexp(1) / 9 + (m.w > 0).sum(0) / 9
+    ),
+    "gram": lambda m, h, i: (m.w.T @ m.others.weight[:, :4]).square() / 99,
+    "two matrices": lambda m, h, i: m.w[:3] @ m.others.weight.T,
+}
+
+
+def train_beside_plain(rank, size, kind, name, steps):
+    plain = Net(USES[name])
+    model = sharded(Net(USES[name]), kind, size)
+    wrapped = DistributedDataParallel(model)
+    dense = torch.optim.SGD(sw.dense_parameters(model), lr=0.1)
+    optimizers = [sw.get_fused_optimizers(model), dense, torch.optim.SGD(plain.parameters(), 0.1)]
+    for step in range(steps):
+        with torch.no_grad():
+            values = [each.use(each, *batch_of(rank, step)) for each in (model, plain)]
+        torch.testing.assert_close(
+            *values, atol=1e-5, rtol=1e-5, msg=lambda text: f"{name}: {text}"
+        )
+        wrapped(*batch_of(rank, step)).backward()
+        (sum(plain(*batch_of(other, step)) for other in range(size)) / size).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(sw.full_state_dict(model), plain.state_dict())
+    assert not torch.equal(plain.w, Net().w), name
+
+
+def train_each_use(rank, size, kind):
+    for name in USES:
+        try:
+            train_beside_plain(rank, size, kind, name, steps=5 if kind == "row_wise" else 2)
+        except Exception as error:
+            error.add_note(f"in '{name}'")
+            raise
+
+
+@pytest.mark.parametrize(
+    ("size", "kind"), [(1, "grid"), (2, "row_wise"), *((3, kind) for kind in [*KINDS, "grid"])]
+)
+def test_training_matches_plain_pytorch(pool, size, kind):
+    pool.run(size, train_each_use, kind)
+
+
+def assign(w, index, value):
+    w[index] = value
+
+
+def add_to_rows(w):
+    w[IDS[:2]] += 1
+
+
+WRITES = [
+    lambda w, v: w.mul_(2).add_(v, alpha=0.5).clamp_(-1, 1).sub_(torch.arange(DIM) / 8),
+    lambda w, v: w.data[0].zero_(),
+    lambda w, v: w.data[2:9, 1:].fill_(3),
+    lambda w, v: w.T[2].mul_(torch.arange(ROWS)),
+    lambda w, v: w[:, 1].copy_(torch.arange(ROWS)),
+    lambda w, v: assign(w, -1, w[1] * 2),
+    lambda w, v: assign(w, slice(1, 4), v[6:9]),
+    lambda w, v: assign(w, IDS[1:], torch.arange(3.0 * DIM).view(3, DIM).to(w.dtype)),
+    lambda w, v: assign(w, ([1, -2], slice(2, 6)), 0.25),
+    lambda w, v: assign(w, w > 0.5, 0),
+    lambda w, v: add_to_rows(w),
+    lambda w, v: w.index_add_(0, IDS[1:], torch.ones(3, DIM, dtype=w.dtype), alpha=2).index_fill_(
+        0, IDS[:1], 9
+    ),
+    lambda w, v: w.copy_(v),
+    lambda w, v: setattr(w, "data", F.normalize(v.data.float()).to(w.dtype) * 2),
+    lambda w, v: torch._foreach_lerp_([w], [v], 0.25),
+    lambda w, v: torch._foreach_copy_([w], [torch.ones(ROWS, DIM)]),
+    lambda w, v: nn.init.constant_(w[3:], 0.5),
+    lambda w, v: nn.init.ones_(w[1]),
+]
+
+
+def write_beside_plain(rank, size, kind, dtype):
+    plain = Net().to(dtype)
+    start = copy.deepcopy(plain.state_dict())
+    model = sharded(Net().to(dtype), kind, size)
+    for number, write in enumerate(WRITES):
+        for each in (plain, model):
+            each.load_state_dict(start)
+            with torch.no_grad():
+                write(each.w, each.others.weight)
+        torch.testing.assert_close(model.w.whole(), plain.w, msg=lambda t: f"{number}: {t}")  # noqa: B023
+        assert not torch.equal(plain.w, start["items.weight"])
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "grid"])
+def test_writes_match_plain_pytorch(pool, kind):
+    pool.run(3, write_beside_plain, kind, torch.bfloat16 if kind == "row_wise" else torch.float32)
+
+
+def test_a_write_to_a_bf16_table_keeps_the_lower_halves_of_other_rows_alone():
+    model = sharded(Net().bfloat16(), "table_wise", 1)
+    optimizer = sw.get_fused_optimizers(model)
+    model.w.float().sin().sum().backward()
+    optimizer.step()
+    lower = optimizer.state[model.w]["lower_half"]
+    before = lower.whole()
+    model.w.data[4] = 2
+    assert before[4].any() and not lower.whole()[4].any()
+    assert torch.equal(lower.whole()[5:], before[5:])
+
+
+INITS = [
+    lambda w: nn.init.trunc_normal_(w, std=0.5, a=-0.6, b=0.6),
+    lambda w: nn.init.trunc_normal_(w, a=0.5, b=0.6),
+    lambda w: nn.init.xavier_uniform_(w[1:]),
+    lambda w: nn.init.kaiming_normal_(w.data).clamp_(-0.6, 0.6),
+    lambda w: w.data.uniform_(-1, 1).mul_(0.6),
+]
+
+
+def initialise(rank, size, kind):
+    model = sharded(Net(), kind, size)
+    torch.manual_seed(rank)
+    results = []
+    for init in INITS:
+        with torch.no_grad():
+            init(nn.init.zeros_(model.w))
+        results.append(model.w.whole())
+    return torch.stack(results)
+
+
+def test_initial_values_do_not_depend_on_the_plan(pool):
+    (alone,) = pool.run(1, initialise, "table_wise")
+    assert alone.abs().max() <= (6 / 16) ** 0.5 and alone[1].min() >= 0.5
+    assert not alone[2, 0].any() and all(len(values.unique()) > 30 for values in alone)
+    for kind in ("column_wise", "replicated", "grid"):
+        for values in pool.run(3, initialise, kind):
+            torch.testing.assert_close(values, alone, atol=1e-6, rtol=0)
+
+
+def average_and_copy(rank, size, kind):
+    states = []
+    for model in (Net(), sharded(Net(), kind, size)):
+        target = copy.deepcopy(model).requires_grad_(False)
+        averages = [
+            AveragedModel(model),
+            AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.6)),
+        ]
+        for step in range(3):
+            with torch.no_grad():
+                model.w.mul_(0.5).add_(step)
+            for average in averages:
+                average.update_parameters(model)
+        for own, source in zip(target.parameters(), model.parameters(), strict=True):
+            own.data = 0.9 * own.data + 0.1 * source.data
+        copies = nn.ModuleList([model, target, *averages])
+        states.append(sw.full_state_dict(copies) | {"rows": target.items(IDS)})
+    assert_same_state(*states)
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "replicated", "grid"])
+def test_weight_averaging_and_target_networks(pool, kind):
+    pool.run(3, average_and_copy, kind)
+
+
+def train_a_copy(rank, size):
+    tables = [sw.TableConfig("a", 9, 4), sw.TableConfig("b", 5, 4)]
+    model = sw.shard(sw.EmbeddingBagCollection(tables), optimizer=SGD, sharding="row_wise")
+    before = sw.full_state_dict(model)
+    batch = sw.JaggedBatch(["a", "b"], torch.tensor([8, 1, rank]), torch.tensor([2, 1]))
+    clone = copy.deepcopy(model)
+    for each in (clone, model):
+        assert_same_state(sw.full_state_dict(each), before, atol=0)
+        each(batch).sum().backward()
+        sw.get_fused_optimizers(each).step()
+    assert_same_state(sw.full_state_dict(clone), sw.full_state_dict(model), atol=0)
+    assert not torch.equal(model.bag("a").weight, before["tables.a.weight"])
+
+
+def test_a_copy_of_a_collection_trains_by_itself(pool):
+    pool.run(2, train_a_copy)
+
+
+def read_the_gradient(rank, size, kind):
+    seen = []
+    for model in (Net(), sharded(Net(), kind, size, sw.TableOptimizer("adam", lr=0.1))):
+        model.items(IDS).sin().sum().backward()
+        grad = model.w.grad
+        seen.append(
+            [grad.abs().mean(), grad.norm(dim=1), grad[7] + 0, grad[IDS], grad.count_nonzero()]
+        )
+        assert not grad.isnan().any() and torch.isfinite(grad).all()
+    torch.testing.assert_close(*seen)
+    sw.get_fused_optimizers(model).step()
+    assert torch.equal(model.w.whole()[1:7], Net().w[1:7])  # the rule is still lazy
+    (model.items(IDS[:1]) * (torch.nan if rank else 1)).sum().backward()
+    assert model.w.grad.isnan().any(1).nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "replicated", "grid"])
+def test_the_gradient_can_be_read(pool, kind):
+    pool.run(2, read_the_gradient, kind)
+
+
+def test_a_gradient_for_the_whole_table_touches_every_row_under_a_lazy_rule():
+    rule = sw.TableOptimizer("sgd", lr=0.1, weight_decay=1, lazy=True)
+    for use, moved in [(lambda w: w[IDS], 3), (lambda w: w[2:4], ROWS)]:
+        model = sharded(Net(), "table_wise", 1, rule)
+        use(model.w).sum().backward()
+        sw.get_fused_optimizers(model).step()
+        assert (model.w.whole() != Net().w).any(1).sum() == moved
+
+
+class LargestTensor(TorchDispatchMode):
+    values = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for tensor in torch_private.leaves(result):
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                self.values = max(self.values, tensor.untyped_storage().nbytes() // tensor.itemsize)
+        return result
+
+
+def largest_tensor_of_a_step(rank, size, kind):
+    table = sw.shard(nn.Embedding(400, 32, device="meta"), optimizer=SGD, sharding=kind)
+    w, h = table.weight, torch.ones(2, 32)
+    with LargestTensor() as largest:
+        (w.pow(2).sum() + (h @ w[1:].T).sum() + (h @ F.normalize(w).T).sum()).backward()
+        sw.get_fused_optimizers(table).step()
+    return largest.values / w.numel()
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "column_wise"])
+def test_no_rank_allocates_more_than_its_share_of_a_table(pool, kind):
+    assert pool.run(4, largest_tensor_of_a_step, kind) == [0.25] * 4
+
+
+def disagree(rank, size):
+    model = sharded(Net(), "row_wise", size)
+    for use in [
+        lambda: (model.w * torch.full([DIM], rank)).sum(),
+        lambda: torch.ones(DIM) @ (model.w + rank).T,
+        lambda: model.w[rank:].norm(),
+        lambda: assign(model.w.data, [rank], 0),
+    ]:
+        with pytest.raises(sw.ShardwrightError, match="different values to an op on table 'items'"):
+            use()
+    with pytest.raises(sw.ShardwrightError, match="gathering values of table 'items' on rank 0"):
+        model.items(IDS) if rank else model.w.norm()
+    with pytest.raises(sw.ShardwrightError, match="id 10 is out of range"):
+        model.w[1:][torch.tensor([10 * rank])]
+
+
+def test_ranks_that_differ_all_raise(pool):
+    pool.run(2, disagree)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return 2 * weight.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.full((ROWS, DIM), 2.0)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda m: torch.cat([m.w, m.w]), r"aten\.cat.*torch\.zeros\(weight\.shape\) \+ weight"),
+        (lambda m: m.w.unsqueeze(0), r"unsqueeze.*exclude="),
+        (lambda m: m.w.view(-1), "view"),
+        (lambda m: m.w[::2], r"a slice with a step.*torch\.arange"),
+        (lambda m: m.w[IDS, IDS], "single values"),
+        (lambda m: m.w.max(1), "Use amax"),
+        (lambda m: m.w.mul_(2), r"mul_ while autograd records.*no_grad"),
+        (lambda m: m.w.data.add_(torch.ones(2, ROWS, DIM)), "broadcasts"),
+        (lambda m: m.w.data[0].view(2, 3)[0].zero_(), "zero_ on a reshaped row"),
+        (lambda m: (m.w.sum().backward(), m.w.grad.clamp_(0, 1)), "changing its gradient"),
+        (lambda m: Doubled.apply(m.w * 1).backward(), "custom autograd.Function"),
+        (lambda m: (Doubled.apply(m.w).backward(), sw.get_fused_optimizers(m).step()), "custom"),
+    ],
+)
+def test_what_cannot_work_names_the_op_the_table_and_a_remedy(misuse, message):
+    with pytest.raises(sw.ShardwrightError, match=f"table 'items' .*{message}"):
+        misuse(sharded(Net(), "table_wise", 1))
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "cached"])
+def test_a_whole_table_op_is_refused_on_dynamic_and_cached_tables(kind, tmp_path):
+    config = sw.DynamicTableConfig if kind == "dynamic" else sw.TableConfig
+    bags = sw.EmbeddingBagCollection([config("big", 900, 4)])
+    constraints = {"big": {"cache_rows": 200}} if kind == "cached" else {}
+    plan = sw.plan(
+        bags,
+        optimizer=SGD,
+        world_size=1,
+        batch_size=2,
+        disk_per_rank="1GiB",
+        constraints=constraints,
+    )
+    w = sw.shard(bags, optimizer=SGD, plan=plan, disk_dir=tmp_path).bag("big").weight
+    for use in (lambda: w.pow(2).sum(), lambda: torch.ones(4) @ w.T, lambda: copy.deepcopy(bags)):
+        with pytest.raises(sw.ShardwrightError, match=f"table 'big' .*{kind}"):
+            use()
+    if kind == "cached":
+        expected = w.whole().mul_(2).index_fill_(0, IDS, 1)
+        w.data.mul_(2)[IDS] = 1
+        assert torch.equal(w.whole(), expected)
