@@ -81,9 +81,10 @@ class TableParameter(ShardedTensor, nn.Parameter):
             self.refuse("indexing a dynamic or cached table", "Call its module.")
         if padding not in self._lookups:
             source = ModuleWeights([self])
-            self._lookups[padding] = SequenceLookup(
-                self.table.name, source, self._options, padding=padding, gradients_wait=True
-            )
+            with torch.inference_mode(False):  # it is kept for later calls
+                self._lookups[padding] = SequenceLookup(
+                    self.table.name, source, self._options, padding=padding, gradients_wait=True
+                )
 
         def read() -> Features:
             if ids.dtype not in (torch.int32, torch.int64):

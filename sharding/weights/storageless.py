@@ -1,6 +1,7 @@
 """The base of the tensors that have a global shape but no memory, and how ops reach their rules."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
@@ -123,12 +124,12 @@ class StoragelessTensor(Tensor):
             return _one_by_one(call)
         with torch_private.plain_torch_functions():
             rows = [v for v in torch_private.leaves(call.values()) if _is_row(v)]
-            if not rows or is_in_place(name):
+            if not rows or call.writes_sharded:
                 return call.answer()
-            try:
-                return call.answer() if name in _ROW_OPS else call.dispatch()
-            except ShardwrightError:  # the op needs the values, which are few
-                copies = {id(row): row.gathered() for row in rows}
+            if not is_in_place(name):
+                with suppress(ShardwrightError):  # raised if the op needs the values
+                    return call.answer() if name in _ROW_OPS else call.dispatch()
+            copies = {id(row): row.gathered() for row in rows}
         args, kwargs = torch_private.map_leaves(lambda v: copies.get(id(v), v), (args, call.kwargs))
         return rows[0].guard_view(func(*args, **kwargs), copies[id(rows[0])])
 
@@ -138,7 +139,7 @@ class StoragelessTensor(Tensor):
     ) -> Any:
         """Reached by the ops that have no rule, and by those within torch's own functions."""
         call = Call(func.overloadpacket.__name__, func, tuple(args), kwargs or {})
-        result = call.apply_rule() if is_in_place(call.name) else NotImplemented
+        result = call.apply_rule() if call.writes_sharded else NotImplemented
         return call.subject.refuse(str(func)) if result is NotImplemented else result
 
     def refuse(self, what: str, remedy: str = _USUAL_REMEDY) -> NoReturn:
@@ -162,6 +163,10 @@ class Call:
         """The first sharded operand."""
         subject: StoragelessTensor = first_instance(StoragelessTensor, self.values())
         return subject
+
+    @property
+    def writes_sharded(self) -> bool:
+        return is_in_place(self.name) and isinstance(self.values()[0], StoragelessTensor)
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return (

@@ -77,7 +77,14 @@ def scaled_in_place(m, h, i):
     return h @ scaled.T
 
 
+def into_a_plain_tensor(m, h, i):
+    plain = torch.ones(ROWS, DIM).mul_(m.w)
+    plain[0] = m.w[len(h)]
+    return plain
+
+
 USES = {
+    "into a plain tensor": into_a_plain_tensor,
     "products": lambda m, h, i: torch.cat(
         [h @ m.w.T, torch.mm(h, m.w.t()), (m.w @ h.T).T, F.linear(h, m.w)]
     ),
@@ -206,6 +213,15 @@ def write_beside_plain(rank, size, kind, dtype):
 @pytest.mark.parametrize("kind", [*KINDS, "grid"])
 def test_writes_match_plain_pytorch(pool, kind):
     pool.run(3, write_beside_plain, kind, torch.bfloat16 if kind == "row_wise" else torch.float32)
+
+
+def test_data_takes_values_that_have_a_gradient():
+    states = []
+    for model in (Net(), sharded(Net(), "grid", 1)):
+        model.w.data.copy_(nn.Parameter(torch.ones(ROWS, DIM)))
+        model.w.data.add_(model.others.weight)[IDS[1:]] = model.mix.weight[:3]
+        states.append(sw.full_state_dict(model))
+    assert_same_state(*states)
 
 
 def test_a_write_to_a_bf16_table_keeps_the_lower_halves_of_other_rows_alone():
@@ -387,6 +403,7 @@ class Doubled(torch.autograd.Function):
         (lambda m: m.w[IDS, IDS], "single values"),
         (lambda m: m.w.max(1), "Use amax"),
         (lambda m: m.w.mul_(2), r"mul_ while autograd records.*no_grad"),
+        (lambda m: torch.zeros_like(m.w).add_(m.w), "add_ while autograd records"),
         (lambda m: m.w.data.add_(torch.ones(2, ROWS, DIM)), "broadcasts"),
         (lambda m: m.w.data[0].view(2, 3)[0].zero_(), "zero_ on a reshaped row"),
         (lambda m: (m.w.sum().backward(), m.w.grad.clamp_(0, 1)), "changing its gradient"),

@@ -24,7 +24,15 @@ def records_gradient(call: Call) -> bool:
 
 
 def refuse_if_recorded(call: Call) -> None:
-    if records_gradient(call):
+    """Refuse a write through which PyTorch would pass a gradient that may be wanted.
+
+    Nobody wants the one through `weight.data`, or through a copy into a state dict.
+    """
+    target = call.subject
+    root = target.base if isinstance(target, View) else target
+    loads = target is root and call.name == "copy_"
+    only_sets = isinstance(root, ShardedTensor) and (root.live or loads)
+    if records_gradient(call) and (target.requires_grad or not only_sets):
         call.subject.refuse(
             f"{call.name} while autograd records",
             "To set values, put it under torch.no_grad(). To compute, use the op that returns a "
@@ -37,10 +45,6 @@ def update(call: Call) -> Any:
     target = call.args[0]
     if not isinstance(target, StoragelessTensor):
         return on_plain_tensors(call)
-    if isinstance(target, ShardedTensor) and call.name in ("copy_", "fill_", "zero_"):
-        refuse_if_recorded(call)
-        if target.assign(call.values()[1] if call.name != "zero_" else 0):
-            return target
     for value in call.values():
         if (
             isinstance(value, Tensor)
@@ -54,7 +58,16 @@ def update(call: Call) -> Any:
         target.set_tiles(tile_by_tile(call, target, _run_on_a_copy))
         return target
     refuse_if_recorded(call)
+    with torch.no_grad():
+        _write(call, target)
+    return target
 
+
+def _write(call: Call, target: StoragelessTensor) -> None:
+    if isinstance(target, ShardedTensor) and call.name in ("copy_", "fill_", "zero_"):
+        source = 0 if call.name == "zero_" else call.values()[1]
+        if target.assign(source):
+            return
     layout = target.tile_layout
     axes = target.axes if isinstance(target, View) else (0, 1)
 
@@ -66,7 +79,6 @@ def update(call: Call) -> Any:
     for window, values in target.writable(all_of(layout.shape)):
         own = operands.at(window).mapped(lambda value: _beside(value, values))  # noqa: B023
         call.function(values, *own.args, **own.kwargs)
-    return target
 
 
 def _run_on_a_copy(call: Call) -> Tensor:

@@ -151,6 +151,7 @@ def _write_rows(call: Call) -> Any:
     refuse_if_recorded(call)
     target, _, ids, source = call.args
     source = source.gathered() if isinstance(source, StoragelessTensor) else source
+    source = source.detach() if isinstance(source, Tensor) else source
     layout = replace(target.tile_layout, comm=target.table.comm)  # replicas must agree too
     no_tiles = Tiles(target.table.name, layout, {}, torch.empty(0, 0, device="cpu"))
     no_tiles.noting(call.name, ids, source, call.kwargs).agree("writing rows")
