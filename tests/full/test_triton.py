@@ -240,7 +240,7 @@ def uses_triton(rank, size, width):
     constraints = {"copied": {"sharding": ["replicated"]}, "t": {"ranks": [0]}}
     plan = sw.plan(bags, optimizer=rule, world_size=size, constraints=constraints)
     sw.shard(bags, optimizer=rule, plan=plan, kernel="triton")
-    return isinstance(bags._lookup._kernel, TritonKernel)
+    return isinstance(bags._lookup._lookup._kernel, TritonKernel)
 
 
 @pytest.mark.parametrize(("width", "expected"), [(8192, True), (8193, False)])

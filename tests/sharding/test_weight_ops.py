@@ -290,6 +290,18 @@ def test_weight_averaging_and_target_networks(pool, kind):
     pool.run(3, average_and_copy, kind)
 
 
+def load_under_another_plan(rank, size):
+    source, target = sharded(Net(), "row_wise", size), sharded(Net(), "grid", size)
+    source.w.data.add_(1)
+    source.others.weight.data.mul_(2)
+    target.load_state_dict(source.state_dict())
+    assert_same_state(sw.full_state_dict(target), sw.full_state_dict(source), atol=0)
+
+
+def test_a_state_dict_loads_under_another_plan(pool):
+    pool.run(3, load_under_another_plan)
+
+
 def train_a_copy(rank, size):
     tables = [sw.TableConfig("a", 9, 4), sw.TableConfig("b", 5, 4)]
     model = sw.shard(sw.EmbeddingBagCollection(tables), optimizer=SGD, sharding="row_wise")
