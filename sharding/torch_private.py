@@ -49,6 +49,11 @@ def plain_torch_functions() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def subclass_torch_functions() -> AbstractContextManager[None]:
+    """Within this, torch functions call a subclass's `__torch_function__` again."""
+    return torch._C._EnableTorchFunction()
+
+
 def no_torch_functions() -> AbstractContextManager[None]:
     """Within this, torch functions call no `__torch_function__`, of a subclass or of a mode."""
     return torch._C.DisableTorchFunction()

@@ -29,7 +29,7 @@ def wrap(table: Table, tiles: Tiles) -> StoragelessTensor:
     return tensor
 
 
-class _Result(StoragelessTensor):
+class Result(StoragelessTensor):
     """Autograd follows its tiles. The tensor itself only says whether they have a gradient."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -41,7 +41,7 @@ class _Result(StoragelessTensor):
             self.register_hook(functools.partial(refuse_foreign_gradient, self.table))
 
 
-class Derived(_Result):
+class Derived(Result):
     """A matrix with values of its own."""
 
     def __new__(cls, table: Table, tiles: Tiles) -> Self:
@@ -67,7 +67,7 @@ class Derived(_Result):
         return self._tiles.pieces(window)
 
 
-class View(_Result):
+class View(Result):
     """A `window` of the matrix `base`, perhaps `transposed`, and then with only the `axes` kept.
 
     The others have a size of 1. A view with fewer than two axes is gathered for any op that reads.
@@ -156,5 +156,5 @@ class GatheredView(Tensor):
 
     def refuse_write(self, op: str) -> NoReturn:
         self.source.refuse(
-            f"{op} on a reshaped row", "Write to the row itself, as in weight[0] = x."
+            f"{op} on a reshaped row or matrix", "Write before reshaping, as in weight[0] = x."
         )

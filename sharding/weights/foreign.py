@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardwright.errors import ShardwrightError
 from shardwright.sharding import torch_private
 from shardwright.sharding.tables.table import Table
+from shardwright.sharding.weights.storageless import Call, rule
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 _autograds_gradient = Tensor.grad.__get__  # type: ignore[union-attr]
@@ -21,6 +22,17 @@ def refuse_foreign_gradient(table: Table, gradient: Tensor | None = None) -> NoR
         f"table '{table.name}' is sharded, so a custom autograd.Function cannot give it a "
         "gradient. Look its rows up, or take the product, outside that function."
     )
+
+
+@rule("grad")
+def _refuse_returning_a_gradient(call: Call) -> Any:
+    """A table's gradient bypasses autograd, which would report the weight as unused."""
+    if call.function is torch.autograd.grad:
+        call.subject.refuse(
+            "torch.autograd.grad for it",
+            "Call backward() and read its .grad, or differentiate by the rows that were looked up.",
+        )
+    return NotImplemented
 
 
 def check_no_foreign_gradient(parameters: Sequence[ShardedTensor]) -> None:

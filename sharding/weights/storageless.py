@@ -140,13 +140,26 @@ class StoragelessTensor(Tensor):
         """Reached by the ops that have no rule, and by those within torch's own functions."""
         call = Call(func.overloadpacket.__name__, func, tuple(args), kwargs or {})
         result = call.apply_rule() if call.writes_sharded else NotImplemented
-        return call.subject.refuse(str(func)) if result is NotImplemented else result
+        if result is NotImplemented:
+            raise _NoRuleError(call.subject.table, str(func))
+        return result
 
     def refuse(self, what: str, remedy: str = _USUAL_REMEDY) -> NoReturn:
         """Raise an error that names the table, `what` was tried, and what to do instead."""
-        raise ShardwrightError(
-            f"table '{self.table.name}' is sharded, so {what} is not possible. {remedy}"
-        )
+        raise ShardwrightError(_refusal(self.table, what, remedy))
+
+
+def _refusal(table: Table, what: str, remedy: str) -> str:
+    return f"table '{table.name}' is sharded, so {what} is not possible. {remedy}"
+
+
+class _NoRuleError(ShardwrightError):
+    """An ATen op needs the values. `Call.dispatch` adds the name of what the user called."""
+
+    def __init__(self, table: Table, op: str) -> None:
+        super().__init__(_refusal(table, op, _USUAL_REMEDY))
+        self.table = table
+        self.op = op
 
 
 @dataclass(frozen=True)
@@ -185,14 +198,21 @@ class Call:
 
     def apply_rule(self) -> Any:
         """NotImplemented if the op has no rule, or that does not serve these arguments."""
+        if not self.args and "input" in self.kwargs:
+            others = {key: value for key, value in self.kwargs.items() if key != "input"}
+            return replace(self, args=(self.kwargs["input"],), kwargs=others).apply_rule()
         if self.name not in _RULES or not self.args or self.kwargs.get("out") is not None:
             return NotImplemented
         return _RULES[self.name](self)
 
-    def dispatch(self) -> Any:
+    def dispatch(self, remedy: str = _USUAL_REMEDY) -> Any:
         if self.function in _UNDISPATCHED:
-            self.subject.refuse(f"{self.name}()")
-        return self.run()
+            self.subject.refuse(f"{self.name}()", remedy)
+        try:
+            return self.run()
+        except _NoRuleError as error:
+            what = f"{self.name} ({error.op})"
+            raise ShardwrightError(_refusal(error.table, what, remedy)) from None
 
     def answer(self) -> Any:
         result = self.apply_rule()

@@ -6,163 +6,44 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
-from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding import torch_private
+from tests.support import pretend
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
-
-ROWS, DIM = 11, 6
-SGD = sw.TableOptimizer("sgd", lr=0.1)
-IDS = torch.tensor([7, 0, 7, 10])
-
-
-class Net(nn.Module):
-    """`use` is given the module, and one rank's vectors [n, DIM] and ids [n]."""
-
-    def __init__(self, use=None):
-        super().__init__()
-        torch.manual_seed(0)
-        self.items, self.others = nn.Embedding(ROWS, DIM), nn.Embedding(ROWS, DIM)
-        self.biases = nn.Embedding(ROWS, 1)
-        self.mix = nn.Linear(DIM, 4)
-        self.temperature = nn.Parameter(torch.tensor(0.3))
-        self.use = use
-
-    @property
-    def w(self):
-        return self.items.weight
-
-    def forward(self, vectors, ids):
-        used = self.use(self, vectors, ids)
-        spread = torch.linspace(0.5, -1, used.numel()).view(used.shape)
-        dense = self.mix(vectors).sum() * self.temperature
-        return (used * spread).tanh().sum() / max(1, used.numel()) + dense / 100
-
-
-def sharded(model, kind, size, optimizer=SGD):
-    """`others` lies in another way than `items`. In a grid, the last of three ranks has nothing."""
-    if kind != "grid":
-        kinds = {"items": kind, "others": KINDS[KINDS.index(kind) - 1], "biases": "row_wise"}
-        return sw.shard(model, optimizer=optimizer, sharding=kinds)
-    cells = [
-        (rows, columns) for rows in [(0, 4), (4, ROWS)] for columns in [(0, 1), (1, 5), (5, 6)]
-    ]
-    grid = tuple(ShardPlan(i % min(size, 2), *cell) for i, cell in enumerate(cells))
-    tables = (
-        TablePlan("items", ROWS, DIM, "grid", grid),
-        TablePlan("others", ROWS, DIM, "grid", grid),
-        TablePlan("biases", ROWS, 1, "table_wise", (ShardPlan(0, (0, ROWS), (0, 1)),)),
-    )
-    return sw.shard(model, optimizer=optimizer, plan=sw.Plan(size, tables))
-
-
-def batch_of(rank, step=0):
-    """Rank 2 has no samples."""
-    generator = torch.Generator().manual_seed(10 * step + rank)
-    count = [3, 2, 0, 1][rank]
-    return torch.randn(count, DIM, generator=generator), torch.randint(
-        ROWS, (count,), generator=generator
-    )
-
-
-def scaled_in_place(m, h, i):
-    scaled = m.w * 2
-    scaled += m.others.weight
-    scaled /= scaled.detach().norm(dim=1, keepdim=True)
-    return h @ scaled.T
-
-
-def into_a_plain_tensor(m, h, i):
-    plain = torch.ones(ROWS, DIM).mul_(m.w)
-    plain[0] = m.w[len(h)]
-    return plain
-
-
-USES = {
-    "into a plain tensor": into_a_plain_tensor,
-    "products": lambda m, h, i: torch.cat(
-        [h @ m.w.T, torch.mm(h, m.w.t()), (m.w @ h.T).T, F.linear(h, m.w)]
-    ),
-    "a batch of products": lambda m, h, i: torch.matmul(h.expand(2, -1, -1), m.w.transpose(0, 1)),
-    "with a vector": lambda m, h, i: m.w @ h.sum(0) + h.sum(0) @ m.w.mT,
-    "over the rows": lambda m, h, i: (h @ m.w.T).softmax(1) @ m.w,
-    "without padding": lambda m, h, i: h[:, 1:] @ m.w[1:, 1:].T,
-    "cosines": lambda m, h, i: h @ F.normalize(m.w).T / m.temperature,
-    "scaled by a parameter": lambda m, h, i: h @ (m.w / m.temperature.exp()).T,
-    "by its own norms": lambda m, h, i: h @ (m.w / m.w.norm(dim=-1, keepdim=True)).T,
-    "along columns": lambda m, h, i: h @ (m.w.softmax(0) + F.normalize(m.w, p=1, dim=0)).T,
-    "through a layer": lambda m, h, i: m.mix(h) @ F.layer_norm(m.mix(m.w).relu(), [4]).T,
-    "two tables": lambda m, h, i: F.linear(h, m.w * m.others.weight - m.biases.weight),
-    "a table of biases": lambda m, h, i: (
-        F.linear(h, m.w, m.biases.weight.squeeze()) + m.biases.weight.T
-    ),
-    "in place": scaled_in_place,
-    "rows": lambda m, h, i: m.w[i] * m.w[i - ROWS, :] + m.w.index_select(0, i) + m.w[[1]],
-    "embedding": lambda m, h, i: F.embedding(torch.stack([i, i * 0]), m.w, padding_idx=0),
-    "rows of a result": lambda m, h, i: F.embedding(i, 1 - m.w**2, padding_idx=7) + m.w[1:][i // 2],
-    "a mask of rows": lambda m, h, i: m.w[torch.arange(ROWS) % 4 == len(h)],
-    "a slice for each rank": lambda m, h, i: h + m.w[: len(h)],
-    "one row": lambda m, h, i: h * m.w[len(h)] + m.w[-1, 2] + m.w[:, 0].sum() + m.w[3].unsqueeze(0),
-    "centred": lambda m, h, i: h @ (m.w - m.w.mean(0) - m.w[0]).T,
-    "gathered": lambda m, h, i: h[:, None, :] * m.w + (torch.full((ROWS, DIM), len(h)) * m.w),
-    "squares": lambda m, h, i: sum(p.pow(2).sum() for p in m.parameters()) / 200,
-    "norms": lambda m, h, i: (
-        torch.stack(
-            [torch.norm(m.w), m.w.norm(1) / 9, torch.linalg.norm(m.w[2:5]), m.w.norm(torch.inf)]
-        )
-        / 9
-    ),
-    "statistics": lambda m, h, i: torch.stack(
-        [m.w.mean(), m.w.std(), m.w.abs().max(), m.w.var(unbiased=False)]
-    ),
-    "by axis": lambda m, h, i: (
-        m.w.amin(1, True) + m.w.std(0) * m.w.T.logsumexp(1) / 9 + (m.w > 0).sum(0) / 9
-    ),
-    "gram": lambda m, h, i: (m.w.T @ m.others.weight[:, :4]).square() / 99,
-    "two matrices": lambda m, h, i: m.w[:3] @ m.others.weight.T,
-}
-
-
-def train_beside_plain(rank, size, kind, name, steps):
-    plain = Net(USES[name])
-    model = sharded(Net(USES[name]), kind, size)
-    wrapped = DistributedDataParallel(model)
-    dense = torch.optim.SGD(sw.dense_parameters(model), lr=0.1)
-    optimizers = [sw.get_fused_optimizers(model), dense, torch.optim.SGD(plain.parameters(), 0.1)]
-    for step in range(steps):
-        with torch.no_grad():
-            values = [each.use(each, *batch_of(rank, step)) for each in (model, plain)]
-        torch.testing.assert_close(
-            *values, atol=1e-5, rtol=1e-5, msg=lambda text: f"{name}: {text}"
-        )
-        wrapped(*batch_of(rank, step)).backward()
-        (sum(plain(*batch_of(other, step)) for other in range(size)) / size).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_same_state(sw.full_state_dict(model), plain.state_dict())
-    assert not torch.equal(plain.w, Net().w), name
-
-
-def train_each_use(rank, size, kind):
-    for name in USES:
-        try:
-            train_beside_plain(rank, size, kind, name, steps=5 if kind == "row_wise" else 2)
-        except Exception as error:
-            error.add_note(f"in '{name}'")
-            raise
+from tests.support.weights import DIM, IDS, ROWS, SGD, USES, Net, batch_of, sharded, train_each_use
 
 
 @pytest.mark.parametrize(
-    ("size", "kind"), [(1, "grid"), (2, "row_wise"), *((3, kind) for kind in [*KINDS, "grid"])]
+    ("size", "kind"), [(1, "grid"), *((size, kind) for size in (2, 3) for kind in [*KINDS, "grid"])]
 )
 def test_training_matches_plain_pytorch(pool, size, kind):
     pool.run(size, train_each_use, kind)
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "column_wise"])
+def test_training_on_a_device_matches_plain_pytorch(device_pool, kind):
+    device_pool.run(2, train_each_use, kind, pretend.DEVICE, 2)
+
+
+def under_autocast(rank, size, kind):
+    for name in ("products", "without padding", "cosines", "through a layer", "einsum", "norms"):
+        results = []
+        for model in (Net(), sharded(Net(), kind, size)):
+            with torch.autocast("cpu", torch.bfloat16):
+                used = USES[name](model, *batch_of(0))
+            used.float().mean().backward()
+            results.append((used, torch.zeros(ROWS, DIM) + model.w.grad))
+        assert results[0][0].dtype == (torch.float32 if name == "norms" else torch.bfloat16)
+        torch.testing.assert_close(*results, atol=2e-2, rtol=2e-2)  # a few roundings to bf16
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "grid"])
+def test_autocast_gives_pytorchs_dtypes(pool, kind):
+    pool.run(2, under_autocast, kind)
 
 
 def assign(w, index, value):
@@ -194,6 +75,9 @@ WRITES = [
     lambda w, v: torch._foreach_copy_([w], [torch.ones(ROWS, DIM)]),
     lambda w, v: nn.init.constant_(w[3:], 0.5),
     lambda w, v: nn.init.ones_(w[1]),
+    lambda w, v: w.data.renorm_(2, 0, 1),
+    lambda w, v: w.view(-1).mul_(torch.arange(ROWS * DIM) / 8).sub_(v.flatten()),
+    lambda w, v: w.chunk(3)[1].narrow(1, -2, 2).zero_(),
 ]
 
 
@@ -242,6 +126,7 @@ INITS = [
     lambda w: nn.init.xavier_uniform_(w[1:]),
     lambda w: nn.init.kaiming_normal_(w.data).clamp_(-0.6, 0.6),
     lambda w: w.data.uniform_(-1, 1).mul_(0.6),
+    lambda w: w.copy_(torch.rand_like(w) * torch.randn_like(w).clamp(-0.6, 0.6)),
 ]
 
 
@@ -320,6 +205,13 @@ def test_a_copy_of_a_collection_trains_by_itself(pool):
     pool.run(2, train_a_copy)
 
 
+def histogram(tensor):
+    """As wandb makes it."""
+    flat = tensor.reshape(-1).cpu().detach().type(torch.FloatTensor)
+    assert torch.isfinite(flat).all() and not (~torch.isfinite(flat)).all().item()
+    return flat.histc(bins=8, min=flat.min().item(), max=flat.max().item())
+
+
 def read_the_gradient(rank, size, kind):
     seen = []
     for model in (Net(), sharded(Net(), kind, size, sw.TableOptimizer("adam", lr=0.1))):
@@ -328,6 +220,7 @@ def read_the_gradient(rank, size, kind):
         seen.append(
             [grad.abs().mean(), grad.norm(dim=1), grad[7] + 0, grad[IDS], grad.count_nonzero()]
         )
+        seen[-1] += [histogram(grad), torch.histc(grad, 5), grad.data.norm(2.0), grad.argmax(0)]
         assert not grad.isnan().any() and torch.isfinite(grad).all()
     torch.testing.assert_close(*seen)
     sw.get_fused_optimizers(model).step()
@@ -366,6 +259,7 @@ def largest_tensor_of_a_step(rank, size, kind):
     w, h = table.weight, torch.ones(2, 32)
     with LargestTensor() as largest:
         (w.pow(2).sum() + (h @ w[1:].T).sum() + (h @ F.normalize(w).T).sum()).backward()
+        (torch.einsum("bd,nd->bn", h, torch.cat([h, w])).sum() + w.view(-1).norm()).backward()
         sw.get_fused_optimizers(table).step()
     return largest.values / w.numel()
 
@@ -381,6 +275,7 @@ def disagree(rank, size):
         lambda: (model.w * torch.full([DIM], rank)).sum(),
         lambda: torch.ones(DIM) @ (model.w + rank).T,
         lambda: model.w[rank:].norm(),
+        lambda: torch.cat([torch.full([1, DIM], rank), model.w]).sum(),
         lambda: assign(model.w.data, [rank], 0),
     ]:
         with pytest.raises(sw.ShardwrightError, match="different values to an op on table 'items'"):
@@ -408,12 +303,21 @@ class Doubled(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda m: torch.cat([m.w, m.w]), r"aten\.cat.*torch\.zeros\(weight\.shape\) \+ weight"),
-        (lambda m: m.w.unsqueeze(0), r"unsqueeze.*exclude="),
-        (lambda m: m.w.view(-1), "view"),
+        (lambda m: m.w.cumsum(0), r"cumsum.*torch\.zeros\(weight\.shape\) \+ weight"),
+        (lambda m: torch.cdist(torch.ones(2, DIM), m.w), r"so cdist .*exclude="),
+        (lambda m: torch.einsum("nd,md,md->n", m.w, m.w, m.w), "so einsum "),
+        (lambda m: m.w.view(-1, 3), "view"),
+        (lambda m: m.w.view(-1)[3], "A flattened table takes"),
+        (lambda m: m.w.view(-1).softmax(0), "softmax.*A flattened table takes"),
+        (lambda m: m.w.view(-1).sum(0), "sum.*A flattened table takes"),
+        (lambda m: nn.utils.parameters_to_vector(m.parameters()), "cat.*each tensor by itself"),
+        (lambda m: torch.cat([m.w, m.biases.weight]), "cat of .*Check the shapes"),
+        (lambda m: m.w.data[None].zero_(), "zero_ on a reshaped row or matrix"),
+        (lambda m: m.w.data.unsqueeze(0)[0].zero_(), "zero_ on a reshaped row or matrix"),
+        (lambda m: torch.autograd.grad(m.w.sum(), m.w), r"autograd\.grad.*read its \.grad"),
         (lambda m: m.w[::2], r"a slice with a step.*torch\.arange"),
         (lambda m: m.w[IDS, IDS], "single values"),
-        (lambda m: m.w.max(1), "Use amax"),
+        (lambda m: m.w.argmax(), "Give it a dim"),
         (lambda m: m.w.mul_(2), r"mul_ while autograd records.*no_grad"),
         (lambda m: torch.zeros_like(m.w).add_(m.w), "add_ while autograd records"),
         (lambda m: m.w.data.add_(torch.ones(2, ROWS, DIM)), "broadcasts"),

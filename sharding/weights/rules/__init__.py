@@ -4,6 +4,8 @@ They are four, and each serves many ops: element-wise, reduction, row access and
 """
 
 from shardwright.sharding.weights.rules import (
+    composite,
+    concatenation,
     elementwise,
     in_place,
     product,
@@ -12,4 +14,13 @@ from shardwright.sharding.weights.rules import (
     views,
 )
 
-__all__ = ["elementwise", "in_place", "product", "reduction", "rows", "views"]
+__all__ = [
+    "composite",
+    "concatenation",
+    "elementwise",
+    "in_place",
+    "product",
+    "reduction",
+    "rows",
+    "views",
+]

@@ -31,10 +31,30 @@ _OPERATORS = """
 """.split()  # noqa: SIM905
 _SET_BEFORE = "Pass shard() the device, or use full_state_dict for a copy on the CPU."
 _NEW_VALUES = ("empty_like", "zeros_like", "ones_like", "full_like")
-_CONVERSIONS = ("to", "type_as", "contiguous", "cpu", "cuda", "float", "double", "half", "bfloat16")
+_CONVERSIONS = (
+    "to",
+    "type",
+    "type_as",
+    "contiguous",
+    "cpu",
+    "cuda",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+)
+_ON_TILES = (
+    *ELEMENTWISE,
+    *(f"__{name}__" for name in _OPERATORS),
+    *_NEW_VALUES,
+    "bool",
+    "int",
+    "long",
+)
+VALUE_BY_VALUE = (*_ON_TILES, *_CONVERSIONS, "clone")
 
 
-@rule(*ELEMENTWISE, *(f"__{name}__" for name in _OPERATORS), *_NEW_VALUES, "bool", "int", "long")
+@rule(*_ON_TILES)
 def elementwise(call: Call) -> Any:
     """Sharded operands are gathered if they meet a plain one that has the result's size."""
     if call.name == "where" and len(call.values()) == 1:
@@ -81,6 +101,8 @@ def _convert(call: Call) -> Any:
     tensor = call.args[0]
     probe = _empty_like(tensor)
     converted = call.mapped(lambda value: probe if value is tensor else _empty_like(value)).run()
+    if isinstance(converted, str):  # `type()` without arguments
+        return NotImplemented
     if not isinstance(tensor, StoragelessTensor):  # only the dtype of the sharded one matters
         return tensor.to(converted)
     if converted.device != probe.device:
@@ -117,13 +139,22 @@ def row_by_row(tiles: Tiles, function: Callable[[Tensor], Tensor]) -> Tiles:
     return replace(tiles, layout=layout, parts=parts, stub=no_rows.reshape(0, 0))
 
 
-@rule("normalize", "softmax", "log_softmax", "layer_norm", "rms_norm")
+def along_axis(tiles: Tiles, dim: int, function: Callable[[Tensor], Tensor]) -> Tiles:
+    """`row_by_row` for `dim` 1, and the same column by column for `dim` 0."""
+    if range(2)[dim] == 1:
+        return row_by_row(tiles, function)
+    return row_by_row(tiles.transposed(), lambda rows: function(rows.t()).t()).transposed()
+
+
+@rule("normalize", "softmax", "log_softmax", "layer_norm", "rms_norm", "renorm")
 def _along_one_axis(call: Call) -> Any:
     tensor, *others = call.args
     if tensor is not call.subject or any(isinstance(v, StoragelessTensor) for v in others):
         return NotImplemented
     if call.name.endswith("_norm"):
         dim = 1 if len(call.argument(1, "normalized_shape")) == 1 else None
+    elif call.name == "renorm":  # its `dim` is the axis that is not summed over
+        dim = 1 - range(2)[call.argument(2, "dim")]
     else:
         dim = call.argument(2, "dim", 1) if call.name == "normalize" else call.argument(1, "dim")
     if not isinstance(dim, int):
@@ -134,7 +165,4 @@ def _along_one_axis(call: Call) -> Any:
         return result
 
     tiles = call.subject.tiles().noting(call.name, *call.values()[1:])
-    if range(2)[dim] == 1:
-        return wrap(tensor.table, row_by_row(tiles, function))
-    by_column = row_by_row(tiles.transposed(), lambda rows: function(rows.t()).t())
-    return wrap(tensor.table, by_column.transposed())
+    return wrap(tensor.table, along_axis(tiles, dim, function))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.sharding import torch_private
 from shardwright.sharding.tables.layout import Layout
 from shardwright.sharding.weights.storageless import Call, StoragelessTensor
 from shardwright.sharding.weights.tiles import Tiles, Window
@@ -15,7 +16,8 @@ _NOWHERE = Window((0, 0), (0, 0))
 
 def on_plain_tensors(call: Call) -> Any:
     """Gather every sharded operand, and call the op. Collective."""
-    return call.mapped(_gathered).run()
+    args, kwargs = torch_private.map_leaves(_gathered, (call.args, call.kwargs))
+    return call.function(*args, **kwargs)
 
 
 def _gathered(value: Any) -> Any:

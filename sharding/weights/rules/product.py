@@ -11,6 +11,7 @@ from shardwright.planner.plan import ShardPlan
 from shardwright.sharding.lookup.tied_linear import TiedLinear
 from shardwright.sharding.weights.derived import View, wrap
 from shardwright.sharding.weights.rules.elementwise import row_by_row
+from shardwright.sharding.weights.rules.operands import on_plain_tensors
 from shardwright.sharding.weights.rules.views import as_view
 from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
 from shardwright.sharding.weights.tiles import all_of
@@ -30,11 +31,15 @@ def _linear(call: Call) -> Any:
     return product if bias is None else product + bias
 
 
-@rule("matmul", "__rmatmul__", "mm", "mv")
+@rule("matmul", "__rmatmul__", "mm", "mv", "_sparse_mm")
 def _matmul(call: Call) -> Any:
-    if len(call.args) != 2 or not all(isinstance(value, Tensor) for value in call.args):
+    """A sparse operand, such as a graph's adjacency matrix, may need any row, so it gathers."""
+    operands = [value for value in call.values() if value is not None]
+    if len(operands) != 2 or not all(isinstance(value, Tensor) for value in operands):
         return NotImplemented
-    left, right = call.args
+    if any(operand.layout != torch.strided for operand in operands):
+        return on_plain_tensors(call)
+    left, right = operands
     return _product(right, left) if call.name == "__rmatmul__" else _product(left, right)
 
 
@@ -52,8 +57,6 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
             if left.shape[1] > max(len(left), right.shape[1]):
                 return _over_shared_rows(left, right)
             left = left.gathered()
-        if left.layout != torch.strided:
-            right.refuse("a product with a sparse matrix")
         return _with_each_ranks_inputs(left, _transposed(right), None)
     assert isinstance(left, StoragelessTensor)
     if isinstance(right, nn.Parameter) and right.dim() == 2:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.planner.plan import ShardPlan
+from shardwright.sharding.weights.rules.elementwise import along_axis, elementwise
 from shardwright.sharding.weights.rules.operands import on_plain_tensors
 from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
 from shardwright.sharding.weights.tiles import Tiles, window_of
@@ -28,6 +29,7 @@ _ASSOCIATIVE: dict[str, Reduce] = {
 }
 # The name by which each of these takes its order.
 _NORMS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
+STATISTICS = (*_ASSOCIATIVE, *_NORMS, "mean", "count_nonzero", "max", "min", "var", "std", "histc")
 
 
 def _reduce(tiles: Tiles, axes: Sequence[int], reduce: Reduce) -> Tensor:
@@ -102,11 +104,48 @@ def _simple(call: Call) -> Any:
 
 @rule("max", "min")
 def _extreme(call: Call) -> Any:
-    if len(call.values()) > 1:
-        call.subject.refuse(
-            f"{call.name}() with arguments", f"Use a{call.name}(dim), or torch.{call.name}imum."
-        )
-    return _statistic(call, None, False, partial(_reduce, reduce=_ASSOCIATIVE[f"a{call.name}"]))
+    if len(call.values()) == 1:
+        return _statistic(call, None, False, partial(_reduce, reduce=_ASSOCIATIVE[f"a{call.name}"]))
+    if isinstance(call.argument(1, "other"), Tensor):
+        return elementwise(call)
+    return getattr(torch.return_types, call.name)(
+        [
+            _along_one_axis(call, lambda result: result.values),
+            _along_one_axis(call, lambda result: result.indices),
+        ]
+    )
+
+
+@rule("argmax", "argmin")
+def _position(call: Call) -> Any:
+    if call.argument(1, "dim") is None:
+        call.subject.refuse(f"{call.name} over all values", "Give it a dim.")
+    return _along_one_axis(call, lambda result: result)
+
+
+def _along_one_axis(call: Call, pick: Callable[[Any], Tensor]) -> Tensor:
+    """For an op that needs whole rows or columns. `pick` takes one tensor from its result."""
+    dim = call.argument(1, "dim")
+    tiles = call.subject.tiles().noting(call.name, dim)
+    tiles = along_axis(tiles, dim, lambda matrix: pick(call.function(matrix, dim, keepdim=True)))
+    result = tiles.gather()
+    return result if call.argument(2, "keepdim", False) else result.squeeze(dim)
+
+
+@rule("histc")
+def _histogram(call: Call) -> Any:
+    bins = call.argument(1, "bins", 100)
+    low = call.argument(2, "min", 0)
+    high = call.argument(3, "max", 0)
+    with torch.no_grad():
+        tiles = call.subject.tiles().noting(call.name, bins, low, high)
+        if low == high:
+            low, high = (_reduce(tiles, [0, 1], end).item() for end in (torch.amin, torch.amax))
+        counts = tiles.stub.new_zeros(bins)
+        for part in tiles.parts.values():
+            counts += torch.histc(part, bins, low, high)
+        comm, _ = tiles.agree("a histogram")
+        return comm.all_reduce_(counts)
 
 
 @rule(*_NORMS)

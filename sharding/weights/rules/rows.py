@@ -10,7 +10,13 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.weights.rules.in_place import refuse_if_recorded, update
 from shardwright.sharding.weights.rules.operands import on_plain_tensors
-from shardwright.sharding.weights.rules.views import index_by_axis, is_basic, sliced
+from shardwright.sharding.weights.rules.views import (
+    adds_an_axis,
+    index_by_axis,
+    is_basic,
+    sliced,
+    with_more_axes,
+)
 from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
 from shardwright.sharding.weights.tiles import Tiles, all_of, pieces_by_rank
 
@@ -22,6 +28,8 @@ def _get(call: Call) -> Any:
         return NotImplemented
     if tensor.dim() < 2 and not is_basic(index):
         return NotImplemented
+    if adds_an_axis(index):
+        return _get_with_new_axes(call)
     indexes = index_by_axis(tensor, index)
     if all(map(is_basic, indexes)):
         return sliced(tensor, indexes)
@@ -29,6 +37,18 @@ def _get(call: Call) -> Any:
     if not is_basic(columns) or isinstance(rows, StoragelessTensor):
         tensor.refuse("an index of columns, or of single values,", "Index whole rows first.")
     return take_rows(tensor, _row_numbers(tensor, rows))[..., columns]
+
+
+def _get_with_new_axes(call: Call) -> Tensor:
+    """As in `w[None, :n]` or `w[ids, None]`. Only the values that the index selects are fetched."""
+    tensor, index = call.args
+    indexes = index if isinstance(index, tuple) else (index,)
+    selected = _get(replace(call, args=(tensor, tuple(i for i in indexes if i is not None))))
+    on_host = tuple(i.to("cpu") if isinstance(i, Tensor) else i for i in indexes)
+    shape = torch.empty((), device="cpu").expand(tensor.shape)[on_host].shape
+    if not isinstance(selected, StoragelessTensor):
+        return selected.reshape(shape)
+    return with_more_axes(Call("reshape", Tensor.reshape, (selected, shape), {}))
 
 
 @rule("embedding")
@@ -42,6 +62,20 @@ def _embedding(call: Call) -> Any:
     if padding is not None:
         padding = range(len(call.subject))[padding]
     return take_rows(call.subject, call.argument(0, "input"), padding)
+
+
+@rule("embedding_bag")
+def _embedding_bag(call: Call) -> Any:
+    """Each id's row is fetched, and then pooled here."""
+    if call.function is not F.embedding_bag or call.argument(1, "weight") is not call.subject:
+        return NotImplemented
+    for option in ("max_norm", "scale_grad_by_freq", "padding_idx"):
+        if call.kwargs.get(option) is not None and call.kwargs[option] is not False:
+            call.subject.refuse(f"F.embedding_bag with {option}", "Call an nn.EmbeddingBag.")
+    ids = call.args[0]
+    rows = take_rows(call.subject, ids.reshape(-1))
+    positions = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view(ids.shape)
+    return F.embedding_bag(positions, rows, **(call.kwargs | {"sparse": False}))
 
 
 @rule("index_select")

@@ -1,4 +1,4 @@
-"""Ops that give another view of the same values: slices, and the transpose."""
+"""Ops that give another view of the same values: slices, the transpose, and new axes."""
 
 import operator
 from typing import Any
@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from shardwright.planner.plan import Range
-from shardwright.sharding.weights.derived import Derived, View
+from shardwright.sharding.weights.derived import Derived, GatheredView, View
+from shardwright.sharding.weights.rules.flat import Flat
+from shardwright.sharding.weights.rules.operands import on_plain_tensors
 from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
 from shardwright.sharding.weights.tiles import Window, all_of
 
-VIEW_OPS = ("T", "mT", "t", "transpose", "permute", "squeeze", "flatten", "view", "reshape")
+_TRANSPOSES = ("T", "mT", "t", "transpose", "permute")
+_RESHAPES = ("squeeze", "unsqueeze", "flatten", "ravel", "view", "reshape", "expand", "expand_as")
 
 
 def as_view(tensor: StoragelessTensor) -> View:
@@ -30,13 +33,17 @@ def is_basic(index: object) -> bool:
     )
 
 
+def adds_an_axis(index: Any) -> bool:
+    return any(each is None for each in (index if isinstance(index, tuple) else [index]))
+
+
 def index_by_axis(tensor: StoragelessTensor, index: Any) -> list[Any]:
     """One index for each axis."""
     indexes = list(index) if isinstance(index, tuple) else [index]
     gaps = [place for place, each in enumerate(indexes) if each is Ellipsis] or [len(indexes)]
     indexes = [each for each in indexes if each is not Ellipsis]
-    if len(indexes) > tensor.dim() or any(each is None for each in indexes):
-        tensor.refuse("an index that adds an axis, or has too many,")
+    if len(indexes) > tensor.dim() or adds_an_axis(index):
+        tensor.refuse("an index that adds an axis, or has too many,", "Index rows and columns.")
     indexes[gaps[0] : gaps[0]] = [slice(None)] * (tensor.dim() - len(indexes))
     return indexes
 
@@ -63,9 +70,21 @@ def sliced(tensor: StoragelessTensor, indexes: list[Any]) -> View:
     return View(view.base, view.in_base(Window(*spans)), view.transposed, tuple(kept))
 
 
-@rule(*VIEW_OPS)
+def with_more_axes(call: Call) -> Any:
+    """Only a matrix can be sharded, so the op's first operand is gathered. Collective."""
+    tensor, *others = call.args
+    copy = tensor.gathered()
+    return GatheredView.guard(call.function(copy, *others, **call.kwargs), copy, tensor)
+
+
+@rule("stack", "repeat")
+def _copy_into_more_axes(call: Call) -> Any:
+    return on_plain_tensors(call)
+
+
+@rule(*_TRANSPOSES, *_RESHAPES)
 def _rearrange(call: Call) -> Any:
-    """Only what transposes the matrix, or drops an axis of size 1."""
+    """What transposes or flattens the matrix, drops an axis of size 1, or adds axes."""
     if call.args[0] is not call.subject:
         return NotImplemented
     view = as_view(call.subject)
@@ -73,12 +92,19 @@ def _rearrange(call: Call) -> Any:
     result = call.function(shadow, *call.args[1:], **call.kwargs)
     if result.dtype != view.dtype:
         return NotImplemented
-    if call.name in ("T", "mT", "t", "transpose", "permute"):
+    if call.name in _TRANSPOSES:
         unchanged = call.function(torch.empty(2, 3, device="meta"), *call.args[1:], **call.kwargs)
         return View(view.base, view.window, view.transposed != (len(unchanged) == 3), (0, 1))
     for axes in ((0, 1), (0,), (1,), ()):
-        if result.shape == tuple(view.shape[axis] for axis in axes):
+        kept = tuple(view.shape[axis] for axis in axes)
+        if result.shape == kept and result.numel() == view.numel():
             return View(view.base, view.window, view.transposed, axes)
+    if result.dim() == 1:
+        return Flat(call.subject)
+    if result.shape == view.shape[::-1] and 1 in view.shape:
+        return View(view.base, view.window, not view.transposed, (0, 1))
+    if result.dim() > 2 or result.numel() > view.numel():
+        return with_more_axes(call)
     return NotImplemented
 
 
