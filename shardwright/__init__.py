@@ -1,9 +1,11 @@
-"""Model-parallel training of embedding tables. The names in `__all__` are the public API.
+"""Model-parallel training of embedding tables.
 
-They load on first use, so that the dry run never imports torch.
+The names in `__all__` and `_FRAMEWORK_OF` are the public API. They load on first use, so that the
+dry run never imports torch.
 """
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +18,11 @@ if TYPE_CHECKING:
     from shardwright.sharding.api.shard import shard
     from shardwright.sharding.checkpoint.loading import load_checkpoint
     from shardwright.sharding.checkpoint.saving import save_checkpoint
+    from shardwright.sharding.frameworks.accelerate import Accelerator as Accelerator
+    from shardwright.sharding.frameworks.lightning import LightningStrategy as LightningStrategy
+    from shardwright.sharding.frameworks.transformers import (
+        TransformersTrainer as TransformersTrainer,
+    )
     from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
     from shardwright.sharding.modules.collection import (
         DynamicTableConfig,
@@ -74,10 +81,29 @@ _MODULE_OF = {
 }
 
 
+# Each subclasses an optional package's class, so `import *` must not load it. The package, our
+# extra and our module in sharding/frameworks/ all have the name given here.
+_FRAMEWORK_OF = {
+    "Accelerator": "accelerate",
+    "LightningStrategy": "lightning",
+    "TransformersTrainer": "transformers",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
+    if name in _MODULE_OF:
+        module = _MODULE_OF[name]
+    elif name in _FRAMEWORK_OF:
+        package = _FRAMEWORK_OF[name]
+        if importlib.util.find_spec(package) is None:
+            raise ModuleNotFoundError(
+                f"{name} needs {package}. In a checkout, run: pip install '.[{package}]'",
+                name=package,
+            )
+        module = f"sharding.frameworks.{package}"
+    else:
         raise AttributeError(f"module 'shardwright' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"shardwright.{_MODULE_OF[name]}"), name)
+    return getattr(importlib.import_module(f"shardwright.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,7 +15,13 @@ def test_two_tower_learns_the_same_when_sharded(shared):
     assert plain[-1] < 0.62
 
 
-@pytest.mark.parametrize("name", ["torchrec_dlrm", "several_optimizers"])
+@pytest.mark.parametrize("name", ["torchrec_dlrm", "several_optimizers", "sasrec"])
 def test_example_learns(name):
     first, _, last = losses(script(ROOT / f"examples/{name}.py", ranks=2))
     assert last < first / 5
+
+
+def test_matrix_factorisation_learns(shared):
+    ratings = shared / "data/movielens/ratings.csv"
+    first, _, last = losses(script(ROOT / "examples/matrix_factorisation.py", ratings, ranks=2))
+    assert last < 0.8 * first

@@ -1,0 +1,1 @@
+"""What Lightning, Accelerate and the Trainer of transformers need to train a sharded model."""
