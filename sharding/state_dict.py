@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -10,6 +11,7 @@ from shardwright.sharding import torch_private
 from shardwright.sharding.tables.keyed_state import gather_keyed
 from shardwright.sharding.weights.dtensors import is_dtensor
 from shardwright.sharding.weights.parameter import TableParameter
+from shardwright.sharding.weights.stock_checkpoint import refuse_dynamic
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
@@ -30,6 +32,35 @@ def table_parameters(model: nn.Module) -> dict[str, TableParameter]:
             if isinstance(parameter, TableParameter):
                 by_id.setdefault(id(parameter), (prefix + name, parameter))
     return dict(by_id.values())
+
+
+def as_requested(value: Any, options: Any) -> Any:
+    """An entry of a state dict, as `get_state_dict` must give it under these `StateDictOptions`.
+
+    Collective for `full_state_dict=True`, under which torch gathers only its own sharded tensors.
+    """
+    if not (isinstance(value, ShardedTensor) and options and options.full_state_dict):
+        return value
+    refuse_dynamic(value.table)
+    whole = value.whole()
+    if not options.cpu_offload:
+        return whole.to(value.device)
+    dropped = dist.is_initialized() and dist.get_rank() > 0  # torch keeps rank 0's alone
+    return None if dropped else whole
+
+
+def follow_state_dict_options(model: nn.Module) -> None:
+    """Have the modules that hold a table answer `get_state_dict` as its options ask."""
+    for module in model.modules():
+        if any(isinstance(p, TableParameter) for p in module.parameters(recurse=False)):
+            module.register_state_dict_post_hook(_gather_if_requested)
+
+
+def _gather_if_requested(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    if options := torch_private.state_dict_options():
+        for name, _parameter in module.named_parameters(recurse=False):
+            if prefix + name in state:
+                state[prefix + name] = as_requested(state[prefix + name], options)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

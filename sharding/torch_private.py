@@ -1,9 +1,11 @@
 """Every private PyTorch API that we use. tests/sharding/test_libraries.py fails if one changes."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -190,3 +192,49 @@ def without_compile_guards(kind: type[torch.optim.Optimizer]) -> Any:
     }
     methods["step"] = torch.no_grad()(inspect.unwrap(kind.step))
     return type(kind.__name__, (kind,), methods)
+
+
+def _checkpointer_frame(*functions: str) -> FrameType | None:
+    """The innermost running call of one of these functions of torch.distributed.
+
+    Its checkpointer tells a tensor or an optimizer nothing of what it is doing, and has no hooks.
+    """
+    frame = inspect.currentframe() if "torch.distributed.checkpoint" in sys.modules else None
+    while frame is not None:
+        named = frame.f_code.co_name in functions
+        if named and frame.f_globals["__name__"].startswith("torch.distributed."):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def state_dict_options() -> Any:
+    """The `StateDictOptions` of the `get_state_dict` or `set_state_dict` under way, or None."""
+    frame = _checkpointer_frame(
+        "_get_model_state_dict", "_get_optim_state_dict", "_load_optim_state_dict"
+    )
+    return frame.f_locals["info"] if frame else None
+
+
+def is_initialising_optimizer() -> bool:
+    """Whether `init_optimizer_state` is running. It passes over an optimizer that has any state."""
+    return _checkpointer_frame("_init_optim_state") is not None
+
+
+def init_optimizer_state(optimizer: torch.optim.Optimizer) -> None:
+    """Have an optimizer make its state by a step at a rate of 0, as `get_state_dict` does."""
+    from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+    _init_optim_state(optimizer)
+
+
+def is_staging() -> bool:
+    """Whether `dcp.async_save` is making the tensors that it will copy a state dict into."""
+    return _checkpointer_frame("_offload_tensor", "_create_cpu_state_dict") is not None
+
+
+def is_saving_safetensors() -> bool:
+    """Whether a `dcp.save` is under way whose writer keeps only a rank's last chunk of a tensor."""
+    frame = _checkpointer_frame("_save_state_dict")
+    kind = frame and getattr(frame.f_locals["storage_writer"], "serialization_format", None)
+    return getattr(kind, "value", None) == "safetensors"

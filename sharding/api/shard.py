@@ -36,6 +36,7 @@ from shardwright.sharding.kernels.auto import resolve_kernel
 from shardwright.sharding.kernels.choice import kernel_class
 from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.modules.sharded import Sharded
+from shardwright.sharding.state_dict import follow_state_dict_options
 from shardwright.sharding.tables.allocation import allocate_shards
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.dense import broadcast_dense, refuse_dtensors
@@ -132,6 +133,7 @@ def shard(
         for source, table in zip(discovered, tables, strict=True)
     }
     _replace_parameters(model, replacements)
+    follow_state_dict_options(model)
     for module in modules:
         _swap_class(module)._attach(module.path, options)
 

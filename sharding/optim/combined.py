@@ -1,13 +1,15 @@
 """Several optimizers behind one."""
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
 
 from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
 
 
 class CombinedOptimizer(Optimizer):
@@ -34,7 +36,13 @@ class CombinedOptimizer(Optimizer):
 
     @property
     def state(self) -> ChainMap[torch.Tensor, Any]:  # type: ignore[override]
-        return ChainMap(*(dict(optimizer.state) for optimizer in self.optimizers))
+        if torch_private.is_initialising_optimizer():  # the tables' state would pass for all
+            for optimizer in self.optimizers:
+                torch_private.init_optimizer_state(optimizer)
+        states = [dict(optimizer.state) for optimizer in self.optimizers]
+        if torch_private.state_dict_options():  # it also asks for parameters that have none
+            states.append(defaultdict(dict))
+        return ChainMap(*states)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise ShardwrightError("add the group to one of CombinedOptimizer.optimizers")
@@ -51,9 +59,15 @@ class CombinedOptimizer(Optimizer):
             optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+        """That of each optimizer. `get_state_dict` gets them joined, as if they were one."""
+        state_dicts = [optimizer.state_dict() for optimizer in self.optimizers]
+        if torch_private.state_dict_options():
+            return _joined(state_dicts)
+        return {"optimizers": state_dicts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "optimizers" not in state_dict:
+            state_dict = {"optimizers": _split(state_dict, self.optimizers)}
         states = state_dict["optimizers"]
         if len(states) != len(self.optimizers):
             raise ShardwrightError(
@@ -61,6 +75,36 @@ class CombinedOptimizer(Optimizer):
             )
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
+
+
+def _joined(state_dicts: list[dict[str, Any]]) -> dict[str, Any]:
+    """One state dict, with the parameters numbered through. Each has a state, if an empty one."""
+    state: dict[int, Any] = {}
+    param_groups = []
+    for state_dict in state_dicts:
+        for group in state_dict["param_groups"]:
+            first = len(state)
+            for key in group["params"]:
+                state[len(state)] = state_dict["state"].get(key, {})
+            param_groups.append(group | {"params": list(range(first, len(state)))})
+    return {"state": state, "param_groups": param_groups}
+
+
+def _split(state_dict: dict[str, Any], optimizers: tuple[Optimizer, ...]) -> list[dict[str, Any]]:
+    """The inverse of `_joined`, whatever keys the parameters have been given since."""
+    saved_groups = state_dict.get("param_groups", [])
+    counts = [len(optimizer.param_groups) for optimizer in optimizers]
+    if len(saved_groups) != sum(counts):
+        raise ShardwrightError(
+            f"the state is of {len(saved_groups)} parameter groups, not of {sum(counts)}"
+        )
+    saved = state_dict["state"]
+    state_dicts = []
+    for start, stop in pairwise([0, *accumulate(counts)]):
+        groups = saved_groups[start:stop]
+        state = {key: saved[key] for group in groups for key in group["params"] if saved.get(key)}
+        state_dicts.append({"state": state, "param_groups": groups})
+    return state_dicts
 
 
 def shared_defaults(groups: list[dict[str, Any]]) -> dict[str, Any]:

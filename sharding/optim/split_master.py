@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
 from shardwright.sharding.optim.lamb import bundles
 from shardwright.sharding.tables import split_bf16
+from shardwright.sharding.tables.table import LOWER_HALF
 from shardwright.sharding.weights.dtensors import local, sharded_like
 
 
@@ -37,6 +39,22 @@ class SplitMaster(Optimizer):
         )
         self.defaults = self._inner.defaults
         _copy_settings(self._inner.param_groups, self.param_groups)
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[Tensor, dict[str, Any]]:
+        """By parameter: the inner optimizer's state, and the lower half."""
+        assert self._inner is not None
+        inner = self._inner.state
+        if not inner and torch_private.is_initialising_optimizer():
+            return {}
+        return {
+            parameter: inner.get(master, {}) | {LOWER_HALF: self._lower_halves[parameter]}
+            for parameter, master in self._masters.items()
+        }
+
+    @state.setter
+    def state(self, state: object) -> None:
+        """`Optimizer.__init__` sets an empty one."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -78,10 +96,21 @@ class SplitMaster(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         assert self._inner is not None
         _copy_settings(self.param_groups, self._inner.param_groups)
-        return self._inner.state_dict() | {"lower_halves": list(self._lower_halves.values())}
+        state_dict = self._inner.state_dict()
+        if torch_private.state_dict_options():  # `get_state_dict` would drop a third entry
+            return state_dict | {"state": dict(enumerate(self.state.values()))}
+        return state_dict | {"lower_halves": list(self._lower_halves.values())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         assert self._inner is not None
+        if "lower_halves" not in state_dict:  # they are in the state, from `get_state_dict`
+            state = {key: dict(values) for key, values in state_dict["state"].items()}
+            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+            lower_halves = [
+                state.get(key, {}).pop(LOWER_HALF, present)
+                for key, present in zip(keys, self._lower_halves.values(), strict=True)
+            ]
+            state_dict = state_dict | {"state": state, "lower_halves": lower_halves}
         self._inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         _copy_settings(self._inner.param_groups, self.param_groups)
         for lower, saved in zip(

@@ -186,6 +186,9 @@ class CachedMatrix:
         self.shape = (height, cache.matrices[field].shape[1])
         self.dtype = cache.matrices[field].dtype
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self[:]
+
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         return self._cache.load(self._field, self._row_array(rows), _CPU)
 

@@ -82,7 +82,7 @@ class Shard:
 
     def assign(self, name: str, rows: Index, values: Tensor) -> None:
         """As `write`, for any rows of `matrix`."""
-        for field, stored in self._stored_values(name, values.to(self.matrix_device)):
+        for field, stored in self.stored_values(name, values.to(self.matrix_device)):
             matrix = self.matrix(field)
             matrix[rows] = stored.to(matrix.dtype)
 
@@ -155,13 +155,13 @@ class Shard:
 
     def write(self, name: str, rows: Index, values: Tensor) -> None:
         """Set `rows` in memory, of a state or of "weight", to `values` [rows, width]."""
-        for field, stored in self._stored_values(name, values):
+        for field, stored in self.stored_values(name, values):
             if isinstance(rows, slice):
                 self.views[field].matrix[rows] = stored
             else:
                 self.views[field].matrix.index_copy_(0, rows, stored)
 
-    def _stored_values(self, name: str, values: Tensor) -> Iterable[tuple[str, Tensor]]:
+    def stored_values(self, name: str, values: Tensor) -> Iterable[tuple[str, Tensor]]:
         """What goes into which matrix. Full-precision weights of a bf16 table go into two."""
         if name == "weight" and LOWER_HALF in self.views and values.dtype != self.weight.dtype:
             upper, lower = split_bf16.split(values.float())
@@ -227,6 +227,10 @@ class Table:
         self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
         self.squared_norm: Tensor | None = None  # of the weights, while LAMB keeps track of it
         self.saved_squared_norm: float | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
+        """A copy of one of its tensors belongs to the same table. See `copy_tables` for more."""
+        return self
 
     @property
     def tracks_norm(self) -> bool:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwright.planner.plan import ShardPlan
+from shardwright.sharding import torch_private
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.tables.keyed_state import gather_keyed
 from shardwright.sharding.tables.layout import tile_of
 from shardwright.sharding.tables.table import LOWER_HALF, Matrix, Table
+from shardwright.sharding.weights.stock_checkpoint import LocalShards, StagedTensor
 from shardwright.sharding.weights.storageless import StoragelessTensor
 from shardwright.sharding.weights.tiles import Tiles, Window
 
@@ -32,14 +34,13 @@ def read_own_rows(table: Table, read: Callable[[slice], Tensor]) -> None:
             table.assign(rows.start, read(rows))
 
 
-class ShardedTensor(StoragelessTensor):
+class ShardedTensor(LocalShards, StoragelessTensor):
     """The weights of a table, or one of its optimizer states, as in a `state_dict()`.
 
     Row-wise state has shape [rows, 1]; shards that hold the same rows (a stripe) each have a copy.
     """
 
     field: str  # "weight", or the name of a state
-    local_shards: dict[ShardPlan, Matrix]  # this rank's shards, each [shard rows, shard columns]
     live: bool  # the shards are the table's own memory, not a clone
     digest = 0  # see `Tiles`
 
@@ -71,9 +72,31 @@ class ShardedTensor(StoragelessTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
 
-    def columns_of(self, placement: ShardPlan) -> slice:
-        """The columns of this tensor that the shard at `placement` holds."""
-        return slice(*placement.columns) if self.shape[1] == self.table.dim else slice(0, 1)
+    def __create_chunk_list__(self) -> list[Any]:
+        if self.live:  # a load is to come, also on a rank that holds none of the table
+            self.table.squared_norm = None
+        return super().__create_chunk_list__()
+
+    def write_shard(self, placement: ShardPlan, top: int, left: int, values: Tensor) -> None:
+        matrix = self.local_shards[placement]
+        shard = self.table.shards[placement]
+        height, width = values.shape
+        for block in row_blocks(height, matrix.shape[1]):
+            rows = slice(top + block.start, top + block.stop)
+            if self.live:
+                stored = shard.stored_values(self.field, values[block])
+                targets = [(shard.matrix(field), part) for field, part in stored]
+            else:
+                targets = [(matrix, values[block])]
+            for target, part in targets:
+                if isinstance(target, Tensor):
+                    target[rows, left : left + width].copy_(part)
+                elif width == target.shape[1]:
+                    target[rows] = part
+                else:  # a cache takes whole rows
+                    whole_rows = target[rows]
+                    whole_rows[:, left : left + width] = part
+                    target[rows] = whole_rows
 
     def whole(self) -> Tensor:
         """The whole tensor, on the CPU of every rank. Collective."""
@@ -139,6 +162,12 @@ class ShardedTensor(StoragelessTensor):
                 if before is not None:  # a value that was set is exactly its upper half
                     lower = shard.matrix(LOWER_HALF)
                     lower[local_rows] = lower[local_rows].masked_fill(values != before, 0)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.new_empty, torch.zeros_like) and torch_private.is_staging():
+            return StagedTensor(args[0])
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

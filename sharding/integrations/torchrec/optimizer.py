@@ -7,6 +7,8 @@ from torch import nn
 from torchrec.optim import CombinedOptimizer
 from torchrec.optim.fused import FusedOptimizerModule
 
+from shardwright.errors import ShardwrightError
+from shardwright.sharding import torch_private
 from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.fused import FusedOptimizer
 from shardwright.sharding.state_dict import walk
@@ -55,6 +57,7 @@ class JointOptimizer(FusedOptimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        _refuse_state_dict_helpers()
         state = super().state_dict()
         state["state"] |= self._torchrec_optimizer.state_dict()["state"]
         state["torchrec_groups"] = [
@@ -64,6 +67,7 @@ class JointOptimizer(FusedOptimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        _refuse_state_dict_helpers()
         saved = state_dict["state"]
         torchrec_state = {
             path: value for path, value in saved.items() if path in self._torchrec_optimizer.params
@@ -75,6 +79,14 @@ class JointOptimizer(FusedOptimizer):
             self._torchrec_groups, state_dict["torchrec_groups"], strict=True
         ):
             group.update(settings)
+
+
+def _refuse_state_dict_helpers() -> None:
+    if torch_private.state_dict_options():
+        raise ShardwrightError(
+            "get_state_dict and set_state_dict cannot take the optimizers of modules that TorchRec "
+            "has sharded. Call the optimizer's own state_dict() and load_state_dict()."
+        )
 
 
 def _set_learning_rate(module: Any, inputs: object) -> None:
