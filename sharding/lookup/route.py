@@ -9,6 +9,7 @@ sum of its rows. A request is either the part of a bag that falls in the bucket,
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -34,6 +35,16 @@ class FeatureRoute(NamedTuple):
     first_block: int
     blocks: int
     first_shard: int  # where its [stripes, blocks] entries start in `Route.shard_numbers`
+
+
+class Stacking(NamedTuple):
+    """The rows of all features' tables under one numbering, in which a device finds buckets."""
+
+    bases: Numbers  # [features]: the number of its table's first row
+    bucket_features: Numbers  # [buckets]
+    tops: Numbers  # [buckets]: the number of its first row
+    id_shifts: Numbers  # [buckets]: what its ids lose to count from that row
+    first_entries: Numbers  # [buckets]: where its entries start in `Route.shard_numbers`
 
 
 class _FeatureShard(NamedTuple):
@@ -63,6 +74,9 @@ class Route:
 
         features = _feature_routes(tables)
         self.features = _array(features)  # [features, the fields of FeatureRoute]
+        self.any_striped = any(feature.stripes > 1 for feature in features)
+        self.any_hashed = any(feature.hashed for feature in features)
+        self.any_remote = any(feature.remote for feature in features)
         self.bucket_tops = _array([stripe[0].rows[0] for t in tables for stripe in t.stripes])
         # [blocks, 2]: the first column among its table's, and the width.
         self.blocks = _array([(p.columns[0], p.width) for t in tables for p in t.stripes[0]])
@@ -95,6 +109,20 @@ class Route:
     def feature_field(self, name: str) -> Numbers:
         """One field of `FeatureRoute`: [features]."""
         return self.features[:, FeatureRoute._fields.index(name)]
+
+    @cached_property
+    def stacking(self) -> Stacking:
+        field = self.feature_field
+        bases = np.cumsum(field("rows")) - field("rows")
+        feature = np.repeat(np.arange(len(self.features)), field("stripes"))  # of each bucket
+        stripe = np.arange(len(feature)) - field("first_bucket")[feature]
+        return Stacking(
+            bases=bases,
+            bucket_features=feature,
+            tops=bases[feature] + self.bucket_tops,
+            id_shifts=np.where(field("hashed")[feature], 0, self.bucket_tops),
+            first_entries=field("first_shard")[feature] + stripe * field("blocks")[feature],
+        )
 
 
 def _array(values: Sequence[object]) -> Numbers:

@@ -29,32 +29,24 @@ class RouteIndexes:
             return upload(np.array(values), route.comm.device)
 
         field = route.feature_field
-        stripes = field("stripes")
-        hashed = field("hashed").astype(bool)
-        self.any_striped = bool((stripes > 1).any())
-        self.any_hashed = bool(hashed.any())
-        self.any_remote = bool(field("remote").any())
+        stacking = route.stacking
+        self.route = route
 
-        # By feature. Stacked, the tables' rows have one numbering, in which a feature has a base.
-        row_bases = np.cumsum(field("rows")) - field("rows")
-        self.row_bases = tensor(row_bases)
+        # By feature.
+        self.row_bases = tensor(stacking.bases)
         self.rows = tensor(field("rows"))
-        self.hashed = tensor(hashed)
+        self.hashed = tensor(field("hashed").astype(bool))
         self.remote = tensor(field("remote").astype(bool))
         self.dims = tensor(field("dim"))
         self.columns = tensor(field("column"))
         self.bucket_starts = tensor([*field("first_bucket"), len(route.bucket_tops)])
 
         # By bucket.
-        feature = np.repeat(np.arange(len(stripes)), stripes)
-        stripe = np.arange(len(feature)) - field("first_bucket")[feature]
-        self.stacked_tops = tensor(row_bases[feature] + route.bucket_tops)
-        self.id_shifts = tensor(np.where(hashed[feature], 0, route.bucket_tops))
-        # Where its entries start in `shard_numbers`.
-        self.first_shards = tensor(
-            field("first_shard")[feature] + stripe * field("blocks")[feature]
-        )
-        self.bucket_numbers = tensor(np.arange(len(feature) + 2))  # with the empty one, and an end
+        self.stacked_tops = tensor(stacking.tops)
+        self.id_shifts = tensor(stacking.id_shifts)
+        self.first_shards = tensor(stacking.first_entries)
+        # With the empty one, and an end.
+        self.bucket_numbers = tensor(np.arange(len(route.bucket_tops) + 2))
 
         # By feature shard.
         self.shard_buckets = tensor(route.feature_shards[:, 0])
@@ -64,7 +56,7 @@ class RouteIndexes:
         self.local_widths = tensor(route.local_widths)
         self.local_starts = tensor(route.local_starts)
 
-        block_features = np.repeat(np.arange(len(stripes)), field("blocks"))
+        block_features = np.repeat(np.arange(len(route.features)), field("blocks"))
         block_numbers = np.arange(len(block_features)) - field("first_block")[block_features]
         columns, widths = route.blocks.T
         self.width_groups = [

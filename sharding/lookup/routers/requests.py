@@ -70,11 +70,11 @@ def read_ids(features: Features, route: Route, indexes: RouteIndexes, dtype: tor
         bags = torch.repeat_interleave(lengths.flatten(), output_size=total) - feature * samples
     limits = indexes.rows[feature]
     rows = values
-    if indexes.any_hashed:
+    if indexes.route.any_hashed:
         rows = torch.where(indexes.hashed[feature], _hashed_rows(values, limits), values)
     safe_rows = torch.minimum(rows.clamp(min=0), limits - 1)
     buckets = feature
-    if indexes.any_striped:
+    if indexes.route.any_striped:
         stacked_rows = safe_rows + indexes.row_bases[feature]
         buckets = torch.searchsorted(indexes.stacked_tops, stacked_rows, right=True) - 1
     return Ids(
@@ -116,12 +116,12 @@ def cut_into_requests(ids: Ids, indexes: RouteIndexes, *, fetch_all: bool) -> Re
     """Each feature's requests, of whichever kind makes fewer. With `fetch_all`, distinct ids."""
     buckets = ids.buckets
     order = torch.arange(len(buckets), device=buckets.device)
-    if indexes.any_striped:
+    if indexes.route.any_striped:
         buckets, order = torch.sort(buckets, stable=True)
     opens_bucket = differs_from_last(buckets)
     opens = opens_bucket | differs_from_last(ids.bags[order])
     fetched = torch.zeros_like(opens)
-    if fetch_all or indexes.any_remote:
+    if fetch_all or indexes.route.any_remote:
         by_id = _order_by_bucket_and_id(ids, indexes)
         opens_id = opens_bucket | differs_from_last(ids.values[by_id])
         distinct = sums_between(opens_id, ids.feature_starts)
@@ -143,7 +143,7 @@ def cut_into_requests(ids: Ids, indexes: RouteIndexes, *, fetch_all: bool) -> Re
 
 
 def _order_by_bucket_and_id(ids: Ids, indexes: RouteIndexes) -> Tensor:
-    if not indexes.any_hashed:
+    if not indexes.route.any_hashed:
         return torch.argsort(ids.values + indexes.row_bases[ids.features], stable=True)
     by_id = torch.argsort(ids.values, stable=True)
     return by_id[torch.argsort(ids.buckets[by_id], stable=True)]

@@ -66,21 +66,18 @@ class DeviceRoute:
             self.local_starts = upload(route.local_starts, device)
             self._summary_index = upload(_summary_index(route), device)
         field = route.feature_field
-        self.any_striped = bool((field("stripes") > 1).any())
-        self.any_hashed = bool(field("hashed").any())
-        self.any_remote = bool(field("remote").any())
+        self.route = route
         self.stacked_count = int(field("rows").sum())
         self.widest_table = int(field("dim").max())
         widths = route.blocks[:, 1].tolist()
         self.widest_block = max(widths)
         self.vector = vector_width(torch.float32, widths)
         self.size_count = 1 + 3 * len(self.feature_shards) + len(self.features) + 1
-        self._ranks = route.comm.size
 
     def read_summary(self, totals: Tensor) -> Summary:
         """This reads the device."""
         starts, ends = totals[self._summary_index].cpu().numpy()
-        by_owner, rest = np.split(ends - starts, [3 * self._ranks])
+        by_owner, rest = np.split(ends - starts, [3 * self.route.comm.size])
         replicated_values, *id_counts, bad = rest.tolist()
         return Summary(bool(bad), by_owner.reshape(3, -1), replicated_values, id_counts)
 
@@ -101,23 +98,16 @@ def _summary_index(route: Route) -> Numbers:
 def _tables_of(route: Route) -> tuple[Numbers, Numbers, Numbers]:
     """Those of the features, the buckets and the feature shards."""
     field = route.feature_field
-    stacked_bases = np.cumsum(field("rows")) - field("rows")
-    features = np.column_stack([*map(field, _FROM_ROUTE), stacked_bases])
-
-    feature = np.repeat(np.arange(len(features)), field("stripes"))  # of each bucket
-    stripe = np.arange(len(feature)) - field("first_bucket")[feature]
-    blocks = field("blocks")[feature]
-    first_entries = field("first_shard")[feature] + stripe * blocks
-    id_shifts = np.where(field("hashed")[feature], 0, route.bucket_tops)
-    buckets = np.column_stack(
-        [stacked_bases[feature] + route.bucket_tops, id_shifts, first_entries]
-    )
+    stacking = route.stacking
+    features = np.column_stack([*map(field, _FROM_ROUTE), stacking.bases])
+    buckets = np.column_stack([stacking.tops, stacking.id_shifts, stacking.first_entries])
 
     # Another rank's copy of a replicated table is asked for nothing, and passes for feature 0.
     shards = np.zeros((len(route.feature_shards), FEATURE_SHARD_FIELDS.value), np.int64)
     shards[:, [BUCKET.value, BLOCK_WIDTH.value]] = route.feature_shards
-    entry_features = np.repeat(feature, blocks)
-    block = np.arange(len(entry_features)) - np.repeat(first_entries, blocks)
+    blocks = field("blocks")[stacking.bucket_features]
+    entry_features = np.repeat(stacking.bucket_features, blocks)
+    block = np.arange(len(entry_features)) - np.repeat(stacking.first_entries, blocks)
     block_columns = route.blocks[field("first_block")[entry_features] + block, 0]
     shards[route.shard_numbers, FEATURE.value] = entry_features
     shards[route.shard_numbers, BLOCK_COLUMN.value] = block_columns

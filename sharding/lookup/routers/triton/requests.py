@@ -42,14 +42,14 @@ def cut_into_requests(
     route: Route, tables: DeviceRoute, features: Features
 ) -> tuple[Slots, Requests]:
     """The batch must have ids. If its weights learn, every feature is fetched."""
-    may_fetch = tables.any_remote or features.weights_learn
+    may_fetch = tables.route.any_remote or features.weights_learn
     shard_count = len(tables.feature_shards)
     sizes = features.ids.new_empty(tables.size_count, dtype=torch.int64)
     slots = _fill_slots(route, tables, features, sizes[-1:], for_sort=may_fetch)
     count = len(slots.ids)
 
     sorted_buckets, by_bucket = slots.buckets, None
-    if tables.any_striped:
+    if tables.route.any_striped:
         sorted_buckets, by_bucket = torch.sort(slots.buckets, stable=True)
     by_id = _order_by_bucket_and_id(slots) if may_fetch else None
     flag_count = 2 * count if may_fetch else count
@@ -100,7 +100,7 @@ def _fill_slots(
     def empty(dtype: torch.dtype) -> Tensor:
         return ids.new_empty(count, dtype=dtype)
 
-    by_rows = for_sort and not tables.any_hashed
+    by_rows = for_sort and not tables.route.any_hashed
     slots = Slots(
         ends=lengths.cumsum(0, dtype=torch.int64),
         spans=bad.new_empty(len(tables.features), layout.SPAN_FIELDS.value),
@@ -145,7 +145,7 @@ def _fill_slots(
         slots.stacked_rows,
         bad,
         POOLED=route.pooled,
-        ANY_HASHED=tables.any_hashed,
+        ANY_HASHED=tables.route.any_hashed,
     )
     return slots
 
