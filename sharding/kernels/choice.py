@@ -9,6 +9,7 @@ import torch
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.sharding import extension
 from shardwright.sharding.kernels import fbgemm
+from shardwright.sharding.kernels.auto import TRITON_DTYPES
 from shardwright.sharding.kernels.bags import TableKernel
 from shardwright.sharding.kernels.cpu import CpuKernel
 from shardwright.sharding.kernels.portable import PortableKernel
@@ -63,7 +64,7 @@ def kernel_class(kernel: str, device: torch.device, dtype: torch.dtype) -> type[
 
 
 def _triton_class(device: torch.device, dtype: torch.dtype) -> type[PortableKernel]:
-    if dtype not in (torch.float32, torch.bfloat16):
+    if dtype not in TRITON_DTYPES:
         obstacle = f"it serves fp32 and bf16 tables, not {dtype}"
     elif find_spec("triton") is None:
         obstacle = "Triton is not installed. In a checkout, run `pip install '.[triton]'`"

@@ -57,6 +57,20 @@ class Features(NamedTuple):
         return self.weights is not None and self.weights.requires_grad and torch.is_grad_enabled()
 
 
+def check_plain(tensor: object, what: str) -> None:
+    """Refuse what is not a tensor with its values in memory."""
+    if not isinstance(tensor, Tensor):
+        raise ShardwrightError(f"{what} must be a tensor, not a {type(tensor).__name__}")
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise ShardwrightError(f"{what} must be a dense tensor, not a sparse, nested or meta one")
+
+
+def check_integers(tensor: Tensor, what: str) -> None:
+    check_plain(tensor, what)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ShardwrightError(f"{what} must be int32 or int64, not {tensor.dtype}")
+
+
 def check_features(features: Features, device: torch.device) -> None:
     """Refuse what is wrong with the tensors' shapes and device. This reads no value."""
     ids, lengths, weights, order = features

@@ -22,6 +22,19 @@ from shardwright.sharding.tables.layout import Layout, shards_by_tile
 from shardwright.sharding.tables.table import Shard, Table
 
 
+def dense_sums(table: Table) -> tuple[dict[ShardPlan, Tensor], float]:
+    """Begin a gradient that touches every row.
+
+    Returns the buffer to add it to for each local tile, and the factor that averages it over ranks.
+    """
+    table.expect_gradient(dense=True)
+    sums = {}
+    for tile, shard in shards_by_tile(table).items():
+        sums[tile], touched = shard.gradient.as_dense()
+        touched.fill_(1)
+    return sums, 1 / table.comm.size
+
+
 class TiedLinear:
     """The products with `table`, or with a matrix made from it, that lies as `layout` says."""
 
@@ -144,11 +157,9 @@ class TiedLinear:
 
     def add_table_gradient(self, factors: Sequence[tuple[Tensor, Tensor]]) -> None:
         """From what `backward` gave, with no temporary of a shard's size."""
-        self.table.expect_gradient(dense=True)
-        scale = 1 / self.table.comm.size
-        for shard, (gradient, inputs) in zip(self.shards, factors, strict=True):
-            sums, touched = shard.gradient.as_dense()
-            touched.fill_(1)
+        sums_by_tile, scale = dense_sums(self.table)
+        for tile, (gradient, inputs) in zip(self._local_plans, factors, strict=True):
+            sums = sums_by_tile[tile]
             if gradient.dtype == sums.dtype:
                 sums.addmm_(gradient.t(), inputs, alpha=scale)
             else:

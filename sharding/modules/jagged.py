@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, suggest
-from shardwright.sharding.lookup.features import Features, KeyOrder, check_lengths
+from shardwright.sharding.lookup.features import (
+    Features,
+    KeyOrder,
+    check_integers,
+    check_lengths,
+    check_plain,
+)
 
 
 class JaggedBatch:
@@ -136,27 +142,13 @@ def as_ids(tensor: Tensor, what: str = "ids") -> Tensor:
     return tensor.long().contiguous()
 
 
-def check_integers(tensor: Tensor, what: str) -> None:
-    _check_plain(tensor, what)
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise ShardwrightError(f"{what} must be int32 or int64, not {tensor.dtype}")
-
-
 def check_beside_ids(ids: Tensor, tensor: Tensor | None, what: str) -> None:
     """Refuse lengths, offsets or weights that are not real numbers on the device of their `ids`."""
     if tensor is None:
         return
-    _check_plain(tensor, what)
+    check_plain(tensor, what)
     if tensor.is_complex() or tensor.device != ids.device:
         raise ShardwrightError(
             f"{what} must be real numbers on {ids.device}, where the ids are, not {tensor.dtype} "
             f"on {tensor.device}"
         )
-
-
-def _check_plain(tensor: object, what: str) -> None:
-    """Refuse what is not a tensor with its values in memory."""
-    if not isinstance(tensor, Tensor):
-        raise ShardwrightError(f"{what} must be a tensor, not a {type(tensor).__name__}")
-    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
-        raise ShardwrightError(f"{what} must be a dense tensor, not a sparse, nested or meta one")

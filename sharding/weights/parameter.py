@@ -12,12 +12,11 @@ from torch.autograd.function import once_differentiable
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.autograd_edge import autograd_edge, needs_table_gradients
-from shardwright.sharding.lookup.features import Features, KeyOrder
+from shardwright.sharding.lookup.features import Features, KeyOrder, check_integers
 from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.sequence import SequenceLookup
-from shardwright.sharding.lookup.tied_linear import TiedLinear
+from shardwright.sharding.lookup.tied_linear import TiedLinear, dense_sums
 from shardwright.sharding.tables.allocation import copy_tables
-from shardwright.sharding.tables.layout import shards_by_tile
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights import rules  # noqa: F401
 from shardwright.sharding.weights.gradient import TableGradient
@@ -87,13 +86,16 @@ class TableParameter(ShardedTensor, nn.Parameter):
                 )
 
         def read() -> Features:
-            if ids.dtype not in (torch.int32, torch.int64):
-                raise ShardwrightError(f"ids must be int32 or int64, not {ids.dtype}")
+            check_integers(ids, "ids")
             lengths = ids.new_full((1, 1), ids.numel())
-            return Features(ids.reshape(-1), lengths, None, KeyOrder([0], 1, self.device))
+            return Features(ids.reshape(-1), lengths, None, self._one_key)
 
         (vectors,) = self._lookups[padding](read)
         return vectors.view(*ids.shape, self.table.dim)
+
+    @cached_property
+    def _one_key(self) -> KeyOrder:
+        return KeyOrder([0], 1, self.device)
 
     def tied_linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         """The gradient goes straight into the shards' buffers."""
@@ -146,12 +148,8 @@ class _ReadTiles(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[None, ...]:
         if needs_table_gradients(ctx):
-            table = ctx.table
-            table.expect_gradient(dense=True)
-            shards = shards_by_tile(table)
+            sums, scale = dense_sums(ctx.table)
             for tile, gradient in zip(ctx.tiles, gradients, strict=True):
-                sums, touched = shards[tile].gradient.as_dense()
-                touched.fill_(1)
                 if gradient is not None:
-                    sums.add_(gradient, alpha=1 / table.comm.size)
+                    sums[tile].add_(gradient, alpha=scale)
         return None, None, None

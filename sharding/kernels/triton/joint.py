@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from shardwright.sharding.kernels.triton import common, update, visit
@@ -15,7 +16,6 @@ from shardwright.sharding.kernels.triton.launching import (
     THREADS,
     first_value,
     launch,
-    programs,
     tile_for,
     vector_width,
     whole_row_tile,
@@ -146,14 +146,14 @@ class TritonJointGradient:
 
     def _empty_results(self) -> Tensor:
         """A value for each lane of each program."""
-        lanes = programs(self._lanes, self._tile.rows) * self._tile.rows
+        lanes = triton.cdiv(self._lanes, self._tile.rows) * self._tile.rows
         return torch.empty(lanes, dtype=torch.float32, device=self._device)
 
     def _visit(self, program: Any, *arguments: object, **constants: object) -> None:
         """Launch a program that holds whole rows."""
         launch(
             program,
-            (programs(self._lanes, self._tile.rows),),
+            (triton.cdiv(self._lanes, self._tile.rows),),
             self._table,
             len(self.shards),
             *self._runs,

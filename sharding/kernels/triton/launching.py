@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The programs that cover a matrix."""
-        return programs(height, self.rows), programs(width, self.columns)
+        return triton.cdiv(height, self.rows), triton.cdiv(width, self.columns)
 
 
 def whole_row_tile(width: int, values: int) -> Tile:
@@ -34,10 +34,6 @@ def whole_row_tile(width: int, values: int) -> Tile:
 
 def tile_for(width: int, most_columns: int = MOST_TILE_COLUMNS) -> Tile:
     return whole_row_tile(min(width, most_columns), _TILE_VALUES)
-
-
-def programs(count: int, each: int) -> int:
-    return -(-count // each)
 
 
 def first_value(tensor: Tensor) -> int:
@@ -75,4 +71,4 @@ def launch(
 
 def launch_lanes(program: Any, lanes: int, *arguments: object, **constants: Any) -> None:
     """Launch a program that works on integers, with at least so many lanes."""
-    launch(program, [programs(lanes, LANES)], *arguments, **constants, LANES=LANES)
+    launch(program, [triton.cdiv(lanes, LANES)], *arguments, **constants, LANES=LANES)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from shardwright.sharding.kernels.bags import BagsGradient
@@ -16,7 +17,6 @@ from shardwright.sharding.kernels.triton.launching import (
     key_dtype,
     launch,
     launch_lanes,
-    programs,
     tile_for,
     vector_width,
 )
@@ -56,7 +56,7 @@ def sum_pieces_(runs: Runs, shards: Tensor, vector: int) -> None:
         if runs.term_count >= size:
             launch(
                 row_sums.sum_pieces,
-                (runs.term_count // size, programs(runs.stride, columns)),
+                (runs.term_count // size, triton.cdiv(runs.stride, columns)),
                 shards,
                 len(shards),
                 runs.keys,

@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from shardwright.sharding.kernels.triton.launching import (
     first_value,
     launch,
     launch_lanes,
-    programs,
     tile_for,
     vector_width,
 )
@@ -171,7 +171,7 @@ class TritonBuckets:
         if len(vectors):
             launch(
                 assembly.weights_gradient,
-                (programs(sum(self.id_counts), tile.rows),),
+                (triton.cdiv(sum(self.id_counts), tile.rows),),
                 *self._route_arguments(),
                 self._slots.buckets,
                 self._slot_requests,
