@@ -167,7 +167,7 @@ class TiedLinear:
 
     @cached_property
     def shards(self) -> list[Shard]:
-        """The table's, in the order of the local tiles."""
+        """The table's shards, in the order of the local tiles."""
         by_tile = shards_by_tile(self.table)
         return [by_tile[tile] for tile in self._local_plans]
 
@@ -195,9 +195,11 @@ class _Product(torch.autograd.Function):
         ctx.linear = linear
         ctx.counts = counts
         ctx.call = linear.table.comm.calls
-        ctx.weights = [shard.weight for shard in linear.shards] if of_table else None
+        ctx.of_table = of_table
+        ctx.bias_learns = bias is not None and bias.requires_grad
         ctx.save_for_backward(all_inputs, autograd_edge, *parts)
-        outputs = linear.output_dist(linear.compute(all_inputs, ctx.weights or parts), counts)
+        matrices = [shard.weight for shard in linear.shards] if of_table else parts
+        outputs = linear.output_dist(linear.compute(all_inputs, matrices), counts)
         return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
@@ -205,17 +207,18 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         all_inputs, edge, *parts = ctx.saved_tensors
         learns = needs_table_gradients(ctx)
+        matrices = [shard.weight for shard in ctx.linear.shards] if ctx.of_table else parts
         grad_inputs, factors = ctx.linear.backward(
-            gradient, all_inputs, ctx.weights or parts, ctx.counts, ctx.call, learns=learns
+            gradient, all_inputs, matrices, ctx.counts, ctx.call, learns=learns
         )
         grad_edge = None
         grad_parts: list[Tensor | None] = [None] * len(parts)
-        if learns and ctx.weights is not None:
+        if learns and ctx.of_table:
             ctx.linear.add_table_gradient(factors)
         elif learns:
             grad_edge = torch.zeros_like(edge)
             grad_parts = [block.t() @ inputs for block, inputs in factors]
-        grad_bias = gradient.sum(0) if ctx.needs_input_grad[5] else None
+        grad_bias = gradient.sum(0) if ctx.bias_learns else None
         return None, None, None, grad_edge, grad_inputs, grad_bias, *grad_parts
 
 

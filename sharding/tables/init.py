@@ -63,7 +63,8 @@ def draw_rows(
             values, drawn = under_way.popleft()
             drawn.result()
             if len(uploads) == _MOST_UPLOADS:  # each holds its pinned memory until it has run
-                uploads.popleft()()
+                wait_for_oldest_upload = uploads.popleft()
+                wait_for_oldest_upload()
             under_way.extend(islice(started, 1))
             values = transfer.upload(values, device)
             uploads.append(transfer.fence(device))

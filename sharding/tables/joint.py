@@ -16,7 +16,10 @@ class JointGradient(Protocol):
     def shards(self) -> Sequence[Shard]: ...
 
     def norm_terms(self, order: float) -> Tensor:
-        """The sum of `|value| ** order`. If that is infinite, the largest. NaN is infinite."""
+        """Each shard's sum of `|value| ** order` over its gradient.
+
+        With `order=inf` it is the largest `|value|`, and a NaN counts as infinity.
+        """
 
     def update(self, whole_row_squares: Mapping[Shard, Tensor] | None = None) -> None:
         """Apply each table's rule, which is not LAMB.
@@ -46,7 +49,10 @@ def joint_gradients(
     held: list[Shard] = []
     others: list[Shard] = []
     for shard in shards:
-        (held if shard.gradient.is_held else others).append(shard)
+        if shard.gradient.is_held:
+            held.append(shard)
+        else:
+            others.append(shard)
     sum_into_dense([shard.gradient for shard in held if shard.gradient.dense])
 
     groups: dict[tuple[JointKernel, tuple[Deferred, ...], bool, bool], list[Shard]] = {}

@@ -58,7 +58,8 @@ def reduce_replicated(tables: Sequence[Table], comm: Communicator) -> None:
 def _sum_small_tables(tables: Sequence[Table], comm: Communicator) -> None:
     """Move their gradients into one buffer, and sum that over ranks. Collective."""
     sizes = [table.rows * (table.dim + 1) for table in tables]
-    *starts, total = accumulate((size + -size % _ALIGNED_VALUES for size in sizes), initial=0)
+    aligned_sizes = [math.ceil(size / _ALIGNED_VALUES) * _ALIGNED_VALUES for size in sizes]
+    *starts, total = accumulate(aligned_sizes, initial=0)
     flat = torch.zeros(total, dtype=tables[0].exact_dtype, device=comm.device)
     gradients = list(map(_local_gradient, tables))
     for table, gradient, start in zip(tables, gradients, starts, strict=True):

@@ -69,11 +69,10 @@ class TritonJointGradient:
                 own[common.DENSE_SUMS.value] = gradient.dense.sums.data_ptr()
                 own[common.TOUCHED.value] = gradient.dense.touched.data_ptr()
                 counts.append(first_value(gradient.dense.sums))
-        if any(map(_sums_rows_on_each_rank, self.shards)):
-            counts.append(1)
         self._fields = fields
         self._table = upload(fields, self._device)
-        self._vector = vector_width(torch.float32, counts)
+        single_values = any(map(_sums_rows_on_each_rank, self.shards))
+        self._vector = 1 if single_values else vector_width(torch.float32, counts)
         self._widest = int(fields[:, common.WIDTH.value].max())
         self._tile = whole_row_tile(self._widest, _TILE_VALUES)
         self._lanes = terms.runs.term_count if terms and not every_row else int(heights.sum())

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from shardwright.sharding.kernels.triton.common import cells_at, lanes_of_program, last_at_most
 from shardwright.sharding.kernels.triton.row_sums import sum_runs
-from shardwright.sharding.lookup.routers.triton import layout as at
+from shardwright.sharding.lookup.routers.triton import layout
 from shardwright.sharding.lookup.routers.triton.bucketize import find_span
 from shardwright.sharding.lookup.routers.triton.layout import start_of_bag, total_before
 
@@ -13,8 +13,9 @@ from shardwright.sharding.lookup.routers.triton.layout import start_of_bag, tota
 @triton.jit
 def _block_of(feature_shards: tl.tensor, shard: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """A feature shard's first column in its table, and its width."""
-    fields = feature_shards + shard * at.FEATURE_SHARD_FIELDS
-    return tl.load(fields + at.BLOCK_COLUMN), tl.load(fields + at.BLOCK_WIDTH) // VECTOR * VECTOR
+    fields = feature_shards + shard * layout.FEATURE_SHARD_FIELDS
+    column = tl.load(fields + layout.BLOCK_COLUMN)
+    return column, tl.load(fields + layout.BLOCK_WIDTH) // VECTOR * VECTOR
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def _shard_of_slots(
     mask: tl.tensor,
 ) -> tl.tensor:
     bucket = tl.load(slot_buckets + slots, mask, other=0)
-    entry = tl.load(buckets + bucket * at.BUCKET_FIELDS + at.FIRST_ENTRY) + block
+    entry = tl.load(buckets + bucket * layout.BUCKET_FIELDS + layout.FIRST_ENTRY) + block
     return tl.load(shard_numbers + entry, mask, other=0)
 
 
@@ -62,32 +63,33 @@ def assemble(
     exists = bags < bag_count
     if ends is None:
         feature, place, _ = find_span(spans, feature_count, bags)
-        span = spans + feature * at.SPAN_FIELDS
+        span = spans + feature * layout.SPAN_FIELDS
         first_slot = bags
         length = exists.to(tl.int64)
-        target = tl.load(span + at.FIRST_VALUE) + place * tl.load(span + at.SPAN_DIM)
+        target = tl.load(span + layout.FIRST_VALUE) + place * tl.load(span + layout.SPAN_DIM)
     else:
         feature = tl.where(exists, bags // samples, 0)
-        span = spans + feature * at.SPAN_FIELDS
-        bag = tl.load(span + at.FIRST_BAG) + bags % samples
+        span = spans + feature * layout.SPAN_FIELDS
+        bag = tl.load(span + layout.FIRST_BAG) + bags % samples
         first_id = start_of_bag(ends, bag, exists)
-        first_slot = tl.load(span + at.FIRST_SLOT) + first_id - tl.load(span + at.FIRST_ID)
+        first_slot = tl.load(span + layout.FIRST_SLOT) + first_id - tl.load(span + layout.FIRST_ID)
         length = tl.load(ends + bag, exists, other=0) - first_id
-        column = tl.load(features + feature * at.FEATURE_FIELDS + at.COLUMN)
+        column = tl.load(features + feature * layout.FEATURE_FIELDS + layout.COLUMN)
         target = bags % samples * output_width + column
-    fields = features + feature * at.FEATURE_FIELDS
-    fetched = tl.load(span + at.FETCHED) != 0
+    fields = features + feature * layout.FEATURE_FIELDS
+    fetched = tl.load(span + layout.FETCHED) != 0
     # In a table of one stripe a bag has one part, for which its first slot stands.
-    length = tl.where(fetched | (tl.load(fields + at.STRIPES) > 1), length, tl.minimum(length, 1))
+    striped = tl.load(fields + layout.STRIPES) > 1
+    length = tl.where(fetched | striped, length, tl.minimum(length, 1))
     longest = tl.max(length)
 
-    blocks = tl.where(exists, tl.load(fields + at.BLOCKS), 0)
+    blocks = tl.where(exists, tl.load(fields + layout.BLOCKS), 0)
     most_blocks = tl.max(blocks)
     block = tl.zeros([], tl.int64)
     while block < most_blocks:
         has_block = block < blocks
         top_shard = tl.load(
-            shard_numbers + tl.load(fields + at.FIRST_SHARD) + block, has_block, other=0
+            shard_numbers + tl.load(fields + layout.FIRST_SHARD) + block, has_block, other=0
         )
         first_column, width = _block_of(feature_shards, top_shard, VECTOR)
         in_row = has_block[:, None] & (columns[None, :] < width[:, None])
@@ -98,7 +100,7 @@ def assemble(
             request = tl.load(slot_requests + slots, has_block & (done < length), other=-1)
             is_term = request >= 0
             shard = _shard_of_slots(buckets, shard_numbers, slot_buckets, slots, block, is_term)
-            start = total_before(totals, at.VALUES, shard_count, shard) + request * width
+            start = total_before(totals, layout.VALUES, shard_count, shard) + request * width
             cells = cells_at(message, start, columns, VECTOR)
             vectors = tl.load(cells, is_term[:, None] & in_row, other=0.0)
             if slot_weights is not None:
@@ -142,7 +144,7 @@ def scatter_gradient(
         term, active, first_column, columns, in_row, VECTOR,
     )  # fmt: skip
     place = requests - tl.load(totals + shard)
-    start = total_before(totals, at.VALUES, shard_count, shard) + place * width
+    start = total_before(totals, layout.VALUES, shard_count, shard) + place * width
     tl.store(cells_at(message, start, columns, VECTOR), sums * scale, in_row)
 
 
@@ -178,14 +180,14 @@ def weights_gradient(
     request = tl.load(slot_requests + slots, has_id, other=0)
     target = tl.load(slot_targets + slots, has_id, other=0)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    blocks = tl.load(features + feature * at.FEATURE_FIELDS + at.BLOCKS, has_id, other=0)
+    blocks = tl.load(features + feature * layout.FEATURE_FIELDS + layout.BLOCKS, has_id, other=0)
     most_blocks = tl.max(blocks)
     block = tl.zeros([], tl.int64)
     while block < most_blocks:
         has_block = block < blocks
         shard = _shard_of_slots(buckets, shard_numbers, slot_buckets, slots, block, has_block)
         first_column, width = _block_of(feature_shards, shard, VECTOR)
-        start = total_before(totals, at.VALUES, shard_count, shard) + request * width
+        start = total_before(totals, layout.VALUES, shard_count, shard) + request * width
         tile = 0
         while tile * COLUMNS < widest:
             columns = tile * COLUMNS + tl.arange(0, COLUMNS)
@@ -195,6 +197,6 @@ def weights_gradient(
             sums += rows * tl.load(cells, in_row, other=0.0)
             tile += 1
         block += 1
-    origin = tl.load(spans + feature * at.SPAN_FIELDS + at.FIRST_ID) + place
+    origin = tl.load(spans + feature * layout.SPAN_FIELDS + layout.FIRST_ID) + place
     reader = tl.load(earlier_readers + feature)
     tl.store(products + reader * id_count + origin, tl.sum(sums, 1), has_id)

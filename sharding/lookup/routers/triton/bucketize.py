@@ -8,7 +8,7 @@ import triton.language as tl
 
 from shardwright import splitmix
 from shardwright.sharding.kernels.triton.common import count_at_most, lanes_of_program, last_at_most
-from shardwright.sharding.lookup.routers.triton import layout as at
+from shardwright.sharding.lookup.routers.triton import layout
 from shardwright.sharding.lookup.routers.triton.layout import start_of_bag
 
 (_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2) = (map(tl.constexpr, r) for r in splitmix.ROUNDS)
@@ -29,7 +29,10 @@ def find_spans(
     bad: tl.tensor,
     LANES: tl.constexpr,
 ) -> None:
-    """Fill `spans` but for `FETCHED`, and set `bad` if the lengths' sum is. It is one program."""
+    """Write each feature's row of `spans`, except for its field `FETCHED`. One program runs this.
+
+    `bad` becomes 1 if the batch's lengths do not add up to its number of ids, and otherwise 0.
+    """
     tl.store(bad, (tl.load(ends + bag_count - 1) != id_count).to(tl.int64))
     slots_before = tl.zeros([], tl.int64)
     values_before = tl.zeros([], tl.int64)
@@ -43,16 +46,16 @@ def find_spans(
         slots = tl.minimum(tl.maximum(end, first_id), id_count) - first_id
         slot_end = slots_before + tl.cumsum(slots, 0)
         first_slot = tl.minimum(slot_end - slots, slot_count)
-        dim = tl.load(features + feature * at.FEATURE_FIELDS + at.DIM, exists, other=0)
+        dim = tl.load(features + feature * layout.FEATURE_FIELDS + layout.DIM, exists, other=0)
         first_value = values_before + tl.cumsum(slots * dim, 0) - slots * dim
 
-        span = spans + feature * at.SPAN_FIELDS
-        tl.store(span + at.FIRST_SLOT, first_slot, exists)
-        tl.store(span + at.SLOTS, tl.minimum(slot_end, slot_count) - first_slot, exists)
-        tl.store(span + at.SPAN_DIM, dim, exists)
-        tl.store(span + at.FIRST_ID, first_id, exists)
-        tl.store(span + at.FIRST_BAG, first_bag, exists)
-        tl.store(span + at.FIRST_VALUE, first_value, exists)
+        span = spans + feature * layout.SPAN_FIELDS
+        tl.store(span + layout.FIRST_SLOT, first_slot, exists)
+        tl.store(span + layout.SLOTS, tl.minimum(slot_end, slot_count) - first_slot, exists)
+        tl.store(span + layout.SPAN_DIM, dim, exists)
+        tl.store(span + layout.FIRST_ID, first_id, exists)
+        tl.store(span + layout.FIRST_BAG, first_bag, exists)
+        tl.store(span + layout.FIRST_VALUE, first_value, exists)
         slots_before += tl.sum(slots)
         values_before += tl.sum(slots * dim)
         done += LANES
@@ -61,10 +64,10 @@ def find_spans(
 @triton.jit
 def find_span(spans: tl.tensor, feature_count: tl.tensor, slots: tl.tensor) -> tl.tensor:
     """Each slot's feature, its place among that feature's slots, and whether it has an id."""
-    feature = last_at_most(spans + at.FIRST_SLOT, at.SPAN_FIELDS, feature_count, slots)
-    span = spans + feature * at.SPAN_FIELDS
-    place = slots - tl.load(span + at.FIRST_SLOT)
-    return feature, place, place < tl.load(span + at.SLOTS)
+    feature = last_at_most(spans + layout.FIRST_SLOT, layout.SPAN_FIELDS, feature_count, slots)
+    span = spans + feature * layout.SPAN_FIELDS
+    place = slots - tl.load(span + layout.FIRST_SLOT)
+    return feature, place, place < tl.load(span + layout.SLOTS)
 
 
 @triton.jit
@@ -117,28 +120,28 @@ def fill_slots(
     slots = lanes_of_program(LANES)
     length = tl.load(lengths + slots, slots < bag_count, other=0)
     feature, place, has_id = find_span(spans, feature_count, slots)
-    span = spans + feature * at.SPAN_FIELDS
-    fields = features + feature * at.FEATURE_FIELDS
-    origin = tl.load(span + at.FIRST_ID) + place
+    span = spans + feature * layout.SPAN_FIELDS
+    fields = features + feature * layout.FEATURE_FIELDS
+    origin = tl.load(span + layout.FIRST_ID) + place
     value = tl.load(ids + origin, has_id, other=0).to(tl.int64)
-    rows = tl.load(fields + at.ROWS)
+    rows = tl.load(fields + layout.ROWS)
     row = value
     if ANY_HASHED:
-        row = tl.where(tl.load(fields + at.HASHED) != 0, _hashed_rows(value, rows), value)
+        row = tl.where(tl.load(fields + layout.HASHED) != 0, _hashed_rows(value, rows), value)
     outside = (row < 0) | (row >= rows)
     if tl.max((outside | (length < 0) | (length > id_count)).to(tl.int32)) > 0:
         tl.store(bad, 1)
 
-    stacked = tl.load(fields + at.STACKED_BASE) + tl.where(outside, 0, row)
-    bucket = last_at_most(buckets + at.STACKED_TOP, at.BUCKET_FIELDS, bucket_count, stacked)
+    stacked = tl.load(fields + layout.STACKED_BASE) + tl.where(outside, 0, row)
+    bucket = last_at_most(buckets + layout.STACKED_TOP, layout.BUCKET_FIELDS, bucket_count, stacked)
     if POOLED:
-        sample = count_at_most(ends + tl.load(span + at.FIRST_BAG), samples, origin)
-        target = sample * output_width + tl.load(fields + at.COLUMN)
+        sample = count_at_most(ends + tl.load(span + layout.FIRST_BAG), samples, origin)
+        target = sample * output_width + tl.load(fields + layout.COLUMN)
     else:
-        target = tl.load(span + at.FIRST_VALUE) + place * tl.load(span + at.SPAN_DIM)
+        target = tl.load(span + layout.FIRST_VALUE) + place * tl.load(span + layout.SPAN_DIM)
 
     exists = slots < slot_count
-    shift = tl.load(buckets + bucket * at.BUCKET_FIELDS + at.ID_SHIFT)
+    shift = tl.load(buckets + bucket * layout.BUCKET_FIELDS + layout.ID_SHIFT)
     tl.store(slot_ids + slots, value - shift, exists)
     # The number `bucket_count` is taken by the bucket that stands for no ids.
     tl.store(slot_buckets + slots, tl.where(has_id, bucket, bucket_count + 1).to(tl.int32), exists)
@@ -216,28 +219,31 @@ def count_requests(
     """
     lanes = lanes_of_program(LANES)
     exists = lanes < shard_count
-    shard = feature_shards + tl.where(exists, lanes, 0) * at.FEATURE_SHARD_FIELDS
-    bucket = tl.load(shard + at.BUCKET)
+    shard = feature_shards + tl.where(exists, lanes, 0) * layout.FEATURE_SHARD_FIELDS
+    bucket = tl.load(shard + layout.BUCKET)
     start = count_at_most(sorted_buckets, slot_count, bucket - 1)
     end = count_at_most(sorted_buckets, slot_count, bucket)
-    feature = tl.load(shard + at.FEATURE)
-    span = spans + feature * at.SPAN_FIELDS
+    feature = tl.load(shard + layout.FEATURE)
+    span = spans + feature * layout.SPAN_FIELDS
 
     fetched = tl.full([LANES], FETCH_ALL, tl.int1)
     if MAY_FETCH:
-        first = tl.load(span + at.FIRST_SLOT)
-        last = first + tl.load(span + at.SLOTS)
+        first = tl.load(span + layout.FIRST_SLOT)
+        last = first + tl.load(span + layout.SLOTS)
         fewer = _between(opened + slot_count, first, last) < _between(opened, first, last)
-        fetched |= fewer & (tl.load(features + feature * at.FEATURE_FIELDS + at.REMOTE) != 0)
-    tl.store(span + at.FETCHED, fetched.to(tl.int64), exists)  # all of its shards write the same
+        remote = tl.load(features + feature * layout.FEATURE_FIELDS + layout.REMOTE) != 0
+        fetched |= fewer & remote
+    # All shards of a feature write the same value.
+    tl.store(span + layout.FETCHED, fetched.to(tl.int64), exists)
 
     requests = _between(opened + tl.where(fetched, slot_count, 0), start, end)
     own = sizes + 1 + lanes
     tl.store(first_places + lanes, start, exists)
     tl.store(sizes + lanes, 0, lanes == 0)
-    tl.store(own + at.REQUESTS * shard_count, requests, exists)
-    tl.store(own + at.IDS * shard_count, tl.where(fetched, requests, end - start), exists)
-    tl.store(own + at.VALUES * shard_count, requests * tl.load(shard + at.BLOCK_WIDTH), exists)
+    tl.store(own + layout.REQUESTS * shard_count, requests, exists)
+    tl.store(own + layout.IDS * shard_count, tl.where(fetched, requests, end - start), exists)
+    width = tl.load(shard + layout.BLOCK_WIDTH)
+    tl.store(own + layout.VALUES * shard_count, requests * width, exists)
     is_feature = lanes < feature_count
-    slots = tl.load(spans + lanes * at.SPAN_FIELDS + at.SLOTS, is_feature, other=0)
-    tl.store(own + (at.VALUES + 1) * shard_count, slots, is_feature)
+    slots = tl.load(spans + lanes * layout.SPAN_FIELDS + layout.SLOTS, is_feature, other=0)
+    tl.store(own + (layout.VALUES + 1) * shard_count, slots, is_feature)

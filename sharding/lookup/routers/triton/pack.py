@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from shardwright.sharding.kernels.triton.common import lanes_of_program, last_at_most
-from shardwright.sharding.lookup.routers.triton import layout as at
+from shardwright.sharding.lookup.routers.triton import layout
 from shardwright.sharding.lookup.routers.triton.bucketize import find_span, slot_at
 from shardwright.sharding.lookup.routers.triton.layout import total_before
 
@@ -19,14 +19,14 @@ def _places_in_message(
     WEIGHT_WORDS: tl.constexpr,
 ) -> tl.tensor:
     """Where a feature shard's words start in each of the four sections of its owner's message."""
-    first = tl.load(feature_shards + shard * at.FEATURE_SHARD_FIELDS + at.OWNER_START)
-    end = tl.load(feature_shards + shard * at.FEATURE_SHARD_FIELDS + at.OWNER_END)
-    earlier_requests = total_before(totals, at.REQUESTS, shard_count, first)
-    earlier_ids = total_before(totals, at.IDS, shard_count, first)
-    requests = total_before(totals, at.REQUESTS, shard_count, shard) - earlier_requests
-    ids = total_before(totals, at.IDS, shard_count, shard) - earlier_ids
-    owner_requests = total_before(totals, at.REQUESTS, shard_count, end) - earlier_requests
-    owner_ids = total_before(totals, at.IDS, shard_count, end) - earlier_ids
+    first = tl.load(feature_shards + shard * layout.FEATURE_SHARD_FIELDS + layout.OWNER_START)
+    end = tl.load(feature_shards + shard * layout.FEATURE_SHARD_FIELDS + layout.OWNER_END)
+    earlier_requests = total_before(totals, layout.REQUESTS, shard_count, first)
+    earlier_ids = total_before(totals, layout.IDS, shard_count, first)
+    requests = total_before(totals, layout.REQUESTS, shard_count, shard) - earlier_requests
+    ids = total_before(totals, layout.IDS, shard_count, shard) - earlier_ids
+    owner_requests = total_before(totals, layout.REQUESTS, shard_count, end) - earlier_requests
+    owner_ids = total_before(totals, layout.IDS, shard_count, end) - earlier_ids
 
     counts_start = first + earlier_requests + earlier_ids * (ID_WORDS + WEIGHT_WORDS)
     sizes_start = counts_start + end - first
@@ -85,11 +85,11 @@ def pack(
     tl.store(message + count_at, requests.to(tl.int32), is_shard)
 
     feature, _, has_id = find_span(spans, feature_count, lanes)
-    span = spans + feature * at.SPAN_FIELDS
-    fetched = has_id & (tl.load(span + at.FETCHED) != 0)
+    span = spans + feature * layout.SPAN_FIELDS
+    fetched = has_id & (tl.load(span + layout.FETCHED) != 0)
     slot = tl.where(fetched, slot_at(by_id, lanes, fetched), slot_at(by_bucket, lanes, has_id))
     bucket = tl.load(sorted_buckets + lanes, has_id, other=0)
-    entries = shard_numbers + tl.load(buckets + bucket * at.BUCKET_FIELDS + at.FIRST_ENTRY)
+    entries = shard_numbers + tl.load(buckets + bucket * layout.BUCKET_FIELDS + layout.FIRST_ENTRY)
     first_place = tl.load(first_places + tl.load(entries))
     opened += tl.where(fetched, slot_count, 0)
     opened_so_far = tl.load(opened + lanes + 1, has_id, other=0)
@@ -100,7 +100,7 @@ def pack(
     place_of_id = tl.where(fetched, request, lanes - first_place)
     value = tl.load(slot_ids + slot, has_id, other=0)
 
-    first_slot = tl.load(span + at.FIRST_SLOT)
+    first_slot = tl.load(span + layout.FIRST_SLOT)
     key = tl.where(fetched, first_slot + opened_so_far - 1 - tl.load(opened + first_slot), lanes)
     tl.store(keys + lanes, key.to(tl.int32), lanes < slot_count)
     tl.store(sources + lanes, tl.load(slot_targets + slot, has_id, other=0), has_id)
@@ -110,7 +110,8 @@ def pack(
         tl.store(scales + lanes, tl.where(fetched, weight, 1.0), has_id)
         weight_word = tl.where(fetched, 1.0, weight).to(tl.int32, bitcast=True)
 
-    blocks = tl.where(is_sent, tl.load(features + feature * at.FEATURE_FIELDS + at.BLOCKS), 0)
+    blocks = tl.load(features + feature * layout.FEATURE_FIELDS + layout.BLOCKS)
+    blocks = tl.where(is_sent, blocks, 0)
     most_blocks = tl.max(blocks)
     block = tl.zeros([], tl.int64)
     while block < most_blocks:
