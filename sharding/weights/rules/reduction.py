@@ -141,6 +141,8 @@ def _histogram(call: Call) -> Any:
         tiles = call.subject.tiles().noting(call.name, bins, low, high)
         if low == high:
             low, high = (_reduce(tiles, [0, 1], end).item() for end in (torch.amin, torch.amax))
+            if not math.isfinite(high - low):
+                call.subject.refuse("histc of values that are not finite", "Give it a min and max.")
         counts = tiles.stub.new_zeros(bins)
         for part in tiles.parts.values():
             counts += torch.histc(part, bins, low, high)
