@@ -20,7 +20,7 @@ def write_criteo(path: Path, rows: int, first: int = 0) -> None:
         for start in range(first, first + rows, 2**16):
             taken = data.take(np.arange(start, min(start + 2**16, first + rows)))
             count, random = len(taken.labels), np.random.default_rng(start)
-            columns = [pa.array(taken.labels.astype(np.int8))]
+            columns = [pa.array(taken.labels[:, 0].astype(np.int8))]
             for values in np.exp(2 + 2 * taken.numeric.T).astype(np.int32):
                 columns.append(pa.array(values, mask=random.random(count) < 0.2))
             for ids in taken.ids.reshape(-1, count).astype(np.uint32) * np.uint32(2654435761):

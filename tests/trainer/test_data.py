@@ -58,10 +58,10 @@ def parquet():
 
 
 def test_values(tmp_path):
-    shape, (labels, numeric, ids, lengths, _) = read(tmp_path, CLEAN)
+    shape, (labels, numeric, ids, lengths, *_) = read(tmp_path, CLEAN)
     assert (shape.train_rows, shape.eval_rows) == (4, 1)
     assert [feature.rows for feature in shape.features] == [4, 4]  # nothing from the last row
-    assert labels.tolist() == [1, 0, 0, 1, 1]
+    assert labels[:, 0].tolist() == [1, 0, 0, 1, 1]
     assert lengths.tolist() == [[1] * 5, [2, 0, 1, 3, 2]]
     users, (a, b, b_again, c, *_, unseen, a_again) = ids[:5], ids[5:]
     assert users[0] == users[3] and sorted(users[:3]) == [1, 2, 3] and users[4] == 0
@@ -155,13 +155,13 @@ def test_folders_eval_path_and_changed_sources(tmp_path):
     config = load_config(["data=table", "data.label=y", "data.categorical=id", *paths]).data
     data = open_files(config)
     assert (data.shape.train_rows, data.shape.eval_rows) == (3, 1)
-    assert data.take(np.arange(4)).labels.tolist() == [0, 0, 1, 1]
+    assert data.take(np.arange(4)).labels[:, 0].tolist() == [0, 0, 1, 1]
     (tmp_path / "held").write_text("y,id\n1,a\n0,c\n")
     assert open_files(config).shape.eval_rows == 2
     written = (tmp_path / "held").stat().st_mtime_ns
     (tmp_path / "held").write_text("y,id\n0,a\n1,c\n")  # of the same size
     os.utime(tmp_path / "held", ns=(written + 10**9, written + 10**9))
-    assert open_files(config).take(np.arange(3, 5)).labels.tolist() == [0, 1]
+    assert open_files(config).take(np.arange(3, 5)).labels[:, 0].tolist() == [0, 1]
 
 
 def test_a_held_out_file_in_the_training_folder_is_not_trained_on(tmp_path):
@@ -252,7 +252,7 @@ def test_each_way_to_make_a_feature(tmp_path):
     assert slot.tolist() == [0, 1, 2] * 4 and age.tolist() == [1] * 4 + [2] * 4 + [3] * 4
     assert found.numeric[:, 0] == pytest.approx((np.arange(12) - 5.5) / np.arange(12).std())
     assert found.weights == pytest.approx([2 / 3, 4 / 3] * 6)
-    assert data.shape.positive_rate == pytest.approx(2 / 3)
+    assert data.shape.labels[0].mean == pytest.approx(2 / 3)
     hashed = prepare(tmp_path, content, label="y", categorical="item", ids="hash", max_table_rows=7)
     assert all_rows(hashed).ids.tolist() == [standalone.scramble(row[1]) % 7 for row in rows]
 

@@ -40,7 +40,7 @@ def decoded(data, table):
 
 
 def rows_of(data):
-    labels = all_rows(data).labels.astype(int).tolist()
+    labels = all_rows(data).labels[:, 0].astype(int).tolist()
     return sorted(zip(labels, decoded(data, "user"), decoded(data, "country"), strict=True))
 
 
@@ -180,7 +180,9 @@ def test_positive_labels_are_named(tmp_path):
         prepare(tmp_path, content.replace(", ", ","), **keys)
     typed = ["data=table", "data.path=x", "data.label=y", "data.label_positive=[>50K,>50K.]"]
     data = prepare(tmp_path, content, label_positive=load_config(typed).data.label_positive, **keys)
-    assert all_rows(data).labels.tolist() == [0, 1, 0, 1] and not summary.warnings_of(data.folder)
+    assert all_rows(data).labels[:, 0].tolist() == [0, 1, 0, 1] and not summary.warnings_of(
+        data.folder
+    )
     assert "'>50K.' counts as 0" in said(prepare(tmp_path, content, label_positive=">50K", **keys))
     with pytest.raises(ShardwrightError, match=r"no row has the label 'rich'\. 'income' holds '<="):
         prepare(tmp_path, content, label_positive="rich", **keys)
@@ -199,7 +201,7 @@ def test_adult_reads_as_it_is(shared, tmp_path):
         label="income",
         label_positive=[">50K", ">50K."],
     )
-    labels = all_rows(data).labels
+    labels = all_rows(data).labels[:, 0]
     assert (labels[:32_561].sum(), labels[32_561:].sum(), len(labels)) == (7841, 3846, 48_842)
 
 

@@ -54,7 +54,7 @@ def test_criteo_text_in_each_form(form, day, tmp_path):
         all_rows(prepare(tmp_path, c, "criteo")) for c in (FORMS[form](cells(day)), day)
     )
     np.testing.assert_equal(found, clean)
-    assert clean.labels.tolist() == [int(row[0]) for row in cells(day)]
+    assert clean.labels[:, 0].tolist() == [int(row[0]) for row in cells(day)]
 
 
 @pytest.mark.parametrize("header", [False, True])
@@ -81,7 +81,7 @@ def test_the_arrays_of_torchrec_and_mlperf(day, tmp_path):
     files = [str(folder / f"day_0_{part}.npy") for part in ("dense", "sparse", "labels")]
     BinaryCriteoUtils.tsv_to_npys(str(day), *files)
     found, text = (all_rows(prepare(tmp_path, c, "criteo", min_count=1)) for c in (folder, day))
-    assert found.labels.tolist() == text.labels.tolist()
+    assert found.labels[:, 0].tolist() == text.labels[:, 0].tolist()
     assert (found.ids == text.ids).reshape(26, -1)[[2, 3, 11]].all()  # elsewhere a gap is id 0
     known = text.numeric[:, 13] == 0
     assert np.corrcoef(found.numeric[known, 0], text.numeric[known, 0])[0, 1] > 0.95

@@ -19,7 +19,7 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.checkpoint import manager
 from shardwright.trainer.data.click import prepared
 from shardwright.trainer.data.click.recipe import Roles
-from shardwright.trainer.data.click.rows import ClickShape, IdFeature
+from shardwright.trainer.data.click.rows import ClickShape, IdFeature, Label
 from shardwright.trainer.data.sampler import STREAM_ORDER, WINDOW_ORDER, Sampler
 from shardwright.trainer.data.text.masked import MaskedText
 from shardwright.trainer.tasks.click import spec as click
@@ -33,7 +33,9 @@ def write_clicks(folder, train_rows, eval_rows=0):
     """Prepared rows whose id is their number. Row r has a bag of r % 3 ids, which are all r."""
     numbers = np.arange(train_rows + eval_rows)
     features = IdFeature("row", len(numbers), 1.0), IdFeature("bag", len(numbers), 1.0)
-    shape = ClickShape(features, 1, train_rows, eval_rows, 0.5, resident_bytes=0)
+    shape = ClickShape(
+        features, 1, train_rows, eval_rows, (Label("label", "binary", 0.5),), resident_bytes=0
+    )
     roles = Roles(("price",), ("row",), ("bag",))
     encoding = prepared.Encoding(prepared.FORMAT_VERSION, shape, (0.0,), (1.0,), (), roles)
     records = np.zeros(len(numbers), encoding.record)

@@ -108,7 +108,10 @@ def _matches_format_1_data(checkpoint: Path, spec: TaskSpec) -> bool:
     current = read_encoding(current_folder)
     if saved.format_version != 1:
         return False
-    if replace(saved.shape, resident_bytes=0) != replace(current.shape, resident_bytes=0):
+    label = replace(saved.shape.labels[0], name=current.shape.labels[0].name)  # it had no name
+    if replace(saved.shape, labels=(label,), resident_bytes=0) != replace(
+        current.shape, resident_bytes=0
+    ):
         return False
     return all(
         read_vocabulary(saved_folder, table).equals(read_vocabulary(current_folder, table))

@@ -10,7 +10,7 @@ summary.txt         what was found in the files, and a line for each warning
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from shardwright.conf.schema import ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.reader import RecordReader
-from shardwright.trainer.data.click.recipe import Roles, given_roles
+from shardwright.trainer.data.click.recipe import Roles, given_roles, label_of
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
 from shardwright.trainer.data.click.rules import LATEST, RULES
 from shardwright.trainer.data.files import Reuse, reuse_request
@@ -30,7 +30,8 @@ from shardwright.trainer.data.prepare.cache import prepared
 from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS
 from shardwright.trainer.randomness import Integers
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_VERSION_IN_KEY = 2  # entries of this format still serve, so their keys must hold
 
 MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
 HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows, or two blocks of each stream
@@ -55,6 +56,12 @@ class Encoding:
         """Format 1 leaves the roles to the config."""
         return self.roles or given_roles(config) or Roles(COUNTS, IDS)
 
+    def shape_under(self, config: ClickFiles) -> ClickShape:
+        """Formats 1 and 2 leave the name of their one label to the config."""
+        if self.format_version > 2:
+            return self.shape
+        return replace(self.shape, labels=(replace(self.shape.labels[0], name=label_of(config)),))
+
     @property
     def id_type(self) -> str:
         wide = any(feature.dynamic or feature.rows > 2**31 for feature in self.shape.features)
@@ -65,7 +72,7 @@ class Encoding:
         """The layout of one row in rows.bin."""
         assert self.roles is not None
         multi_valued = len(self.roles.multi_valued)
-        fields: list[tuple[Any, ...]] = [("label", "<f4")]
+        fields: list[tuple[Any, ...]] = [("labels", "<f4", (len(self.shape.labels),))]
         if self.mean_weight is not None:
             fields.append(("weight", "<f4"))
         fields += [
@@ -85,6 +92,9 @@ def read_encoding(folder: Path) -> Encoding:
     fields = json.loads((folder / "meta.json").read_text())
     if fields["format_version"] > FORMAT_VERSION or fields.get("rules", 1) > LATEST:
         raise ShardwrightError(f"{folder} was written by a later release: upgrade Shardwright")
+    shape = fields.get("shape")
+    if isinstance(shape, dict) and "positive_rate" in shape:  # formats 1 and 2
+        shape["labels"] = [{"name": "label", "kind": "binary", "mean": shape.pop("positive_rate")}]
     return validated(Encoding, fields, f"{folder / 'meta.json'} is malformed")
 
 
@@ -105,7 +115,7 @@ def order_for(
             file for file in train_files if file.resolve() not in eval_paths
         ] or train_files
     config_fields = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
-    request = {"version": FORMAT_VERSION, "config": config_fields, "train_files": len(train_files)}
+    request = {"version": _VERSION_IN_KEY, "config": config_fields, "train_files": len(train_files)}
     files = train_files + eval_files
     # The request is the cache's key. What is at its default stays out, so that old keys still hold.
     if not config_fields.get("label_positive"):
@@ -123,7 +133,9 @@ def open_files(
 ) -> "PreparedClicks":
     request, files = order_for(config, reuse, rules)
     module = "shardwright.trainer.data.click.encode.worker"
-    return PreparedClicks(prepared(config.cache_dir, files, module, request, shared=True))
+    data = PreparedClicks(prepared(config.cache_dir, files, module, request, shared=True))
+    data.shape = data.encoding.shape_under(config)
+    return data
 
 
 class PreparedClicks:
@@ -131,15 +143,15 @@ class PreparedClicks:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._encoding = read_encoding(folder)
-        self.shape = self._encoding.shape
-        self._mean = np.array(self._encoding.mean, dtype=np.float32)
-        self._deviation = np.array(self._encoding.deviation, dtype=np.float32)
-        self._flagged = np.array(self._encoding.flagged, dtype=np.int64)
+        self.encoding = read_encoding(folder)
+        self.shape = self.encoding.shape
+        self._mean = np.array(self.encoding.mean, dtype=np.float32)
+        self._deviation = np.array(self.encoding.deviation, dtype=np.float32)
+        self._flagged = np.array(self.encoding.flagged, dtype=np.int64)
         self._reader = RecordReader(
             folder,
-            self._encoding.record,
-            self._encoding.id_type,
+            self.encoding.record,
+            self.encoding.id_type,
             rows=self.shape.train_rows + self.shape.eval_rows,
             block_rows=BLOCK_ROWS,
             held_blocks=HELD_BLOCKS,
@@ -165,6 +177,6 @@ class PreparedClicks:
         missing = np.isnan(values)
         values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
         numeric = np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32)
-        mean_weight = self._encoding.mean_weight
+        mean_weight = self.encoding.mean_weight
         weights = None if mean_weight is None else records["weight"] / np.float32(mean_weight)
-        return ClickRows(records["label"].copy(), numeric, ids, lengths, weights)
+        return ClickRows(records["labels"].copy(), numeric, ids, lengths, weights)

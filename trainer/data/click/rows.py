@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,21 @@ from shardwright.trainer.randomness import Integers
 
 
 @dataclass(frozen=True)
+class Label:
+    name: str
+    kind: Literal["binary", "number"]
+    mean: float  # over the training rows that have it; for a binary label, the rate of 1
+    deviation: float = 1.0  # likewise, and never 0; 1 for a binary label
+
+
+@dataclass(frozen=True)
 class IdFeature:
     name: str
     rows: int  # of its table
     ids_per_sample: float
     table: str | None = None  # where that is not named after the feature
     dynamic: Dynamic | None = None
+    weighted: bool = False  # each id comes with a weight
 
     @property
     def table_name(self) -> str:
@@ -33,8 +42,13 @@ class ClickShape:
     numeric: int
     train_rows: int
     eval_rows: int
-    positive_rate: float  # in the training rows
+    labels: tuple[Label, ...]  # at least one, also for rows that are only to be scored
     resident_bytes: int  # that shuffled reading keeps in a rank's memory, at most
+    grouped: bool = False  # the rows have `groups`
+
+    @property
+    def positive_rate(self) -> float:
+        return self.labels[0].mean
 
     @property
     def tables(self) -> dict[str, list[IdFeature]]:
@@ -46,11 +60,14 @@ class ClickShape:
 
 
 class ClickRows(NamedTuple):
-    labels: NDArray[np.float32]  # [rows]
+    labels: NDArray[np.float32]  # [rows, labels], in the file's units, and NaN where missing
     numeric: NDArray[np.float32]  # [rows, numeric]
     ids: Integers  # [lengths.sum()], feature after feature
     lengths: Integers  # [features, rows]
     weights: NDArray[np.float32] | None = None  # [rows], with a mean of 1 over the training rows
+    # Beside `ids`, if any feature is weighted. The ids of the other features have 1.
+    id_weights: NDArray[np.float32] | None = None
+    groups: Integers | None = None  # [rows], a 64-bit key of the value in data.group
 
     def split(self, sizes: Iterable[int]) -> Iterator["ClickRows"]:
         """Consecutive batches, with as many rows as `sizes` says."""
@@ -61,12 +78,18 @@ class ClickRows(NamedTuple):
         id_edges = offsets[np.add.outer(row_edges, np.arange(features) * rows)].tolist()
         for batch, (starts, stops) in enumerate(pairwise(id_edges)):
             span = slice(row_edges[batch], row_edges[batch + 1])
-            ids = np.concatenate(
-                [self.ids[start:stop] for start, stop in zip(starts, stops, strict=True)]
-            )
-            weights = None if self.weights is None else self.weights[span]
+            parts = list(map(slice, starts, stops))
+            id_weights = None
+            if self.id_weights is not None:
+                id_weights = np.concatenate([self.id_weights[part] for part in parts])
             yield ClickRows(
-                self.labels[span], self.numeric[span], ids, self.lengths[:, span].copy(), weights
+                labels=self.labels[span],
+                numeric=self.numeric[span],
+                ids=np.concatenate([self.ids[part] for part in parts]),
+                lengths=self.lengths[:, span].copy(),
+                weights=None if self.weights is None else self.weights[span],
+                id_weights=id_weights,
+                groups=None if self.groups is None else self.groups[span],
             )
 
 

@@ -9,7 +9,7 @@ from shardwright.conf.schema import SyntheticData
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.splitmix import Bits
-from shardwright.trainer.data.click.rows import ClickRows, ClickShape, IdFeature, held_out
+from shardwright.trainer.data.click.rows import ClickRows, ClickShape, IdFeature, Label, held_out
 from shardwright.trainer.randomness import Integers, mix, uniform
 
 _STRIDE = 2_654_435_761  # a prime, so multiplying by it permutes the rows of a table
@@ -50,7 +50,7 @@ class SyntheticClicks:
             numeric=config.numeric_features,
             train_rows=config.rows - eval_rows,
             eval_rows=eval_rows,
-            positive_rate=0.5,
+            labels=(Label("label", "binary", mean=0.5),),
             resident_bytes=0,
         )
         self._seed = seed
@@ -91,7 +91,9 @@ class SyntheticClicks:
         logits += (numeric * self._slopes).sum(1) * 0.5 / max(1, len(columns)) ** 0.5
         labels = uniform(rows, self._seed, 4) < 1 / (1 + np.exp(-_EFFECT * logits))
         lengths = np.repeat(self._bags[:, None], count, axis=1)
-        return ClickRows(labels.astype(np.float32), numeric.astype(np.float32), ids, lengths)
+        return ClickRows(
+            labels[:, None].astype(np.float32), numeric.astype(np.float32), ids, lengths
+        )
 
 
 def _skewed(bits: NDArray[Any], sizes: Bits) -> Bits:

@@ -107,9 +107,9 @@ class ClickTask:
         return [self._batch(rows) for rows in together.split(map(len, row_sets))]
 
     def _batch(self, rows: ClickRows) -> ClickBatch:
-        labels, numeric, ids, lengths, weights = rows
+        labels, numeric, ids, lengths, weights, _, _ = rows
         return ClickBatch(
-            labels=torch.from_numpy(labels),
+            labels=torch.from_numpy(labels[:, 0]),
             numeric=torch.from_numpy(numeric),
             ids=JaggedBatch(
                 self._feature_names, torch.from_numpy(ids), torch.from_numpy(lengths.reshape(-1))

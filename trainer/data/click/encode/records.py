@@ -36,7 +36,7 @@ class RecordWriter:
         encoding = self._encoding
         piece = SavedArrays(span.path)
         records = np.zeros(span.rows, encoding.record)
-        records["label"] = piece["label"]
+        records["labels"] = piece["label"][:, None]
         records["numeric"] = piece["numeric"].reshape(span.rows, len(encoding.mean))
         if self._recipe.weight:
             records["weight"] = piece["weight"]

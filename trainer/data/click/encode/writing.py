@@ -25,7 +25,7 @@ from shardwright.trainer.data.click.prepared import (
     read_encoding,
 )
 from shardwright.trainer.data.click.recipe import IdTable, Recipe, Roles
-from shardwright.trainer.data.click.rows import ClickShape, IdFeature
+from shardwright.trainer.data.click.rows import ClickShape, IdFeature, Label
 from shardwright.trainer.data.prepare.arrays import SavedArrays, save_arrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 from shardwright.trainer.data.sampler import BLOCK_ROWS
@@ -246,7 +246,7 @@ class Writer:
             numeric=len(recipe.numeric) + len(scaling["flagged"]),
             train_rows=train_rows,
             eval_rows=rows - train_rows,
-            positive_rate=statistics["positive_rate"],
+            labels=(Label(recipe.label or "label", "binary", statistics["positive_rate"]),),
             resident_bytes=0,  # set below, once the size of a record is known
         )
         edges = {
