@@ -9,9 +9,9 @@ import transformers
 
 import shardwright as sw
 from examples.with_transformers import language_model
-from tests.full.frameworks.common import Net, trained_plainly
 from tests.support.commands import ROOT
 from tests.support.forks import script
+from tests.support.ranker import RULES, Ranker, assert_trained
 from tests.support.reference import assert_same_state
 
 JOBS = ROOT / "tests/full/frameworks"
@@ -20,13 +20,13 @@ JOBS = ROOT / "tests/full/frameworks"
 def test_lightning(tmp_path):
     for epochs, ranks in [(1, 2), (2, 3)]:
         script(JOBS / "lightning_job.py", tmp_path, epochs, ranks=ranks)
-        assert_same_state(torch.load(tmp_path / f"after_{epochs}.pt"), trained_plainly(epochs))
+        assert_trained(torch.load(tmp_path / f"after_{epochs}.pt"), epochs)
     names = sorted(path.name for path in (tmp_path / "saved").iterdir())
     assert names == ["epoch=1-step=6.ckpt", "last.ckpt"]
 
-    plain = torch.nn.ModuleDict({"net": Net()})
-    sw.load_checkpoint(tmp_path / "saved/last.ckpt", {"state_dict": plain})
-    assert_same_state(plain["net"].state_dict(), trained_plainly(2))
+    alone = torch.nn.ModuleDict({"net": sw.shard(Ranker(dynamic=True), optimizer=RULES)})
+    sw.load_checkpoint(tmp_path / "saved/last.ckpt", {"state_dict": alone})
+    assert_trained(sw.full_state_dict(alone["net"]), 2)
 
 
 def test_lightning_refuses_to_spawn():
@@ -38,15 +38,22 @@ def test_accelerate(tmp_path):
     for epochs, ranks in [(1, 2), (2, 3)]:
         script(JOBS / "accelerate_job.py", tmp_path, epochs, ranks=ranks)
         saved = safetensors.torch.load_file(tmp_path / f"after_{epochs}/model.safetensors")
-        torch.testing.assert_close(saved, dict(trained_plainly(epochs)), atol=1e-5, rtol=0)
+        assert_trained(saved, epochs)
+
+
+def test_transformers_with_any_module(tmp_path):
+    for epochs, ranks in [(1, 2), (2, 3)]:
+        script(JOBS / "transformers_job.py", tmp_path, epochs, ranks=ranks)
+        saved = safetensors.torch.load_file(tmp_path / f"after_{epochs}/model.safetensors")
+        assert_trained(saved, epochs)
 
 
 def pretrained(folder):
     return transformers.GPT2LMHeadModel.from_pretrained(folder).state_dict()
 
 
-def test_transformers(tmp_path):
-    job, stock, sharded = JOBS / "transformers_job.py", tmp_path / "stock", tmp_path / "sharded"
+def test_transformers_with_a_tied_head(tmp_path):
+    job, stock, sharded = JOBS / "gpt2_job.py", tmp_path / "stock", tmp_path / "sharded"
     script(job, stock, "stock")
 
     def check():

@@ -1,4 +1,7 @@
-"""FOLDER EPOCHS: trains up to EPOCHS with accumulation and clipping, from the last checkpoint."""
+"""FOLDER EPOCHS: trains up to EPOCHS with accumulation and clipping, from the last checkpoint.
+
+The second epoch is compiled.
+"""
 
 import os
 import sys
@@ -11,14 +14,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import shardwright as sw
-from tests.full.frameworks import common
+from tests.support import ranker
 
 
 class Module(lightning.LightningModule):
     def __init__(self, origin):
         super().__init__()
         self.save_hyperparameters()
-        self.net = common.Net()
+        self.net = ranker.Ranker(dynamic=True)
 
     def training_step(self, batch):
         return self.net(*batch)
@@ -27,16 +30,17 @@ class Module(lightning.LightningModule):
         self.log("loss", self.net(*batch), sync_dist=True)
 
     def configure_optimizers(self):
-        optimizer = common.optimizer_of(self)
-        return [optimizer], [{"scheduler": common.schedule(optimizer), "interval": "step"}]
+        optimizer = ranker.optimizer_of(self)
+        return [optimizer], [{"scheduler": ranker.schedule(optimizer), "interval": "step"}]
 
     def cpu(self):
         raise AssertionError("tables on a GPU could not follow")
 
 
 def trainer(**arguments):
+    rules = {"net.users": ranker.RULES["users"], "tags": ranker.RULES["tags"]}
     return lightning.Trainer(
-        strategy=sw.LightningStrategy(optimizer=common.RULE, sharding="row_wise"),
+        strategy=sw.LightningStrategy(optimizer=rules, sharding="row_wise"),
         accelerator="cpu",
         devices=ranks,
         logger=False,
@@ -46,9 +50,9 @@ def trainer(**arguments):
 
 
 def loader():
-    rows = common.rows()
+    rows = ranker.rows()
     sampler = torch.utils.data.DistributedSampler(rows, ranks, rank, shuffle=False)
-    return DataLoader(rows, common.BATCH // ranks // 2, sampler=sampler)
+    return DataLoader(rows, ranker.BATCH // ranks // 2, sampler=sampler)
 
 
 folder, epochs = Path(sys.argv[1]), int(sys.argv[2])
@@ -56,9 +60,10 @@ rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 module = Module(origin=folder)
 saver = ModelCheckpoint(folder / "saved", monitor="loss", save_last=True)
 fitting = trainer(
-    max_epochs=epochs, accumulate_grad_batches=2, gradient_clip_val=common.CLIP, callbacks=saver
+    max_epochs=epochs, accumulate_grad_batches=2, gradient_clip_val=ranker.CLIP, callbacks=saver
 )
-fitting.fit(module, loader(), loader(), ckpt_path="last")
+model = torch.compile(module, backend="aot_eager") if epochs == 2 else module
+fitting.fit(model, loader(), loader(), ckpt_path="last")
 state = sw.full_state_dict(module.net)
 if rank == 0:
     torch.save(state, folder / f"after_{epochs}.pt")
