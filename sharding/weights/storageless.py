@@ -21,6 +21,10 @@ _USUAL_REMEDY = (
     "it in shard(exclude=). Give DistributedDataParallel the model that shard() was given, not one "
     "around it, and fully_shard the tables' weights as its ignored_params."
 )
+_HOW_TO_SAVE = (
+    "Save with save_checkpoint, or pickle full_state_dict. Under Lightning, Accelerate or "
+    "transformers, use our LightningStrategy, Accelerator or TransformersTrainer."
+)
 _FOREACH = "_foreach_"
 _IN_PLACE_OPERATORS = {
     "__setitem__",
@@ -114,7 +118,7 @@ class StoragelessTensor(Tensor):
     const_data_ptr = data_ptr
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self.refuse("pickling, which would save this rank's part alone,")
+        self.refuse("pickling, which would save this rank's part alone,", _HOW_TO_SAVE)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
