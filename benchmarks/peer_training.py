@@ -39,7 +39,7 @@ def train_peer(build: Build, make_batch: Callable[[list[str], Tensor, Tensor], A
     for step in range(config.train.max_steps):
         arrays = data.take(part(order.batch(step)[1], rank, size))[:4]
         labels, numeric, ids, lengths = (torch.from_numpy(array).to(device) for array in arrays)
-        batches.append((labels, numeric, make_batch(names, ids, lengths.view(-1))))
+        batches.append((labels[:, 0], numeric, make_batch(names, ids, lengths.view(-1))))
 
     log = PeerLog(config.run_dir, config.train.log_every, time.perf_counter() - started)
     for labels, numeric, ids in batches:

@@ -19,6 +19,7 @@ Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 TableRule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "lamb"]
 IdKind = Literal["vocabulary", "hash", "identity", "dynamic"]
 Transform = Literal["log", "sqrt", "none"]
+Quantiles = Annotated[int, Field(ge=2, le=2**16)]
 Rows = Annotated[int, Field(ge=1, le=MAX_ROWS)]
 Text = Annotated[str, Field(min_length=1)]
 # A value in a file. Hydra reads `true` as a boolean.
@@ -59,11 +60,8 @@ class ColumnOverride:
     table: Text | None = None  # columns that name the same table share it
     value_separator: Text | None = None
     transform: Transform | None = None
-    buckets: (
-        Annotated[int, Field(ge=2, le=2**16)]
-        | Annotated[tuple[float, ...], Field(min_length=1)]
-        | None
-    ) = None
+    buckets: Quantiles | Annotated[tuple[float, ...], Field(min_length=1)] | None = None
+    keep_value: bool | None = None  # beside its buckets; by default only under data.buckets
 
 
 @dataclass(frozen=True)
@@ -74,6 +72,7 @@ class ClickFiles(FileData):
     max_table_rows: Rows | None
     eviction: Eviction | None
     transform: Transform
+    buckets: Quantiles | None
     per_column: dict[str, ColumnOverride]
     skip_malformed: bool
 

@@ -7,6 +7,7 @@ min_count: 3  # a rarer id shares the row for unknown ids; in a dynamic table it
 max_table_rows: null  # caps a vocabulary; the rows of a hash; the capacity of a dynamic table
 eviction: null  # lru or lfu: which key a full dynamic table drops; null: it is an error
 transform: log  # of numbers, before they are standardised: log, sqrt or none
+buckets: null  # each number also enters as an id: which of so many quantiles it lies in
 per_column: {}  # exceptions, as in +data.per_column.cat_0={ids:hash,max_table_rows:100000}
 skip_malformed: false  # true: leave bad rows out, and count them
 cache_dir: null  # for prepared data; default: ~/.cache/shardwright

@@ -1,6 +1,8 @@
 """Prepares click data in this process, which is far quicker than starting workers."""
 
+import csv
 import functools
+import io
 import json
 import tempfile
 from pathlib import Path
@@ -55,3 +57,10 @@ def vocabularies(data):
 
 def all_rows(data):
     return data.take(np.arange(data.shape.train_rows + data.shape.eval_rows))
+
+
+def as_csv(columns):
+    """The text of a file with these columns, which are lists by name. None is an empty cell."""
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *zip(*columns.values(), strict=True)])
+    return text.getvalue()

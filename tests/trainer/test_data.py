@@ -291,7 +291,7 @@ def test_roles_are_inferred_and_suspects_named(tmp_path):
     data = prepare(tmp_path, text, label="y")
     assert vars(prepared.read_encoding(data.folder).roles) == {
         "numeric": ("price", "visits", "refund"),
-        "categorical": ("userId", "zip", "city"),
+        "categorical": ("userId", "zip", "city", "visits"),
         "multi_valued": ("tags",),
     }
     said = (data.folder / "summary.txt").read_text()

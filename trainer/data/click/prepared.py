@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from shardwright.conf.schema import ClickFiles
+from shardwright.conf.schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.reader import RecordReader
@@ -32,6 +33,9 @@ from shardwright.trainer.randomness import Integers
 
 FORMAT_VERSION = 3
 _VERSION_IN_KEY = 2  # entries of this format still serve, so their keys must hold
+# These stay out of a cache key while at their defaults, so that keys from before them still hold.
+_LATER_KEYS: dict[str, Any] = {"label_positive": [], "buckets": None}
+_LATER_COLUMN_KEYS = ("keep_value",)
 
 MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
 HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows, or two blocks of each stream
@@ -98,6 +102,20 @@ def read_encoding(folder: Path) -> Encoding:
     return validated(Encoding, fields, f"{folder / 'meta.json'} is malformed")
 
 
+def _config_in_key(config: ClickFiles) -> dict[str, Any]:
+    """The config for a request, which is the cache's key. `config_of` reads it again."""
+    fields = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
+    for column in fields["per_column"].values():
+        for key in _LATER_COLUMN_KEYS:
+            if column[key] is None:
+                del column[key]
+    return {key: value for key, value in fields.items() if value or key not in _LATER_KEYS}
+
+
+def config_of(request: dict[str, Any]) -> ClickFiles:
+    return TypeAdapter(AnyClickFiles).validate_python(_LATER_KEYS | request["config"])
+
+
 def order_for(
     config: ClickFiles, reuse: Reuse | None, rules: int = LATEST
 ) -> tuple[dict[str, Any], list[Path]]:
@@ -114,12 +132,9 @@ def order_for(
         train_files = [
             file for file in train_files if file.resolve() not in eval_paths
         ] or train_files
-    config_fields = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
+    config_fields = _config_in_key(config)
     request = {"version": _VERSION_IN_KEY, "config": config_fields, "train_files": len(train_files)}
     files = train_files + eval_files
-    # The request is the cache's key. What is at its default stays out, so that old keys still hold.
-    if not config_fields.get("label_positive"):
-        config_fields.pop("label_positive", None)
     if rules != 1:
         request["rules"] = rules
     partitions = list(map(partition_of, files))

@@ -12,7 +12,10 @@ from shardwright.trainer.data.click.rules import Rules
 
 @dataclass(frozen=True)
 class Roles:
-    """The names of the feature columns, by how they are read."""
+    """The names of the feature columns, by how they are read.
+
+    A column may be both numeric and categorical.
+    """
 
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
@@ -44,10 +47,11 @@ class IdColumn:
     table: IdTable
     separator: str | None = None  # if a row has any number of ids
     last_characters: int | None = None  # the id is only these
+    suffix: str = ""  # tells this feature from another use of its column
 
     @property
     def name(self) -> str:
-        return _module_name(self.column)
+        return _module_name(self.column) + self.suffix
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,10 @@ class Recipe:
         for feature in self.features:
             table = feature.table
             rows = f" into {table.max_rows} rows" if table.ids == "hash" else ""
-            inputs[feature.column] = f"in table '{table.name}', with ids {table.ids}{rows}"
+            name = feature.column + feature.suffix
+            if name in inputs:
+                name += " as an id"
+            inputs[name] = f"in table '{table.name}', with ids {table.ids}{rows}"
         return inputs
 
 
@@ -102,7 +109,8 @@ def recipe_for(config: ClickFiles, roles: Roles, rules: Rules, *, labelled: bool
         label = label_of(config)
         if table_config and table_config.weight:
             weight = table_config.weight
-    named = [label_of(config), weight, *roles.numeric, *roles.categorical, *roles.multi_valued]
+    only_ids = Counter(roles.categorical) - Counter(roles.numeric)
+    named = [label_of(config), weight, *roles.numeric, *only_ids.elements(), *roles.multi_valued]
     for name, count in Counter(filter(None, named)).items():
         if count > 1:
             raise ShardwrightError(f"column '{name}' is named twice in the data keys")
@@ -111,7 +119,7 @@ def recipe_for(config: ClickFiles, roles: Roles, rules: Rules, *, labelled: bool
     numeric = {
         name: overrides[name].transform or config.transform
         for name in roles.numeric
-        if not overrides[name].buckets
+        if _keeps_value(config, overrides[name])
     }
     columns = {}
     if label:
@@ -128,6 +136,13 @@ def recipe_for(config: ClickFiles, roles: Roles, rules: Rules, *, labelled: bool
         columns=columns | roles.columns,
         rules=rules,
     )
+
+
+def _keeps_value(config: ClickFiles, override: ColumnOverride) -> bool:
+    """Whether a number enters as itself. Buckets that only its own entry asks for replace it."""
+    if override.keep_value is None:
+        return bool(config.buckets or not override.buckets)
+    return override.keep_value or not (override.buckets or config.buckets)
 
 
 def _overrides(config: ClickFiles, roles: Roles) -> dict[str, ColumnOverride]:
@@ -156,9 +171,11 @@ def _id_columns(
         is_hour = config.name == "avazu" and name == "hour"
         features.append(IdColumn(name, tables[name], last_characters=2 if is_hour else None))
     for name in roles.numeric:
-        if overrides[name].buckets:
-            table = IdTable(_module_name(name), "buckets", buckets=overrides[name].buckets)
-            features.append(IdColumn(name, table))
+        if buckets := overrides[name].buckets or config.buckets:
+            has_other_use = name in roles.categorical or _keeps_value(config, overrides[name])
+            suffix = "_buckets" if has_other_use else ""
+            table = IdTable(_module_name(name) + suffix, "buckets", buckets=buckets)
+            features.append(IdColumn(name, table, suffix=suffix))
     default_separator = config.value_separator if isinstance(config, TableData) else "|"
     for name in roles.multi_valued:
         is_sequence = rules.typed_titles and name.endswith(":token_seq")
@@ -192,9 +209,13 @@ def _check_names(features: list[IdColumn]) -> None:
 
 def _check_applies(name: str, override: ColumnOverride, roles: Roles) -> None:
     for key, value in vars(override).items():
-        for_numbers = key in ("transform", "buckets")
-        misplaced = key == "value_separator" and name not in roles.multi_valued
-        if value is not None and (misplaced or for_numbers != (name in roles.numeric)):
+        if key in ("transform", "buckets", "keep_value"):
+            columns = roles.numeric
+        elif key == "value_separator":
+            columns = roles.multi_valued
+        else:
+            columns = roles.categorical + roles.multi_valued
+        if value is not None and name not in columns:
             raise ShardwrightError(
                 f"data.per_column.{name}.{key} does not apply to a column in {roles.columns[name]}"
             )

@@ -25,6 +25,7 @@ class Rules:
     printed_lists: bool = False  # a multi-valued cell may be ["a", "b"] or {a,b}
     partitions: bool = False  # folders such as country=DE give columns
     typed_titles: bool = False  # user_id:token gives a role, as in RecBole's files
+    integer_codes: bool = False  # how whole numbers are spread tells codes from quantities
 
 
 _TIME = r"^((?:[0-9]{4}-[0-9]{2}-[0-9]{2}T)?[0-9]{2}:[0-9]{2}:[0-9]{2}"
@@ -55,6 +56,7 @@ _SECOND = replace(
     partitions=True,
     typed_titles=True,
 )
+_THIRD = replace(_SECOND, version=3, integer_codes=True)
 
-RULES = {rules.version: rules for rules in (_FIRST, _SECOND)}
+RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD)}
 LATEST = max(RULES)  # that a new run takes

@@ -33,6 +33,10 @@ def describe(
     left_out = _left_out(recipe, pieces, survey)
     lines = _aligned(_column_table(recipe, encoding, distinct, pieces, left_out))
     lines.append(f"{shape.train_rows:,} rows to train on, and {shape.eval_rows:,} to evaluate on.")
+    choices = survey["choices"]
+    for choice in dict.fromkeys(choices.values()):
+        names = [name for name in choices if choices[name] == choice]
+        lines.append(f"Taken for {choice}: {listing(names, 20)}")
     if survey["inferred"]:
         lines.append(
             f"{_INFERRED} To change them, set data.categorical, data.multi_valued and "

@@ -8,6 +8,7 @@ from typing import Any
 from shardwright.conf.schema import ClickFiles, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import roles
+from shardwright.trainer.data.click.encode.sample import is_index
 from shardwright.trainer.data.click.prepared import read_encoding
 from shardwright.trainer.data.click.recipe import given_roles, label_of, recipe_for
 from shardwright.trainer.data.click.rules import Rules
@@ -35,6 +36,7 @@ def survey_files(
     """
     column_roles = given_roles(config)
     reasons: dict[str, str] = {}
+    choices: dict[str, str] = {}
     inferred = column_roles is None and assets is None and config.name == "table"
     if column_roles is None and assets:
         column_roles = read_encoding(assets).roles_under(config)
@@ -65,7 +67,9 @@ def survey_files(
             raise ShardwrightError(f"{key}: {(unlabelled or paths)[-1]} {problem}")
     if column_roles is None:
         train_sources = next(iter(sources.values()))
-        column_roles, reasons = roles.infer_roles(list(train_sources.values()), config, rules)
+        column_roles, reasons, choices = roles.infer_roles(
+            list(train_sources.values()), config, rules
+        )
     columns = recipe_for(config, column_roles, rules, labelled=labelled).columns
     if assets:
         other_reason = "no feature of the run"
@@ -85,6 +89,7 @@ def survey_files(
         "files": {key: list(group) for key, group in sources.items()},
         "inferred": inferred,
         "left_out": left_out,
+        "choices": choices,
         "unlabelled": unlabelled,
     }
 
@@ -117,7 +122,7 @@ def _unread(
             unread[title.strip()] = "in data.ignore"
         elif not title.strip():
             unread[f"column {position + 1}"] = "without a name"
-        elif roles.is_index(title):
+        elif is_index(title):
             unread[title.strip()] = "a data frame's index"
         elif not any(plain(name).startswith(f"{plain(title)}.") for name in columns):
             unread[title.strip()] = source.unusable.get(title)

@@ -10,16 +10,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from shardwright.conf.schema import AnyClickFiles, ClickFiles
+from shardwright.conf.schema import ClickFiles
 from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.data.click import summary
 from shardwright.trainer.data.click.encode import parsing, suspects, unknown
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.survey import open_file, survey_files
 from shardwright.trainer.data.click.encode.writing import Writer
-from shardwright.trainer.data.click.prepared import read_encoding
+from shardwright.trainer.data.click.prepared import config_of, read_encoding
 from shardwright.trainer.data.click.recipe import Recipe, Roles, recipe_for
 from shardwright.trainer.data.click.rows import held_out
 from shardwright.trainer.data.click.rules import RULES
@@ -30,9 +28,7 @@ from shardwright.trainer.data.prepare.task_queue import FileTaskQueue, serve
 
 def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> None:
     """Do this worker's share of a request that `prepared.order_for` made."""
-    config: ClickFiles = TypeAdapter(AnyClickFiles).validate_python(
-        {"label_positive": []} | request["config"]
-    )
+    config = config_of(request)
     rules = RULES[request.get("rules", 1)]
     assets = Path(request["assets"]) if "assets" in request else None
     labelled = request.get("labelled", True)
