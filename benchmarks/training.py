@@ -10,9 +10,8 @@ from benchmarks import harness
 from benchmarks.harness import TRAINER, Contender
 from shardwright.conf.compose import load_config
 from shardwright.sharding import torch_private
-from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.models.mlp import Mlp
-from shardwright.trainer.tasks.click.spec import linear_layers
+from shardwright.trainer.tasks.click.spec import click_spec
 
 PEER = "benchmarks.torchrec_peer"
 
@@ -64,8 +63,9 @@ def best_matmul_rate(precision: str) -> float:
 def floor(overrides: list[str], rate: float) -> float:
     """Seconds for one of two ranks: forward, and the two products of backward, of every layer."""
     config = load_config(overrides)
-    layers = linear_layers(config.model, SyntheticClicks(config.data, 0).shape)
-    return 6 * sum(a * b for a, b in layers) * config.train.batch_size / 2 / rate
+    dense = click_spec(config).dense
+    matrices = [shape for unit in (dense.root, *dense.blocks) for shape in unit if shape[1] > 1]
+    return 6 * sum(a * b for a, b in matrices) * config.train.batch_size / 2 / rate
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Overrides as people type them, put in the form that Hydra's grammar takes."""
 
 import re
+from dataclasses import is_dataclass
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -10,6 +11,7 @@ from shardwright.planner.constraints import Constraint
 # The mappings whose keys are the names of columns or tables, and what each entry is.
 BY_NAME: dict[str, type] = {
     "data.per_column": ColumnOverride,
+    "model.dims": int,
     "optim.per_table": TableOverride,
     "planner.constraints": Constraint,
     "checkpoint.tables": str,
@@ -47,12 +49,12 @@ def unescaped(key: str) -> str:
 def _escape_names(key: str, value: str) -> tuple[str, str]:
     """Hydra takes no colon, space or accent in a key, and a dot there would be a step down."""
     for mapping, kind in BY_NAME.items():
-        if key.lstrip("+~") == mapping and kind is not str:
+        if key.lstrip("+~") == mapping and is_dataclass(kind):
             return key, re.sub(_NAME_IN_BRACES, lambda name: _escaped(name[1]), value)
         if key.lstrip("+~").startswith(f"{mapping}."):
             operator, _, name = key.partition(f"{mapping}.")
             setting = ""
-            if "." in name and kind is not str and not value.startswith("{"):
+            if "." in name and is_dataclass(kind) and not value.startswith("{"):
                 name, dot, last = name.rpartition(".")
                 setting = dot + last
             return f"{operator}{mapping}.{_escaped(name)}{setting}", value

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
+from shardwright.conf.targets import Target, built_in_targets, nested_model
 from shardwright.errors import ShardwrightError
 from shardwright.planner.constraints import Constraint, as_list
 from shardwright.planner.specs.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS, Eviction
@@ -127,10 +128,12 @@ class BertModel:
 @dataclass(frozen=True)
 class ClickModel:
     dim: Width
+    dims: dict[str, Width]
     bottom: tuple[Width, ...]
     top: tuple[Width, ...]
     pooling: Literal["sum", "mean"]
     init_std: Amount
+    linear: bool
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,37 @@ class Dcnv2Model(ClickModel):
     name: Literal["dcnv2"]
     cross_layers: Annotated[int, Field(ge=1, le=100)]
     cross_rank: Width
+
+
+@dataclass(frozen=True)
+class DeepFmModel(ClickModel):
+    name: Literal["deepfm"]
+
+
+@dataclass(frozen=True)
+class SharedBottomModel(ClickModel):
+    name: Literal["shared_bottom"]
+    shared: Annotated[tuple[Width, ...], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class MmoeModel(ClickModel):
+    name: Literal["mmoe"]
+    shared: Annotated[tuple[Width, ...], Field(min_length=1)]
+    experts: Annotated[int, Field(ge=1, le=1000)]
+
+
+AnyModel = Annotated[
+    DlrmModel | Dcnv2Model | DeepFmModel | SharedBottomModel | MmoeModel | BertModel,
+    Field(discriminator="name"),
+    BeforeValidator(nested_model),
+]
+
+
+def model_target(model: AnyModel) -> Target:
+    """The model's class, and the keys that it is built with."""
+    keys = {key: value for key, value in vars(model).items() if key != "name"}
+    return Target(built_in_targets()[model.name], keys)
 
 
 @dataclass(frozen=True)
@@ -284,7 +318,7 @@ class Config:
     runtime: Literal["native", "torchrec"]
     output: Literal["text", "json", "html"]
     data: Annotated[SyntheticData | TableData | PublicData | TextData, Field(discriminator="name")]
-    model: Annotated[DlrmModel | Dcnv2Model | BertModel, Field(discriminator="name")]
+    model: AnyModel
     train: Train
     optim: Optim
     checkpoint: CheckpointConfig

@@ -24,12 +24,9 @@ if TYPE_CHECKING:
         TransformersTrainer as TransformersTrainer,
     )
     from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
-    from shardwright.sharding.modules.collection import (
-        DynamicTableConfig,
-        EmbeddingBagCollection,
-        TableConfig,
-    )
+    from shardwright.sharding.modules.collection import EmbeddingBagCollection
     from shardwright.sharding.modules.jagged import JaggedBatch
+    from shardwright.sharding.modules.table_config import DynamicTableConfig, TableConfig
     from shardwright.sharding.optim.combined import CombinedOptimizer
     from shardwright.sharding.optim.lamb import Lamb
     from shardwright.sharding.optim.split_master import SplitMaster
@@ -60,14 +57,14 @@ __all__ = [
 
 _MODULE_OF = {
     "CombinedOptimizer": "sharding.optim.combined",
-    "DynamicTableConfig": "sharding.modules.collection",
+    "DynamicTableConfig": "sharding.modules.table_config",
     "EmbeddingBagCollection": "sharding.modules.collection",
     "JaggedBatch": "sharding.modules.jagged",
     "Lamb": "sharding.optim.lamb",
     "Plan": "planner.plan",
     "ShardwrightError": "errors",
     "SplitMaster": "sharding.optim.split_master",
-    "TableConfig": "sharding.modules.collection",
+    "TableConfig": "sharding.modules.table_config",
     "TableOptimizer": "planner.specs.optimizer",
     "clip_grad_norm_": "sharding.api.clip",
     "dense_parameters": "sharding.weights.dense",

@@ -23,7 +23,7 @@ from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.weights.dense import dense_parameters
 from shardwright.trainer import optim
-from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.catalogue import load_task_spec, task_module
 from shardwright.trainer.data.sampler import Sampler
 from shardwright.trainer.job import table_optimizers
 from shardwright.trainer.loader import Loader
@@ -33,9 +33,6 @@ from shardwright.trainer.runtime.compiling import check_compiler, compiled
 from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES, allow_tf32
 from shardwright.trainer.runtime.streams import CopyAndPrefetchStreams, CopyStream, OneStream
-from shardwright.trainer.tasks.bert.spec import BertSpec
-from shardwright.trainer.tasks.click.spec import ClickSpec
-from shardwright.trainer.tasks.click.task import ClickTask
 from shardwright.trainer.tasks.protocol import Task
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
@@ -46,7 +43,7 @@ def build_trainer(
 ) -> tuple[Trainer, Plan]:
     """Collective. A plan that does not fit is refused before any table is allocated."""
     spec = spec or load_task_spec(config)
-    task = _build_task(spec, comm)
+    task: Task[Any] = task_module(config, "task").build_task(config, spec, comm)
     plan = _plan(config, spec, comm)
 
     if config.train.compile:
@@ -141,15 +138,6 @@ def _remaining_parameters(model: nn.Module, table_optims: list[Optimizer]) -> li
         for group in optimizer.param_groups:
             updated.update(id(parameter) for parameter in group["params"])
     return [parameter for parameter in dense_parameters(model) if id(parameter) not in updated]
-
-
-def _build_task(spec: TaskSpec, comm: Communicator) -> Task[Any]:
-    if isinstance(spec, BertSpec):
-        from shardwright.trainer.tasks.bert.task import BertTask  # needs the extra 'bert'
-
-        return BertTask(spec, comm)
-    assert isinstance(spec, ClickSpec)
-    return ClickTask(spec, comm)
 
 
 def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> list[Optimizer]:

@@ -17,8 +17,9 @@ from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.plan import detect_cluster
 from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.modules.collection import EmbeddingBagCollection, TableConfig
+from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.sharding.modules.table_config import TableConfig
 from shardwright.sharding.transfer import pins_memory
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.runtime.process import peak_rss_bytes

@@ -1,24 +1,36 @@
-"""The `TaskSpec` for each kind of model."""
+"""Finds the task that a config asks for, among the folders of trainer/tasks/.
 
-import contextlib
+A folder's `spec` has `DATA`, the kinds of data that it trains on, and `load_spec`. Its `task` has
+`build_task`, and its `export` has `export`. Only `spec` must do without torch.
+"""
+
+import importlib
+import pkgutil
+from types import ModuleType
 
 from shardwright.conf.schema import Config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
+from shardwright.trainer import tasks
 from shardwright.trainer.checkpoint.saved_runs import own_assets, warm_start_assets
-from shardwright.trainer.data.click import summary
-from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.tasks.bert.spec import bert_spec
-from shardwright.trainer.tasks.click.spec import click_spec
-from shardwright.trainer.tasks.spec import TaskSpec
+from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec
+
+
+def task_module(config: Config, name: str) -> ModuleType:
+    """The module `name` in the folder of the task that trains on the config's data."""
+    for folder in pkgutil.iter_modules(tasks.__path__, f"{tasks.__name__}."):
+        if folder.ispkg:
+            spec = importlib.import_module(f"{folder.name}.spec")
+            if isinstance(config.data, spec.DATA):
+                return importlib.import_module(f"{folder.name}.{name}")
+    raise AssertionError(f"no task trains on data={config.data.name}")
 
 
 def load_task_spec(
     config: Config, reuse: Reuse | None = None, *, quiet: bool = False, with_notes: bool = True
 ) -> TaskSpec:
-    """Prepares the data if need be, and unless `quiet` says what it holds: see `summary.show`."""
+    """Prepares the data if need be, and unless `quiet` says what it holds."""
     if config.planner.tables is not None:
         tables, constraints = read_workload(config.planner.tables)
         return TaskSpec(
@@ -31,20 +43,7 @@ def load_task_spec(
         )
     if reuse is None and config.checkpoint.warm_start:
         reuse = Reuse(warm_start_assets(config))
-    if config.model.name == "bert":
-        return bert_spec(config, reuse)
-    if reuse:
-        spec = click_spec(config, reuse)
-    else:
-        spec = click_spec(config, rules=_rules_of(config.run_dir))
-    if spec.assets and not quiet:
-        summary.show(spec.assets[0].parent, with_notes=with_notes)
+    resumed_assets = None if reuse else own_assets(config.run_dir)
+    request = SpecRequest(reuse, resumed_assets, quiet=quiet, with_notes=with_notes)
+    spec: TaskSpec = task_module(config, "spec").load_spec(config, request)
     return spec
-
-
-def _rules_of(run_dir: str | None) -> int:
-    """The version of the rules for ids that the run began with, or for a new run the latest."""
-    if assets := own_assets(run_dir):
-        with contextlib.suppress(FileNotFoundError, KeyError):  # other data, which a resume refuses
-            return read_encoding(assets).rules
-    return LATEST

@@ -19,8 +19,9 @@ from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.api.clip import clip_grad_norm_
 from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.shard import shard
-from shardwright.sharding.modules.collection import EmbeddingBagCollection, TableConfig
+from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.sharding.modules.table_config import TableConfig
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.tables.table import LOWER_HALF

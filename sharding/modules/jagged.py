@@ -51,6 +51,21 @@ class JaggedBatch:
         """The number of samples."""
         return self._lengths.numel() // len(self._keys)
 
+    def offsets(self) -> Tensor:
+        """[keys * samples + 1]: where each bag starts in `values`, and then their number."""
+        return torch.cat([self._lengths.new_zeros(1), self._lengths.flatten().cumsum(0)])
+
+    def __getitem__(self, key: str) -> "JaggedBatch":
+        """The batch of one key. With one id a sample, its `values()` are [samples]."""
+        keys = self.keys()
+        if key not in keys:
+            raise ShardwrightError(f"the batch has no feature '{key}'. {suggest(str(key), keys)}")
+        index = keys.index(key)
+        lengths = self._lengths.reshape(len(keys), self.stride())
+        counts = lengths.sum(1).tolist()
+        weights = None if self._weights is None else self._weights.split(counts)[index]
+        return JaggedBatch([key], self._values.split(counts)[index], lengths[index], weights)
+
     def to(self, device: torch.device | str) -> "JaggedBatch":
         weights = None if self._weights is None else self._weights.to(device)
         return JaggedBatch(self._keys, self._values.to(device), self._lengths.to(device), weights)

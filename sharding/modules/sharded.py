@@ -23,7 +23,6 @@ from shardwright.sharding.modules.bag_reader import BagReader
 from shardwright.sharding.modules.collection import (
     EmbeddingBagCollection,
     LookupHandle,
-    dynamic_of,
     refuse_weighted_means,
 )
 from shardwright.sharding.modules.jagged import (
@@ -32,6 +31,7 @@ from shardwright.sharding.modules.jagged import (
     as_ids,
     join_features,
 )
+from shardwright.sharding.modules.table_config import dynamic_of
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights

@@ -238,7 +238,7 @@ class Trained:
     def scores(self, content):
         batch = self.trainer.task._batch(all_rows(self.encode(content)))
         with self.trainer.scoring(), torch.no_grad():
-            return self.trainer.model(batch.numeric, batch.ids).sigmoid().tolist()
+            return self.trainer.model(batch)[:, 0].sigmoid().tolist()
 
     def scores_of_script(self, text, capsys):
         capsys.readouterr()

@@ -75,8 +75,8 @@ def train_plainly(overrides, clip=None):
     warm_ups = [torch.optim.lr_scheduler.LinearLR(o, 0.5, total_iters=1) for o in optimizers]
     order, losses = Sampler(152, 50, config.seed, shuffle=True), []
     for step in range(5):
-        labels, *inputs, _ = task.batch(order.batch(step)[1], 0)
-        loss = torch.nn.BCEWithLogitsLoss()(model(*inputs), labels)
+        batch = task.batch(order.batch(step)[1], 0)
+        loss = torch.nn.BCEWithLogitsLoss()(model(batch)[:, 0], batch.labels)
         model.zero_grad()
         loss.backward()
         if clip:
@@ -84,8 +84,9 @@ def train_plainly(overrides, clip=None):
         for each in (*optimizers, *warm_ups):
             each.step()
         losses.append(loss.item())
-    labels, *inputs, _ = task.batch(np.arange(152, 1153), 0)
-    scores = model(*inputs).detach().double().sigmoid()
+    batch = task.batch(np.arange(152, 1153), 0)
+    labels = batch.labels
+    scores = model(batch)[:, 0].detach().double().sigmoid()
     evaluation = {
         "rows": 1001,
         "loss": log_loss(labels, scores),

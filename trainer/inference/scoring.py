@@ -43,7 +43,7 @@ def predict(config: Config, comm: Communicator) -> int:
             "predict is for click models: export BERT, and use it in transformers"
         )
     with trainer.scoring() as batches:
-        logits = (trainer.model(batch.numeric, batch.ids) for batch in batches)
+        logits = (trainer.task.outputs(trainer.model, batch)[:, 0] for batch in batches)
         gathered = (torch.cat(comm.all_gather(local.sigmoid())) for local in logits)
         if output is None:
             for _ in gathered:  # take part in every all_gather; rank 0 alone writes

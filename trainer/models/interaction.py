@@ -18,12 +18,12 @@ class DotInteraction(nn.Module):
 
     def __init__(self, *, use_extension: bool = True) -> None:
         super().__init__()
-        self._use_extension = use_extension
+        self.use_extension = use_extension
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """From [B, dim] and [B, features * dim] to [B, dim + features * (features + 1) / 2]."""
         # Always in fp32: products of small matrices gain nothing from a narrower type.
-        interact = _interact_on_cpu if self._use_extension and dense.is_cpu else _interact
+        interact = _interact_on_cpu if self.use_extension and dense.is_cpu else _interact
         return interact(dense.float(), pooled.float()).to(dense.dtype)
 
 

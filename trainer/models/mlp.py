@@ -19,11 +19,11 @@ class Mlp(nn.Sequential):
 
     def __init__(self, widths: Sequence[int], *, use_extension: bool = True) -> None:
         super().__init__(*(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths)))
-        self._use_extension = use_extension and len(widths) > 1
+        self.use_extension = use_extension
 
     def forward(self, values: Tensor) -> Tensor:
         """From [..., widths[0]] to [..., widths[-1]]."""
-        if self._use_extension and values.is_cpu:
+        if self.use_extension and values.is_cpu and len(self):
             return self._forward_on_cpu(values)
         return self._forward_by_layer(values)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.randomness import Integers
 
-EXPORT_FORMAT_VERSION = 2  # written into the export of every task
+EXPORT_FORMAT_VERSION = 3  # written into the export of every task
 
 Batch = TypeVar("Batch")  # a named tuple of tensors, `JaggedBatch`es and None
 

@@ -10,7 +10,18 @@ from shardwright.planner.specs.job import (
     DenseModel,
     TableSpec,
 )
-from shardwright.trainer.data.files import assets_of
+from shardwright.trainer.data.files import Reuse, assets_of
+
+
+@dataclass(frozen=True)
+class SpecRequest:
+    """How a task's data is to be prepared, besides what the config says."""
+
+    reuse: Reuse | None  # another run's vocabularies and scaling
+    resumed_assets: Path | None  # of the run's last checkpoint, if it has one
+    _: KW_ONLY
+    quiet: bool  # say nothing of what the data holds
+    with_notes: bool  # say the spec's `notes` too
 
 
 @dataclass(frozen=True)

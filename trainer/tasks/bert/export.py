@@ -5,23 +5,31 @@ import shutil
 from pathlib import Path
 
 from safetensors.torch import save
-from torch import Tensor
 
 from shardwright.conf.schema import (
     BertModel,
     Config,
     TextData,
 )
+from shardwright.sharding.checkpoint.loading import read_tensor
+from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.tasks.bert import hub
 from shardwright.trainer.tasks.bert.spec import architecture_of
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
 
 
-def export_bert(config: Config, assets: Path, weights: dict[str, Tensor], folder: Path) -> None:
+def export(config: Config, checkpoint: Path, folder: Path) -> None:
     hub.require_transformers()
     from transformers import BertConfig
 
     assert isinstance(config.model, BertModel) and isinstance(config.data, TextData)
+    assets = checkpoint / "assets"
+    manifest = read_manifest(checkpoint)
+    weights = {
+        key.removeprefix("model/"): read_tensor(checkpoint, manifest, key).float()
+        for key in manifest["tensors"]
+        if key.startswith("model/") and ".decoder." not in key  # the decoder is tied
+    }
     special = json.loads((assets / "meta.json").read_text())["special"]
     sizes = {"vocab_size": len(weights["cls.predictions.bias"]), "pad_token_id": special["pad"]}
     architecture = architecture_of(config.model, config.data.sequence_length) | sizes

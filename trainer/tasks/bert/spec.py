@@ -11,8 +11,10 @@ from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.text.masked import MaskedText, open_text
 from shardwright.trainer.tasks.bert import hub
-from shardwright.trainer.tasks.spec import TaskSpec, prepared_fields
+from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_fields
 from shardwright.units import MIB
+
+DATA = (TextData,)
 
 
 class _Size(NamedTuple):
@@ -39,6 +41,10 @@ class BertSpec(TaskSpec):
     data: MaskedText
     architecture: dict[str, Any]  # the arguments of transformers' BertConfig
     pretrained: str | None
+
+
+def load_spec(config: Config, request: SpecRequest) -> BertSpec:
+    return bert_spec(config, request.reuse)
 
 
 def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:

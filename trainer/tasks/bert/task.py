@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwright.conf.schema import Config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.bert import hub
@@ -120,3 +121,7 @@ def _predictions(model: nn.Module, batch: BertBatch) -> list[tuple[Tensor, Tenso
         (token_logits.float(), batch.targets),
         (pair_logits[: len(batch.unrelated)].float(), batch.unrelated),
     ]
+
+
+def build_task(config: Config, spec: BertSpec, comm: Communicator) -> BertTask:
+    return BertTask(spec, comm)

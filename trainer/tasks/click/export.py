@@ -1,24 +1,19 @@
 """A click model as files that score rows without Shardwright."""
 
-import io
 import json
-from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from shardwright.conf.schema import (
-    ClickFiles,
-    ClickModel,
-    Config,
-    SyntheticData,
-    TextData,
-)
+from shardwright.conf.schema import ClickFiles, Config, SyntheticData, TextData, model_target
+from shardwright.sharding.api.plan import find_tables
+from shardwright.sharding.checkpoint.loading import read_tensor
+from shardwright.sharding.checkpoint.manifest import read_manifest
+from shardwright.sharding.discovery import DiscoveredTable
+from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.trainer.data.click.encode.canonical import canonical
 from shardwright.trainer.data.click.encode.unknown import usual_shares
 from shardwright.trainer.data.click.encode.writing import read_vocabulary
@@ -27,96 +22,81 @@ from shardwright.trainer.data.click.recipe import recipe_for
 from shardwright.trainer.data.click.rows import ClickShape
 from shardwright.trainer.data.click.rules import RULES
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
-from shardwright.trainer.tasks.click.task import build_model
+from shardwright.trainer.models.meta_tables import MetaTables
+from shardwright.trainer.tasks.click.building import build_model
+from shardwright.trainer.tasks.click.features import ModelFeatures
+from shardwright.trainer.tasks.click.program import save_program
+from shardwright.trainer.tasks.click.table_file import write_table
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
 
 
-class _Scorer(nn.Module):
-    """The tables are inputs, so that the program stays small and they can be mapped from disk."""
-
-    def __init__(self, dlrm: Any, pooling: str) -> None:
-        super().__init__()
-        self.dlrm = dlrm
-        self._pooling = pooling
-
-    def forward(
-        self, numeric: Tensor, ids: list[Tensor], offsets: list[Tensor], tables: list[Tensor]
-    ) -> Tensor:
-        """[B] probabilities, from `numeric` [B, n] and three lists with an entry a feature.
-
-        A feature has `ids` [total], `offsets` [B] and a table [rows, dim].
-        """
-        pooled = [
-            F.embedding_bag(feature_ids, table, feature_offsets, mode=self._pooling)
-            for feature_ids, table, feature_offsets in zip(ids, tables, offsets, strict=True)
-        ]
-        logits: Tensor = self.dlrm.logits(self.dlrm.bottom_vectors(numeric), torch.cat(pooled, 1))
-        return logits.sigmoid()
-
-
-def export_clicks(
-    config: Config,
-    assets: Path,
-    read: Callable[[str], Tensor],
-    copy_table: Callable[[str, Path], None],
-    folder: Path,
-) -> None:
-    """`read` gives a dense weight by name. `copy_table` writes a checkpoint's table to a file."""
-    model = config.model
+def export(config: Config, checkpoint: Path, folder: Path) -> None:
     data = config.data
-    assert isinstance(model, ClickModel) and not isinstance(data, TextData)
-    description: dict[str, Any] = {
-        "format_version": EXPORT_FORMAT_VERSION,
-        "pooling": model.pooling,
-    }
+    assets = checkpoint / "assets"
+    assert not isinstance(data, TextData)
     if isinstance(data, SyntheticData):
         shape = SyntheticClicks(data, config.seed).shape
     else:
         shape = read_encoding(assets).shape
-    tables: dict[str, dict[str, Any]] = {}
-    for index, name in enumerate(shape.tables):
-        tables[name] = {"name": name, "weights": f"table_{index}.safetensors"}
-        copy_table(f"model/embeddings.tables.{name}.weight", folder / tables[name]["weights"])
+    features = ModelFeatures.of(shape)
+    target = model_target(config.model)
+    model = build_model(target, features, MetaTables(), use_extension=False)
+    _, model_tables = find_tables(model, exclude=(), world_size=1)
+    table_files = _write_weights(model, model_tables, checkpoint, folder)
+    tables = _describe_tables(shape, model, table_files)
+    description: dict[str, Any] = {
+        "format_version": EXPORT_FORMAT_VERSION,
+        "labels": [{"name": label.name, "kind": label.kind} for label in shape.labels],
+        "program_tables": table_files,
+    }
     if not isinstance(data, SyntheticData):
         description |= _describe_columns(data, assets, tables, folder)
         script = resources.files("shardwright.trainer.tasks.click").joinpath("standalone.py")
         (folder / "predict.py").write_text(script.read_text())
     description["tables"] = list(tables.values())
-
-    dlrm = build_model(model, shape, "meta", use_extension=False)
-    dlrm.add_module("embeddings", nn.Identity())
-    weights = {name: read(name) for name in dlrm.state_dict()}
-    dlrm.load_state_dict(weights)
-    (folder / "dense.safetensors").write_bytes(save(weights))
-    _save_program(dlrm, model, shape, folder / "model.pt2")
+    save_program(model, model_tables, features, folder / "model.pt2")
     files = sorted(set(folder.iterdir()) - {folder / "predict.py"})  # users may edit the script
     description["file_bytes"] = {file.name: file.stat().st_size for file in files}
     (folder / "model.json").write_text(json.dumps(description, indent=1) + "\n")
 
 
-def _save_program(dlrm: nn.Module, model: ClickModel, shape: ClickShape, path: Path) -> None:
-    """Trace the model with `torch.export`, for any number of rows, ids and table rows."""
-    count = len(shape.features)
-    rows = torch.export.Dim("rows")
-    free = torch.export.Dim.DYNAMIC
-    example = (
-        torch.zeros(3, shape.numeric),
-        [torch.zeros(5, dtype=torch.int64) for _ in range(count)],
-        [torch.arange(3) for _ in range(count)],
-        [torch.zeros(7, model.dim) for _ in range(count)],
-    )
-    shapes = ({0: rows}, [{0: free}] * count, [{0: rows}] * count, [{0: free}] * count)
-    program = torch.export.export(
-        _Scorer(dlrm.eval(), model.pooling), example, dynamic_shapes=shapes
-    )
-    program.example_inputs = None  # they would be saved as a pickle
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            for node in module.graph.nodes:
-                node.meta.pop("stack_trace", None)  # it has the paths of this install
-    archive = io.BytesIO()  # torch's own writer aborts the process on a full disk
-    torch.export.save(program, archive)
-    path.write_bytes(archive.getbuffer())
+def _write_weights(
+    model: nn.Module, tables: list[DiscoveredTable], checkpoint: Path, folder: Path
+) -> dict[str, str]:
+    """Write all weights, and load the dense ones into `model`. Returns each table's file."""
+    manifest = read_manifest(checkpoint)
+    stored = manifest["tensors"]
+    state = model.state_dict(keep_vars=True)
+    files = {}
+    for index, table in enumerate(tables):
+        names = [name for name, value in state.items() if value is table.weight]
+        files[table.name] = f"table_{index}.safetensors"
+        write_table(checkpoint, stored, f"model/{names[0]}", folder / files[table.name])
+        for name in names:
+            del state[name]
+    weights: dict[str, Tensor] = {}
+    for name in state:
+        value = read_tensor(checkpoint, manifest, f"model/{name}")
+        weights[name] = value.float() if value.is_floating_point() else value
+    model.load_state_dict(weights, strict=False)
+    (folder / "dense.safetensors").write_bytes(save(weights))
+    return files
+
+
+def _describe_tables(
+    shape: ClickShape, model: nn.Module, files: dict[str, str]
+) -> dict[str, dict[str, Any]]:
+    """Each table of the data, with the file of the first collection's table that it feeds."""
+    file_by_feature: dict[str, str] = {}
+    for module in model.modules():
+        if isinstance(module, EmbeddingBagCollection):
+            for name, config in zip(module.feature_names, module.feature_configs, strict=True):
+                if config.name in files:
+                    file_by_feature.setdefault(name, files[config.name])
+    return {
+        name: {"name": name, "rows": first.rows, "weights": file_by_feature.get(first.name)}
+        for name, (first, *_) in shape.tables.items()
+    }
 
 
 def _describe_columns(

@@ -127,17 +127,36 @@ def read_description(folder: Path) -> dict[str, Any]:
     return about
 
 
+def load_table(path: Path) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A table as the program takes it: its [rows, dim], and if it is dynamic their sorted keys."""
+    tensors = load_file(path)
+    weight = tensors["weight"]
+    if "keys" not in tensors:
+        return weight, None
+    keys, order = tensors["keys"].sort()
+    zeros = torch.zeros(1, weight.shape[1])  # for a key without a row
+    return torch.cat([weight[order], zeros]), torch.cat([keys, torch.tensor([2**63 - 1])])
+
+
 class Table:
+    """How the ids in a table's columns become its rows, or in a dynamic table its keys."""
+
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
-        self._about, tensors = about, load_file(folder / about["weights"])
-        self.weight, self._rows = tensors["weight"], dict[object, int]()
+        self._about = about
+        self._rows: dict[object, int] = {}
+        self._keys: set[int] | None = None
         self.kind = about["ids"]
         if "vocabulary" in about:
             words = json.loads((folder / about["vocabulary"]).read_text())
             self._rows = {word: row for row, word in enumerate(words)}
-        elif "keys" in tensors:  # a key without a row counts as zeros
-            self._rows = {key % 2**64: row for row, key in enumerate(tensors["keys"].tolist(), 1)}
-            self.weight = torch.cat([torch.zeros(1, self.weight.shape[1]), self.weight])
+        elif self.kind == "dynamic" and about["weights"]:
+            self._keys = set(load_file(folder / about["weights"])["keys"].tolist())
+
+    def unknown(self, rows: list[int]) -> int:
+        """How many of these results of `row` the model has not learnt."""
+        if self.kind == "dynamic":
+            return 0 if self._keys is None else sum(key not in self._keys for key in rows)
+        return rows.count(0)
 
     def row(self, word: str) -> int:
         match self.kind:
@@ -145,13 +164,13 @@ class Table:
                 value = number(word)
                 return 0 if math.isnan(value) else bisect(self._about["edges"], value) + 1
             case "hash":
-                return scramble(key_of(word)) % len(self.weight)
+                return scramble(key_of(word)) % self._about["rows"]
             case "identity":
-                if not re.fullmatch("0|[1-9][0-9]*", word) or int(word) >= len(self.weight):
-                    raise ValueError(f"not a row from 0 to {len(self.weight) - 1:,}")
+                if not re.fullmatch("0|[1-9][0-9]*", word) or int(word) >= self._about["rows"]:
+                    raise ValueError(f"not a row from 0 to {self._about['rows'] - 1:,}")
                 return int(word)
             case "dynamic":
-                return self._rows.get(key_of(word), 0)
+                return (key_of(word) + 2**63) % 2**64 - 2**63
         return self._rows.get(word, 0)
 
 
@@ -160,6 +179,9 @@ class Model:
         self._about = read_description(folder)
         self._program = torch.export.load(folder / "model.pt2").module()
         self._tables = {about["name"]: Table(folder, about) for about in self._about["tables"]}
+        loaded = [load_table(folder / name) for name in self._about["program_tables"].values()]
+        self._weights = [weight for weight, _ in loaded]
+        self._keys = [keys for _, keys in loaded if keys is not None]
         self._rewrites = [(re.compile(old), new) for old, new in self._about["rules"]["rewrites"]]
         self._id_of = functools.lru_cache(2**16)(self._rewritten)
         self._unknown: Counter[str] = Counter()
@@ -169,22 +191,31 @@ class Model:
     def columns(self) -> list[str]:
         return [*self._about["numeric"]["columns"], *(f["column"] for f in self._about["features"])]
 
-    def __call__(self, rows: Sequence[Row]) -> list[float]:
-        """The probability of a 1 for each row, which maps column names to text."""
-        ids, offsets, weights = [], [], []
+    @property
+    def score_columns(self) -> list[str]:
+        labels = self._about["labels"]
+        return ["score"] if len(labels) == 1 else [f"score_{label['name']}" for label in labels]
+
+    def __call__(self, rows: Sequence[Row]) -> list[Any]:
+        """A score for each row, which maps column names to text. With several labels, a list.
+
+        A score is the probability of a 1, or for a label that is a number its predicted value.
+        """
+        ids, offsets = [], []
+        id_weights: list[torch.Tensor] = []  # for each weighted feature
         for feature in self._about["features"]:
             table = self._tables[feature["table"]]
             bags = converted(rows, feature["column"], functools.partial(self._bag, feature))
             flat = [row for bag in bags for row in bag]
             ids.append(torch.tensor(flat, dtype=torch.int64))
             offsets.append(torch.tensor([0, *accumulate(map(len, bags))][:-1]))
-            weights.append(table.weight)
             if table.kind in ("vocabulary", "dynamic"):
-                self._unknown[feature["column"]] += flat.count(0)
+                self._unknown[feature["column"]] += table.unknown(flat)
                 self._looked_up[feature["column"]] += len(flat)
         with torch.no_grad():
-            scores: list[float] = self._program(self._numeric(rows), ids, offsets, weights).tolist()
-        return scores
+            numeric = self._numeric(rows)
+            scores = self._program(numeric, ids, offsets, id_weights, self._weights, self._keys)
+        return list(scores.squeeze(1).tolist())
 
     def unknown_ids(self) -> list[str]:
         """Lines about the share of unknown ids so far, by column."""
@@ -274,13 +305,15 @@ def print_scores(model: Model, file: TextIO) -> None:
     batch = list(islice(rows, 4096))
     if not batch:
         raise ValueError("it holds no rows")
-    print("score")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(model.score_columns)
     while batch:
         try:
             scores = model([row for _, row in batch])
         except BadRowError as error:
             raise ValueError(f"line {batch[error.index][0]}: {error.problem}") from None
-        print("\n".join(f"{score:.9g}" for score in scores))
+        for score in scores:
+            writer.writerow(f"{s:.9g}" for s in (score if isinstance(score, list) else [score]))
         batch = list(islice(rows, 4096))
 
 

@@ -1,0 +1,160 @@
+"""A click model as a `torch.export` program, which runs without the model's code."""
+
+import io
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwright.sharding.discovery import DiscoveredTable
+from shardwright.sharding.modules.collection import EmbeddingBagCollection
+from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.trainer.tasks.click.calling import ModelBatch, as_outputs
+from shardwright.trainer.tasks.click.features import ModelFeatures
+
+_EXAMPLE_ROWS = 3
+_EXAMPLE_TABLE_ROWS = 7
+
+
+class _JoinedBatch(JaggedBatch):
+    """It keeps its features apart, so that no size in the program depends on a tensor's values."""
+
+    def __init__(self, parts: dict[str, JaggedBatch]) -> None:
+        weights = [w for part in parts.values() if (w := part.weights_or_none()) is not None]
+        super().__init__(
+            list(parts),
+            torch.cat([part.values() for part in parts.values()]),
+            torch.cat([part.lengths() for part in parts.values()]),
+            torch.cat(weights) if weights else None,
+        )
+        self._parts = parts
+
+    def __getitem__(self, key: str) -> JaggedBatch:
+        return self._parts[key]
+
+
+class _Scorer(nn.Module):
+    """The tables are inputs, so that the program stays small and they can be mapped from disk."""
+
+    def __init__(
+        self, model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self._features = features
+        self._dynamic = [index for index, table in enumerate(tables) if table.dynamic]
+        self._keys: dict[int, Tensor] = {}  # by the id of a dynamic table's weight
+        index_of = {id(table.weight): index for index, table in enumerate(tables)}
+        self._holders = []  # each module that has a table, the attribute, and which table it is
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if id(parameter) in index_of:
+                    self._holders.append((module, name, index_of[id(parameter)]))
+                    delattr(module, name)
+            if isinstance(module, EmbeddingBagCollection):
+                module.forward = partial(self._pooled, module)  # type: ignore[method-assign]
+
+    def forward(
+        self,
+        numeric: Tensor,
+        ids: list[Tensor],
+        offsets: list[Tensor],
+        id_weights: list[Tensor],
+        tables: list[Tensor],
+        keys: list[Tensor],
+    ) -> Tensor:
+        """[B, labels]: the probability of a 1, or the number, from `numeric` [B, n].
+
+        Each feature has `ids` [total] and `offsets` [B], and each weighted one `id_weights`
+        [total]. Each of the model's `tables` is [rows, dim]. A dynamic table has `keys` [rows] in
+        ascending order, and its last row is for all keys that it lacks.
+        """
+        self._keys = {id(tables[i]): each for i, each in zip(self._dynamic, keys, strict=True)}
+        try:
+            for module, name, index in self._holders:
+                setattr(module, name, tables[index])
+            answer = self.model(ModelBatch(numeric, self._batch(ids, offsets, id_weights)))
+        finally:  # torch.export refuses a forward that leaves tensors behind
+            self._keys = {}
+            for module, name, _ in self._holders:
+                vars(module).pop(name, None)
+        labels = self._features.labels
+        outputs = as_outputs(answer, labels, numeric.shape[0]).unbind(1)
+        scores = [
+            output.sigmoid() if label.kind == "binary" else label.mean + label.deviation * output
+            for label, output in zip(labels, outputs, strict=True)
+        ]
+        return torch.stack(scores, 1)
+
+    def _batch(
+        self, ids: list[Tensor], offsets: list[Tensor], id_weights: list[Tensor]
+    ) -> JaggedBatch:
+        given_weights = iter(id_weights)
+        parts = {}
+        for feature, values, starts in zip(self._features.ids, ids, offsets, strict=True):
+            weights = None
+            if feature.weighted:
+                weights = next(given_weights)
+            elif id_weights:
+                weights = torch.ones_like(values, dtype=torch.float32)
+            lengths = starts.diff(append=starts.new_full((1,), values.shape[0]))
+            parts[feature.name] = JaggedBatch([feature.name], values, lengths, weights)
+        return _JoinedBatch(parts)
+
+    def _pooled(self, collection: EmbeddingBagCollection, batch: JaggedBatch) -> Tensor:
+        """What the collection's own forward gives, without its checks of the batch's values."""
+        pooled = []
+        for name, config in zip(collection.feature_names, collection.feature_configs, strict=True):
+            bags = batch[name]
+            table = collection.bag(config.name).weight
+            rows = bags.values()
+            if (keys := self._keys.get(id(table))) is not None:
+                places = torch.searchsorted(keys, rows)
+                rows = torch.where(keys[places] == rows, places, table.shape[0] - 1)
+            lengths = bags.lengths()
+            vectors = F.embedding_bag(
+                rows,
+                table,
+                lengths.cumsum(0) - lengths,
+                mode=config.pooling,
+                per_sample_weights=bags.weights_or_none(),
+            )
+            pooled.append(vectors)
+        return torch.cat(pooled, 1)
+
+
+def save_program(
+    model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures, path: Path
+) -> None:
+    """Trace `model` for any number of rows, ids and table rows. It loses its `tables` by this."""
+    example = _example(tables, features)
+    rows = torch.export.Dim.DYNAMIC
+    tied_or_free = torch.export.Dim.AUTO  # a model may take it that a sample has one id
+    shapes = ({0: rows}, *([{0: tied_or_free}] * len(tensors) for tensors in example[1:]))
+    scorer = _Scorer(model.eval(), tables, features)
+    program = torch.export.export(scorer, example, dynamic_shapes=shapes)
+    program.example_inputs = None  # they would be saved as a pickle
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it has the paths of this install
+    archive = io.BytesIO()  # torch's own writer aborts the process on a full disk
+    torch.export.save(program, archive)
+    path.write_bytes(archive.getbuffer())
+
+
+def _example(tables: Sequence[DiscoveredTable], features: ModelFeatures) -> tuple[Any, ...]:
+    """Arguments for `_Scorer.forward`."""
+    bags = [(feature, max(1, round(feature.ids_per_sample))) for feature in features.ids]
+    return (
+        torch.zeros(_EXAMPLE_ROWS, features.numeric),
+        [torch.zeros(_EXAMPLE_ROWS * size, dtype=torch.int64) for _, size in bags],
+        [torch.arange(_EXAMPLE_ROWS) * size for _, size in bags],
+        [torch.ones(_EXAMPLE_ROWS * size) for feature, size in bags if feature.weighted],
+        [torch.zeros(_EXAMPLE_TABLE_ROWS, table.weight.shape[1]) for table in tables],
+        [torch.arange(_EXAMPLE_TABLE_ROWS) for table in tables if table.dynamic],
+    )
