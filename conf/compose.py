@@ -9,16 +9,19 @@ from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from importlib import resources
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from shardwright.conf.overrides import BY_NAME, for_hydra, restore_names, unescaped
+from shardwright.conf.overrides import BY_NAME, for_hydra, key_of, restore_names, unescaped
+from shardwright.conf.own_yaml import OwnYaml, chosen_group, explain_yaml_error, read_yaml
 from shardwright.conf.schema import ClickFiles, Config
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
@@ -26,13 +29,14 @@ from shardwright.planner.specs.job import SAMPLES_PER_RANK
 GROUPS = ("data", "model", "experiment")
 
 _CONFIG = TypeAdapter(Config)
+_NO_FILES = OwnYaml()
 
 
-def load_config(overrides: Sequence[str] = ()) -> Config:
-    """The config that these overrides describe."""
+def load_config(overrides: Sequence[str] = (), own: OwnYaml = _NO_FILES) -> Config:
+    """The config that these overrides describe, over the user's own files if there are any."""
     try:
         fields = OmegaConf.to_container(
-            compose_yaml(overrides), resolve=True, throw_on_missing=True
+            compose_yaml(overrides, own), resolve=True, throw_on_missing=True
         )
     except MissingMandatoryValue as error:
         raise ShardwrightError(f"{error.full_key} is needed: add {error.full_key}=...") from None
@@ -41,8 +45,45 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     try:
         config = _CONFIG.validate_python(fields)
     except ValidationError as error:
-        raise _explain_invalid(error) from None
+        raise _with_file(_explain_invalid(error), overrides, own) from None
     return _with_table_names(_with_workload_batch(config, overrides))
+
+
+def _with_file(error: ShardwrightError, overrides: Sequence[str], own: OwnYaml) -> ShardwrightError:
+    """The error, which also names the user's file if the key that it begins with is set there."""
+    match = re.match(r"(?:unknown key ')?([\w.]+)", str(error))
+    if not (match and own.folders) or match[1] in map(key_of, overrides):
+        return error
+    for file, keys in _keys_by_file(overrides, own).items():
+        if any(f"{key}.".startswith(f"{match[1]}.") for key in keys):
+            return ShardwrightError(f"{file}: {error}")
+    return error
+
+
+def _keys_by_file(overrides: Sequence[str], own: OwnYaml) -> dict[Path, list[str]]:
+    """The dotted keys that each of the user's files in use sets, and the groups that it chooses."""
+    choices = compose_yaml(overrides, own, with_hydra=True).hydra.runtime.choices
+    options_in_use = {file: read_yaml(file) for file in own.chosen_files(choices)}
+    keys = {}
+    for file, fields in (own.documents | options_in_use).items():
+        in_group = file in options_in_use and "@package _global_" not in file.read_text()
+        keys[file] = list(flat_fields(fields, f"{file.parent.name}." if in_group else ""))
+        keys[file] += filter(None, map(chosen_group, fields.get("defaults", [])))
+    return keys
+
+
+def given_keys(overrides: Sequence[str], own: OwnYaml = _NO_FILES) -> set[str]:
+    """The dotted keys and the groups that the user sets: by overrides, presets or own files."""
+    config = compose_yaml(overrides, own)
+    keys = {key for keys in _keys_by_file(overrides, own).values() for key in keys}
+    for override in overrides:
+        parsed = OverridesParser.create().parse_override(for_hydra(override))
+        keys |= set(flat_fields({key_of(override): parsed.value()}))
+    fields: Any = OmegaConf.to_container(config)
+    groups = [f"{group}={fields[group]['name']}" for group in ("data", "model")]
+    default_fields: Any = OmegaConf.to_container(compose_yaml(groups))
+    defaults = flat_fields(default_fields)
+    return keys | {key for key, value in flat_fields(fields).items() if defaults.get(key) != value}
 
 
 def _explain_invalid(error: ValidationError) -> ShardwrightError:
@@ -61,6 +102,10 @@ def _explain_invalid(error: ValidationError) -> ShardwrightError:
             settings = [setting.name for setting in dataclass_fields(kind)]
             return ShardwrightError(f"unknown key '{key}'. {suggest(path[-1], settings)}")
         return _unknown_key(key)
+    if key in GROUPS and first["type"] in ("model_attributes_type", "union_tag_not_found"):
+        return ShardwrightError(
+            f"{key} must extend one of {', '.join(options(key))}: name that in the defaults list"
+        )
     reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if isinstance(first["input"], dict) and first["type"] == "value_error":
         return ShardwrightError(reason)  # about several keys, which it names
@@ -95,15 +140,26 @@ def _with_table_names(config: Config) -> Config:
     )
 
 
-def compose_yaml(overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
+def compose_yaml(
+    overrides: Sequence[str], own: OwnYaml = _NO_FILES, *, with_hydra: bool = False
+) -> DictConfig:
     """The config as Hydra composes it, unchecked."""
+    primary, search = own.hydra_arguments()
     try:
         with initialize_config_module("shardwright.conf", version_base="1.3"):
             config = compose(
-                "config", list(map(for_hydra, overrides)), return_hydra_config=with_hydra
+                primary, [*search, *map(for_hydra, overrides)], return_hydra_config=True
             )
     except HydraException as error:
-        raise _explain_hydra_error(error) from None
+        raise own.with_names(_explain_hydra_error(error, own)) from None
+    except (yaml.YAMLError, ValueError, OSError, RecursionError) as error:
+        if not own.folders:
+            raise
+        raise own.with_names(explain_yaml_error(error, own.primary)) from None
+    own.chosen_files(config.hydra.runtime.choices)
+    if not with_hydra:
+        with open_dict(config):
+            del config["hydra"]
     restore_names(config)
     return config
 
@@ -131,17 +187,20 @@ def to_yaml(config: Config) -> str:
 
 def options(group: str) -> list[str]:
     """The choices for a config group."""
-    files = resources.files("shardwright.conf").joinpath(group).iterdir()
-    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+    return _NO_FILES.options(group)
 
 
-def _explain_hydra_error(error: HydraException) -> ShardwrightError:
-    message = str(error)
+def _explain_hydra_error(error: HydraException, own: OwnYaml) -> ShardwrightError:
+    message = str(error) or f"cannot merge the settings: {error.__cause__}"
     if isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).partition("/")
-        if group in GROUPS:
+        if choices := own.options(group):
+            return ShardwrightError(f"unknown {group} '{option}'. {suggest(option, choices)}")
+    if match := re.match(r"(\w+) appears more than once|Multiple values for (\w+)", message):
+        group = match[1] or match[2]
+        if own.folders and group in GROUPS:
             return ShardwrightError(
-                f"unknown {group} '{option}'. {suggest(option, options(group))}"
+                f"{group} is chosen twice. In a defaults list, write `override /{group}: NAME`."
             )
     if match := re.match(r"Could not override '([^']+)'", message):
         if match[1] == "experiment":
@@ -155,10 +214,12 @@ def _explain_hydra_error(error: HydraException) -> ShardwrightError:
             several = f"For a list, write '{key}=[{value}]'."
         return ShardwrightError(
             f"{key}={value}: a comma separates values. If it is part of one, write "
-            f"\"{key}='{value}'\". {several}"
+            f"\"{key}='{value}'\". {several} To sweep over them, add --multirun."
         )
     if not isinstance(error, OverrideParseException):
-        return ShardwrightError(message.splitlines()[0] + _cause(error))
+        lines = message.splitlines()
+        opening = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+        return ShardwrightError(opening + _cause(error))
     return ShardwrightError(
         f"cannot read the overrides: {message.splitlines()[0]}. Each is key=value; quote a value "
         "with special characters, as in \"data.path='a,b (1).csv'\"."

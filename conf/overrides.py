@@ -30,6 +30,10 @@ def for_hydra(override: str) -> str:
     return f"{key}={_quoted(value)}"
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
 def restore_names(config: DictConfig) -> None:
     """Undo the escaping of names, in place."""
     for key in BY_NAME:

@@ -1,4 +1,4 @@
-"""The command line that all commands share: Hydra's overrides, `--help` and `--cfg`."""
+"""The command line that all commands share: Hydra's overrides and flags."""
 
 import argparse
 import re
@@ -8,9 +8,13 @@ from importlib import resources
 from typing import NoReturn
 
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from shardwright.conf.compose import GROUPS, compose_yaml, load_config, options
+from shardwright.conf.compose import GROUPS, compose_yaml, load_config
+from shardwright.conf.overrides import key_of
+from shardwright.conf.own_yaml import OwnYaml, find_own_yaml
 from shardwright.conf.schema import Config
+from shardwright.conf.sweep import SweepPoint, expand
 from shardwright.errors import ShardwrightError
 
 _ON_A_RUN = ("evaluate", "predict", "export", "report")  # commands that read a trained run
@@ -21,22 +25,66 @@ class _Parser(argparse.ArgumentParser):
         raise ShardwrightError(f"{message}. Settings are given as key=value: see --help.")
 
 
+class Arguments:
+    """A command line that has been parsed."""
+
+    def __init__(self, command: str, purpose: str, argv: Sequence[str]) -> None:
+        self.command = command
+        self._parser = _make_parser(command, purpose)
+        self._flags = flags = self._parser.parse_intermixed_args(argv)
+        self.overrides: list[str] = flags.overrides
+        if command == "plan" or not flags.multirun:  # 1,2,4 is then the list, which `plan` compares
+            pattern = r"^(cluster\.world_size)=(\d+(,\d+)+)$"
+            self.overrides = [re.sub(pattern, r"\1=[\2]", each) for each in self.overrides]
+        self.own = find_own_yaml(flags.config_path, flags.config_dir, flags.config_name)
+        self.yaml_flags = [
+            f"--config-{kind}={value}"
+            for kind in ("path", "dir", "name")
+            if (value := getattr(flags, f"config_{kind}")) is not None
+        ]
+
+    @property
+    def is_multirun(self) -> bool:
+        return bool(self._flags.multirun and not (self._flags.help or self._flags.cfg))
+
+    def config(self, overrides: Sequence[str]) -> Config:
+        if self.command in _ON_A_RUN:
+            overrides = _overrides_for_a_run(overrides)
+        return load_config(overrides, self.own)
+
+    def sweep(self) -> list[SweepPoint]:
+        """Each run of `--multirun`, over the command line and the files' hydra.sweeper.params."""
+        overrides = [re.sub(r"^hydra\.sweep\.dir=", "run_dir=", each) for each in self.overrides]
+        first = expand(overrides, self.own)[0].overrides
+        params = compose_yaml(first, self.own, with_hydra=True).hydra.sweeper.get("params") or {}
+        typed = set(map(key_of, overrides))
+        in_files = [f"{key}={value}" for key, value in params.items() if key_of(key) not in typed]
+        return expand([*in_files, *overrides], self.own)
+
+    def text_to_show(self) -> str | None:
+        """What `--help` or `--cfg` asks for."""
+        flags = self._flags
+        if not (flags.help or flags.cfg):
+            return None
+        points = self.sweep() if flags.multirun else [SweepPoint(self.overrides, [])]
+        if flags.help:
+            return self._parser.format_help() + _settings_help(points[0].overrides, self.own)
+        if len(points) == 1:
+            return _config_text(flags, points[0].overrides, self.own)
+        return "".join(
+            f"--- # {' '.join(point.swept)}\n{_config_text(flags, point.overrides, self.own)}"
+            for point in points
+        )
+
+
 def read_config(
     command: str, purpose: str, argv: Sequence[str], *, quiet: bool = False
 ) -> Config | None:
     """The config that `argv` describes, or None if it only asked for something to be printed."""
-    # Hydra's way to write a sweep, 1,2,4, stands for the list.
-    argv = [re.sub(r"^(cluster\.world_size)=(\d+(,\d+)+)$", r"\1=[\2]", arg) for arg in argv]
-    parser = _make_parser(command, purpose)
-    arguments = parser.parse_intermixed_args(argv)
-    if arguments.help:
-        text = parser.format_help() + _settings_help(arguments.overrides)
-    elif arguments.cfg:
-        text = _config_text(arguments)
-    elif command in _ON_A_RUN:
-        return _config_for_a_run(arguments.overrides)
-    else:
-        return load_config(arguments.overrides)
+    arguments = Arguments(command, purpose, argv)
+    text = arguments.text_to_show()
+    if text is None:
+        return arguments.config(arguments.overrides)
     if not quiet:
         sys.stdout.write(text)
     return None
@@ -56,13 +104,16 @@ def _make_parser(command: str, purpose: str) -> _Parser:
     )
     parser.add_argument("-p", "--package", help="with --cfg, show this part alone")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
-    parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as over seed=0,1,2")
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="a YAML file of your own")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of such files")
+    parser.add_argument("-cp", "--config-path", metavar="DIR", help="the same, with a config.yaml")
     return parser
 
 
-def _config_text(arguments: argparse.Namespace) -> str:
+def _config_text(arguments: argparse.Namespace, overrides: Sequence[str], own: OwnYaml) -> str:
     """What `--cfg` prints."""
-    config = compose_yaml(arguments.overrides, with_hydra=arguments.cfg != "job")
+    config = compose_yaml(overrides, own, with_hydra=arguments.cfg != "job")
     package = arguments.package
     if not package and arguments.cfg == "hydra":
         package = "hydra"
@@ -71,10 +122,13 @@ def _config_text(arguments: argparse.Namespace) -> str:
         raise ShardwrightError(f"the config has no part '{package}'")
     if not OmegaConf.is_config(selected):
         return f"{selected}\n"
-    return OmegaConf.to_yaml(selected, resolve=arguments.resolve and arguments.cfg == "job")
+    try:
+        return OmegaConf.to_yaml(selected, resolve=arguments.resolve and arguments.cfg == "job")
+    except OmegaConfBaseException as error:
+        raise ShardwrightError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
-def _config_for_a_run(overrides: Sequence[str]) -> Config:
+def _overrides_for_a_run(overrides: Sequence[str]) -> list[str]:
     """The model and how its data is read come from the run.
 
     `data.path` stands for `input`, and `data.cache_dir` for `input_cache_dir`.
@@ -86,17 +140,17 @@ def _config_for_a_run(overrides: Sequence[str]) -> Config:
             raise ShardwrightError(
                 f"{override}: this comes from the run. New rows go in input=FILE."
             )
-    return load_config(overrides)
+    return overrides
 
 
-def _settings_help(overrides: Sequence[str]) -> str:
+def _settings_help(overrides: Sequence[str], own: OwnYaml) -> str:
     """The groups, and the commented YAML of the defaults and of the chosen data and model."""
     folder = resources.files("shardwright.conf")
-    chosen = compose_yaml(overrides)
+    chosen = compose_yaml(overrides, own)
     lines = ["", "groups:"]
     for group in GROUPS:
         prefix = "+" if group == "experiment" else ""
-        lines.append(f"  {prefix}{group}={' | '.join(options(group))}")
+        lines.append(f"  {prefix}{group}={' | '.join(own.options(group))}")
     lines += ["", "keys and their defaults:", ""]
     lines.append(folder.joinpath("config.yaml").read_text().partition("\n\n")[2])
     for group in ("data", "model"):

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
-from shardwright.launch.arguments import read_config
+from shardwright.conf.schema import Config
+from shardwright.launch.multirun import run_or_sweep
 
 
 def main(argv: Sequence[str]) -> int:
-    if config := read_config("export", __doc__, argv):
-        from shardwright.trainer.inference.export import export
+    return run_or_sweep("export", __doc__, argv, _export)
 
-        print(f"The model is in {export(config)}")
+
+def _export(config: Config) -> int:
+    from shardwright.trainer.inference.export import export
+
+    print(f"The model is in {export(config)}")
     return 0

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.launch import failure
-from shardwright.launch.arguments import read_config
+from shardwright.launch.arguments import Arguments, read_config
+from shardwright.launch.multirun import multirun
 
 
 def under_torchrun() -> bool:
@@ -30,6 +31,9 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
             from shardwright.trainer.runtime.devices import open_store
 
             store = open_store()
+        arguments = Arguments(command, purpose, argv)
+        if arguments.is_multirun:
+            return _end(multirun(arguments, store), launched)
         config = read_config(command, purpose, argv, quiet=launched and os.environ["RANK"] != "0")
         if config is None:
             return 0

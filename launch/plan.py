@@ -7,7 +7,7 @@ from rich.console import Console
 
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
-from shardwright.launch.arguments import read_config
+from shardwright.launch.multirun import run_or_sweep
 from shardwright.planner.io.page import plan_page
 from shardwright.planner.io.terminal import compare, describe
 from shardwright.planner.make_plan import find_plan
@@ -19,9 +19,10 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 
 def main(argv: Sequence[str]) -> int:
-    config = read_config("plan", __doc__, argv)
-    if config is None:
-        return 0
+    return run_or_sweep("plan", __doc__, argv, _show_plan)
+
+
+def _show_plan(config: Config) -> int:
     spec = load_task_spec(config)
     if isinstance(config.cluster.world_size, tuple):
         _sweep(config, spec, config.cluster.world_size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardwright.conf.schema import ClickFiles, Config, FileData
 from shardwright.errors import ShardwrightError
-from shardwright.launch.arguments import read_config
+from shardwright.launch.multirun import run_or_sweep
 from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click import summary
@@ -15,8 +15,7 @@ from shardwright.trainer.data.click import summary
 def main(argv: Sequence[str]) -> int:
     if under_torchrun():
         return run_on_ranks("prepare", __doc__, argv, "shardwright.launch.prepare:prepare")
-    config = read_config("prepare", __doc__, argv)
-    return prepare(config) if config else 0
+    return run_or_sweep("prepare", __doc__, argv, prepare)
 
 
 def prepare(config: Config, comm: object = None) -> int:

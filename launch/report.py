@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
-from shardwright.launch.arguments import read_config
+from shardwright.conf.schema import Config
+from shardwright.launch.multirun import run_or_sweep
 from shardwright.trainer.inference.source import destination, run_folder
 from shardwright.trainer.monitoring.report import report_page
 
 
 def main(argv: Sequence[str]) -> int:
-    if config := read_config("report", __doc__, argv):
-        text = report_page(run_folder(config))
-        output = destination(config, "report.html")
-        with output.file() as file:
-            file.write(text)
-        output.say(f"The report is in {output.path}")
+    return run_or_sweep("report", __doc__, argv, _write_report)
+
+
+def _write_report(config: Config) -> int:
+    text = report_page(run_folder(config))
+    output = destination(config, "report.html")
+    with output.file() as file:
+        file.write(text)
+    output.say(f"The report is in {output.path}")
     return 0

@@ -37,6 +37,9 @@ def folder(tmp_path_factory, corpus):
         "".join(f"{u}::{m}::{r}::{10**9 + y}\n" for u, m, r, y in rows)
     )
     (folder / "corpus.txt").write_text(corpus.read_text())
+    (folder / "settings").mkdir()
+    own_yaml = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
+    (folder / "settings/ratings.yaml").write_text(own_yaml[1])
     (folder / "criteo").mkdir()
     write_criteo(folder / "criteo/day_0", 200)
     return folder
