@@ -19,8 +19,9 @@ $(READY): pyproject.toml $(wildcard sharding/*/csrc/*.c trainer/*/*/csrc/*.c)
 demo: $(READY)
 	$(BIN)/shardwright train cluster.world_size=2 train.eval_every=200
 
+# Left to itself, xdist runs files of few tests last. Ours are slow, and would leave a worker idle.
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The extras are heavy, and change what torch imports, so they stay out of the environment.
 # That has what Accelerate and Lightning import, and pip would add a second torch for them.

@@ -1,7 +1,8 @@
 """Reading the small files that people write or edit for the planner."""
 
+import functools
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -28,10 +29,17 @@ def read_text(name: str, key: str) -> str:
 def validated(kind: type[_T], fields: object, complaint: str) -> _T:
     """`fields` as the dataclass `kind`, or an error that says where they differ from it."""
     try:
-        return TypeAdapter(kind).validate_python(fields)
+        value: _T = _adapter_of(kind).validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         if where:
             complaint += f" at {where}"
         raise ShardwrightError(f"{complaint}: {first['msg']}") from None
+    return value
+
+
+@functools.cache
+def _adapter_of(kind: type) -> TypeAdapter[Any]:
+    """Building one takes far longer than validating a plan with it."""
+    return TypeAdapter(kind)

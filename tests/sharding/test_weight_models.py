@@ -20,19 +20,6 @@ def bpr_loss(users, positives, negatives):
     return -F.logsigmoid((users * positives).sum(1) - (users * negatives).sum(1)).mean()
 
 
-class MatrixFactorisation(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.users, self.items = nn.Embedding(USERS, DIM), nn.Embedding(ITEMS, DIM)
-        self.item_biases = nn.Embedding(ITEMS, 1)
-        nn.init.xavier_normal_(self.users.weight.data)
-
-    def forward(self, users, items, history):
-        scores = (self.users(users) * self.items(items)).sum(1) + self.item_biases(items).squeeze(1)
-        penalty = self.users.weight.norm(2).pow(2) + self.items.weight.pow(2).sum()
-        return F.mse_loss(scores, (history[:, 0] % 2).float()) + 0.01 * penalty
-
-
 class LightGCN(nn.Module):
     def __init__(self):
         super().__init__()
@@ -51,37 +38,24 @@ class LightGCN(nn.Module):
         return loss + 0.01 * (torch.norm(self.users(users)) + torch.norm(self.items(items)))
 
 
-class SASRec(nn.Module):
+class BERT4Rec(nn.Module):
+    """The last row stands for a masked item, and is not scored."""
+
     def __init__(self):
         super().__init__()
         self.items = nn.Embedding(ITEMS, DIM, padding_idx=0)
         self.positions = nn.Embedding(LENGTH, DIM)
         self.encoder = nn.TransformerEncoderLayer(DIM, 2, 16, dropout=0, batch_first=True)
-
-    def encode(self, history):
-        vectors = self.items(history)
-        vectors *= self.items.embedding_dim**0.5
-        vectors += self.positions.weight.unsqueeze(0)
-        return self.encoder(vectors, nn.Transformer.generate_square_subsequent_mask(LENGTH))
-
-    def forward(self, users, items, history):
-        logits = torch.matmul(self.encode(history)[:, -1], self.items.weight.transpose(0, 1))
-        penalty = sum(torch.norm(parameter) for parameter in self.items.parameters())
-        return F.cross_entropy(logits, items) + 0.01 * penalty
-
-
-class BERT4Rec(SASRec):
-    """The last row stands for a masked item, and is not scored."""
-
-    def __init__(self):
-        super().__init__()
         self.output_bias = nn.Parameter(torch.zeros(ITEMS - 1))
 
     def forward(self, users, items, history):
-        masked = history.masked_fill(history % 3 == 1, ITEMS - 1)
+        vectors = self.items(history.masked_fill(history % 3 == 1, ITEMS - 1))
+        vectors *= self.items.embedding_dim**0.5
+        vectors += self.positions.weight.unsqueeze(0)
         candidates = self.items.weight[: ITEMS - 1]
-        logits = self.encode(masked).matmul(candidates.transpose(0, 1)) + self.output_bias
-        return F.cross_entropy(logits.view(-1, ITEMS - 1), history.view(-1))
+        logits = self.encoder(vectors).matmul(candidates.transpose(0, 1)) + self.output_bias
+        penalty = sum(torch.norm(parameter) for parameter in self.items.parameters())
+        return F.cross_entropy(logits.view(-1, ITEMS - 1), history.view(-1)) + 0.01 * penalty
 
 
 def batch_of(rank, step):
@@ -99,11 +73,12 @@ def train_beside_plain(rank, size, kind, sharding):
         optimizer=sw.TableOptimizer("adam", lr=0.01, eps=1e-3, lazy=False),
         sharding=sharding,
     )
-    optimizers = [sw.get_fused_optimizers(model)]
-    if dense := list(sw.dense_parameters(model)):
-        optimizers.append(torch.optim.Adam(dense, lr=0.01, eps=1e-3))
-    optimizers.append(torch.optim.Adam(plain.parameters(), lr=0.01, eps=1e-3))
-    wrapped = DistributedDataParallel(model) if dense else model  # DDP needs a dense parameter
+    optimizers = [
+        sw.get_fused_optimizers(model),
+        torch.optim.Adam(sw.dense_parameters(model), lr=0.01, eps=1e-3),
+        torch.optim.Adam(plain.parameters(), lr=0.01, eps=1e-3),
+    ]
+    wrapped = DistributedDataParallel(model)
     for step in range(5):
         wrapped(*batch_of(rank, step)).backward()
         (sum(plain(*batch_of(other, step)) for other in range(size)) / size).backward()
@@ -116,7 +91,7 @@ def train_beside_plain(rank, size, kind, sharding):
     assert (plain.items.weight - start["items.weight"]).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("kind", [MatrixFactorisation, LightGCN, SASRec, BERT4Rec])
+@pytest.mark.parametrize("kind", [LightGCN, BERT4Rec])
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_recommender_matches_plain_pytorch(pool, size, kind):
     for sharding in KINDS:

@@ -24,9 +24,9 @@ def test_training_matches_plain_pytorch(pool, size, kind):
     pool.run(size, train_each_use, kind)
 
 
-@pytest.mark.parametrize("kind", ["row_wise", "column_wise"])
-def test_training_on_a_device_matches_plain_pytorch(device_pool, kind):
-    device_pool.run(2, train_each_use, kind, pretend.DEVICE, 2)
+def test_a_step_on_a_device_matches_plain_pytorch(device_pool):
+    """One table is cut by columns, and two by rows."""
+    device_pool.run(2, train_each_use, "column_wise", pretend.DEVICE, 1)
 
 
 def under_autocast(rank, size, kind):

@@ -14,11 +14,18 @@ CONTEXT.set_forkserver_preload(
     [
         "shardwright.trainer.run",
         "shardwright.sharding.checkpoint.saving",
+        "shardwright.trainer.monitoring.tensorboard",
+        "shardwright.launch.train",
         "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.testing",
+        "sympy",
+        "sklearn.metrics",
         "torchrec",
         "transformers.models.bert.modeling_bert",
         "hypothesis",
         "pytest",
+        "tests.support.preloaded",
     ]
 )
 

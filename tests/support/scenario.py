@@ -1,10 +1,12 @@
 """Trains a small model twice, sharded and in plain PyTorch, and compares the weights."""
 
 import copy
+import functools
 import random
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -135,11 +137,56 @@ def loss_sum(model, samples):
     return (scores - scores.new_tensor([s["target"] for s in samples])).square().sum()
 
 
+class PlainRun(NamedTuple):
+    """What the unsharded model was given at each step, and what came of it."""
+
+    batches: list  # the samples, and the cuts between the ranks' micro-batches
+    norms: list  # of the gradient, if it is clipped
+    start: dict
+    final: dict
+
+
+def plain_run(scenario, pieces):
+    """Scenarios that differ only in how they are sharded share one run."""
+    names = ("optimizer", "samples", "longest_bag", "clip", "ddp", "seed")
+    relevant = Scenario(scenario.tables, **{name: getattr(scenario, name) for name in names})
+    return _train_plainly(replace(relevant, settings=tuple(scenario.settings.items())), pieces)
+
+
+@functools.lru_cache(maxsize=8)
+def _train_plainly(scenario, pieces):
+    torch.default_generator.manual_seed(scenario.seed)
+    plain = Model(scenario.tables)
+    plain.head.requires_grad_(scenario.ddp)
+    start = copy.deepcopy(plain.state_dict())
+    touched = {}
+    weights = [plain.weight_of(name) for name in plain.specs]
+    optimizers = [
+        reference.table_optimizer(weights, scenario.optimizer, scenario.settings, touched),
+        torch.optim.SGD(plain.head.parameters(), lr=0.1),
+    ]
+    rng = random.Random(scenario.seed)
+    batches, norms = [], []
+    for _ in range(STEPS):
+        samples = draw_samples(scenario, rng)
+        cuts = [0, *sorted(rng.randint(0, len(samples)) for _ in range(pieces - 1)), len(samples)]
+        batches.append((samples, cuts))
+        (loss_sum(plain, samples) / len(samples)).backward()
+        for (name, table), weight in zip(plain.specs.items(), weights, strict=True):
+            ids = {i for s in samples for f in range(table.features) for i in s[f"{name}_{f}"]}
+            touched[weight] = torch.tensor(sorted(ids - {table.padding}), dtype=torch.int64)
+        if scenario.clip:
+            norms.append(nn.utils.clip_grad_norm_(plain.parameters(), scenario.clip))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return PlainRun(batches, norms, start, plain.state_dict())
+
+
 def compare(rank, size, scenario, group=None):
     """Ranks and micro-batches get unequal shares of each batch, some of them none."""
-    torch.manual_seed(scenario.seed)
-    plain = Model(scenario.tables)
-    torch.manual_seed(scenario.seed + rank)  # only rank 0's weights may matter
+    plain = plain_run(scenario, size * scenario.micro_batches)
+    torch.default_generator.manual_seed(scenario.seed + rank)  # only rank 0's weights may matter
     model = sw.shard(
         Model(scenario.tables).to(scenario.device),
         optimizer=sw.TableOptimizer(scenario.optimizer, **scenario.settings),
@@ -148,25 +195,13 @@ def compare(rank, size, scenario, group=None):
         kernel=scenario.kernel,
         process_group=group,
     )
-    reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=0)
-    start = copy.deepcopy(plain.state_dict())
+    reference.assert_same_state(sw.full_state_dict(model), plain.start, atol=0)
 
     wrapped = DistributedDataParallel(model, process_group=group) if scenario.ddp else model
     model.head.requires_grad_(scenario.ddp)
-    plain.head.requires_grad_(scenario.ddp)
     dense = torch.optim.SGD(sw.dense_parameters(model), lr=0.1)
     optimizer = sw.CombinedOptimizer([sw.get_fused_optimizers(wrapped), dense])
-    touched = {}
-    weights = [plain.weight_of(name) for name in plain.specs]
-    plain_optimizers = [
-        reference.table_optimizer(weights, scenario.optimizer, scenario.settings, touched),
-        torch.optim.SGD(plain.head.parameters(), lr=0.1),
-    ]
-    rng = random.Random(scenario.seed)
-    for _ in range(STEPS):
-        samples = draw_samples(scenario, rng)
-        pieces = size * scenario.micro_batches
-        cuts = [0, *sorted(rng.randint(0, len(samples)) for _ in range(pieces - 1)), len(samples)]
+    for step, (samples, cuts) in enumerate(plain.batches):
         for micro in range(scenario.micro_batches):
             own = samples[cuts[micro * size + rank] : cuts[micro * size + rank + 1]]
             if scenario.prefetch:
@@ -174,21 +209,15 @@ def compare(rank, size, scenario, group=None):
             early = scenario.ddp and micro < scenario.micro_batches - 1
             with wrapped.no_sync() if early else nullcontext():
                 (loss_sum(wrapped, own) * size / len(samples)).backward()
-        (loss_sum(plain, samples) / len(samples)).backward()
-        for (name, table), weight in zip(plain.specs.items(), weights, strict=True):
-            ids = {i for s in samples for f in range(table.features) for i in s[f"{name}_{f}"]}
-            touched[weight] = torch.tensor(sorted(ids - {table.padding}), dtype=torch.int64)
         if scenario.clip:
             norm = sw.clip_grad_norm_(wrapped, scenario.clip)
-            expected = nn.utils.clip_grad_norm_(plain.parameters(), scenario.clip)
-            torch.testing.assert_close(norm.cpu(), expected, atol=1e-5, rtol=1e-5)
-        for each in (optimizer, *plain_optimizers):
-            each.step()
-            each.zero_grad()
+            torch.testing.assert_close(norm.cpu(), plain.norms[step], atol=1e-5, rtol=1e-5)
+        optimizer.step()
+        optimizer.zero_grad()
     final = sw.full_state_dict(wrapped)
-    reference.assert_same_state(final, plain.state_dict())
+    reference.assert_same_state(final, plain.final)
     return final, max(
-        float((final[key] - start[key]).abs().max()) for key in start if "head" not in key
+        float((final[key] - plain.start[key]).abs().max()) for key in final if "head" not in key
     )
 
 

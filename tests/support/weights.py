@@ -1,5 +1,7 @@
 """A small model, the ways in which code uses its weights, and their comparison with PyTorch."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -20,7 +22,7 @@ class Net(nn.Module):
 
     def __init__(self, use=None):
         super().__init__()
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self.items, self.others = nn.Embedding(ROWS, DIM), nn.Embedding(ROWS, DIM)
         self.biases = nn.Embedding(ROWS, 1)
         self.mix = nn.Linear(DIM, 4)
@@ -32,10 +34,11 @@ class Net(nn.Module):
         return self.items.weight
 
     def forward(self, vectors, ids):
+        """The loss, and what `use` gave."""
         used = self.use(self, vectors, ids)
         spread = torch.linspace(0.5, -1, used.numel()).view(used.shape).to(used.device)
         dense = self.mix(vectors).sum() * self.temperature
-        return (used * spread).tanh().sum() / max(1, used.numel()) + dense / 100
+        return (used * spread).tanh().sum() / max(1, used.numel()) + dense / 100, used.detach()
 
 
 def sharded(model, kind, size, optimizer=SGD):
@@ -183,26 +186,39 @@ USES = {
 }
 
 
-def train_beside_plain(rank, size, kind, name, device, steps):
+@functools.cache
+def train_plainly(name, size, steps):
+    """What the use gave at each step on each rank, and the last weights."""
     plain = Net(USES[name])
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    values = []
+    for step in range(steps):
+        losses, used = zip(*(plain(*batch_of(rank, step)) for rank in range(size)), strict=True)
+        values.append(used)
+        (sum(losses) / size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert not torch.equal(plain.w, Net().w)
+    return values, plain.state_dict()
+
+
+def train_beside_plain(rank, size, kind, name, device, steps):
+    values, final = train_plainly(name, size, steps)
     model = sharded(Net(USES[name]).to(device), kind, size)
     wrapped = DistributedDataParallel(model)
-    dense = torch.optim.SGD(sw.dense_parameters(model), lr=0.1)
-    optimizers = [sw.get_fused_optimizers(model), dense, torch.optim.SGD(plain.parameters(), 0.1)]
-    for step in range(steps):
-        batch = [tensor.to(device) for tensor in batch_of(rank, step)]
-        with torch.no_grad():
-            values = model.use(model, *batch).cpu(), plain.use(plain, *batch_of(rank, step))
-        torch.testing.assert_close(
-            *values, atol=1e-5, rtol=1e-5, msg=lambda text: f"{name}: {text}"
-        )
-        wrapped(*batch).backward()
-        (sum(plain(*batch_of(other, step)) for other in range(size)) / size).backward()
+    optimizers = [sw.get_fused_optimizers(model), torch.optim.SGD(sw.dense_parameters(model), 0.1)]
+    batches = [[tensor.to(device) for tensor in batch_of(rank, step)] for step in range(steps)]
+    with torch.no_grad():
+        used = model.use(model, *batches[0])
+    torch.testing.assert_close(used.cpu(), values[0][rank], atol=1e-5, rtol=1e-5)
+    for batch, expected in zip(batches, values, strict=True):
+        loss, used = wrapped(*batch)
+        torch.testing.assert_close(used.cpu(), expected[rank], atol=1e-5, rtol=1e-5)
+        loss.backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    assert_same_state(sw.full_state_dict(model), plain.state_dict())
-    assert not torch.equal(plain.w, Net().w), name
+    assert_same_state(sw.full_state_dict(model), final)
 
 
 def train_each_use(rank, size, kind, device="cpu", steps=5):
