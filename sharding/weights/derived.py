@@ -148,7 +148,7 @@ class GatheredView(Tensor):
             return NotImplemented
         with torch_private.plain_torch_functions():
             first = args[0] if args else None
-            if not isinstance(first, GatheredView):
+            if not isinstance(first, GatheredView) or name_of(func) == "_base":
                 return func(*args, **(kwargs or {}))
             if is_in_place(name_of(func)):
                 first.refuse_write(name_of(func))

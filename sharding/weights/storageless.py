@@ -111,6 +111,14 @@ class StoragelessTensor(Tensor):
     def _assign_data(self, value: Tensor) -> None:
         self.refuse("setting its .data")
 
+    @property
+    def T(self) -> Tensor:
+        """In Python, since torch.compile reads attributes with `__torch_function__` off."""
+        with torch_private.subclass_torch_functions():
+            return self.t()
+
+    mT = T
+
     def data_ptr(self) -> int:
         """0, by which libraries recognise a tensor without memory, such as a DTensor."""
         return 0

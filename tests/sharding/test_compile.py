@@ -22,6 +22,7 @@ from tests.support.compiling import (
     train_plainly,
 )
 from tests.support.reference import assert_same_state
+from tests.support.weights import DIM, ROWS, USES, Net, batch_of, sharded
 
 SGD = sw.TableOptimizer("sgd", lr=0.1)
 
@@ -100,6 +101,43 @@ def test_fullgraph_says_why_it_cannot_work():
     for call in calls:
         with pytest.raises(Unsupported, match=f"{OUR_REASON}.*without fullgraph=True"):
             torch.compile(call, backend="eager", fullgraph=True)()
+
+
+@pytest.mark.parametrize("name", ["products", "gram", "cosines", "einsum", "positions", "flat"])
+def test_ops_on_a_weight_give_the_eager_values_and_gradient(name):
+    results = []
+    for model in (Net(USES[name]), sharded(Net(USES[name]), "grid", 1)):
+        forward = torch.compile(model, backend="aot_eager") if results else model
+        loss, used = forward(*batch_of(0))
+        loss.backward()
+        results.append((used, torch.zeros(ROWS, DIM) + model.w.grad))
+    torch.testing.assert_close(*results)
+
+
+def scores_of(hidden, weight):
+    return hidden @ weight.T
+
+
+@pytest.mark.parametrize(
+    ("score", "resumes"),
+    [
+        (lambda h, w: (h.sin() @ w.T).cos(), False),
+        (lambda h, w: torch.matmul(h.sin(), w.t()).cos(), True),
+        (lambda h, w: torch.matmul(h.sin(), w.T).cos(), False),
+        (lambda h, w: scores_of(h.sin(), w).cos(), True),
+    ],
+)
+def test_torch_compiles_again_after_a_call_but_not_after_an_operator(score, resumes):
+    ops = []
+
+    def backend(graph, inputs):
+        ops.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    hidden, _ = batch_of(0)
+    scores = torch.compile(score, backend=backend)(hidden, sharded(Net(), "grid", 1).w)
+    torch.testing.assert_close(scores, score(hidden, Net().w))
+    assert ("cos" in ops) == resumes
 
 
 def test_bad_ids_raise_the_eager_error():

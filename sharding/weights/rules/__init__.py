@@ -1,6 +1,7 @@
 """What torch's ops do with a sharded matrix. Importing this registers the rules.
 
-They are four, and each serves many ops: element-wise, reduction, row access and product.
+The main ones each serve many ops: element-wise, reduction, row access and product. A composite op
+is written in terms of those.
 """
 
 from shardwright.sharding.weights.rules import (

@@ -13,7 +13,7 @@ from shardwright.sharding.weights.rules.operands import on_plain_tensors
 from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
 from shardwright.sharding.weights.tiles import Window, all_of
 
-_TRANSPOSES = ("T", "mT", "t", "transpose", "permute")
+_TRANSPOSES = ("t", "transpose", "permute")
 _RESHAPES = ("squeeze", "unsqueeze", "flatten", "ravel", "view", "reshape", "expand", "expand_as")
 
 
