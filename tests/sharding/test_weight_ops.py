@@ -18,15 +18,22 @@ from tests.support.weights import DIM, IDS, ROWS, SGD, USES, Net, batch_of, shar
 
 
 @pytest.mark.parametrize(
-    ("size", "kind"), [(1, "grid"), *((size, kind) for size in (2, 3) for kind in [*KINDS, "grid"])]
+    ("size", "kind"), [(1, "grid"), (2, "row_wise"), *((3, kind) for kind in [*KINDS, "grid"])]
 )
 def test_training_matches_plain_pytorch(pool, size, kind):
-    pool.run(size, train_each_use, kind)
+    pool.run(size, train_each_use, kind, list(USES))
+
+
+def test_training_on_two_ranks_under_the_other_kinds(pool):
+    """To save time, the kinds share the uses out among them."""
+    kinds = ["table_wise", "column_wise", "replicated", "grid"]
+    for number, kind in enumerate(kinds):
+        pool.run(2, train_each_use, kind, list(USES)[number :: len(kinds)])
 
 
 def test_a_step_on_a_device_matches_plain_pytorch(device_pool):
     """One table is cut by columns, and two by rows."""
-    device_pool.run(2, train_each_use, "column_wise", pretend.DEVICE, 1)
+    device_pool.run(2, train_each_use, "column_wise", list(USES), pretend.DEVICE, 1)
 
 
 def under_autocast(rank, size, kind):

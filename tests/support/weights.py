@@ -221,8 +221,8 @@ def train_beside_plain(rank, size, kind, name, device, steps):
     assert_same_state(sw.full_state_dict(model), final)
 
 
-def train_each_use(rank, size, kind, device="cpu", steps=5):
-    for name in USES:
+def train_each_use(rank, size, kind, names, device="cpu", steps=5):
+    for name in names:
         try:
             train_beside_plain(rank, size, kind, name, device, steps)
         except Exception as error:
