@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -29,14 +29,13 @@ def read_text(name: str, key: str) -> str:
 def validated(kind: type[_T], fields: object, complaint: str) -> _T:
     """`fields` as the dataclass `kind`, or an error that says where they differ from it."""
     try:
-        value: _T = _adapter_of(kind).validate_python(fields)
+        return cast(_T, _adapter_of(cast(type, kind)).validate_python(fields))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         if where:
             complaint += f" at {where}"
         raise ShardwrightError(f"{complaint}: {first['msg']}") from None
-    return value
 
 
 @functools.cache

@@ -112,7 +112,7 @@ class StoragelessTensor(Tensor):
         self.refuse("setting its .data")
 
     @property
-    def T(self) -> Tensor:
+    def T(self) -> Tensor:  # type: ignore[override]
         """In Python, since torch.compile reads attributes with `__torch_function__` off."""
         with torch_private.subclass_torch_functions():
             return self.t()

@@ -39,7 +39,7 @@ def _get(call: Call) -> Any:
     return take_rows(tensor, _row_numbers(tensor, rows))[..., columns]
 
 
-def _get_with_new_axes(call: Call) -> Tensor:
+def _get_with_new_axes(call: Call) -> Any:
     """As in `w[None, :n]` or `w[ids, None]`. Only the values that the index selects are fetched."""
     tensor, index = call.args
     indexes = index if isinstance(index, tuple) else (index,)
@@ -75,7 +75,8 @@ def _embedding_bag(call: Call) -> Any:
     ids = call.args[0]
     rows = take_rows(call.subject, ids.reshape(-1))
     positions = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view(ids.shape)
-    return F.embedding_bag(positions, rows, **(call.kwargs | {"sparse": False}))
+    options: dict[str, Any] = call.kwargs | {"sparse": False}
+    return F.embedding_bag(positions, rows, **options)
 
 
 @rule("index_select")
