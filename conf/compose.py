@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from importlib import resources
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 from shardwright.conf.overrides import BY_NAME, for_hydra, key_of, restore_names, unescaped
 from shardwright.conf.own_yaml import OwnYaml, chosen_group, explain_yaml_error, read_yaml
 from shardwright.conf.schema import ClickFiles, Config
+from shardwright.conf.targets import CUSTOM, TARGET, built_in_targets, is_custom, with_free_keys
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
 
@@ -62,7 +63,11 @@ def _with_file(error: ShardwrightError, overrides: Sequence[str], own: OwnYaml) 
 
 def _keys_by_file(overrides: Sequence[str], own: OwnYaml) -> dict[Path, list[str]]:
     """The dotted keys that each of the user's files in use sets, and the groups that it chooses."""
-    choices = compose_yaml(overrides, own, with_hydra=True).hydra.runtime.choices
+    return _keys_of_chosen_files(compose_yaml(overrides, own, with_hydra=True), own)
+
+
+def _keys_of_chosen_files(config: DictConfig, own: OwnYaml) -> dict[Path, list[str]]:
+    choices = config.hydra.runtime.choices
     options_in_use = {file: read_yaml(file) for file in own.chosen_files(choices)}
     keys = {}
     for file, fields in (own.documents | options_in_use).items():
@@ -148,7 +153,9 @@ def compose_yaml(
     try:
         with initialize_config_module("shardwright.conf", version_base="1.3"):
             config = compose(
-                primary, [*search, *map(for_hydra, overrides)], return_hydra_config=True
+                primary,
+                [*search, *map(for_hydra, with_free_keys(overrides))],
+                return_hydra_config=True,
             )
     except HydraException as error:
         raise own.with_names(_explain_hydra_error(error, own)) from None
@@ -157,11 +164,31 @@ def compose_yaml(
             raise
         raise own.with_names(explain_yaml_error(error, own.primary)) from None
     own.chosen_files(config.hydra.runtime.choices)
+    _drop_inherited_keys(config, overrides, own)
     if not with_hydra:
         with open_dict(config):
             del config["hydra"]
     restore_names(config)
     return config
+
+
+def _drop_inherited_keys(config: DictConfig, overrides: Sequence[str], own: OwnYaml) -> None:
+    """A user's class gets the keys that the user sets, and none from a built-in model or preset."""
+    model = config.get("model")
+    if not isinstance(model, DictConfig):
+        return
+    fields: Any = OmegaConf.to_container(model)
+    if not is_custom(fields):
+        return
+    given = [*map(key_of, overrides), *chain(*_keys_of_chosen_files(config, own).values())]
+    if "model.name" in map(key_of, overrides):
+        raise ShardwrightError("model.name cannot be a key of your class: call it something else")
+    with open_dict(model):
+        if fields.get("name") in built_in_targets():
+            for key in fields.keys() - {TARGET}:
+                if not any(f"{each}.".startswith(f"model.{key}.") for each in given):
+                    del model[key]
+        model.name = CUSTOM
 
 
 def to_fields(config: Config) -> dict[str, Any]:

@@ -12,6 +12,9 @@ kernel: auto  # auto: the fastest that is built; fbgemm or triton: those for tab
 runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
 output: text  # what `plan` and `evaluate` print: text, json or html
 
+task:
+  _target_: null  # your own losses and metrics, as my_pkg.Focal; its keys as in +task.gamma=2
+
 train:
   batch_size: 256  # samples in an optimizer step, over all ranks and accumulation steps
   accumulation_steps: 1  # forward passes that a step is split into

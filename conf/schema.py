@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, with_config
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_serializer,
+    with_config,
+)
 
-from shardwright.conf.targets import Target, built_in_targets, nested_model
+from shardwright.conf.targets import Target, built_in_targets, read_model, read_task, yaml_fields
 from shardwright.errors import ShardwrightError
 from shardwright.planner.constraints import Constraint, as_list
 from shardwright.planner.specs.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS, Eviction
@@ -166,15 +173,33 @@ class MmoeModel(ClickModel):
     experts: Annotated[int, Field(ge=1, le=1000)]
 
 
+@dataclass(frozen=True)
+class CustomModel:
+    """A user's own class. Its keys are checked against its constructor."""
+
+    name: Literal["custom"]
+    target: Target
+
+    @model_serializer
+    def _as_in_yaml(self) -> dict[str, Any]:
+        return {"name": self.name} | yaml_fields(self.target)
+
+
 AnyModel = Annotated[
-    DlrmModel | Dcnv2Model | DeepFmModel | SharedBottomModel | MmoeModel | BertModel,
+    DlrmModel | Dcnv2Model | DeepFmModel | SharedBottomModel | MmoeModel | BertModel | CustomModel,
     Field(discriminator="name"),
-    BeforeValidator(nested_model),
+    BeforeValidator(read_model),
 ]
+
+
+def model_title(model: AnyModel) -> str:
+    return model.target.path if isinstance(model, CustomModel) else model.name
 
 
 def model_target(model: AnyModel) -> Target:
     """The model's class, and the keys that it is built with."""
+    if isinstance(model, CustomModel):
+        return model.target
     keys = {key: value for key, value in vars(model).items() if key != "name"}
     return Target(built_in_targets()[model.name], keys)
 
@@ -319,6 +344,7 @@ class Config:
     output: Literal["text", "json", "html"]
     data: Annotated[SyntheticData | TableData | PublicData | TextData, Field(discriminator="name")]
     model: AnyModel
+    task: Annotated[Target | None, BeforeValidator(read_task), PlainSerializer(yaml_fields)]
     train: Train
     optim: Optim
     checkpoint: CheckpointConfig
@@ -332,6 +358,8 @@ class Config:
                 f"model={self.model.name} cannot train on data={self.data.name}: "
                 "model=bert and data=text go together"
             )
+        if self.task and self.data.name == "text":
+            raise ShardwrightError("task._target_ replaces the losses on rows, not on data=text")
 
 
 def given_settings(settings: OptimizerSettings | TableOverride) -> dict[str, Any]:

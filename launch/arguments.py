@@ -135,8 +135,10 @@ def _overrides_for_a_run(overrides: Sequence[str]) -> list[str]:
     """
     overrides = [re.sub(r"^data\.(eval_)?path=", "input=", override) for override in overrides]
     overrides = [re.sub(r"^data\.cache_dir=", "input_cache_dir=", each) for each in overrides]
+    names_a_class = "model._target_" in map(key_of, overrides)  # its keys may be repeated too
     for override in overrides:
-        if re.match(r"[+~]*(data|model|train|optim|seed|experiment)\b", override):
+        section = re.match(r"[+~]*(data|model|train|optim|seed|experiment)\b", override)
+        if section and not (section[1] == "model" and names_a_class):
             raise ShardwrightError(
                 f"{override}: this comes from the run. New rows go in input=FILE."
             )

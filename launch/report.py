@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shardwright.conf.schema import Config
 from shardwright.launch.multirun import run_or_sweep
+from shardwright.trainer.checkpoint.trusted_code import check_run_folder
 from shardwright.trainer.inference.source import destination, run_folder
 from shardwright.trainer.monitoring.report import report_page
 
@@ -13,6 +14,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _write_report(config: Config) -> int:
+    check_run_folder(run_folder(config), config)
     text = report_page(run_folder(config))
     output = destination(config, "report.html")
     with output.file() as file:

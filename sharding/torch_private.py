@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _T = TypeVar("_T", bound=torch.Tensor)
 
@@ -75,6 +76,13 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """The very tensor that holds a DTensor's part on this rank. `to_local` may give a view."""
     return cast(torch.Tensor, dtensor._local_tensor)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Within it, `__torch_dispatch__` sees every op below autograd, also those of backward."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 def leaves(value: Any) -> list[Any]:

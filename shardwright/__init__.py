@@ -32,13 +32,24 @@ if TYPE_CHECKING:
     from shardwright.sharding.optim.split_master import SplitMaster
     from shardwright.sharding.state_dict import full_state_dict
     from shardwright.sharding.weights.dense import dense_parameters
+    from shardwright.trainer.models.cross import CrossInteraction
+    from shardwright.trainer.models.interaction import DotInteraction
+    from shardwright.trainer.models.mlp import Mlp
+    from shardwright.trainer.tasks.click.calling import ModelBatch
+    from shardwright.trainer.tasks.click.features import ModelFeatures, ModelSizes
 
 __all__ = [
     "CombinedOptimizer",
+    "CrossInteraction",
+    "DotInteraction",
     "DynamicTableConfig",
     "EmbeddingBagCollection",
     "JaggedBatch",
     "Lamb",
+    "Mlp",
+    "ModelBatch",
+    "ModelFeatures",
+    "ModelSizes",
     "Plan",
     "ShardwrightError",
     "SplitMaster",
@@ -57,10 +68,16 @@ __all__ = [
 
 _MODULE_OF = {
     "CombinedOptimizer": "sharding.optim.combined",
+    "CrossInteraction": "trainer.models.cross",
+    "DotInteraction": "trainer.models.interaction",
     "DynamicTableConfig": "sharding.modules.table_config",
     "EmbeddingBagCollection": "sharding.modules.collection",
     "JaggedBatch": "sharding.modules.jagged",
     "Lamb": "sharding.optim.lamb",
+    "Mlp": "trainer.models.mlp",
+    "ModelBatch": "trainer.tasks.click.calling",
+    "ModelFeatures": "trainer.tasks.click.features",
+    "ModelSizes": "trainer.tasks.click.features",
     "Plan": "planner.plan",
     "ShardwrightError": "errors",
     "SplitMaster": "sharding.optim.split_master",

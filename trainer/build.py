@@ -9,11 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwright.conf.schema import Config, Train
+from shardwright.errors import ShardwrightError, listing
 from shardwright.planner.plan import Plan
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.sharding import torch_private
 from shardwright.sharding.api.optimizers import get_fused_optimizers
-from shardwright.sharding.api.plan import detect_cluster, plan_on_first_rank
+from shardwright.sharding.api.plan import detect_cluster, find_tables, plan_on_first_rank
 from shardwright.sharding.api.shard import shard
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.discovery import discover
@@ -50,7 +51,9 @@ def build_trainer(
         check_compiler(comm)
     allow_tf32(config.train.tf32)
     devices.seed(comm, config.seed)
-    model = task.build_model()
+    with comm.raising_on_all_ranks():
+        model = task.build_model()
+        _check_stated_sizes(model, spec)
     _cast_and_move(model, config.train, comm.device)
     table_optims = _shard(model, config, plan, comm)
     task.initialise(model)
@@ -82,6 +85,28 @@ def build_trainer(
         prefetches=_prefetch_pays(plan, comm, streams),
     )
     return trainer, plan
+
+
+def _check_stated_sizes(model: nn.Module, spec: TaskSpec) -> None:
+    """The plan was made from them, so they must be the model's."""
+    if spec.stated_by is None:
+        return
+    _, tables = find_tables(model, exclude=(), world_size=1)
+    stated = {table.name: [table.rows, table.dim] for table in spec.tables}
+    actual = {table.name: list(table.weight.shape) for table in tables}
+    differences = [
+        f"table '{name}' is {actual.get(name, 'absent')}, not {stated.get(name, 'absent')}"
+        for name in actual | stated
+        if actual.get(name) != stated.get(name)
+    ]
+    parameters = sum(p.numel() for p in model.parameters()) - sum(t.weight.numel() for t in tables)
+    if parameters != spec.dense.parameters:
+        differences.append(f"it has {parameters:,} dense parameters, not {spec.dense.parameters:,}")
+    if differences:
+        raise ShardwrightError(
+            f"{spec.stated_by} does not describe the model: {listing(differences, 3)}. Correct it, "
+            "or remove it to have the model traced."
+        )
 
 
 def _plan(config: Config, spec: TaskSpec, comm: Communicator) -> Plan:

@@ -13,6 +13,7 @@ from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
 from shardwright.trainer import tasks
 from shardwright.trainer.checkpoint.saved_runs import own_assets, warm_start_assets
+from shardwright.trainer.checkpoint.trusted_code import check_sources
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec
 
@@ -41,6 +42,8 @@ def load_task_spec(
             data_bytes=0,
             constraints=constraints,
         )
+    if reuse is None:
+        check_sources(config)
     if reuse is None and config.checkpoint.warm_start:
         reuse = Reuse(warm_start_assets(config))
     resumed_assets = None if reuse else own_assets(config.run_dir)

@@ -85,7 +85,7 @@ def _table_specs(config: Config, spec: TaskSpec) -> tuple[TableSpec, ...]:
     tables = tuple(
         replace(
             table,
-            update=optimizers[table.name].for_planner(),
+            update=table.update and optimizers[table.name].for_planner(),
             weight_bytes=_BYTES_PER_VALUE[config.train.table_precision],
             kinds=kinds,
         )
@@ -143,6 +143,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         ddp_library_bytes=max(0, spec.library_bytes + COMPILER_BYTES - library_bytes),
         fused_kernels=on_cpu and compiled and train.table_precision == "fp32",
         saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
+        weighted_ids=spec.weighted_ids,
         wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
         sparse_exchange=native,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardwright.conf.schema import Config
+from shardwright.conf.schema import ClickModel, Config
 from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import block_ranges
 from shardwright.planner.specs.job import Job, Kind, TableSpec
@@ -16,7 +16,11 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
     unsupported = "its fused CPU tables lack it"
     # For each setting: whether this job has it, and why TorchRec cannot run it.
     refused = {
-        f"model={config.model.name}": (config.model.name == "bert", "it runs click models alone"),
+        f"model={config.model.name}": (
+            not isinstance(config.model, ClickModel),
+            "it runs click models alone, and only built-in ones",
+        ),
+        "weighted ids": (job.weighted_ids, "only the native lookups are given their weights"),
         "train.accumulation_steps": (train.accumulation_steps > 1, in_backward),
         "train.fsdp": (train.fsdp, "FSDP2 has been tried beside native tables alone"),
         "train.clip_norm": (train.clip_norm is not None, in_backward),
@@ -53,7 +57,9 @@ def without_checkpoints(config: Config) -> Config:
 
 def _restrict_table(table: TableSpec, world_size: int) -> TableSpec:
     if table.dim % 4:
-        raise _refusal(f"model.dim={table.dim}", "its kernels need a multiple of 4")
+        raise _refusal(
+            f"model.dim={table.dim}", f"its kernels need a multiple of 4, for '{table.name}'"
+        )
     obstacles: dict[Kind, str] = {"grid": "it has no such layout"}
     if table.update and table.update.name == "rowwise_adagrad":
         obstacles["column_wise"] = "its row-wise Adagrad would see only a part of each row"

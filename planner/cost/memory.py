@@ -230,7 +230,7 @@ def batch_bytes(job: Job, cluster: Cluster) -> int:
     batches = job.accumulation_steps  # those of a step are built together
     if prefetches(job, cluster):  # on the CPU it copies its batch
         batches = 2 * batches + (0 if cluster.accelerated else 1)
-    return int(8 * (ids + bags) * batches)
+    return int((8 * (ids + bags) + job.id_weight_bytes * ids) * batches)
 
 
 def dense_copy_bytes(job: Job, cluster: Cluster) -> int:
@@ -278,6 +278,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     """What every rank needs, wherever the tables go."""
     samples, ids, bags = micro_batch(job, cluster)
     buffers = ids * (_TERM_BYTES if job.compiled_router else _PORTABLE_TERM_BYTES) + 4 * bags
+    buffers += job.id_weight_bytes * ids  # a copy for backward
     buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
     if prefetches(job, cluster):  # it has its own terms and slots
         buffers *= 2

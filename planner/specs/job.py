@@ -204,6 +204,7 @@ class Job:
     library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
     ddp_library_bytes: int = 0  # more of those, where DistributedDataParallel is used
     fused_kernels: bool = True  # whether they serve the tables that they can
+    weighted_ids: bool = False  # each id travels with a weight
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step
     saves_a_copy: bool = False  # checkpoints are written in the background
@@ -219,8 +220,13 @@ class Job:
 
     @cached_property
     def id_bytes(self) -> int:
-        """Of an id in a message. The tables are taken to be in one module."""
-        return 8 if any(table.dynamic or table.rows > 2**31 for table in self.tables) else 4
+        """Of an id in a message, with its weight. The tables are taken to be in one module."""
+        wide = any(table.dynamic or table.rows > 2**31 for table in self.tables)
+        return (8 if wide else 4) + self.id_weight_bytes
+
+    @property
+    def id_weight_bytes(self) -> int:
+        return 4 if self.weighted_ids else 0
 
     @cached_property
     def cached(self) -> bool:

@@ -15,6 +15,7 @@ from shardwright.trainer.tasks.spec import TaskSpec
 _FIXED_PREFIXES = (
     "seed",
     "model.",
+    "task.",
     "data.",
     "train.batch_size",
     "train.shuffle",

@@ -14,7 +14,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.resume_checks import is_same_data
-from shardwright.trainer.checkpoint.saved_runs import saved_config
+from shardwright.trainer.checkpoint.trusted_code import trusted_config
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.inference.source import destination, source_checkpoint
 from shardwright.trainer.monitoring.progress import describe_scores
@@ -60,7 +60,7 @@ def predict(config: Config, comm: Communicator) -> int:
 def _restore_trainer(command: Config, comm: Communicator, *, labelled: bool) -> Trainer:
     """The saved model, with `command.input` as its evaluation rows, or else its held-out ones."""
     with source_checkpoint(command) as checkpoint:
-        config = _scoring_config(saved_config(checkpoint), command, labelled=labelled)
+        config = _scoring_config(trusted_config(checkpoint, command), command, labelled=labelled)
         if command.input is None:
             spec = _held_out_rows(config, checkpoint)
         else:

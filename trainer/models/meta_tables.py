@@ -40,6 +40,7 @@ class MetaTables(TorchFunctionMode):
                 setattr(kind, "__init__", self._on_meta(kind.__init__))  # noqa: B010
             stack.enter_context(self)
             yield
+        self._leaves = [(leaf, meta) for leaf, meta in self._leaves if leaf.weight is meta]
 
     def _on_meta(self, constructor: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(constructor)
@@ -56,6 +57,9 @@ class MetaTables(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _sets_data(func) and id(args[0]) in self._followed and not args[1].is_meta:
+            func = Tensor.copy_  # a meta tensor cannot take another device's data
+            args = (self.__torch_function__(Tensor.detach, types, args[:1]), args[1])
         result = func(*args, **kwargs)
         if any(id(value) in self._followed for value in torch_private.leaves((args, kwargs))):
             tensors = [v for v in torch_private.leaves(result) if isinstance(v, Tensor)]

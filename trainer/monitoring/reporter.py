@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from shardwright.conf.compose import to_yaml
-from shardwright.conf.schema import Config
+from shardwright.conf.schema import Config, model_title
 from shardwright.errors import counted
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
@@ -77,7 +77,7 @@ class Reporter(NullReporter):
         shardings = Counter(table.sharding for table in plan.tables)
         tables = ", ".join(f"{count} {sharding}" for sharding, count in shardings.items())
         self.say(
-            f"Training {config.model.name} on {train_rows:,} rows, "
+            f"Training {model_title(config.model)} on {train_rows:,} rows, "
             f"on {counted(plan.world_size, 'rank')}. Tables: {tables}"
         )
         if resumed_step is not None:

@@ -16,11 +16,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import shardwright
 from shardwright.conf.targets import Target
 from shardwright.errors import CommunicationError, ShardwrightError, suggest
 
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *shardwright.__path__)
+_OUR_FOLDERS = [str(Path(__file__).parents[2] / name) for name in ("trainer", "sharding")]
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), *_OUR_FOLDERS)
 
 
 def import_target(section: str, path: str) -> Callable[..., Any]:

@@ -40,6 +40,10 @@ class TaskSpec:
     warnings: tuple[str, ...] = ()  # about the data
     notes: tuple[str, ...] = ()  # on the data, for a run's log
     by_blocks: bool = False  # rows are read from disk, a block at a time
+    weighted_ids: bool = False
+    stated_by: str | None = (
+        None  # the class that gave `tables` and `dense`, if they were not traced
+    )
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
 

@@ -25,8 +25,9 @@ from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.models.meta_tables import MetaTables
 from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.features import ModelFeatures
-from shardwright.trainer.tasks.click.program import save_program
+from shardwright.trainer.tasks.click.program import trace_program
 from shardwright.trainer.tasks.click.table_file import write_table
+from shardwright.trainer.tasks.importing import users_code
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
 
 
@@ -54,7 +55,9 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
         script = resources.files("shardwright.trainer.tasks.click").joinpath("standalone.py")
         (folder / "predict.py").write_text(script.read_text())
     description["tables"] = list(tables.values())
-    save_program(model, model_tables, features, folder / "model.pt2")
+    with users_code(f"torch.export cannot trace {target.path}"):
+        program = trace_program(model, model_tables, features)
+    (folder / "model.pt2").write_bytes(program)
     files = sorted(set(folder.iterdir()) - {folder / "predict.py"})  # users may edit the script
     description["file_bytes"] = {file.name: file.stat().st_size for file in files}
     (folder / "model.json").write_text(json.dumps(description, indent=1) + "\n")

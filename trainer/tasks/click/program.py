@@ -3,7 +3,6 @@
 import io
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -127,10 +126,10 @@ class _Scorer(nn.Module):
         return torch.cat(pooled, 1)
 
 
-def save_program(
-    model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures, path: Path
-) -> None:
-    """Trace `model` for any number of rows, ids and table rows. It loses its `tables` by this."""
+def trace_program(
+    model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures
+) -> bytes:
+    """A .pt2 file, for any number of rows, ids and table rows. `model` loses its `tables`."""
     example = _example(tables, features)
     rows = torch.export.Dim.DYNAMIC
     tied_or_free = torch.export.Dim.AUTO  # a model may take it that a sample has one id
@@ -144,7 +143,7 @@ def save_program(
                 node.meta.pop("stack_trace", None)  # it has the paths of this install
     archive = io.BytesIO()  # torch's own writer aborts the process on a full disk
     torch.export.save(program, archive)
-    path.write_bytes(archive.getbuffer())
+    return archive.getvalue()
 
 
 def _example(tables: Sequence[DiscoveredTable], features: ModelFeatures) -> tuple[Any, ...]:

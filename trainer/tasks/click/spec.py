@@ -2,14 +2,16 @@
 
 import contextlib
 import importlib
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardwright.conf.schema import ClickFiles, Config, SyntheticData, TextData, model_target
 from shardwright.conf.targets import Target
 from shardwright.errors import ShardwrightError
-from shardwright.planner.specs.job import TableSpec
+from shardwright.planner.specs.job import Skew, TableSpec
 from shardwright.sharding.modules.table_config import TableConfig, dynamic_of
 from shardwright.trainer.data.click.prepared import PreparedClicks, open_files, read_encoding
 from shardwright.trainer.data.click.rows import ClickData
@@ -24,12 +26,15 @@ from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_field
 
 DATA = (SyntheticData, ClickFiles)
 
+_TRACER_BYTES = 10_000_000  # what a trace leaves in a rank, besides torch._dynamo; measured
+
 
 @dataclass(frozen=True)
 class ClickSpec(TaskSpec):
     data: ClickData
     model: Target
     use_extension: bool  # whether the dense part may use our C kernels
+    model_warnings: tuple[str, ...] = ()
 
 
 def stated_sizes(model: Target, features: ModelFeatures) -> ModelSizes | None:
@@ -47,12 +52,32 @@ def stated_sizes(model: Target, features: ModelFeatures) -> ModelSizes | None:
     return sizes
 
 
-def _table_specs(tables: Sequence[TableConfig], data: ClickData) -> tuple[TableSpec, ...]:
-    """A table has the skew of the data's table that the same features read."""
+def _skew_by_readers(data: ClickData) -> Callable[[Sequence[str]], Skew | None]:
+    """A table has the skew of the data's table that the same features read, if there is one."""
     skews = {
-        tuple(feature.name for feature in features): skew
+        frozenset(feature.name for feature in features): skew
         for features, skew in zip(data.shape.tables.values(), measure_skew(data), strict=True)
     }
+    return lambda features: skews.get(frozenset(features))
+
+
+def _model_fields(model: Target, data: ClickData, precision: str) -> dict[str, Any]:
+    """The fields of a `TaskSpec` that come from the model: as it states them, or else traced."""
+    skew_of = _skew_by_readers(data)
+    if sizes := stated_sizes(model, ModelFeatures.of(data.shape)):
+        return {
+            "tables": _table_specs(sizes.tables, skew_of),
+            "dense": sizes.dense_model(precision),
+            "stated_by": "_sizes.".join(model.path.rsplit(".", 1)),
+        }
+    from shardwright.trainer.tasks.click.traced_sizes import trace_sizes  # it imports torch
+
+    return trace_sizes(model, data, precision, skew_of)._asdict() | {"library_bytes": _TRACER_BYTES}
+
+
+def _table_specs(
+    tables: Sequence[TableConfig], skew_of: Callable[[Sequence[str]], Skew | None]
+) -> tuple[TableSpec, ...]:
     specs = []
     for table in tables:
         features = tuple(table.features or [table.name])
@@ -62,7 +87,7 @@ def _table_specs(tables: Sequence[TableConfig], data: ClickData) -> tuple[TableS
             dim=table.dim,
             pooling=len(features) if table.ids_per_sample is None else table.ids_per_sample,
             features=len(features),
-            skew=skews.get(features),
+            skew=skew_of(features),
             dynamic=dynamic_of(table),
         )
         specs.append(spec)
@@ -78,6 +103,9 @@ def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
     spec = click_spec(config, request.reuse, rules)
     if spec.assets and not request.quiet:
         show(spec.assets[0].parent, with_notes=request.with_notes)
+    if not request.quiet and os.environ.get("RANK", "0") == "0":
+        for warning in spec.model_warnings:
+            print(warning, file=sys.stderr)
     return spec
 
 
@@ -91,17 +119,13 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
     else:
         data = open_files(source, reuse, rules)
     shape = data.shape
-    sizes = stated_sizes(model, ModelFeatures.of(shape))
-    assert sizes is not None
-    file_fields: dict[str, Any] = {}
+    fields = _model_fields(model, data, config.train.precision)
     if isinstance(data, PreparedClicks):
-        file_fields = prepared_fields(data.folder) | {
+        fields |= prepared_fields(data.folder) | {
             "warnings": warnings_of(data.folder),
             "notes": notes_of(data.folder),
         }
     return ClickSpec(
-        tables=_table_specs(sizes.tables, data),
-        dense=sizes.dense_model(config.train.precision),
         train_rows=shape.train_rows,
         eval_rows=shape.eval_rows,
         data_bytes=shape.resident_bytes if config.train.shuffle else 0,
@@ -109,5 +133,6 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         model=model,
         use_extension=config.kernel != "portable",
         by_blocks=isinstance(data, PreparedClicks),
-        **file_fields,
+        weighted_ids=any(feature.weighted for feature in shape.features),
+        **fields,
     )

@@ -1,0 +1,85 @@
+"""Models as users write them, for `model._target_=tests.support.rankers.NAME`."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwright as sw
+
+
+class Mixed(nn.Module):
+    """Two collections, plain modules with first values of their own, and a dict of outputs."""
+
+    def __init__(self, features, hidden=8):
+        super().__init__()
+        first, second, *_ = self.ids = features.ids
+        self.labels = [label.name for label in features.labels]
+        self.narrow = sw.EmbeddingBagCollection(features.tables(3)[:1])
+        self.wide = sw.EmbeddingBagCollection(features.tables(5)[1:])
+        self.user = nn.Embedding(first.rows, 4)
+        self.tags = nn.EmbeddingBag(second.rows, 2, mode="mean", include_last_offset=True)
+        nn.init.normal_(self.user.weight, std=0.05)
+        self.tags.weight.data.fill_(0.25)
+        width = features.numeric + 3 + 5 * (len(self.ids) - 1) + 4 + 2
+        self.layers = nn.Sequential(nn.Linear(width, hidden), nn.LayerNorm(hidden), nn.Tanh())
+        self.heads = nn.Parameter(torch.randn(hidden, len(self.labels)) / 4)
+
+    def forward(self, batch):
+        users, tags = (batch.ids[feature.name] for feature in self.ids[:2])
+        vectors = [self.narrow(batch.ids), self.wide(batch.ids), self.user(users.values())]
+        vectors += [self.tags(tags.values(), tags.offsets()), batch.numeric]
+        outputs = self.layers(torch.cat(vectors, 1)) @ self.heads
+        return dict(zip(self.labels, outputs.unbind(1), strict=True))
+
+
+class OnTorchRec(nn.Module):
+    def __init__(self, features):
+        import torchrec
+
+        super().__init__()
+        tables = [
+            torchrec.EmbeddingBagConfig(
+                table.rows, table.dim, table.name, feature_names=list(table.features)
+            )
+            for table in features.tables(4)
+        ]
+        self.bags = torchrec.EmbeddingBagCollection(tables)
+        self.output = nn.Linear(4 * len(features.ids), len(features.labels))
+
+    def forward(self, batch):
+        import torchrec
+
+        ids = batch.ids
+        keyed = torchrec.KeyedJaggedTensor(ids.keys(), ids.values(), lengths=ids.lengths())
+        return self.output(self.bags(keyed).values())
+
+
+class Wide(nn.Module):
+    """Its activations outweigh all else."""
+
+    def __init__(self, features, width):
+        super().__init__()
+        self.bags = sw.EmbeddingBagCollection(features.tables(8))
+        layers = [nn.Linear(8 * len(features.ids), width), nn.GELU(), nn.LayerNorm(width)]
+        self.layers = nn.Sequential(*layers, nn.Tanh(), nn.Linear(width, 1))
+
+    def forward(self, batch):
+        return self.layers(self.bags(batch.ids))[:, 0]
+
+
+class Faulty(Wide):
+    def __init__(self, features, fault):
+        super().__init__(features, 4)
+        self.fault = fault
+        if fault == "constructor" or (fault == "rank" and dist.get_rank() == 1):
+            raise KeyError("no such layer")
+        if fault == "idle":
+            self.spare = nn.Linear(2, 2)
+
+    def forward(self, batch):
+        outputs = super().forward(batch)
+        if self.fault == "view":
+            return outputs.view(len(outputs), -1)
+        if self.fault == "forward":
+            return outputs @ torch.ones(3, 3)
+        return outputs.expand(2, -1) if self.fault == "shape" else outputs
