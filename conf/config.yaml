@@ -80,6 +80,7 @@ planner:
 
 cluster:
   world_size: null  # default: torchrun's, or 1; auto: the least that fits; [2,4,8]: compare plans
+  replicas: 1  # copies of the tables, each sharded over world_size / replicas consecutive ranks
   ranks_per_host: null  # default: torchrun's, or all ranks
   memory_per_rank: null  # as 16GiB, bytes, or a list by rank; default: the device's, or a share of the host's
   host_memory_per_rank: null  # behind an accelerator, for tables too large for it; default: 90% of a share

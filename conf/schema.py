@@ -230,9 +230,9 @@ class Train:
         if self.fsdp and self.compile:
             raise ShardwrightError("train.fsdp and train.compile do not run together yet: set one")
 
-    def uses_fsdp(self, world_size: int) -> bool:
-        """One rank has nothing to shard."""
-        return self.fsdp and world_size > 1
+    def uses_fsdp(self, group_size: int) -> bool:
+        """A shard group of one rank has nothing to shard."""
+        return self.fsdp and group_size > 1
 
 
 @dataclass(frozen=True)
@@ -317,6 +317,7 @@ class ClusterConfig:
     world_size: (
         WorldSize | Literal["auto"] | Annotated[tuple[WorldSize, ...], Field(min_length=1)] | None
     )
+    replicas: WorldSize
     ranks_per_host: WorldSize | None
     memory_per_rank: (
         Annotated[tuple[Size, ...], BeforeValidator(as_list), Field(min_length=1)] | None

@@ -43,8 +43,9 @@ def _sweep(config: Config, spec: TaskSpec, sizes: tuple[int, ...]) -> None:
         raise ShardwrightError("output=html and planner.plan take one world size, not several")
     plans: dict[int, tuple[int, Plan | None]] = {}
     for size in sizes:
+        cluster = describe_cluster(config, size)
         job = describe_job(config, spec, size)
-        plans[size] = job.batch_size, find_plan(job, describe_cluster(config, size))
+        plans[size] = job.batch_size, find_plan(job, cluster)
     if config.output == "text":
         Console(highlight=False).print(compare(plans))
     else:

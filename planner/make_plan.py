@@ -156,7 +156,8 @@ def make_plan(job: Job, cluster: Cluster, lighter: Callable[[], Mapping[str, Job
 
 def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     """`given`, estimated anew, once it is seen to cover the job's tables and to fit."""
-    tables = given.for_tables({t.name: (t.rows, t.dim) for t in job.tables}, cluster.world_size)
+    shapes = {table.name: (table.rows, table.dim) for table in job.tables}
+    tables = given.for_tables(shapes, cluster.all_ranks, cluster.replicas)
     constraints.check_honoured(job.tables, tables)
     specs = (
         replace(spec, cache_rows=t.cache_rows, backing=t.backing if t.cache_rows else None)

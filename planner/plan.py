@@ -8,10 +8,13 @@ from itertools import pairwise
 from typing import Any
 
 from shardwright.documents import validated
-from shardwright.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, counted, suggest
+from shardwright.planner.specs.cluster import shard_group_size
 from shardwright.planner.specs.job import MAX_RANKS, Kind, Tier
 
-FORMAT_VERSION = 3  # 1 has no caches, and 2 has them over disk alone. Both read as they are.
+# 1 has no caches, 2 has them over disk alone, and 3 has no replicas. All read as they are.
+FORMAT_VERSION = 4
+_WITHOUT_REPLICAS = 3  # a plan that has none is still written as this
 
 Range = tuple[int, int]
 
@@ -116,17 +119,21 @@ class RankPlan:
     items: dict[str, int]  # they sum to peak_bytes
     memory_bytes: int  # what it may use
     step_seconds: float
-    exchange_bytes: int  # of vectors and their gradients, sent to other ranks in the mean step
+    exchange_bytes: int  # of vectors and their gradients, sent to its group in the mean step
     disk_bytes: int = 0
     # On an accelerator, the fields above are of the device, and these of its host.
     host_bytes: int = 0
     host_items: dict[str, int] = field(default_factory=dict)  # they sum to host_bytes
     host_memory_bytes: int = 0  # what it may use
+    replica_bytes: int = 0  # of its shards' gradients, sent to their replicas in the mean step
 
 
 @dataclass(frozen=True)
 class Plan:
     """Where every table lives, and what that asks of each rank.
+
+    The ranks form `replicas` shard groups of consecutive ranks, each of which holds all tables. A
+    shard's rank is counted within its group.
 
     >>> Plan.from_json(plan.to_json()) == plan
     True
@@ -136,6 +143,12 @@ class Plan:
     tables: tuple[TablePlan, ...]
     ranks: tuple[RankPlan, ...] = ()
     lower_bound_seconds: float | None = None  # of the step, over all layouts that were searched
+    replicas: int = 1
+
+    @property
+    def group_size(self) -> int:
+        """The ranks of one shard group."""
+        return self.world_size // self.replicas
 
     @property
     def step_seconds(self) -> float:
@@ -147,11 +160,19 @@ class Plan:
         """Whether it was made for ranks on accelerators, which have two memories."""
         return any(rank.host_items for rank in self.ranks)
 
-    def for_tables(self, shapes: dict[str, tuple[int, int]], world_size: int) -> list[TablePlan]:
+    def for_tables(
+        self, shapes: dict[str, tuple[int, int]], world_size: int, replicas: int = 1
+    ) -> list[TablePlan]:
         """The placement of each of these tables, once the plan is seen to be made for them."""
         if self.world_size != world_size:
+            problem = f"the plan is for {self.world_size} ranks, but the world size is {world_size}"
+            if replicas > 1:
+                problem += f". Plan for all ranks: world_size={world_size}, replicas={replicas}."
+            raise ShardwrightError(problem)
+        if self.replicas != replicas:
             raise ShardwrightError(
-                f"the plan is for {self.world_size} ranks, but the world size is {world_size}"
+                f"the plan is for {counted(self.replicas, 'replica')} of the tables, but the ranks "
+                f"form {replicas}. Plan again with replicas={replicas}."
             )
         tables = {table.name: table for table in self.tables}
         for name, count in Counter(table.name for table in self.tables).items():
@@ -169,12 +190,17 @@ class Plan:
                     f"table '{name}' is {rows:,} x {dim}, but the plan is for "
                     f"{tables[name].rows:,} x {tables[name].dim}"
                 )
-            tables[name].check(world_size)
+            tables[name].check(self.group_size)
         return [tables[name] for name in shapes]
 
     def to_json(self) -> str:
         """The plan as JSON, a line for each table and rank."""
         fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.replicas == 1:
+            fields["format_version"] = _WITHOUT_REPLICAS
+            del fields["replicas"]
+            for rank in fields["ranks"]:
+                del rank["replica_bytes"]
         for table in fields["tables"]:
             if table["cache_rows"] is None:
                 del table["backing"]
@@ -195,7 +221,7 @@ class Plan:
         except (ValueError, RecursionError) as error:
             raise ShardwrightError(f"the plan is not valid JSON: {error}") from None
         version = fields.get("format_version") if isinstance(fields, dict) else None
-        if version not in (1, 2, FORMAT_VERSION):
+        if version not in (1, 2, _WITHOUT_REPLICAS, FORMAT_VERSION):
             raise ShardwrightError(
                 f"the plan has format_version {version}, and we read up to {FORMAT_VERSION}"
             )
@@ -205,8 +231,9 @@ class Plan:
         plan = validated(Plan, fields, "the plan is malformed")
         if not 1 <= plan.world_size <= MAX_RANKS:
             raise ShardwrightError(f"the plan's world_size must be from 1 to {MAX_RANKS:,}")
+        shard_group_size(plan.world_size, plan.replicas)
         for table in plan.tables:
-            table.check(plan.world_size)
+            table.check(plan.group_size)
         return plan
 
 

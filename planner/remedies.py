@@ -31,12 +31,12 @@ def fits(job: Job, cluster: Cluster) -> bool:
 def smallest_world_size(
     at: Callable[[int], tuple[Job, Cluster]], enough: Callable[[Job, Cluster], bool] = fits
 ) -> int | None:
-    """A world size that fits where one rank fewer does not. `at` describes each size."""
+    """A shard group's size that fits where one rank fewer does not. `at` describes each size."""
     job, cluster = at(1)
     pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
     room = max(cluster.memory) + cluster.host_memory + cluster.disk
     least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / room))
-    return _first_that_holds(lambda size: enough(*at(size)), least, MAX_RANKS)
+    return _first_that_holds(lambda size: enough(*at(size)), least, MAX_RANKS // cluster.replicas)
 
 
 def smallest_memory(job: Job, cluster: Cluster) -> int:
@@ -113,11 +113,14 @@ def no_fit(
     if not cluster.accelerated or holds(job, _with_memory(cluster, needed)):
         remedies.append(f"cluster.memory_per_rank={needed // MIB}MiB")
     if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks)), holds):
-        remedy = f"cluster.world_size={more} cluster.memory_per_rank={_exact_size(available)}"
+        world_size = more * cluster.replicas
+        remedy = f"cluster.world_size={world_size} cluster.memory_per_rank={_exact_size(available)}"
         if cluster.accelerated:
             remedy += f" cluster.host_memory_per_rank={_exact_size(cluster.host_memory)}"
         remedies.append(remedy)
     remedies += [change for change, other in lighter.items() if holds(other, cluster)]
+    if fewer := _most_replicas(job, cluster, holds):
+        remedies.append(f"cluster.replicas={fewer}")
     if host:
         remedies.append(f"cluster.host_memory_per_rank={host // MIB}MiB")
     if disk:
@@ -131,10 +134,12 @@ def no_fit(
         shortfall = f"they are about {format_size(missing)} short"
     if cluster.accelerated:
         span += f", each with {format_size(cluster.host_memory)} of host memory"
+    if cluster.replicas > 1:
+        span += f", in {cluster.replicas} replicas"
     if host:
         shortfall = f"a rank is {format_size(host - cluster.host_memory)} of host memory short"
     return ShardwrightError(
-        f"no plan fits {counted(cluster.world_size, 'rank')} of {span}: {shortfall}.\n"
+        f"no plan fits {counted(cluster.all_ranks, 'rank')} of {span}: {shortfall}.\n"
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
         + listing(f"{name} {format_size(tables[name])}" for name in largest)
         + f".\nEvery rank {also_needs}: "
@@ -142,6 +147,16 @@ def no_fit(
         + (".\nEach of these fits:" if remedies else ".")
         + "".join(f"\n  {remedy}" for remedy in remedies)
     )
+
+
+def _most_replicas(job: Job, cluster: Cluster, holds: Callable[[Job, Cluster], bool]) -> int | None:
+    """The most replicas, fewer than now, in which the same ranks hold the job."""
+    all_ranks = replace(cluster, memory=cluster.memory * cluster.replicas, replicas=1)
+    for replicas in range(cluster.replicas - 1, 0, -1):
+        divides = cluster.all_ranks % replicas == 0
+        if divides and holds(replace(job, replicas=replicas), all_ranks.in_replicas(replicas)):
+            return replicas
+    return None
 
 
 def _least_disk(job: Job, cluster: Cluster, find_plan: FindPlan) -> int:

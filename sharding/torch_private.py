@@ -1,5 +1,6 @@
 """Every private PyTorch API that we use. tests/sharding/test_libraries.py fails if one changes."""
 
+import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -124,6 +125,32 @@ def gloo_backend(group: Any, name: str, timeout: float) -> Any:
     return torch.distributed.ProcessGroupGloo(
         store, group.rank(), group.size(), timedelta(seconds=timeout)
     )
+
+
+def group_among(ranks: list[int], like: Any) -> Any:
+    """The process group of `ranks`, in that order, with the backend and timeout of `like`.
+
+    Collective over those ranks alone, the first time. See `gloo_backend` on `new_group`.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    name = f"shardwright-{hashlib.sha256(repr(ranks).encode()).hexdigest()}"
+    for group, its_name in c10d._world.pg_names.items():
+        if its_name == name:
+            return group
+    world = c10d._get_default_group()
+    backend, _ = c10d._world.pg_map[like]
+    _, store = c10d._world.pg_map[world]
+    timeout = timedelta(seconds=collective_timeout(like, like._device_types[0]))
+    # With a bound device, NCCL would split the default communicator, for which all ranks must come.
+    bound_device, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks), ranks.index(world.rank()), ranks, backend, store, name, timeout=timeout
+        )
+    finally:
+        world.bound_device_id = bound_device
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
 def backward_pass_id() -> int:

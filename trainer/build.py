@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from shardwright.conf.schema import Config, Train
@@ -22,6 +23,7 @@ from shardwright.sharding.integrations.torchrec import load_torchrec
 from shardwright.sharding.kernels.auto import resolve_kernel
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.optim.combined import CombinedOptimizer
+from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.weights.dense import dense_parameters
 from shardwright.trainer import optim
 from shardwright.trainer.catalogue import load_task_spec, task_module
@@ -32,6 +34,7 @@ from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.runtime import devices
 from shardwright.trainer.runtime.compiling import check_compiler, compiled
 from shardwright.trainer.runtime.dense_sync import DenseGradSync
+from shardwright.trainer.runtime.mesh import replica_mesh
 from shardwright.trainer.runtime.precision import DTYPES, allow_tf32
 from shardwright.trainer.runtime.streams import CopyAndPrefetchStreams, CopyStream, OneStream
 from shardwright.trainer.tasks.protocol import Task
@@ -55,12 +58,13 @@ def build_trainer(
         model = task.build_model()
         _check_stated_sizes(model, spec)
     _cast_and_move(model, config.train, comm.device)
-    table_optims = _shard(model, config, plan, comm)
+    mesh = replica_mesh(config.cluster, comm)
+    table_optims = _shard(model, config, plan, comm, mesh)
     task.initialise(model)
-    if config.train.uses_fsdp(comm.size):
+    if config.train.uses_fsdp(plan.group_size):
         from shardwright.trainer.runtime.fsdp import shard_dense  # slow to import
 
-        shard_dense(model, task.dense_blocks(model), comm)
+        shard_dense(model, task.dense_blocks(model), comm, mesh)
 
     dense = _remaining_parameters(model, table_optims)
     dense_sync = DenseGradSync(compiled(model) if config.train.compile else model, dense, comm)
@@ -82,7 +86,7 @@ def build_trainer(
         comm=comm,
         loader=Loader(task, comm, train.accumulation_steps),
         streams=streams,
-        prefetches=_prefetch_pays(plan, comm, streams),
+        prefetches=_prefetch_pays(plan, _shard_group(model, comm), streams),
     )
     return trainer, plan
 
@@ -146,10 +150,17 @@ def _streams(config: Train, plan: Plan, device: torch.device) -> OneStream:
 def _prefetch_pays(plan: Plan, comm: Communicator, streams: OneStream) -> bool:
     """It does for cached tables, between CPU hosts, and on a stream of its own.
 
-    Through shared memory nothing travels meanwhile.
+    Through shared memory nothing travels meanwhile. Collective.
     """
-    between_hosts = comm.asynchronous and comm.device.type == "cpu"
+    # All ranks must decide alike, though one shard group may span hosts where another does not.
+    (asynchronous,) = comm.whole.on_any_rank([comm.asynchronous])
+    between_hosts = asynchronous and comm.device.type == "cpu"
     return between_hosts or _has_cache(plan) or isinstance(streams, CopyAndPrefetchStreams)
+
+
+def _shard_group(model: nn.Module, comm: Communicator) -> Communicator:
+    """The ranks that a lookup's ids and vectors pass between."""
+    return next((parameter.table.comm for parameter in table_parameters(model).values()), comm)
 
 
 def _has_cache(plan: Plan) -> bool:
@@ -165,7 +176,9 @@ def _remaining_parameters(model: nn.Module, table_optims: list[Optimizer]) -> li
     return [parameter for parameter in dense_parameters(model) if id(parameter) not in updated]
 
 
-def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> list[Optimizer]:
+def _shard(
+    model: nn.Module, config: Config, plan: Plan, comm: Communicator, mesh: DeviceMesh | None
+) -> list[Optimizer]:
     """Shard the tables under the chosen runtime, and return their optimizers."""
     optimizers = table_optimizers(config, [table.name for table in plan.tables])
     if config.runtime == "native":
@@ -177,7 +190,8 @@ def _shard(model: nn.Module, config: Config, plan: Plan, comm: Communicator) -> 
             kernel=config.kernel,
             exchange_dtype=exchange_dtype,
             disk_dir=config.cluster.disk_dir,
-            process_group=comm.group,
+            process_group=comm.group if mesh is None else None,
+            mesh=mesh,
         )
         return [get_fused_optimizers(model)]
     load_torchrec()

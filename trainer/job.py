@@ -8,6 +8,7 @@ from shardwright.conf.schema import Config, given_settings
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import constrained
 from shardwright.planner.cost.fsdp import local_values
+from shardwright.planner.specs.cluster import shard_group_size
 from shardwright.planner.specs.hardware import load_hardware, presets
 from shardwright.planner.specs.job import (
     CHECKPOINTING_BYTES,
@@ -94,21 +95,21 @@ def _table_specs(config: Config, spec: TaskSpec) -> tuple[TableSpec, ...]:
     return constrained(constrained(tables, spec.constraints), config.planner.constraints)
 
 
-def _dense_model(config: Config, spec: TaskSpec, world_size: int) -> DenseModel:
+def _dense_model(config: Config, spec: TaskSpec, group_size: int) -> DenseModel:
     """The task's dense model, with the config's optimizer and precision."""
     train = config.train
     states = _DENSE_STATES[config.optim.dense.name]
     if config.optim.dense.momentum:
         states += 1
     gradient_bytes = _BYTES_PER_VALUE[train.dense_precision]
-    dense = replace(spec.dense, sharded=train.uses_fsdp(world_size))
+    dense = replace(spec.dense, sharded=train.uses_fsdp(group_size))
     return replace(
         dense,
         activation_bytes=spec.dense.activation_bytes * _activation_share(config),
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,
         cast_bytes=0 if train.precision == train.dense_precision else 2,
-        update_bytes=_dense_update_bytes(config, local_values(dense, world_size)),
+        update_bytes=_dense_update_bytes(config, local_values(dense, group_size)),
     )
 
 
@@ -127,7 +128,8 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     on_cpu = _on_cpu(config)
     native = config.runtime == "native"
     compiled = config.kernel != "portable"
-    dense = _dense_model(config, spec, world_size)
+    replicas = config.cluster.replicas
+    dense = _dense_model(config, spec, shard_group_size(world_size, replicas))
     library_bytes = _library_bytes(config, spec, dense)
     if config.planner.batch_per_rank:
         batch_size = config.planner.batch_per_rank * world_size
@@ -150,6 +152,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         compiled_router=compiled,
         prefetches=native and all(table.pooled for table in spec.tables),  # a collection can
         streams=train.streams and not on_cpu,
+        replicas=replicas,
     )
     if config.runtime == "torchrec":
         return torchrec_limits.restrict(config, job, world_size)

@@ -39,7 +39,7 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
         share = hardware.host_memory_bytes or host_memory() // per_host
         found = detected.host_memory if detected else 0
         host = settings.host_memory_per_rank or found or usable_host_memory(share)
-    return Cluster(
+    cluster = Cluster(
         memory=memory * (world_size // len(memory)),
         ranks_per_host=per_host,
         hardware=hardware,
@@ -47,35 +47,42 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
         host_memory=host,
         nccl=settings.backend != "gloo" and (detected is None or detected.nccl),
     )
+    if world_size % settings.replicas:
+        raise ShardwrightError(
+            f"cluster.replicas={settings.replicas} must divide the world size, {world_size}"
+        )
+    return cluster.in_replicas(settings.replicas)
 
 
 def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
     """For a job that torchrun has not started. `auto` is the smallest that fits."""
     requested = config.cluster.world_size
+    replicas = config.cluster.replicas
     if isinstance(requested, int):
         return requested
     if saved := saved_plan(config):
         return saved.world_size
     if requested is None:
         memory = config.cluster.memory_per_rank
-        return len(memory) if memory else 1
+        return len(memory) if memory else replicas
     spec = get_spec()
     may_spill = config.cluster.disk_per_rank or config.cluster.host_memory_per_rank
 
-    def at(size: int) -> tuple[Job, Cluster]:
+    def at(group_size: int) -> tuple[Job, Cluster]:
+        size = group_size * replicas
         return describe_job(config, spec, size), describe_cluster(config, size)
 
     smallest = smallest_world_size(at, _has_plan if may_spill else _fits_unspilled)
-    if smallest is None and not may_spill and describe_cluster(config, 1).accelerated:
+    if smallest is None and not may_spill and describe_cluster(config, replicas).accelerated:
         smallest = smallest_world_size(at, _has_plan)  # with tables in host memory after all
     if smallest is None:
-        try:  # planning for one rank says what does not fit
-            plan_for(config, spec, describe_cluster(config, 1))
+        try:  # planning for the least size says what does not fit
+            plan_for(config, spec, describe_cluster(config, replicas))
         except ShardwrightError as error:
             raise ShardwrightError(
                 f"cluster.world_size=auto finds no size that fits. As it is, {error}"
             ) from None
-    return smallest or 1
+    return (smallest or 1) * replicas
 
 
 def _has_plan(job: Job, cluster: Cluster) -> bool:
@@ -101,10 +108,10 @@ def saved_plan(config: Config) -> Plan | None:
 
 
 def plan_for(config: Config, spec: TaskSpec, cluster: Cluster) -> Plan:
-    job = describe_job(config, spec, cluster.world_size)
+    job = describe_job(config, spec, cluster.all_ranks)
     if saved := saved_plan(config):
         return adopt_plan(job, cluster, saved)
-    return make_plan(job, cluster, lambda: _lighter_jobs(config, spec, cluster.world_size))
+    return make_plan(job, cluster, lambda: _lighter_jobs(config, spec, cluster.all_ranks))
 
 
 def _lighter_jobs(config: Config, spec: TaskSpec, world_size: int) -> dict[str, Job]:
@@ -126,7 +133,7 @@ def _lighter_jobs(config: Config, spec: TaskSpec, world_size: int) -> dict[str, 
     )
     all_bf16 = replace(train, precision="bf16", dense_precision="bf16")
     changes["train.precision=bf16 train.dense_precision=bf16"] = replace(config, train=all_bf16)
-    if world_size > 1 and not train.compile:
+    if world_size > config.cluster.replicas and not train.compile:
         changes["train.fsdp=true"] = replace(config, train=replace(train, fsdp=True))
     jobs = {}
     for overrides, changed in changes.items():

@@ -64,7 +64,7 @@ class Run:
         config = self._config
         comm = self._comm
         assets = folder.hold_assets(spec.assets) if folder and config.checkpoint.keep else []
-        if config.train.uses_fsdp(comm.size):
+        if config.train.uses_fsdp(comm.size // config.cluster.replicas):
             return_freed_memory()  # before the dense model is built whole
         self._trainer, self._plan = build_trainer(config, comm, spec)
         run_dir = Path(comm.all_gather_json(str(folder.path) if folder else None)[0])
@@ -126,7 +126,7 @@ class Run:
     def _set_up_process(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
-        if not self._config.train.uses_fsdp(self._comm.size):
+        if not self._config.train.uses_fsdp(self._comm.size // self._config.cluster.replicas):
             keep_freed_memory()
         gc.freeze()  # a full collection would walk all of torch, while the other ranks wait
 

@@ -23,6 +23,7 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
         "weighted ids": (job.weighted_ids, "only the native lookups are given their weights"),
         "train.accumulation_steps": (train.accumulation_steps > 1, in_backward),
         "train.fsdp": (train.fsdp, "FSDP2 has been tried beside native tables alone"),
+        "cluster.replicas": (job.replicas > 1, "only native tables exchange their gradients"),
         "train.clip_norm": (train.clip_norm is not None, in_backward),
         "train.compile": (train.compile, "only the native lookups stay out of the compiler"),
         "train.precision=fp16": (train.precision == "fp16", in_backward),

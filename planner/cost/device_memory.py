@@ -10,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from shardwright.planner.cost import memory, overheads
+from shardwright.planner.cost.replicas import exchange_of
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
@@ -103,7 +104,7 @@ def _gradients(
     vector = memory.vector_bytes(shard)
     dense = shard.rows * (vector + 4)
     by_row = shard.touched * (vector + 8)
-    copied = shard.replicated and cluster.world_size > 1
+    copied = job.replicas > 1 or (shard.replicated and cluster.world_size > 1)
     small = table.rows <= table.update.dense_rows
 
     held = sums = scratch = 0.0
@@ -113,6 +114,9 @@ def _gradients(
         sums = dense
     elif copied or passes > MOST_HELD_PASSES or not job.compiled_router:
         sums = scratch = by_row
+    exchange = exchange_of(job, shard)
+    sums += exchange.buffer_bytes(job.replicas)
+    scratch += exchange.gathered_bytes(job.replicas)
 
     if job.compiled_router:
         waiting = min(passes, MOST_HELD_PASSES)
@@ -122,7 +126,7 @@ def _gradients(
     if passes > 1:  # the first pass waits as it came, and the later ones are summed by row
         held += max(bags + message, sums)
     summing = message + by_row + ids * _GROUPING_BYTES[False]
-    return _Gradients(held, message + sums, scratch=max(summing, 2 * by_row))
+    return _Gradients(held, message + sums, scratch=max(summing, 2 * by_row, scratch))
 
 
 def source_memory(job: Job, cluster: Cluster, shard: Traffic) -> int:
@@ -157,7 +161,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
 
     # Gradients are freed after each step, unless they lie in DistributedDataParallel's buckets.
     gradients = 0.0
-    if cluster.world_size == 1 and job.accumulation_steps == 1:
+    if cluster.all_ranks == 1 and job.accumulation_steps == 1:
         gradients = dense.parameters * dense.bucket_bytes
     dense_model = int(dense.parameters * dense.bytes_per_parameter - gradients)
     gathered = 0

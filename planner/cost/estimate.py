@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shardwright.planner.cost import host_memory, memory
 from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.replicas import exchange_of
 from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.cost.traffic import remote_requests, replicated_traffic, traffic
@@ -25,24 +26,27 @@ class _ShardCost(NamedTuple):
     source_seconds: float
     link_seconds: float  # of `owner_seconds`
     returned_bytes: dict[int, float]  # of results for another rank, by that rank's samples
+    replica_bytes: float
 
 
 def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[TablePlan]) -> Plan:
     """The plan that holds `tables`, which are in the order of the job's."""
+    assert job.replicas == cluster.replicas
     world_size = cluster.world_size
     account = account_of(cluster)
     common_bytes = account.common_memory(job, cluster)
     common_host_bytes = host_memory.common_memory(job, cluster)
     source_bytes = 0
     common_seconds = costs.base_seconds()
-    samples = [stop - start for start, stop in even_ranges(job.batch_size, world_size)]
+    samples = [stop - start for start, stop in even_ranges(job.group_batch, world_size)]
     ranks_by_samples = Counter(samples)
-    # These five are by rank.
+    # These six are by rank.
     held = [Counter(common_bytes) for _ in range(world_size)]
     on_host = [Counter(common_host_bytes) for _ in range(world_size)]
     seconds = [0.0] * world_size
     disk = [0] * world_size
     on_link = [0.0] * world_size
+    to_replicas = [0.0] * world_size
     # By a number of samples, then by owner: the bytes of results for a rank that has so many.
     served = {count: [0.0] * world_size for count in ranks_by_samples}
 
@@ -66,6 +70,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
             source_seconds=costs.source_seconds(shard),
             link_seconds=costs.link_seconds(shard),
             returned_bytes=returned_bytes,
+            replica_bytes=exchange_of(job, shard).sent_bytes(job.replicas),
         )
 
     for spec, table in zip(job.tables, tables, strict=True):
@@ -93,6 +98,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                     on_host[rank].update(cost.host_memory)
                 seconds[rank] += cost.owner_seconds
                 on_link[rank] += cost.link_seconds
+                to_replicas[rank] += cost.replica_bytes
                 for count, returned in cost.returned_bytes.items():
                     served[count][rank] += returned
 
@@ -118,13 +124,15 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 host_bytes=sum(on_host[rank][item] for item in host_items),
                 host_items={item: on_host[rank][item] for item in host_items},
                 host_memory_bytes=cluster.host_memory,
+                replica_bytes=round(to_replicas[rank]),
             )
         )
     with_hit_rates = tuple(
         replace(table, hit_rate=None if spec.cache_rows is None else hit_rate(spec))
         for spec, table in zip(job.tables, tables, strict=True)
     )
-    return Plan(world_size, with_hit_rates, tuple(ranks))
+    ranks += [replace(ranks[r % world_size], rank=r) for r in range(world_size, cluster.all_ranks)]
+    return Plan(cluster.all_ranks, with_hit_rates, tuple(ranks), replicas=cluster.replicas)
 
 
 def _nonzero(sizes: dict[str, int]) -> dict[str, int]:

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 
 from shardwright.planner.cost import fsdp
+from shardwright.planner.cost.replicas import exchange_of
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
@@ -71,6 +72,11 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
     # Parts of the sum wait to be merged: those of each pass, or of each copy.
     merges = not table.projected and (passes > 1 or shard.replicated)
     unmerged = gradient if merges else 0
+    # A shard's rows from all replicas are joined and sorted. An all-reduce has every rank's term.
+    exchange = exchange_of(job, shard)
+    buffers += exchange.buffer_bytes(job.replicas)
+    summing = exchange.gathered_bytes(job.replicas) + exchange.dense_bytes
+    gradient = max(gradient, int(exchange.dense_bytes))
 
     rows = stored_rows(table, shard.rows) if table.tier != "disk" else 0
     buffers += staging_bytes(job, shard)
@@ -86,7 +92,7 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
         "checkpoint_copy": resident_rows(shard) * (weights + state) if job.saves_a_copy else 0,
         "cache": cache_slots(shard) * (weights + state),
         "key_index": index_bytes(shard),
-        "scratch": unmerged + eviction_bytes(shard),
+        "scratch": max(unmerged, int(summing)) + eviction_bytes(shard),
         "grouping": int(_GROUPING_BYTES * ids) if table.update else 0,
     }
 
@@ -122,7 +128,8 @@ def staging_bytes(job: Job, shard: Traffic) -> float:
     """Of ids while their rows are located, and of rows on their way to and from a cache."""
     table = shard.table
     passes = job.accumulation_steps
-    size = 48 * shard.ids / passes if table.remapped else 0
+    size = 48 * job.replicas * shard.ids / passes if table.remapped else 0
+    size += 2 * job.replicas * exchange_of(job, shard).id_bytes / passes
     if table.cache_rows is not None:
         row_size = sum(row_bytes(table, shard.width))
         size += 3 * (shard.touched / passes + cache_slots(shard) / 64) * row_size
@@ -211,10 +218,10 @@ def _heap_holes(job: Job, samples: int, world_size: int) -> float:
 
 def _gradient_copies(cluster: Cluster) -> int:
     """The copies of the dense gradients that summing them takes."""
-    if cluster.asynchronous:
+    if cluster.uses_ddp:
         return 1  # the buckets of DistributedDataParallel
     # Two ranks average in place. More take a flat copy, and every rank's term of their part of it.
-    return 2 if cluster.world_size > 2 else 0
+    return 2 if cluster.all_ranks > 2 else 0
 
 
 def micro_batch(job: Job, cluster: Cluster) -> tuple[int, float, int]:
@@ -270,8 +277,13 @@ def unsharded_dense_bytes(job: Job) -> int:
 
 def runtime_bytes(job: Job, cluster: Cluster) -> int:
     """Of the process itself."""
-    libraries = job.library_bytes + (job.ddp_library_bytes if cluster.asynchronous else 0)
+    libraries = job.library_bytes + (job.ddp_library_bytes if cluster.uses_ddp else 0)
     return cluster.hardware.runtime_bytes + libraries
+
+
+def _slot_bytes(local_ranks: int) -> int:
+    """Of the shared memory that a rank maps, for a group with so many ranks on its host."""
+    return 4 * (local_ranks - 1) * shared_memory_slot_bytes(local_ranks)
 
 
 def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
@@ -279,9 +291,11 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     samples, ids, bags = micro_batch(job, cluster)
     buffers = ids * (_TERM_BYTES if job.compiled_router else _PORTABLE_TERM_BYTES) + 4 * bags
     buffers += job.id_weight_bytes * ids  # a copy for backward
-    buffers += 4 * (cluster.local_ranks - 1) * shared_memory_slot_bytes(cluster.local_ranks)
+    buffers += _slot_bytes(cluster.local_ranks)
     if prefetches(job, cluster):  # it has its own terms and slots
         buffers *= 2
+    if cluster.replicas > 1:  # all ranks have their slots too, and so have a shard's replicas
+        buffers += _slot_bytes(cluster.host_ranks) + _slot_bytes(cluster.local_replicas)
     dense = job.dense
     # Under FSDP2 the trainer has freed blocks unmapped.
     holes = 0 if dense.sharded else _heap_holes(job, samples, cluster.world_size)

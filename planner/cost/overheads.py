@@ -31,17 +31,30 @@ def device_overheads(cluster: Cluster, *, prefetches: bool) -> dict[str, int]:
         "workspaces": _MATMUL_THREADS * hardware.workspace_bytes,
         "allocator": _SEGMENT_BYTES,
         "context": hardware.context_bytes,
-        "nccl_buffers": _nccl_bytes(cluster, communicators=2 if prefetches else 1),
+        "nccl_buffers": _nccl_bytes(cluster, prefetches=prefetches),
     }
 
 
-def _nccl_bytes(cluster: Cluster, communicators: int) -> int:
+def _nccl_bytes(cluster: Cluster, *, prefetches: bool) -> int:
+    """On a mesh, all ranks share an all-reduce, and a rank's row and column each have both."""
+    if cluster.replicas == 1:
+        return _group_bytes(
+            cluster, cluster.world_size, cluster.local_ranks, 2 if prefetches else 1
+        )
+    return (
+        _group_bytes(cluster, cluster.all_ranks, cluster.host_ranks, 0)
+        + _group_bytes(cluster, cluster.world_size, cluster.local_ranks, 1)
+        + _group_bytes(cluster, cluster.replicas, cluster.local_replicas, 1)
+    )
+
+
+def _group_bytes(cluster: Cluster, ranks: int, local_ranks: int, communicators: int) -> int:
     """A ring for all-reduce, and for all-to-all a connection to each peer on each channel."""
-    if cluster.world_size == 1 or not cluster.nccl:
+    if ranks == 1 or not cluster.nccl:
         return 0
-    local_peers = cluster.local_ranks - 1
+    local_peers = local_ranks - 1
     all_reduce = _COLLECTIVE_CHANNELS * _CONNECTION_BYTES
-    if cluster.local_ranks == cluster.world_size:
+    if local_ranks == ranks:
         all_to_all = local_peers * cluster.hardware.peer_channels * _CONNECTION_BYTES
     else:
         all_reduce *= 1 + _TREE_NEIGHBOURS

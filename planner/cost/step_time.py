@@ -7,6 +7,7 @@ Only an unfused update and a remapped table still make calls of their own.
 from shardwright.planner.cost import fsdp
 from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.memory import row_bytes
+from shardwright.planner.cost.replicas import Exchange, exchange_of
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import preset
@@ -15,6 +16,7 @@ from shardwright.planner.specs.job import Job, TableSpec
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
 _CALLS_TO_COALESCE = 30
+_CALLS_TO_EXCHANGE = 10  # a shard's gradient with its replicas, beyond summing it by row again
 _CALLS_PER_TABLE = 1  # on every rank: ten Python calls, which take about as long as one torch op
 _CALLS_TO_LOCATE = 60
 _DISK_ROW_SECONDS = 5e-6  # to read a row and write it back, where the page cache has it
@@ -42,20 +44,30 @@ class CostModel:
         self._triton = cluster.accelerated and job.compiled_router
         self._host = preset("cpu") if cluster.accelerated else hardware
         self._world_size = world_size
+        self._all_ranks = cluster.all_ranks
         self._nccl = cluster.accelerated and cluster.nccl
         self._one_host = local_ranks == world_size
+        self._all_on_one_host = cluster.host_ranks == cluster.all_ranks
         self._asynchronous = cluster.asynchronous
         self._prefetches = job.prefetches and (cluster.prefetch_pays or job.streams)
         self._latency = hardware.host_latency if self._one_host else hardware.network_latency
+        # That of a header, which passes between all ranks.
+        self._header_latency = (
+            hardware.host_latency if self._all_on_one_host else hardware.network_latency
+        )
         self._sweep_seconds = hardware.id_seconds / (_SOURCE_SWEEPS + _OWNER_SWEEPS)
         # Seconds for a byte to a rank of this host, and to a rank of another.
         self._intra_host = 1 / hardware.host_bandwidth
-        self._inter_host = local_ranks / hardware.network_bandwidth
-        # A byte of an all-to-all: some peers are on this host, and the rest share its network link.
-        to_peers = (local_ranks - 1) * self._intra_host + (
-            world_size - local_ranks
-        ) * self._inter_host
-        self._link = to_peers / max(world_size - 1, 1)
+        self._inter_host = cluster.host_ranks / hardware.network_bandwidth
+        # Seconds for a byte of an all-to-all: in a shard group, among replicas, among all ranks.
+        self._link = self._byte_seconds(world_size, local_ranks)
+        self._replica_link = self._byte_seconds(cluster.replicas, cluster.local_replicas)
+        self._whole_link = self._byte_seconds(cluster.all_ranks, cluster.host_ranks)
+
+    def _byte_seconds(self, ranks: int, local_ranks: int) -> float:
+        """Some of a rank's peers are on its host, and the rest share its network link."""
+        to_peers = (local_ranks - 1) * self._intra_host + (ranks - local_ranks) * self._inter_host
+        return to_peers / max(ranks - 1, 1)
 
     def owner_seconds(self, shard: Traffic, *, one_host: bool = False) -> float:
         """Time on the shard's rank. With `one_host`, the table's other shards share its host."""
@@ -70,9 +82,11 @@ class CostModel:
         seconds += self._assembly_seconds(shard, shard.own.terms - shard.usual.terms)
         calls = 0
         if shard.table.remapped:
-            seconds += shard.ids * self._locating_seconds(shard.table)
+            seconds += self._job.replicas * shard.ids * self._locating_seconds(shard.table)
             calls += _CALLS_TO_LOCATE * passes
-        if update is not None and self._triton:  # one launch for all shards, whatever the rule
+        exchange = exchange_of(self._job, shard)
+        # Triton makes one launch for all shards, whatever the rule, but not for replicas' rows.
+        if update is not None and self._triton and not exchange.rows:
             moved = shard.rows if update.all_rows else shard.touched
             sweeps = 2 * (1 + update.state_per_value) * (2 if update.name == "lamb" else 1)
             seconds += shard.touched * hardware.row_seconds + moved * sweeps * vector
@@ -88,6 +102,8 @@ class CostModel:
         if update is not None and update.state_per_row and shard.width < shard.table.dim:
             link = self._intra_host if one_host or self._one_host else self._inter_host
             seconds += shard.touched * (4 * (shard.table.dim / shard.width - 1) * link + 3 * vector)
+        if self._job.replicas > 1:
+            seconds += self._replica_seconds(exchange)
         # It reads the number of requests in every rank's message.
         seconds += shard.table.features * passes * self._world_size * self._sweep_seconds
         return seconds + self.link_seconds(shard) + calls * hardware.call_seconds
@@ -103,7 +119,7 @@ class CostModel:
         table = shard.table
         job = self._job
         share = shard.rows / table.rows
-        ids = job.batch_size / self._world_size * table.pooling * share
+        ids = job.group_batch / self._world_size * table.pooling * share
         sweeps: float = _SWEEPS_PER_SHARD * table.features * job.accumulation_steps
         sweeps += ids  # to pack them
         # Once for all columns, ids are hashed to find the distinct ones.
@@ -122,7 +138,7 @@ class CostModel:
         job = self._job
         hardware = self._hardware
         passes = job.accumulation_steps
-        samples = job.batch_size / self._world_size
+        samples = job.group_batch / self._world_size
         seconds = samples * job.dense.flops / hardware.flops
         # The output is written and its gradient read, and the dense optimizer makes eight passes.
         values = 2 * samples * job.outputs + 8 * fsdp.local_values(job.dense, self._world_size)
@@ -131,7 +147,7 @@ class CostModel:
         seconds += checked_ids * self._sweep_seconds
         calls = _CALLS_PER_PASS * passes + _CALLS_PER_TABLE * len(job.tables)
         seconds += calls * hardware.call_seconds
-        if self._world_size > 1:
+        if self._all_ranks > 1:
             if job.dense.sharded:
                 seconds += self._fsdp_seconds()
             else:
@@ -139,8 +155,13 @@ class CostModel:
             # A pass waits for two headers, ids, vectors and gradients. Prefetched ids are not
             # waited for, but have a header of their own. A step sums the loss and dense gradients.
             headers = 2 * passes + 2
-            seconds += (headers + 3 * passes + 2) * self._latency
-            seconds += headers * _HEADER_BYTES * (self._world_size - 1) * self._link
+            waits = 2
+            if job.replicas > 1:  # two headers, and the gradients' counts, rows and values
+                headers += 2
+                waits += 3
+            seconds += (headers + waits) * self._header_latency
+            seconds += 3 * passes * self._latency if self._world_size > 1 else 0
+            seconds += headers * _HEADER_BYTES * (self._all_ranks - 1) * self._whole_link
         return seconds
 
     def link_seconds(self, shard: Traffic) -> float:
@@ -161,7 +182,9 @@ class CostModel:
         if not self._asynchronous:
             return 0
         job = self._job
-        return job.batch_size / self._world_size * job.dense.overlapped_flops / self._hardware.flops
+        return (
+            job.group_batch / self._world_size * job.dense.overlapped_flops / self._hardware.flops
+        )
 
     def _locating_seconds(self, table: TableSpec) -> float:
         """For an id of a remapped table: the host finds its row, and on a miss brings it in.
@@ -184,10 +207,24 @@ class CostModel:
         vector = 4 * shard.width / self._hardware.memory_bandwidth
         return terms * (_SWEEPS_PER_TERM * self._sweep_seconds + 2 * vector)
 
-    def _all_reduce_seconds(self, size: float) -> float:
-        """An all-reduce, which crosses each host's network link about twice."""
-        across = 0 if self._one_host else 1 / self._hardware.network_bandwidth
-        return 2 * size * (1 - 1 / self._world_size) * (self._intra_host + across)
+    def _replica_seconds(self, exchange: Exchange) -> float:
+        """To send a shard's gradient to its replicas, and to sum theirs. Nothing hides this."""
+        hardware = self._hardware
+        replicas = self._job.replicas
+        seconds = exchange.sent_bytes(replicas) * self._replica_link
+        moved = 6 * (exchange.dense_bytes + exchange.gathered_bytes(replicas))
+        seconds += (
+            moved / hardware.memory_bandwidth + replicas * exchange.rows * hardware.id_seconds
+        )
+        calls = _CALLS_TO_EXCHANGE + (_CALLS_TO_COALESCE if exchange.rows else 0)
+        return seconds + (calls * hardware.call_seconds if any(exchange) else 0)
+
+    def _all_reduce_seconds(self, size: float, *, in_group: bool = False) -> float:
+        """Over all ranks, or a shard group. It crosses each host's network link about twice."""
+        ranks = self._world_size if in_group else self._all_ranks
+        one_host = self._one_host if in_group else self._all_on_one_host
+        across = 0 if one_host else 1 / self._hardware.network_bandwidth
+        return 2 * size * (1 - 1 / ranks) * (self._intra_host + across)
 
     def _fsdp_seconds(self) -> float:
         """In each pass, a block is gathered twice and the root once, and both scatter gradients.
@@ -200,11 +237,17 @@ class CostModel:
         blocks = sum(fsdp.padded_values(block, self._world_size) for block in dense.blocks)
         gathered = dense.bucket_bytes * (root + 2 * blocks)
         scattered = dense.bucket_bytes * (root + blocks)
-        seconds = self._all_reduce_seconds((gathered + scattered * (1 if self._nccl else 2)) / 2)
+        seconds = self._all_reduce_seconds(
+            (gathered + scattered * (1 if self._nccl else 2)) / 2, in_group=True
+        )
+        replicas = self._job.replicas  # they all-reduce each rank's part of the gradients
+        seconds += 2 * scattered / self._world_size * (1 - 1 / replicas) * self._replica_link
         sweeps = 2 if self._accelerated else _FSDP_CPU_SWEEPS
         seconds += sweeps * (gathered + scattered) / hardware.memory_bandwidth
         latency = self._latency if self._nccl else hardware.network_latency  # gloo always uses TCP
         collectives = 2 + 3 * len(dense.blocks)
+        if replicas > 1:
+            collectives += 1 + len(dense.blocks)
         seconds += collectives * (latency + _CALLS_PER_FSDP_COLLECTIVE * hardware.call_seconds)
         return self._job.accumulation_steps * seconds
 
@@ -212,13 +255,13 @@ class CostModel:
         """Summing a replicated table's gradients: an all-reduce, or an all-gather of rows."""
         table = shard.table
         hardware = self._hardware
-        if table.update is None or self._world_size == 1:
+        if table.update is None or self._all_ranks == 1:
             return 0
         size = 4 * shard.rows * shard.width
         calls = 10 * hardware.call_seconds
         if shard.rows <= table.update.dense_rows or table.projected:
             return self._all_reduce_seconds(size) + 6 * size / hardware.memory_bandwidth + calls
-        gathered = table.distinct(shard.ids) * self._world_size
-        byte_seconds = self._link * (1 - 1 / self._world_size) + 6 / hardware.memory_bandwidth
+        gathered = table.distinct(shard.ids) * self._all_ranks
+        byte_seconds = self._whole_link * (1 - 1 / self._all_ranks) + 6 / hardware.memory_bandwidth
         row_seconds = (4 * shard.width + 8) * byte_seconds + hardware.id_seconds
-        return gathered * row_seconds + 4 * self._latency + calls * (2 + self._world_size)
+        return gathered * row_seconds + 4 * self._header_latency + calls * (2 + self._all_ranks)

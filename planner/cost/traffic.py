@@ -22,7 +22,7 @@ class Traffic(NamedTuple):
     remote: Requests  # of all other ranks together
     usual: Requests  # of one other rank
     projected: float  # vectors that a tied output layer multiplies with it
-    touched: float  # distinct rows with a gradient
+    touched: float  # distinct rows with a gradient, from any replica
     fused: bool  # a kernel applies the gradient as it arrives, with no sum by row first
 
     @property
@@ -40,7 +40,7 @@ def traffic(
     job: Job, world_size: int, table: TableSpec, rows: int, width: int, parts: float
 ) -> Traffic:
     """The work of a shard of `rows` x `width`. The table's stripes cut a bag into `parts` parts."""
-    samples = job.batch_size / world_size
+    samples = job.group_batch / world_size
     share = rows / table.rows
     usual = remote_requests(job, table, samples, share, parts)
     busiest = usual
@@ -54,7 +54,7 @@ def traffic(
 
 def replicated_traffic(job: Job, world_size: int, table: TableSpec) -> Traffic:
     """The work of one copy."""
-    samples = job.batch_size / world_size
+    samples = job.group_batch / world_size
     return Traffic(
         table=table,
         rows=table.rows,
@@ -76,7 +76,7 @@ def uneven_traffic(job: Job, world_size: int, table: TableSpec, rows: int) -> Tr
     usual_stripes = 1 + world_size * table.rows * table.dim // job.table_values
 
     def bound(share: float) -> Requests:
-        samples = job.batch_size / world_size / passes
+        samples = job.group_batch / world_size / passes
         return requests.linear_bound(
             table, samples, share, usual_stripes=usual_stripes, most_stripes=world_size
         ).times(passes)
@@ -129,7 +129,7 @@ def _sharded(
         own=own,
         remote=busiest.times(world_size - 1),
         usual=usual,
-        projected=job.batch_size * table.projected,
+        projected=job.group_batch * table.projected,
         touched=_touched(job, table, rows),
         fused=_is_fused(job, table, width),
     )
@@ -153,6 +153,7 @@ def _is_fused(job: Job, table: TableSpec, width: int) -> bool:
         and (update.name != "rowwise_adagrad" or width == table.dim)
         and job.fused_kernels
         and job.accumulation_steps == 1
+        and job.replicas == 1
         and not job.reads_gradients
         and (table.pooled or not table.may_pad)
         and table.weight_bytes == 4

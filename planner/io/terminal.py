@@ -65,7 +65,8 @@ def headlines(plan: Plan) -> list[str]:
         f"{n:,} {kind}" for kind, n in Counter(t.sharding for t in plan.tables).items()
     )
     fullest = max(plan.ranks, key=_fullness)
-    idle = plan.world_size - len({shard.rank for table in plan.tables for shard in table.shards})
+    owners = {shard.rank for table in plan.tables for shard in table.shards}
+    idle = plan.world_size - plan.replicas * len(owners)
     time = f"A step takes about {milliseconds(plan.step_seconds)}."
     if plan.lower_bound_seconds:
         time += (
@@ -83,6 +84,7 @@ def headlines(plan: Plan) -> list[str]:
         )
     return [
         f"Tables: {kinds}." + (f" Ranks that hold none: {idle:,}." if idle else ""),
+        *_replica_headline(plan),
         f"{fit}.",
         *_cache_headline(plan),
         *_exchange_headline(plan),
@@ -92,9 +94,24 @@ def headlines(plan: Plan) -> list[str]:
 
 def _exchange_headline(plan: Plan) -> list[str]:
     most = max(rank.exchange_bytes for rank in plan.ranks)
-    if not most:
+    lines = []
+    if most:
+        lines.append(
+            f"A rank sends up to {format_size(most)} of vectors and gradients in the mean step."
+        )
+    if to_replicas := max(rank.replica_bytes for rank in plan.ranks):
+        lines.append(f"To its replicas a rank sends up to {format_size(to_replicas)} a step.")
+    return lines
+
+
+def _replica_headline(plan: Plan) -> list[str]:
+    if plan.replicas == 1:
         return []
-    return [f"A rank sends up to {format_size(most)} of vectors and gradients in the mean step."]
+    size = plan.group_size
+    return [
+        f"{plan.replicas:,} replicas of {counted(size, 'rank')} each hold all tables: rank N "
+        f"holds what rank N mod {size} does."
+    ]
 
 
 def _cache_headline(plan: Plan) -> list[str]:

@@ -213,6 +213,7 @@ class Job:
     compiled_router: bool = True  # our C or Triton. False: torch ops, which need more memory
     prefetches: bool = False  # the loop sends the next batch's ids early, where that pays
     streams: bool = False  # it does so on a stream of its own, which pays on an accelerator
+    replicas: int = 1  # shard groups, as the cluster's: each holds all tables, and shares the batch
 
     @cached_property
     def table_values(self) -> int:
@@ -238,10 +239,15 @@ class Job:
         """The values that all lookups return for a sample."""
         return sum(t.dim * (t.features if t.pooled else t.pooling) for t in self.tables)
 
+    @cached_property
+    def group_batch(self) -> int:
+        """Samples in a step, over the ranks of one shard group."""
+        return math.ceil(self.batch_size / self.replicas)
+
     @property
     def micro_batch(self) -> int:
-        """Samples in one forward pass, over all ranks."""
-        return math.ceil(self.batch_size / self.accumulation_steps)
+        """Samples in one forward pass, over the ranks of one shard group."""
+        return math.ceil(self.group_batch / self.accumulation_steps)
 
 
 def allowed_kinds(sharding: str) -> tuple[Kind, ...]:

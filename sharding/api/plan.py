@@ -56,6 +56,7 @@ def plan(
     sharding: Shardings = "auto",
     constraints: Mapping[str, Mapping[str, Any]] | None = None,
     exclude: Exclusions = (),
+    replicas: int = 1,
 ) -> Plan:
     """Plan an unsharded model, which may be on the meta device. Needs no process group.
 
@@ -70,6 +71,9 @@ def plan(
     `constraints` may give a table's allowed `sharding` kinds, its `ranks`, a `group`, its `backing`
     (device, host or disk) and its `cache_rows`, as in `{"user": {"ranks": [1]}}`. The plan does not
     count the dense model's activations. Give `exclude` as to `shard`.
+
+    For a mesh of shape (replicate, shard), `world_size` counts all its ranks, and `replicas` is its
+    first dimension. A constraint's ranks, and a shard's, are then counted within one replica.
     """
     if not 1 <= world_size <= MAX_RANKS:
         raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")
@@ -88,7 +92,7 @@ def plan(
         name: validated(Constraint, dict(fields), f"the constraint on '{name}' is malformed")
         for name, fields in (constraints or {}).items()
     }
-    job = replace(job, tables=constrained(job.tables, table_constraints))
+    job = replace(job, tables=constrained(job.tables, table_constraints), replicas=replicas)
     hardware = load_hardware(None, "cuda" if on_gpus else "cpu")
     cluster = Cluster(
         memory=(memory,) * world_size,
@@ -97,7 +101,7 @@ def plan(
         disk=disk,
         host_memory=0 if host_memory_per_rank is None else parse_size(host_memory_per_rank),
     )
-    return make_plan(job, cluster)
+    return make_plan(job, cluster.in_replicas(replicas))
 
 
 def find_tables(

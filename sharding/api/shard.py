@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.errors import ShardwrightError, listing
 from shardwright.host import cache_home
@@ -30,6 +31,7 @@ from shardwright.sharding.api.plan import (
 )
 from shardwright.sharding.blocks import row_blocks
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.comm.mesh import MeshGroups, mesh_groups
 from shardwright.sharding.discovery import DiscoveredModule, DiscoveredTable
 from shardwright.sharding.exclusion import Exclusions
 from shardwright.sharding.kernels.auto import resolve_kernel
@@ -61,6 +63,7 @@ def shard(
     process_group: dist.ProcessGroup | None = None,
     device: torch.device | str | int | None = None,
     exclude: Exclusions = (),
+    mesh: DeviceMesh | None = None,
 ) -> _Model:
     """Shard every embedding table of `model`, in place, over the ranks of a process group.
 
@@ -84,13 +87,12 @@ def shard(
             where the model's first real parameter is, or else to the process group's device.
         exclude: modules, or their paths, that stay plain with all that they hold. They count as
             dense.
+        mesh: in place of `process_group`. One of shape (replicate, shard) shards the tables within
+            each of its rows, which are replicas. Gradients are averaged over all its ranks.
     """
-    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
-        raise ShardwrightError(
-            f"process_group must be a group that this rank is a member of, not {process_group!r}"
-        )
-    tables_comm = Communicator(choose_device(model, device, process_group), process_group)
-    comm = tables_comm.named("shard()")
+    groups = _groups(process_group, mesh)
+    all_ranks = Communicator(choose_device(model, device, groups.whole), groups.whole)
+    comm = all_ranks.named("shard()")
     staying_on_cpu = cpu_tensors(model) if device is None else []
     with comm.raising_on_all_ranks():
         _check_arguments(plan, sharding, exchange_dtype)
@@ -102,13 +104,16 @@ def shard(
         paths_to_reset = meta_init.materialise(model, [table.weight for table in discovered])
     _check_same(comm, "model or table optimizer", repr(job))
     _check_same(comm, "exchange_dtype", repr(exchange_dtype))
+    _check_same(comm, "shape of the mesh", repr(groups.replicas))
+    tables_comm = groups.connect(all_ranks)
     kernel = resolve_kernel(kernel, {table.weight.dtype for table in discovered}, comm)
     if plan is None:
-        cluster = detect_cluster(comm)
+        cluster = detect_cluster(comm).in_replicas(groups.replicas)
+        job = replace(job, replicas=groups.replicas)
         if cluster.accelerated:
             job = replace(job, compiled_router=kernel != "portable")
         plan = plan_on_first_rank(comm, lambda: make_plan(job, cluster))
-    placements = _placements(plan, discovered, comm.size)
+    placements = _placements(plan, discovered, comm.size, groups.replicas)
     _check_same(comm, "plan", repr(placements))
     for spec, placement in zip(job.tables, placements, strict=True):
         _check_remapping(spec, placement)
@@ -148,6 +153,18 @@ def shard(
     return model
 
 
+def _groups(process_group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> MeshGroups:
+    if mesh is not None and process_group is not None:
+        raise ShardwrightError("give shard() a mesh or a process_group, not both")
+    if mesh is not None:
+        return mesh_groups(mesh)
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise ShardwrightError(
+            f"process_group must be a group that this rank is a member of, not {process_group!r}"
+        )
+    return MeshGroups(process_group)
+
+
 def _check_arguments(
     plan: Plan | None, sharding: Shardings, exchange_dtype: torch.dtype | None
 ) -> None:
@@ -169,9 +186,11 @@ def _check_same(comm: Communicator, what: str, description: str) -> None:
         )
 
 
-def _placements(plan: Plan, discovered: list[DiscoveredTable], world_size: int) -> list[TablePlan]:
+def _placements(
+    plan: Plan, discovered: list[DiscoveredTable], world_size: int, replicas: int
+) -> list[TablePlan]:
     shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in discovered}
-    return plan.for_tables(shapes, world_size)
+    return plan.for_tables(shapes, world_size, replicas)
 
 
 def _check_remapping(spec: TableSpec, placement: TablePlan) -> None:
@@ -205,7 +224,7 @@ def _copy_weights(
 
 def _copy_from_first_rank(weight: Tensor, table: Table) -> None:
     """Broadcast rank 0's `weight` [rows, dim] into the shards, a block at a time. Collective."""
-    comm = table.comm
+    comm = table.all_ranks
     for rows in row_blocks(table.rows, table.dim):
         if comm.size == 1:
             table.assign(rows.start, weight[rows])

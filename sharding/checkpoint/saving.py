@@ -48,7 +48,9 @@ def communicator_of(state: Mapping[str, Any]) -> Communicator:
             tensors += (tensor for group in value.param_groups for tensor in group["params"])
         else:
             tensors += torch_private.leaves(state_of(value))
-    comms = {t.table.comm.group: t.table.comm for t in tensors if isinstance(t, ShardedTensor)}
+    comms = {
+        t.table.all_ranks.group: t.table.all_ranks for t in tensors if isinstance(t, ShardedTensor)
+    }
     if len(comms) > 1:
         raise ShardwrightError("tables of different process groups need separate checkpoints")
     return next(iter(comms.values()), None) or Communicator(default_device())

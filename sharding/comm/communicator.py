@@ -24,7 +24,12 @@ class Communicator:
     Every method is collective, and so is making the first `Communicator` of a group. If the ranks
     are in different calls, all raise a ShardwrightError that names them. If one has stalled or
     exited, the others raise a CommunicationError, at this call and at every later one.
+
+    On a 2-D mesh a table's communicator is that of its shard group: see mesh.py.
     """
+
+    members = slice(None)  # these ranks, among those of `whole`
+    replicas: "Communicator | None" = None  # this rank, and those that hold the same shards
 
     def __init__(
         self, device: torch.device, group: dist.ProcessGroup | None = None, *, alone: bool = False
@@ -43,6 +48,11 @@ class Communicator:
     def group(self) -> dist.ProcessGroup | None:
         """The process group, if there is more than one rank."""
         return self._channel.backend.group if self.size > 1 else None
+
+    @property
+    def whole(self) -> "Communicator":
+        """All ranks that train the model: these, and those of the other replicas."""
+        return self
 
     @property
     def asynchronous(self) -> bool:
@@ -95,21 +105,20 @@ class Communicator:
         """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""
         if self.size == 1:
             return message
-        balances = self.agree(f"an all-to-all of {message.dtype}", self._balance(send, receive))
-        if balances.sum():
+        if not self._is_balanced(f"an all-to-all of {message.dtype}", send, receive):
             raise ShardwrightError(
                 f"the ranks disagree on the sizes of their messages in {self._name or 'a call'}: "
                 "all must have the same settings, and clear their gradients together"
             )
         return self.all_to_all_announced(message, send, receive).wait()
 
-    def _balance(self, send: Sequence[int], receive: Sequence[int]) -> Numbers:
-        """[ranks, 1]: a checksum, whose sum over ranks is 0 if each expects what it is sent."""
+    def _is_balanced(self, details: str, send: Sequence[int], receive: Sequence[int]) -> bool:
+        """Whether each rank expects what it is sent. The ranks' checksums then sum to 0."""
         others = np.arange(self.size)
         to_others = splitmix(1 + self.rank * self.size + others)
         from_others = splitmix(1 + others * self.size + self.rank)
         terms = to_others * np.array(send, np.uint64) - from_others * np.array(receive, np.uint64)
-        return np.full((self.size, 1), terms.view(np.int64).sum())
+        return not self.agree(details, np.full((self.size, 1), terms.view(np.int64).sum())).sum()
 
     def finish_messages(self) -> None:
         """Wait for the messages on their way, but for prefetches, and let go of their buffers."""
@@ -126,6 +135,19 @@ class Communicator:
         with self._channel:
             return self._channel.headers.exchange_rows(rows)
 
+    def all_gather_int_lists(self, numbers: Sequence[int] | Numbers) -> list[Numbers]:
+        """Every rank's `numbers`, which may differ in length. They stay on the hosts."""
+        own = np.asarray(numbers, np.int64)
+        lengths = self.agree("an all-gather of lists", np.full((self.size, 1), len(own)))[:, 0]
+        if self.size == 1 or not lengths.any():
+            return [own] * self.size
+        message = torch.from_numpy(np.tile(own, self.size))
+        with self._channel:
+            gathered = self._channel.headers.exchange_on_host(
+                message, [len(own)] * self.size, lengths.tolist()
+            )
+        return np.split(gathered.numpy(), lengths.cumsum()[:-1])
+
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
         """For each of `flags`, whether any rank has it set."""
         return list(map(any, self.all_gather_ints(flags).T.tolist()))
@@ -134,6 +156,10 @@ class Communicator:
         """Every rank's tensor, flattened. Their lengths may differ."""
         lengths = np.full((self.size, 1), tensor.numel())
         receive = self.agree(f"an all-gather of {tensor.dtype}", lengths)[:, 0].tolist()
+        return self.all_gather_announced(tensor, receive)
+
+    def all_gather_announced(self, tensor: Tensor, receive: list[int]) -> list[Tensor]:
+        """As `all_gather`, where all ranks know that rank r has `receive[r]` values."""
         message = tensor.reshape(-1).repeat(self.size)
         gathered = self.all_to_all_announced(message, [tensor.numel()] * self.size, receive)
         return list(gathered.wait().split_with_sizes(receive))
@@ -160,6 +186,12 @@ class Communicator:
             with self._channel:
                 self._payloads.all_reduce_(tensor)
         return tensor
+
+    def all_reduce_announced_(self, tensor: Tensor) -> None:
+        """As `all_reduce_`, where an `agree` has shown that all ranks come here with this size."""
+        if self.size > 1:
+            with self._channel:
+                self._payloads.all_reduce_(tensor)
 
     def all_reduce_floats(self, numbers: Sequence[float]) -> list[float]:
         """The sum over ranks of each of `numbers`, with the same bits on all."""

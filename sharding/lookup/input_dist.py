@@ -55,12 +55,16 @@ class Delivery:
 
 
 class InputDist:
-    """Every method is collective. `name` is the module's, for errors."""
+    """Every method is collective. `name` is the module's, for errors.
+
+    Ids stay within a shard group. Headers pass between all ranks, since they say what comes next.
+    """
 
     def __init__(self, name: str, route: Route, router: Router) -> None:
         self._router = router
-        self._comm = route.comm.named(f"the lookup of {name}")
-        self._prefetch_comm = route.comm.named(f"the prefetch of {name}")
+        self._comm = route.comm.whole.named(f"the lookup of {name}")
+        self._prefetch_comm = route.comm.whole.named(f"the prefetch of {name}")
+        self._shard_group = route.comm
         self._prefetches: list[tuple[_Snapshot, Delivery]] = []
         # Modules of models that were sharded separately can have the same name.
         self._details = f"sharded at call {route.comm.calls}"
@@ -91,7 +95,7 @@ class InputDist:
             buckets = buckets or self._router.bucketize(features)
             headers = self._exchange_headers(comm, buckets)
         assert buckets is not None
-        return features, self._send(comm, buckets, headers)
+        return features, self._send(self._shard_group, buckets, headers)
 
     def prefetch(self, read_batch: ReadBatch) -> Delivery | None:
         """Begin to deliver a batch that a later call may have. A bad one is left for that call."""
@@ -102,7 +106,7 @@ class InputDist:
         headers = self._exchange_headers(self._prefetch_comm, buckets, failed=buckets is None)
         if buckets is None or headers[:, _FAILED].any():
             return None
-        delivery = self._send(self._prefetch_comm.for_prefetch(), buckets, headers)
+        delivery = self._send(self._shard_group.for_prefetch(), buckets, headers)
         self._prefetches = [*self._prefetches, (snapshot, delivery)][-_MOST_PREFETCHES:]
         return delivery
 
@@ -123,15 +127,16 @@ class InputDist:
     ) -> Numbers:
         headers = np.zeros((comm.size, COUNT_COLUMNS + 2), np.int64)
         if buckets is not None:
-            headers[:, :COUNT_COLUMNS] = buckets.counts
+            headers[self._shard_group.members, :COUNT_COLUMNS] = buckets.counts
         if failed or prefetched:
             headers[:, [_FAILED, _PREFETCHED]] = failed, prefetched
         return comm.agree(self._details, headers)
 
     def _send(self, comm: Communicator, buckets: Buckets, headers: Numbers) -> Delivery:
         send = buckets.counts[:, WORDS].tolist()
-        message = comm.all_to_all_announced(buckets.pack(), send, headers[:, WORDS].tolist())
-        return Delivery(self._router, buckets, headers[:, :COUNT_COLUMNS], message)
+        counts = headers[comm.members, :COUNT_COLUMNS]
+        message = comm.all_to_all_announced(buckets.pack(), send, counts[:, WORDS].tolist())
+        return Delivery(self._router, buckets, counts, message)
 
 
 class _Snapshot:

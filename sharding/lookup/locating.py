@@ -1,8 +1,11 @@
-"""From the ids that reach a dynamic or cached shard to their rows in its memory."""
+"""From the ids that reach a dynamic or cached shard to their rows in its memory.
+
+Each replica of a shard locates the ids of all replicas. So they all admit and evict the same keys,
+keep each row in the same place, and have every row in memory that their summed gradient touches.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -27,6 +30,28 @@ class _HostIds(NamedTuple):
     ids: Integers
     occurrences: Integers
 
+    def of_shard(self, number: int) -> tuple[Integers, Integers]:
+        """Its ids and their occurrences."""
+        start, stop = self.shard_starts[number : number + 2]
+        return self.ids[start:stop], self.occurrences[start:stop]
+
+
+class _Wanted(NamedTuple):
+    """The ids that have reached this rank, and those of each replica, in order, with its own."""
+
+    own: _HostIds
+    by_replica: list[_HostIds]
+
+
+class _ShardIds(NamedTuple):
+    """The ids of all replicas for one of a route's local shards."""
+
+    number: int
+    shard: Shard
+    ids: Integers
+    occurrences: Integers
+    first: int  # where this replica's start
+
 
 def _read_ids(bags: Bags) -> _HostIds:
     """This is the one wait for the device that a dynamic or cached table adds to a lookup."""
@@ -44,18 +69,24 @@ class Locator:
     def __init__(self, route: Route, comm: Communicator, dtype: torch.dtype) -> None:
         self.tables = list(dict.fromkeys(table for table in route.tables if table.remapped))
         self._shards = route.local_shards
-        self._comm = comm
+        self._comm = comm.whole
+        self._shard_group = comm.members
+        self._replicas = comm.replicas and comm.replicas.named("the replicas' exchange of ids")
         self._dtype = dtype
-        self._prefetched: WeakKeyDictionary[Bags, _HostIds] = WeakKeyDictionary()
+        self._prefetched: WeakKeyDictionary[Bags, _Wanted] = WeakKeyDictionary()
 
     def locate(self, bags: Bags, learning: Collection[Table], *, training: bool) -> Bags:
         """`bags` with rows in memory for ids. A key without a row gets zeros, and a weight of 0.
 
         Collective: a full table, a full cache or a disk error raises on every rank.
         """
+        if self._replicas:
+            learns = [table in learning for table in self.tables]
+            self._comm.agree(f"with training={training}, and gradients for {learns}")
+        wanted = self._prefetched.pop(bags, None) or self._gather_ids(bags)
         failure = None
         try:
-            bags = self._locate(bags, learning, training=training)
+            bags = self._locate(bags, wanted, learning, training=training)
         except ShardwrightError as error:
             failure = error
         keys = [table.keys_here() for table in self.tables]
@@ -65,22 +96,53 @@ class Locator:
         for table, newest in zip(self.tables, evictions_by_rank.max(0).tolist(), strict=True):
             table.newest_evicted = newest
         if reports[:, 0].any():
+            self._check_failed_alike(reports[:, 0])
             self._comm.raise_first(failure)
-        _refuse_full_tables(self.tables, keys_by_rank.sum(0).tolist())
+        _refuse_full_tables(self.tables, keys_by_rank[self._shard_group].sum(0).tolist())
         return bags
 
-    def _locate(self, bags: Bags, learning: Collection[Table], *, training: bool) -> Bags:
-        on_host = self._prefetched.pop(bags, None) or _read_ids(bags)
-        rows = on_host.ids.copy()
+    def _check_failed_alike(self, failed: Integers) -> None:
+        """Given whether each rank has failed, note if replicas have parted ways, as by a disk."""
+        by_replica = failed.reshape(self._replicas.size if self._replicas else 1, -1)
+        if (by_replica != by_replica[0]).any():
+            for table in self.tables:
+                table.replicas_differ = True
+
+    def _gather_ids(self, bags: Bags) -> _Wanted:
+        """Collective, if there are replicas."""
+        own = _read_ids(bags)
+        if self._replicas is None:
+            return _Wanted(own, [own])
+        remapped = np.array([shard.table.remapped for shard in self._shards], bool)
+        counts = np.diff(own.shard_starts)
+        kept = np.repeat(remapped, counts)
+        starts = np.concatenate([[0], np.cumsum(counts * remapped)])
+        message = np.concatenate([starts, own.ids[kept], own.occurrences[kept]])
+        by_replica = [
+            _HostIds(numbers[: len(starts)], *np.split(numbers[len(starts) :], 2))
+            for numbers in self._replicas.all_gather_int_lists(message)
+        ]
+        return _Wanted(own, by_replica)
+
+    def _locate(
+        self, bags: Bags, wanted: _Wanted, learning: Collection[Table], *, training: bool
+    ) -> Bags:
+        rows = wanted.own.ids.copy()
         unweighted = []
-        for shard, span in self._remapped_spans(on_host):
+        for number, shard, ids, occurrences, first in self._ids_by_shard(wanted):
             table = shard.table
+            if table.replicas_differ:
+                raise ShardwrightError(
+                    f"the replicas of table '{table.name}' hold different rows, since a lookup has "
+                    "failed on only some of them. Start again from a checkpoint."
+                )
             access = Access(table.clock, table.pinned_from, table in learning, training)
-            rows[span], absent = shard.store.locate(
-                on_host.ids[span], on_host.occurrences[span], access
-            )
+            located, absent = shard.store.locate(ids, occurrences, access)
+            start, stop = wanted.own.shard_starts[number : number + 2]
+            end = first + stop - start
+            rows[start:stop] = located[first:end]
             if len(absent) and access.learning:
-                unweighted.append(absent + span.start)
+                unweighted.append(absent[(first <= absent) & (absent < end)] + (start - first))
         device = bags.ids.device
         weights = bags.weights
         if unweighted:
@@ -90,17 +152,25 @@ class Locator:
         return replace(bags, ids=upload(rows, device), weights=weights, occurrences=None)
 
     def prefetch(self, bags: Bags) -> None:
-        """Start to read the rows that these bags will need."""
-        on_host = self._prefetched[bags] = _read_ids(bags)
-        for shard, span in self._remapped_spans(on_host):
-            shard.store.prefetch(on_host.ids[span])
+        """Start to read the rows that these bags will need. Collective, if there are replicas."""
+        wanted = self._prefetched[bags] = self._gather_ids(bags)
+        for asked in self._ids_by_shard(wanted):
+            asked.shard.store.prefetch(asked.ids)
 
-    def _remapped_spans(self, on_host: _HostIds) -> Iterator[tuple[Shard, slice]]:
-        """Each remapped shard that has ids, and where they are."""
-        spans = pairwise(on_host.shard_starts.tolist())
-        for shard, (start, stop) in zip(self._shards, spans, strict=True):
-            if shard.table.remapped and start < stop:
-                yield shard, slice(start, stop)
+    def _ids_by_shard(self, wanted: _Wanted) -> Iterator[_ShardIds]:
+        """For each remapped shard that any replica has ids for."""
+        for number, shard in enumerate(self._shards):
+            if not shard.table.remapped:
+                continue
+            first = 0
+            if self._replicas is None:
+                ids, occurrences = wanted.own.of_shard(number)
+            else:
+                parts = [replica.of_shard(number) for replica in wanted.by_replica]
+                ids, occurrences = map(np.concatenate, zip(*parts, strict=True))
+                first = sum(len(earlier) for earlier, _ in parts[: self._replicas.rank])
+            if len(ids):
+                yield _ShardIds(number, shard, ids, occurrences, first)
 
 
 def _refuse_full_tables(tables: Sequence[Table], keys: Sequence[int]) -> None:

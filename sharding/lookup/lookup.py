@@ -71,6 +71,7 @@ class Lookup:
         self.dtype = functools.reduce(torch.promote_types, {t.exact_dtype for t in self.tables})
         self._source = source
         self._padding = padding
+        self._gradient_scale = 1 / self.tables[0].all_ranks.size
         route = Route(self.tables, pooled=pooled)
         self._input_dist = InputDist(name, route, make_router(options.kernel, route, self.dtype))
         self._locator = Locator(route, self.comm.named(f"the lookup of {name}"), self.dtype)
@@ -118,7 +119,7 @@ class Lookup:
 
     def backward(self, call: Call, gradient: Tensor) -> None:
         """Send the output's gradient to the owners, which keep it until the step. Collective."""
-        message = call.delivery.buckets.scatter_gradient(gradient, 1 / self.comm.size)
+        message = call.delivery.buckets.scatter_gradient(gradient, self._gradient_scale)
         details = f"of call {call.number}, for the learning tables {call.targets.digest:08x}"
         on_sent = functools.partial(self._keep_gradient, call)
         self._output_dist.send_gradient(call.delivery, message, details, on_sent)

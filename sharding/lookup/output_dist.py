@@ -51,7 +51,7 @@ class OutputDist:
         self._backward_comm = comm.named(f"the backward pass of {name}")
         self._dtype = dtype
         self._wire_dtype = wire_dtype
-        self._gradients_wait = gradients_wait and comm.size > 1
+        self._gradients_wait = gradients_wait and comm.whole.size > 1
 
     def send_vectors(self, delivery: Delivery, vectors: Tensor) -> Receive:
         """Begin to send the sums of `delivery.bags`. The header of `input_dist` announced them."""

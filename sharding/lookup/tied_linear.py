@@ -32,7 +32,7 @@ def dense_sums(table: Table) -> tuple[dict[ShardPlan, Tensor], float]:
     for tile, shard in shards_by_tile(table).items():
         sums[tile], touched = shard.gradient.as_dense()
         touched.fill_(1)
-    return sums, 1 / table.comm.size
+    return sums, 1 / table.all_ranks.size
 
 
 class TiedLinear:
@@ -80,14 +80,15 @@ class TiedLinear:
         table = self.table
         fits = inputs.shape[-1:] == (self.width,)
         count = inputs.shape[:-1].numel() if fits else -1
-        counts = self._comm.agree(f"in {dtype}", np.full((self._comm.size, 1), count))[:, 0]
+        all_ranks = self._comm.whole
+        counts = all_ranks.agree(f"in {dtype}", np.full((all_ranks.size, 1), count))[:, 0]
         if counts.min() < 0:
             misfit = ShardwrightError(
                 f"F.linear with table '{table.name}' takes vectors of {self.width} values, "
                 f"not a tensor of shape {list(inputs.shape)}"
             )
             self._comm.raise_first(None if fits else misfit)
-        return list(counts.tolist())
+        return list(counts[self._comm.members].tolist())
 
     def input_dist(self, inputs: Tensor, counts: list[int]) -> Tensor:
         """All ranks' `inputs` [n, dim], one below the other."""

@@ -205,7 +205,7 @@ class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
         self._mean_tables = [table for table in self.configs if table.pooling == "mean"]
 
     def init_weights(self, uninitialised: set[Table]) -> None:
-        comm = self._lookup.tables[0].comm
+        comm = self._lookup.tables[0].all_ranks
         seed = comm.all_gather_json(self.seed)[0]  # every rank uses rank 0's
         for config in self.configs:
             table = parameter_of(self.bag(config.name)).table

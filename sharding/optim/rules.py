@@ -54,7 +54,7 @@ def _adagrad(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicato
 
 def _rowwise_adagrad(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -> None:
     joints, others = joint_gradients(shards)
-    split_squares = whole_row_squares(tables, joints, comm)
+    split_squares = whole_row_squares(tables, joints)
     for joint in joints:
         joint.update(split_squares)
     for shard in others:
@@ -90,7 +90,7 @@ def _adam(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) 
 
 
 # A rule takes the tables that step, the same on all ranks, the local shards to update, and the
-# communicator of those tables.
+# communicator of all those tables' ranks.
 RULES: dict[str, Callable[[Sequence[Table], Sequence[Shard], Communicator], None]] = {
     "sgd": _sgd,
     "adagrad": _adagrad,

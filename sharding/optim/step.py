@@ -52,7 +52,8 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
     for name in dict.fromkeys([table.rule for table in tables]):
         rule_tables = [table for table in tables if table.rule == name]
         RULES[name](rule_tables, unfused_shards[name], comm)
-    comm.finish_messages()  # a rank with no shard to update has not waited for what it sent
+    # A rank with no shard to update has not waited for what it sent.
+    tables[0].comm.finish_messages()
 
 
 def _check_settings(table: Table) -> None:

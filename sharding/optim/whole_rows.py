@@ -6,14 +6,13 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim.moving_rows import blocks_of
 from shardwright.sharding.tables.joint import JointGradient
 from shardwright.sharding.tables.table import Shard, Table
 
 
 def whole_row_squares(
-    tables: Sequence[Table], joints: Sequence[JointGradient], comm: Communicator
+    tables: Sequence[Table], joints: Sequence[JointGradient]
 ) -> dict[Shard, Tensor]:
     """For local shards narrower than their table, the squared gradient summed over each whole row.
 
@@ -26,6 +25,7 @@ def whole_row_squares(
     ]
     if not stripes:
         return {}
+    comm = tables[0].comm.named("the tables' step()")
     any_double = any(table.dtype == torch.float64 for table in tables)
     # `empty` leads each cat, which then has an input and the same dtype on every rank.
     empty = torch.empty(0, dtype=torch.float64 if any_double else torch.float32, device=comm.device)

@@ -31,7 +31,8 @@ class _MatrixKey(NamedTuple):
 def allocate_shards(tables: Sequence[Table], comm: Communicator, disk: Path) -> None:
     """Give each table this rank's shards. State is initialised; weights are not.
 
-    Collective: memory or disk space that one rank cannot get raises on all.
+    Collective over `comm`, which has all their ranks: memory or disk space that one rank cannot
+    get raises on all.
     """
     if any(table.backing == "host" for table in tables):
         _check_host_memory(tables, comm)
@@ -55,7 +56,7 @@ def _check_host_memory(tables: Sequence[Table], comm: Communicator) -> None:
     """Linux grants memory that it does not have, and kills a process that then uses it."""
     needed = sum(
         table.stored_rows(shard_plan) * _record_bytes(table)
-        for table, shard_plan in _local_shards(tables, comm.rank)
+        for table, shard_plan in _local_shards(tables)
         if table.backing == "host"
     )
     in_use = psutil.Process().memory_info().rss
@@ -75,7 +76,7 @@ def _check_host_memory(tables: Sequence[Table], comm: Communicator) -> None:
 
 
 def _allocate(tables: Sequence[Table], comm: Communicator, disk: Path) -> None:
-    requests = _requests(tables, comm.rank)
+    requests = _requests(tables)
     try:
         views = allocate(list(requests.values()), comm.device)
     except torch.OutOfMemoryError:
@@ -98,13 +99,13 @@ def _allocate(tables: Sequence[Table], comm: Communicator, disk: Path) -> None:
             shard.spill(RowFile(disk, table.name, shard.height, _record_bytes(table)))
 
 
-def _local_shards(tables: Sequence[Table], rank: int) -> list[tuple[Table, ShardPlan]]:
+def _local_shards(tables: Sequence[Table]) -> list[tuple[Table, ShardPlan]]:
     return [
         (table, shard_plan)
         for table in tables
         for stripe in table.stripes
         for shard_plan in stripe
-        if shard_plan.rank == rank
+        if shard_plan.rank == table.comm.rank
     ]
 
 
@@ -119,9 +120,9 @@ def _record_bytes(table: Table) -> int:
     return sum(dtype.itemsize * (1 if rowwise else table.dim) for dtype, rowwise in layout)
 
 
-def _requests(tables: Sequence[Table], rank: int) -> dict[_MatrixKey, Request]:
-    """The matrices that `rank` holds, in the order that they lie in memory."""
-    local_shards = _local_shards(tables, rank)
+def _requests(tables: Sequence[Table]) -> dict[_MatrixKey, Request]:
+    """The matrices that this rank holds, in the order that they lie in memory."""
+    local_shards = _local_shards(tables)
     local_shards.sort(key=lambda shard: shard[0].memory_order(shard[1].width))
     requests: dict[_MatrixKey, Request] = {}
     for table, shard_plan in local_shards:

@@ -62,7 +62,7 @@ def joint_gradients(
         every_row = for_step and table.optimizer.moves_all_rows(table.group)
         kernel = cast(JointKernel, shard.gradient.holder)
         # A launch's widest shard sets its order of sums, which must be the same for all copies.
-        has_copies = table.replicated and table.comm.size > 1
+        has_copies = table.replicated and table.copies > 1
         key = kernel, shard.gradient.deferred, every_row, has_copies
         groups.setdefault(key, []).append(shard)
     joints = [

@@ -1,75 +1,62 @@
-"""Gradients of whole tables: summed over a replicated table's copies, measured and scaled."""
+"""Gradients of whole tables: summed over their copies, measured and scaled."""
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.tables.gradient import (
-    DenseGradient,
-    RowGradient,
-    ShardGradient,
-    sum_into_dense,
-)
+from shardwright.sharding.tables.gradient import RowGradient, ShardGradient
 from shardwright.sharding.tables.joint import joint_gradients
+from shardwright.sharding.tables.replicas import into_one_buffer, sum_over_replicas
 from shardwright.sharding.tables.table import Shard, Table
 from shardwright.sharding.transfer import upload
-
-_ALIGNED_VALUES = 4  # kernels load so many at once, from a buffer that starts at a multiple
 
 ByShard = tuple[Sequence[Shard], Tensor]  # some shards, and a value in fp64 for each
 
 
 def by_communicator(tables: Sequence[Table]) -> dict[Communicator, list[Table]]:
-    """The tables in groups that were sharded together, and so can share a collective."""
-    communicators = dict.fromkeys([table.comm for table in tables])
-    return {comm: [table for table in tables if table.comm is comm] for comm in communicators}
+    """The tables in groups that were sharded together, and so can share a collective.
+
+    A group's key is the communicator of all its ranks.
+    """
+    communicators = dict.fromkeys([table.all_ranks for table in tables])
+    return {comm: [table for table in tables if table.all_ranks is comm] for comm in communicators}
 
 
 def reduce_replicated(tables: Sequence[Table], comm: Communicator) -> None:
-    """Give all copies of each replicated table the gradient of all ranks of `comm`. Collective.
+    """Give all copies of the tables' rows the gradient of all ranks. Collective.
 
-    Small tables share one all-reduce. Large ones send the rows touched.
+    The tables were sharded together, and `comm` is theirs, with the name of the call.
     """
-    unreduced = [
-        table
-        for table in tables
-        if table.replicated and table.has_gradient and not table.reduced and comm.size > 1
-    ]
-    small = [table for table in unreduced if table.small]
-    for dtype in dict.fromkeys([table.exact_dtype for table in small]):
-        _sum_small_tables([table for table in small if table.exact_dtype == dtype], comm)
+    unreduced = [t for t in tables if t.copies > 1 and t.has_gradient and not t.reduced]
+    if not unreduced:
+        return
+    comm = comm.whole
+    _sum_over_all_ranks([table for table in unreduced if table.replicated], comm)
+    if replicas := unreduced[0].comm.replicas:
+        sharded = [table for table in unreduced if not table.replicated]
+        if sharded:
+            sum_over_replicas(sharded, replicas.named("the replicas' exchange of gradients"))
     for table in unreduced:
         table.reduced = True
+
+
+def _sum_over_all_ranks(tables: Sequence[Table], comm: Communicator) -> None:
+    """For replicated tables. Small ones share one all-reduce. Large ones send the rows touched."""
+    small = [shard for table in tables if table.small for shard in table.local_shards]
+    for dtype in dict.fromkeys([shard.table.exact_dtype for shard in small]):
+        comm.all_reduce_(into_one_buffer([s for s in small if s.table.exact_dtype == dtype]))
+    for table in tables:
         if table.small:
             continue
-        gradient = _local_gradient(table)
+        (shard,) = table.local_shards
         if table.dense_gradient:
-            sums, _ = gradient.as_dense()
-            comm.all_reduce_(sums)
+            comm.all_reduce_(shard.gradient.as_dense().sums)
         else:
-            _sum_touched_rows(table, gradient, comm)
-
-
-def _sum_small_tables(tables: Sequence[Table], comm: Communicator) -> None:
-    """Move their gradients into one buffer, and sum that over ranks. Collective."""
-    sizes = [table.rows * (table.dim + 1) for table in tables]
-    aligned_sizes = [math.ceil(size / _ALIGNED_VALUES) * _ALIGNED_VALUES for size in sizes]
-    *starts, total = accumulate(aligned_sizes, initial=0)
-    flat = torch.zeros(total, dtype=tables[0].exact_dtype, device=comm.device)
-    gradients = list(map(_local_gradient, tables))
-    for table, gradient, start in zip(tables, gradients, starts, strict=True):
-        middle = start + table.rows * table.dim
-        sums = flat[start:middle].view(table.rows, table.dim)
-        gradient.use_dense(DenseGradient(sums, flat[middle : middle + table.rows]))
-    sum_into_dense(gradients)
-    for gradient in gradients:
-        gradient.as_dense()  # adds the passes that no kernel holds
-    comm.all_reduce_(flat)
+            _sum_touched_rows(table, shard.gradient, comm)
 
 
 def _sum_touched_rows(table: Table, gradient: ShardGradient, comm: Communicator) -> None:
@@ -78,11 +65,6 @@ def _sum_touched_rows(table: Table, gradient: ShardGradient, comm: Communicator)
     gradient.clear()
     for rows, values in zip(rows_by_rank, values_by_rank, strict=True):
         gradient.add_rows(RowGradient(rows, values.view(-1, table.dim)))
-
-
-def _local_gradient(table: Table) -> ShardGradient:
-    (shard,) = table.shards.values()
-    return shard.gradient
 
 
 def gradient_norms(tables: Sequence[Table], order: float) -> Tensor:

@@ -177,7 +177,8 @@ class Table:
     """Everything but `shards` is the same on all ranks, so it may decide on collectives.
 
     Its gradient is absent until `expect_gradient`, and again after `clear_gradient`. In between,
-    that of a replicated table is this rank's alone, or has been `reduced` over all ranks.
+    where a row has several `copies`, each has its own gradient, or all have been `reduced` to the
+    sum. The plan's ranks are those of `comm`, which on a mesh is one replica's shard group.
     """
 
     def __init__(
@@ -198,7 +199,12 @@ class Table:
         self.rule = optimizer.name if optimizer else ""
         self.state_names = tuple(self.state_layout())
         self.comm = comm
+        self.all_ranks = comm.whole  # over which gradients are averaged
         self.replicated = plan.sharding == "replicated"
+        holders = self.all_ranks if self.replicated else comm.replicas
+        self.copies = holders.size if holders else 1
+        # Whether this rank's shards count in a sum over all ranks, where copies count once.
+        self.counted_here = holders is None or holders.rank == 0
         # A replicated table is, to each rank, one stripe of one shard: its own copy.
         local_copy = ShardPlan(comm.rank, (0, plan.rows), (0, plan.dim))
         self.stripes = [[local_copy]] if self.replicated else plan.stripes()
@@ -219,12 +225,13 @@ class Table:
         self.clock = 0  # moves on with each step, and with each gradient that is thrown away
         self.gradient_since: int | None = None  # the clock of its earliest lookup
         self.newest_evicted = -1  # the latest time at which a row that has left was looked up
+        self.replicas_differ = False  # in where their rows are, after an error on one alone
         self.has_gradient = False
         # For weights/unstepped.py: backward sets the flag, and clearing such a gradient calls back.
         self.new_gradient = False
         self.on_clear: Callable[[Table], None] | None = None
         self.dense_gradient = False  # every row has one, from a tied output layer
-        self.reduced = False  # the copies of a replicated table hold the gradient of all ranks
+        self.reduced = False  # all copies hold the gradient of all ranks
         self.squared_norm: Tensor | None = None  # of the weights, while LAMB keeps track of it
         self.saved_squared_norm: float | None = None
 
@@ -236,11 +243,6 @@ class Table:
     def tracks_norm(self) -> bool:
         """Whether LAMB has a norm, kept or saved, that keys which come and go must add to."""
         return self.squared_norm is not None or self.saved_squared_norm is not None
-
-    @property
-    def counted_here(self) -> bool:
-        """Whether this rank's shards count in a sum over ranks. Copies count once."""
-        return not self.replicated or self.comm.rank == 0
 
     def state_layout(self) -> dict[str, tuple[torch.dtype, bool]]:
         """Each state's dtype, and whether it has one value for a whole row."""
@@ -305,9 +307,9 @@ class Table:
                     f"rows of table '{self.name}' were evicted between a lookup and its backward "
                     "pass. Call backward() before the optimizer's next step."
                 )
-        if self.reduced:  # the next reduction would count what is there once for each rank
+        if self.reduced:  # the next reduction would count what is there once for each copy
             for shard in self.local_shards:
-                shard.gradient.as_rows().values.div_(self.comm.size)
+                shard.gradient.as_rows().values.div_(self.copies)
         self.has_gradient = self.new_gradient = True
         self.reduced = False
         self.dense_gradient |= dense

@@ -126,14 +126,15 @@ class Tiles:
         name = f"{what} of table '{self.name}'"
         comm = self.layout.comm.named(name)
         details = f"in {self.stub.dtype}, {'with' if self.learns else 'without'} a gradient"
-        rows = comm.agree(details, np.array([[self.digest, *numbers]] * comm.size, np.int64))
+        whole = comm.whole
+        rows = whole.agree(details, np.array([[self.digest, *numbers]] * whole.size, np.int64))
         if (rows[:, 0] != self.digest).any():
             raise ShardwrightError(
                 f"the ranks gave different values to an op on table '{self.name}', before {what}. "
                 "Each rank computes its own rows for all, so all must give the same. For values "
                 "from a rank's batch, look rows up first, or take a product such as h @ weight.T."
             )
-        return comm, rows[:, 1:]
+        return comm, rows[comm.members, 1:]
 
     @property
     def learns(self) -> bool:

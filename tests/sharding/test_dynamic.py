@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwright as sw
+from shardwright.planner.specs.job import DENSE_ROWS
 from shardwright.sharding import extension
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
@@ -47,6 +48,7 @@ class Case:
     dtype: torch.dtype = torch.float32
     backing: str = "disk"
     device: str = "cpu"
+    dense_rows: int = DENSE_ROWS
 
 
 def samples_of(step, case):
@@ -72,7 +74,7 @@ def loss_of(pooled):
     return (pooled.float() * factors).sum(1).add(1).square().sum() / SAMPLES
 
 
-def build(case, size, seed=0):
+def build(case, size, seed=0, mesh=None):
     torch.manual_seed(seed)
     kind, more = sw.TableConfig, {"init_std": 0.3}
     if case.dynamic:
@@ -83,12 +85,13 @@ def build(case, size, seed=0):
         kind("item", case.rows, DIM, features=NAMES[1:], pooling="mean", **more),
     ]
     model = sw.EmbeddingBagCollection(tables, dtype=case.dtype)
-    rule = sw.TableOptimizer(case.rule, **RULES[case.rule])
+    rule = sw.TableOptimizer(case.rule, **RULES[case.rule], dense_rows=case.dense_rows)
     wishes = {name: {"cache_rows": case.cache_rows} for name in ("user", "item")}
     where = {"sharding": case.sharding, "constraints": wishes, "disk_per_rank": "1MiB"}
-    plan = sw.plan(model, optimizer=rule, world_size=size, **where)
+    replicas = mesh.size(0) if mesh else 1
+    plan = sw.plan(model, optimizer=rule, world_size=size, replicas=replicas, **where)
     plan = replace(plan, tables=tuple(replace(t, backing=case.backing) for t in plan.tables))
-    sw.shard(model, optimizer=rule, plan=plan, kernel=case.kernel, device=case.device)
+    sw.shard(model, optimizer=rule, plan=plan, kernel=case.kernel, device=case.device, mesh=mesh)
     return model, sw.get_fused_optimizers(model)
 
 

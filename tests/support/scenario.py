@@ -183,8 +183,11 @@ def _train_plainly(scenario, pieces):
     return PlainRun(batches, norms, start, plain.state_dict())
 
 
-def compare(rank, size, scenario, group=None):
-    """Ranks and micro-batches get unequal shares of each batch, some of them none."""
+def compare(rank, size, scenario, group=None, mesh=None):
+    """Ranks and micro-batches get unequal shares of each batch, some of them none.
+
+    With a `mesh`, `group` has all its ranks, for DistributedDataParallel.
+    """
     plain = plain_run(scenario, size * scenario.micro_batches)
     torch.default_generator.manual_seed(scenario.seed + rank)  # only rank 0's weights may matter
     model = sw.shard(
@@ -193,7 +196,8 @@ def compare(rank, size, scenario, group=None):
         plan=scenario.plan,
         sharding=scenario.sharding,
         kernel=scenario.kernel,
-        process_group=group,
+        process_group=group if mesh is None else None,
+        mesh=mesh,
     )
     reference.assert_same_state(sw.full_state_dict(model), plain.start, atol=0)
 

@@ -59,6 +59,8 @@ class Usage:
 
 
 def _local_counts(table: Table) -> _Counts:
+    if not table.counted_here:  # every replica has the keys, and makes the lookups, of all
+        return _Counts(keys=0, lookups=0, misses=0)
     caches = [shard.cache for shard in table.shards.values() if shard.cache]
     return _Counts(
         keys=table.keys_here(),

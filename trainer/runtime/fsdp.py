@@ -11,14 +11,18 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.state_dict import table_parameters
 
 
-def shard_dense(model: nn.Module, blocks: Iterable[nn.Module], comm: Communicator) -> None:
+def shard_dense(
+    model: nn.Module, blocks: Iterable[nn.Module], comm: Communicator, mesh: DeviceMesh | None
+) -> None:
     """Replace the dense parameters of `model` by DTensors. Its tables are sharded already.
 
     Each of `blocks` is gathered only while its forward or its backward pass runs. All other dense
     parameters are gathered for the whole pass. Every pass ends with sharded, averaged gradients.
+    With the tables' `mesh`, the dense layers are sharded within each replica too.
     """
-    assert comm.group is not None
-    mesh = DeviceMesh.from_group(comm.group, comm.device.type)
+    if mesh is None:
+        assert comm.group is not None
+        mesh = DeviceMesh.from_group(comm.group, comm.device.type)
     tables: set[nn.Parameter] = set(table_parameters(model).values())
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh, ignored_params=tables)

@@ -30,6 +30,8 @@ def to_torchrec_plan(plan: Plan, model: nn.Module) -> Any:
 
     modules, tables = discover(model, FORMS)
     shapes = {table.name: (table.weight.shape[0], table.weight.shape[1]) for table in tables}
+    if plan.replicas > 1:
+        raise ShardwrightError("a plan for TorchRec cannot have replicas: plan with replicas=1")
     table_plans = plan.for_tables(shapes, plan.world_size)
     plan_by_weight = {
         table.weight: table_plan for table, table_plan in zip(tables, table_plans, strict=True)

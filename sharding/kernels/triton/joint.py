@@ -231,4 +231,4 @@ def _sums_rows_on_each_rank(shard: Shard) -> bool:
     that is possible depends on the rank's other shards.
     """
     table = shard.table
-    return table.replicated and table.comm.size > 1 and table.rule == "rowwise_adagrad"
+    return table.replicated and table.copies > 1 and table.rule == "rowwise_adagrad"

@@ -96,7 +96,8 @@ def _draw(call: Call) -> Any:
     target = call.subject
     refuse_if_recorded(call)
     distribution = _distribution_of(call)
-    seed = int(target.table.comm.all_gather_ints([draw_seed(call.kwargs.get("generator"))])[0, 0])
+    own_seed = draw_seed(call.kwargs.get("generator"))
+    seed = int(target.table.all_ranks.all_gather_ints([own_seed])[0, 0])
     is_table = isinstance(target, ShardedTensor) and target.live and target.field == "weight"
     if is_table and not target.table.dynamic:
         target.table.init_weights(distribution, seed)

@@ -122,8 +122,9 @@ def _fetch_rows(tiles: Tiles, ids: Tensor) -> Tensor:
     layout = tiles.layout
     comm, _ = tiles.agree("indexing values")
     distinct, order = torch.unique(ids, return_inverse=True)
-    ids_by_rank = comm.all_gather(distinct)
-    _check_range(torch.cat(ids_by_rank), layout.shape[0], tiles.name)
+    all_ids = comm.whole.all_gather(distinct)
+    _check_range(torch.cat(all_ids), layout.shape[0], tiles.name)
+    ids_by_rank = all_ids[comm.members]
     cuts = ids.new_tensor(layout.row_cuts)
     # For each rank: where its ids reach each cut. They are in ascending order.
     edges = [
@@ -187,7 +188,7 @@ def _write_rows(call: Call) -> Any:
     target, _, ids, source = call.args
     source = source.gathered() if isinstance(source, StoragelessTensor) else source
     source = source.detach() if isinstance(source, Tensor) else source
-    layout = replace(target.tile_layout, comm=target.table.comm)  # replicas must agree too
+    layout = replace(target.tile_layout, comm=target.table.all_ranks)  # replicas must agree too
     no_tiles = Tiles(target.table.name, layout, {}, torch.empty(0, 0, device="cpu"))
     no_tiles.noting(call.name, ids, source, call.kwargs).agree("writing rows")
     _check_range(ids, len(target), target.table.name)
