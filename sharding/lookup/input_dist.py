@@ -62,16 +62,16 @@ class InputDist:
 
     def __init__(self, name: str, route: Route, router: Router) -> None:
         self._router = router
-        self._comm = route.comm.whole.named(f"the lookup of {name}")
-        self._prefetch_comm = route.comm.whole.named(f"the prefetch of {name}")
-        self._shard_group = route.comm
+        self._comm = route.comm.named(f"the lookup of {name}")
+        self._prefetch_comm = route.comm.named(f"the prefetch of {name}")
+        self._header_comm = self._comm.whole
         self._prefetches: list[tuple[_Snapshot, Delivery]] = []
         # Modules of models that were sharded separately can have the same name.
         self._details = f"sharded at call {route.comm.calls}"
 
     def __call__(self, read_batch: ReadBatch) -> tuple[Features, Delivery]:
         """Deliver the batch, unless all ranks have prefetched theirs. If one is bad, all raise."""
-        comm = self._comm
+        comm = self._header_comm
         buckets = failure = None
         prefetched = 0
         try:
@@ -95,7 +95,7 @@ class InputDist:
             buckets = buckets or self._router.bucketize(features)
             headers = self._exchange_headers(comm, buckets)
         assert buckets is not None
-        return features, self._send(self._shard_group, buckets, headers)
+        return features, self._send(self._comm, buckets, headers)
 
     def prefetch(self, read_batch: ReadBatch) -> Delivery | None:
         """Begin to deliver a batch that a later call may have. A bad one is left for that call."""
@@ -103,10 +103,10 @@ class InputDist:
         with contextlib.suppress(ShardwrightError):
             snapshot = _Snapshot(self._read(read_batch))
             buckets = self._router.bucketize(snapshot.features)
-        headers = self._exchange_headers(self._prefetch_comm, buckets, failed=buckets is None)
+        headers = self._exchange_headers(self._prefetch_comm.whole, buckets, failed=buckets is None)
         if buckets is None or headers[:, _FAILED].any():
             return None
-        delivery = self._send(self._shard_group.for_prefetch(), buckets, headers)
+        delivery = self._send(self._prefetch_comm.for_prefetch(), buckets, headers)
         self._prefetches = [*self._prefetches, (snapshot, delivery)][-_MOST_PREFETCHES:]
         return delivery
 
@@ -127,7 +127,7 @@ class InputDist:
     ) -> Numbers:
         headers = np.zeros((comm.size, COUNT_COLUMNS + 2), np.int64)
         if buckets is not None:
-            headers[self._shard_group.members, :COUNT_COLUMNS] = buckets.counts
+            headers[self._comm.members, :COUNT_COLUMNS] = buckets.counts
         if failed or prefetched:
             headers[:, [_FAILED, _PREFETCHED]] = failed, prefetched
         return comm.agree(self._details, headers)
