@@ -327,6 +327,45 @@ def test_a_mistake_in_one_group_raises_in_all(pool, shape):
     pool.run(4, make_mistakes, shape)
 
 
+def save_and_load(rank, size, folder, stock):
+    """Saved on a mesh, and loaded without one and on another. Row-wise state is among it."""
+    import torch.distributed.checkpoint as dcp
+
+    def build(seed, mesh, sharding):
+        torch.manual_seed(seed)
+        rule = sw.TableOptimizer("rowwise_adagrad", lr=0.1)
+        model = sw.shard(nn.Embedding(5000, 16), optimizer=rule, sharding=sharding, mesh=mesh)
+        return model, sw.get_fused_optimizers(model)
+
+    def step(model, optimizer):
+        model(torch.tensor([rank, 7])).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return sw.full_state_dict(model)
+
+    model, optimizer = build(0, mesh_of(2, 2), "column_wise")
+    step(model, optimizer)
+    if stock:
+        dcp.save({"model": model, "tables": optimizer}, checkpoint_id=folder)
+    else:
+        sw.save_checkpoint(folder, {"model": model, "tables": optimizer})
+    expected = step(model, optimizer)
+    for mesh in (None, mesh_of(2, 2), mesh_of(4, 1)):
+        model, optimizer = build(1, mesh, "row_wise")
+        if stock:
+            dcp.load({"model": model, "tables": optimizer}, checkpoint_id=folder)
+        else:
+            sw.load_checkpoint(folder, {"model": model, "tables": optimizer})
+        assert_same_state(step(model, optimizer), expected)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_checkpoint_has_each_row_once_and_loads_on_any_mesh(pool, tmp_path, stock):
+    pool.run(4, save_and_load, tmp_path / "saved", stock)
+    stored = sum(path.stat().st_size for path in (tmp_path / "saved").rglob("*"))
+    assert 1 < stored / (5000 * 17 * 4) < 1.3
+
+
 def give_bad_arguments(rank, size):
     def refused(match, **arguments):
         with pytest.raises(sw.ShardwrightError, match=match):

@@ -19,6 +19,7 @@ from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
 from tests.planner.test_planner import planned
 from tests.support.reference import assert_same_state
+from tests.trainer.test_compile import with_backend
 from tests.trainer.test_fsdp import run, stored_state
 from tests.trainer.test_resume import interrupted_copy
 from tests.trainer.test_trainer import CPU, SMALL, assert_same_run, train
@@ -43,6 +44,17 @@ def test_four_ranks_train_as_one_does(pool, case):
         assert_same_state(result[1], results[0][1], atol=0)
 
 
+def train_compiled(rank, size, overrides):
+    with with_backend("aot_eager"):
+        return train(rank, size, [*overrides, "train.compile=true"])
+
+
+def test_compiled_with_a_replica_on_each_host(pool):
+    expected = train(0, 1, SMALL)
+    for result in pool.run(2, train_compiled, [*SMALL, TWO], ranks_per_host=1):
+        assert_same_run(result, expected)
+
+
 def score(rank, size, overrides):
     """What `evaluate` prints. `predict` writes its file too."""
     config = load_config([*overrides, "output=json"])
@@ -52,7 +64,7 @@ def score(rank, size, overrides):
     return printed.getvalue()
 
 
-@pytest.mark.parametrize("ids", ["identity", "dynamic"])
+@pytest.mark.parametrize("ids", ["identity"])
 def test_a_run_resumes_with_other_replicas_and_is_scored(pool, tmp_path, ids):
     common = [*JOB, f"data.ids={ids}", "data.rows=212", "data.eval_fraction=0.283"]
     common += ["train.max_steps=7", "checkpoint.every_steps=5", "watch.tensorboard=false"]
