@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardwright.sharding.frameworks.transformers import (
         TransformersTrainer as TransformersTrainer,
     )
+    from shardwright.sharding.integrations.torchrec.load_planner import TorchRecLoadPlanner
     from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
     from shardwright.sharding.modules.collection import EmbeddingBagCollection
     from shardwright.sharding.modules.jagged import JaggedBatch
@@ -55,6 +56,7 @@ __all__ = [
     "SplitMaster",
     "TableConfig",
     "TableOptimizer",
+    "TorchRecLoadPlanner",
     "clip_grad_norm_",
     "dense_parameters",
     "full_state_dict",
@@ -83,6 +85,7 @@ _MODULE_OF = {
     "SplitMaster": "sharding.optim.split_master",
     "TableConfig": "sharding.modules.table_config",
     "TableOptimizer": "planner.specs.optimizer",
+    "TorchRecLoadPlanner": "sharding.integrations.torchrec.load_planner",
     "clip_grad_norm_": "sharding.api.clip",
     "dense_parameters": "sharding.weights.dense",
     "full_state_dict": "sharding.state_dict",

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, listing, suggest
-from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_local_chunks
+from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_into
+from shardwright.sharding.checkpoint.dynamic import load_dynamic
 from shardwright.sharding.checkpoint.flatten import flatten_state, unflatten_state
-from shardwright.sharding.checkpoint.local_chunks import to_read
-from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
+from shardwright.sharding.checkpoint.manifest import check_assets, check_headers, read_manifest
 from shardwright.sharding.checkpoint.random_state import accelerator_of, random_state_setters
 from shardwright.sharding.checkpoint.saving import communicator_of, state_of, unwrapped
-from shardwright.sharding.checkpoint.streamed import is_streamed, load_streamed
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.weights.dtensors import is_dtensor
@@ -41,6 +40,7 @@ def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str
         manifest = read_manifest(folder)
         if comm.rank == 0:
             check_assets(folder, manifest)
+        check_headers(folder, manifest, comm.rank, comm.size)
         targets = _load_targets(folder, manifest, state)
         setters = {}
         if manifest["world_size"] == comm.size:
@@ -99,12 +99,15 @@ def _state_owners(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
 
 def _read_tensors(folder: Path, stored: dict[str, Any], targets: dict[str, Tensor]) -> None:
     """Fill `targets` in place. `stored` has the manifest's entry for each."""
-    streamed = {key: tensor for key, tensor in targets.items() if is_streamed(tensor)}
-    in_memory = {key: to_read(tensor) for key, tensor in targets.items() if key not in streamed}
-    read_local_chunks(in_memory, folder, stored)
-    # Weights go first: a dynamic table's bring the keys that its optimizer state needs.
-    for key in sorted(streamed, key=lambda key: streamed[key].field != "weight"):
-        load_streamed(folder, stored, key, streamed[key])
+    dynamic = {}
+    for key, tensor in targets.items():
+        if isinstance(tensor, ShardedTensor) and tensor.table.dynamic:
+            dynamic[key] = tensor
+        else:
+            read_into(tensor, folder, key, stored[key])
+    # Weights go first: they bring the keys that the optimizer state needs.
+    for key in sorted(dynamic, key=lambda key: dynamic[key].field != "weight"):
+        load_dynamic(folder, stored, key, dynamic[key])
     for tensor in targets.values():
         if isinstance(tensor, ShardedTensor):
             tensor.table.squared_norm = None
@@ -113,7 +116,7 @@ def _read_tensors(folder: Path, stored: dict[str, Any], targets: dict[str, Tenso
 def read_tensor(folder: Path, manifest: dict[str, Any], key: str) -> Tensor:
     """One whole tensor, in this process alone."""
     tensor = _target(folder, key, manifest["tensors"][key], None)
-    read_local_chunks({key: to_read(tensor)}, folder, manifest["tensors"])
+    read_into(tensor, folder, key, manifest["tensors"][key])
     return tensor
 
 

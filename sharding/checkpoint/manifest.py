@@ -12,7 +12,7 @@ import xxhash
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import explain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "checkpoint.json"
 
 
@@ -48,7 +48,18 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
         os.fsync(file.fileno())
 
 
+def refuse_stock_checkpoint(folder: Path) -> None:
+    """One that `dcp.save` wrote is no damaged one of ours. Its .metadata is never opened."""
+    if os.path.exists(folder / ".metadata") and not os.path.exists(folder / NAME):
+        raise ShardwrightError(
+            f"{folder} was written by torch.distributed.checkpoint, whose .metadata is a pickle, "
+            "and Shardwright loads none. If you trust it, call dcp.load on the sharded model's "
+            "state dict, with planner=sw.TorchRecLoadPlanner() if TorchRec saved it."
+        )
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
+    refuse_stock_checkpoint(folder)
     with reading(folder / NAME):
         if not folder.is_dir():
             raise ShardwrightError(f"there is no checkpoint at {folder}")
@@ -57,10 +68,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if first_line != _digest_line(body):
         raise damaged(folder / NAME, "does not match its digest")
     manifest: dict[str, Any] = json.loads(text)
-    if manifest["format_version"] != FORMAT_VERSION:
+    if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ShardwrightError(
             f"{folder} has format_version {manifest['format_version']}, and this release reads "
-            f"{FORMAT_VERSION}: upgrade Shardwright"
+            f"up to {FORMAT_VERSION}: upgrade Shardwright"
         )
     return manifest
 
@@ -71,6 +82,19 @@ def check_assets(folder: Path, manifest: dict[str, Any]) -> None:
         with reading(path):
             if not path.is_file() or file_digest(path) != digest:
                 raise damaged(path, "is missing or changed")
+
+
+def check_headers(folder: Path, manifest: dict[str, Any], rank: int, world_size: int) -> None:
+    """Check this rank's share of the safetensors files. Only other readers need their headers."""
+    for name, entry in list(manifest.get("files", {}).items())[rank::world_size]:
+        path = folder / Path(name).name
+        with reading(path), path.open("rb") as file:
+            header = file.read(entry["header_size"])
+            size = file.seek(0, os.SEEK_END)
+        if size < entry["size"]:
+            raise damaged(path, "is cut short")
+        if size > entry["size"] or xxhash.xxh3_64_hexdigest(header) != entry["header_digest"]:
+            raise damaged(path, "has changed")
 
 
 def _digest_line(body: bytes) -> bytes:

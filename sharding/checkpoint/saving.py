@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors, fsync
 from shardwright.sharding import torch_private
-from shardwright.sharding.checkpoint.chunk_files import Chunk, write_local_chunks
+from shardwright.sharding.checkpoint.dynamic import dynamic_parts
 from shardwright.sharding.checkpoint.flatten import flatten_state
-from shardwright.sharding.checkpoint.local_chunks import to_write
+from shardwright.sharding.checkpoint.local_parts import to_write
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
 from shardwright.sharding.checkpoint.random_state import accelerator_of, random_states
-from shardwright.sharding.checkpoint.streamed import dynamic_chunks, is_streamed
+from shardwright.sharding.checkpoint.safetensors_files import HEADER_METADATA, Written, write_files
 from shardwright.sharding.comm.communicator import Communicator, default_device
 from shardwright.sharding.state_dict import walk
 from shardwright.sharding.weights.dtensors import is_dtensor
@@ -86,7 +86,7 @@ def _check_meshes(tensors: Mapping[str, Tensor], comm: Communicator) -> None:
 class Saving:
     """A save under way. In the `background`, it writes a copy, and training can go on.
 
-    It is `busy` while this rank writes its file into a hidden folder. It then waits for `finish`,
+    It is `busy` while this rank writes its files into a hidden folder. It then waits for `finish`,
     which adds the manifest and renames the folder, or removes the folder if a rank has failed.
     """
 
@@ -108,6 +108,8 @@ class Saving:
             self._outline = {
                 key: flatten_state(state_of(value), tensors, key) for key, value in state.items()
             }
+            if HEADER_METADATA in tensors:
+                raise ShardwrightError(f"safetensors reserves '{HEADER_METADATA}': rename that key")
             _check_meshes(tensors, comm)
             if comm.rank == 0:
                 if path.exists():
@@ -117,28 +119,30 @@ class Saving:
                 shutil.rmtree(self._partial, ignore_errors=True)
                 self._partial.mkdir(parents=True)
         # A copy of a cached table would not fit, and a dynamic one has no fixed rows to copy.
-        if any(is_streamed(tensor) for tensor in tensors.values()):
+        if any(
+            isinstance(t, ShardedTensor) and t.table.remapped and t.live for t in tensors.values()
+        ):
             background = False
-        local_chunks, metadata = dynamic_chunks(tensors, comm)
+        local_parts = dynamic_parts(tensors, comm)
         for key, tensor in tensors.items():
-            if key not in local_chunks:
-                local_chunks[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
+            if key not in local_parts:
+                local_parts[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
         accelerator = accelerator_of(tensors.values(), comm)
         for key, random_state in random_states(comm.rank, accelerator).items():
-            local_chunks[key] = to_write(random_state, first_rank=True, copy=False)
+            local_parts[key] = to_write(random_state, first_rank=True, copy=False)
         if accelerator is not None:  # the writer's thread may read on another stream than this
             torch.accelerator.synchronize(accelerator)
         self._entries = {  # for the manifest, as yet without their chunks
             key: {
                 "shape": list(tensor.shape),
                 "dtype": str(tensor.dtype).removeprefix("torch."),
-                **metadata.get(key, {}),
+                **tensor.metadata,
             }
-            for key, tensor in local_chunks.items()
+            for key, tensor in local_parts.items()
         }
         writer = ThreadPoolExecutor(1)
-        self._written: Future[dict[str, list[Chunk]]] = writer.submit(
-            write_local_chunks, local_chunks, self._partial / f"rank_{comm.rank}.bin"
+        self._written: Future[Written] = writer.submit(
+            write_files, local_parts, self._partial, comm.rank
         )
         writer.shutdown(wait=not background)
 
@@ -150,27 +154,29 @@ class Saving:
         """Wait for all ranks' files, and make the checkpoint visible. Collective."""
         try:
             with self._comm.raising_on_all_ranks(), self._reporting_os_errors():
-                chunks = self._written.result()
+                chunks, files = self._written.result()
                 local_entries = {
                     key: entry | {"chunks": chunks.get(key, [])}
                     for key, entry in self._entries.items()
                     if key in chunks or self._comm.rank == 0
                 }
-            entries_by_rank = self._comm.all_gather_json(local_entries)
+            written_by_rank = self._comm.all_gather_json({"tensors": local_entries, "files": files})
             with self._comm.raising_on_all_ranks(), self._reporting_os_errors():
                 if self._comm.rank == 0:
-                    self._commit(entries_by_rank)
+                    self._commit(written_by_rank)
         except ShardwrightError:
             shutil.rmtree(self._partial, ignore_errors=True)
             raise
 
-    def _commit(self, entries_by_rank: list[dict[str, Any]]) -> None:
+    def _commit(self, written_by_rank: list[dict[str, Any]]) -> None:
         """On rank 0: write the assets and the manifest, and give the folder its final name."""
         tensors: dict[str, Any] = {}
-        for rank, entries in enumerate(entries_by_rank):
-            if not (self._partial / f"rank_{rank}.bin").exists():
+        files: dict[str, Any] = {}
+        for rank, written in enumerate(written_by_rank):
+            if not all((self._partial / name).exists() for name in written["files"]):
                 raise ShardwrightError(f"rank {rank} does not share the folder {self._path.parent}")
-            for key, entry in entries.items():
+            files |= written["files"]
+            for key, entry in written["tensors"].items():
                 merged = tensors.setdefault(key, entry | {"chunks": []})
                 merged["chunks"] += entry["chunks"]
         if self._assets:
@@ -181,7 +187,7 @@ class Saving:
             fsync(folder)
         assets = {asset.name: file_digest(asset) for asset in self._assets}
         content = {"world_size": self._comm.size, "state": self._outline, "assets": assets}
-        write_manifest(self._partial, content | {"tensors": tensors})
+        write_manifest(self._partial, content | {"files": files, "tensors": tensors})
         fsync(self._partial)
         self._partial.rename(self._path)
         fsync(self._path.parent)

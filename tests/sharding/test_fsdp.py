@@ -200,10 +200,10 @@ def test_each_part_is_written_once_by_a_rank_that_holds_it(pool, tmp_path):
     def chunks(key):
         return [(chunk["file"], chunk["start"], chunk["shape"]) for chunk in stored[key]["chunks"]]
 
-    halves = [("rank_0.bin", [0, 0], [4, 8]), ("rank_1.bin", [4, 0], [3, 8])]
+    halves = [("rank_0.safetensors", [0, 0], [4, 8]), ("rank_1.safetensors", [4, 0], [3, 8])]
     assert chunks("model/body.0.weight") == halves
     assert chunks("optimizer/optimizers/1/state/0/exp_avg") == halves
-    assert chunks("model/last.weight") == [("rank_0.bin", [0, 0], [1, 4])]
+    assert chunks("model/last.weight") == [("rank_0.safetensors", [0, 0], [1, 4])]
 
 
 def check_split_master(rank, size, rule, folder):

@@ -13,7 +13,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "shardwright.trainer.run",
-        "shardwright.sharding.checkpoint.saving",
+        "torch.distributed.checkpoint.state_dict",
         "shardwright.trainer.monitoring.tensorboard",
         "shardwright.launch.train",
         "torch._dynamo",

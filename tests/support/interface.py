@@ -209,8 +209,13 @@ def offered(folder):
     return {*library(), *commands(), *config(), *files(folder), *endpoint(folder)}
 
 
+# Files of a format that is still read but no longer written, and those that are written instead.
+REPLACED = {"run/checkpoints/step_N/rank_0.bin": "run/checkpoints/step_N/rank_0.safetensors"}
+
+
 def broken(released, now):
     """The released facts that no longer hold, and new demands on callers of released functions."""
+    released = {REPLACED.get(fact, fact) for fact in released}
     withdrawn = {fact for fact in released - now if f" {REQUIRED} " not in fact}
     demands = {
         fact

@@ -122,7 +122,7 @@ def flip(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("file", ["rank_0.bin", "checkpoint.json"])
+@pytest.mark.parametrize("file", ["rank_0.safetensors", "checkpoint.json"])
 @pytest.mark.parametrize(
     "harm", [flip, lambda p: p.write_bytes(p.read_bytes()[:999]), lambda p: p.unlink()]
 )

@@ -142,7 +142,7 @@ def test_a_run_saves_after_the_cache_is_cleared(pool, original, tmp_path):
     ("name", "harm"),
     [
         ("checkpoint.json", cut),
-        ("rank_0.bin", remove),
+        ("rank_0.safetensors", remove),
         ("assets/meta.json", cut),
         ("assets/vocabulary_0.arrow", cut),
         ("assets/vocabulary_0.arrow", remove),
@@ -238,7 +238,7 @@ def test_predict_refuses_to_overwrite_what_it_reads(command, original, run, tmp_
         (f"input={tmp_path}/in/*.csv", tmp_path / "link.csv"),
         (f"input={new}", original / "rows.csv"),
         (run / "metrics.jsonl",),
-        (run / LAST / "rank_0.bin",),
+        (run / LAST / "rank_0.safetensors",),
     ):
         assert "would be overwritten" in command("predict", *overrides, f"to={target}")
     shutil.rmtree(run / "checkpoints")

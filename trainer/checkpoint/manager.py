@@ -6,20 +6,19 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
+from shardwright.sharding.checkpoint.loading import load
+from shardwright.sharding.checkpoint.saving import Saving
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
 from shardwright.trainer.data.sampler import LATEST_ORDER, WINDOW_ORDER
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
-
-if TYPE_CHECKING:  # loaded on first use, since torch.distributed.checkpoint takes a second
-    from shardwright.sharding.checkpoint.saving import Saving
 
 
 @dataclass
@@ -36,7 +35,7 @@ class TrainState:
 
 
 class _PendingSave(NamedTuple):
-    saving: "Saving"
+    saving: Saving
     best_step: int | None  # as it was when the save began
 
 
@@ -92,8 +91,6 @@ class Checkpoints:
         return None
 
     def _load(self, path: Path) -> TrainState:
-        from shardwright.sharding.checkpoint.loading import load
-
         with self._comm.raising_on_all_ranks():
             metadata = run_metadata(path)
             resume_checks.check_same_run(path, self._config, self._spec, self._run_dir)
@@ -122,8 +119,6 @@ class Checkpoints:
     def save(self, train_state: TrainState) -> None:
         if not self._config.checkpoint.keep or train_state.step == self._last_step:
             return
-        from shardwright.sharding.checkpoint.saving import Saving
-
         self.finish()
         trainer = self._trainer
         background = self._config.checkpoint.background

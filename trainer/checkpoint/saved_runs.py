@@ -12,7 +12,11 @@ from shardwright.conf.compose import from_fields
 from shardwright.conf.schema import Config
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
-from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
+from shardwright.sharding.checkpoint.manifest import (
+    check_assets,
+    read_manifest,
+    refuse_stock_checkpoint,
+)
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -52,6 +56,7 @@ def find_checkpoint(name: str, key: str) -> Path:
                 f"{key}={path.parent} takes the last."
             )
         return steps[best_step]
+    refuse_stock_checkpoint(path)
     if (path / "checkpoint.json").exists():
         return path
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")

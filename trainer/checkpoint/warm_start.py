@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwright.conf.schema import CheckpointConfig
 from shardwright.errors import ShardwrightError, suggest
+from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.tables.table import Table
@@ -20,8 +21,6 @@ from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
 def warm_start(config: CheckpointConfig, model: nn.Module, comm: Communicator) -> None:
     """Load checkpoint.warm_start, then the files of checkpoint.tables over it. Collective."""
     if config.warm_start:
-        from shardwright.sharding.checkpoint.loading import load  # slow to import
-
         load(find_checkpoint(config.warm_start, "checkpoint.warm_start"), {"model": model}, comm)
     tables = {p.table.name: p.table for p in table_parameters(model).values()}
     for name, file in config.tables.items():

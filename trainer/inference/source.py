@@ -55,7 +55,7 @@ def _inputs(command: Config) -> Iterator[Path]:
     run = run_folder(command)
     yield from (run / name for name in RUN_FILES)
     if (run / "checkpoint.json").exists():  # a checkpoint that was copied out of its run
-        for pattern in ("checkpoint.json", "rank_*.bin", "assets/*"):
+        for pattern in ("checkpoint.json", "rank_*", "assets/*"):
             yield from run.glob(pattern)
     yield from (run / "checkpoints").rglob("*")
     named = [command.input, command.planner.plan, command.cluster.hardware, *_data_paths(run)]

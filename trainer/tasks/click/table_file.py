@@ -1,6 +1,5 @@
 """A table of a checkpoint as a safetensors file, a chunk at a time: it may not fit in memory."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.sharding.checkpoint.chunk_files import read_chunks
+from shardwright.sharding.checkpoint.safetensors_files import encode_header
 
 
 def write_table(checkpoint: Path, stored: dict[str, Any], key: str, path: Path) -> None:
@@ -23,10 +23,8 @@ def write_table(checkpoint: Path, stored: dict[str, Any], key: str, path: Path) 
     layout = {"weight": {"dtype": "F32", "shape": [rows, dim], "data_offsets": [key_bytes, end]}}
     if keys_name:
         layout["keys"] = {"dtype": "I64", "shape": [rows], "data_offsets": [0, key_bytes]}
-    header = json.dumps(layout).encode()
-    header += b" " * (-len(header) % 8)  # so that the data is aligned
     with path.open("w+b") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(encode_header(layout))
         if keys_name:
             for _, entries in read_chunks(checkpoint, keys_name, stored[keys_name]):
                 file.write(entries[:, 0].contiguous().numpy().data)
