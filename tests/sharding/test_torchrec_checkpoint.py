@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -49,7 +50,7 @@ def run_torchrec(rank, size, rule, split_columns, saved_after, folder):
     """Saves after some steps, and again after five, with the weights alone."""
     model = Net(seed=0)
     start = {key: value.clone() for key, value in model.state_dict().items()}
-    _apply_optimizer_in_backward(THEIR_RULES[rule], model.sparse.parameters(), SETTINGS)
+    _apply_optimizer_in_backward(THEIR_RULES[rule], model.sparse.parameters(), dict(SETTINGS))
     fused = {"compute_kernel": "fused"}
     films = plans.table_wise(rank=1, **fused)
     if split_columns:
@@ -57,14 +58,14 @@ def run_torchrec(rank, size, rule, split_columns, saved_after, folder):
     placements = {
         "users": plans.row_wise(**fused),
         "films": films,
-        "tags": plans.table_wise(rank=0, **fused),
+        "tags": plans.data_parallel(),
     }
     sharder = EmbeddingBagCollectionSharder()
     plan = plans.construct_module_sharding_plan(
         model.sparse, placements, sharder, local_size=size, world_size=size, device_type="cpu"
     )
     model = torchrec.distributed.DistributedModelParallel(
-        model, plan=torchrec.distributed.ShardingPlan({"sparse": plan}), sharders=[sharder]
+        model, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
     )
     dcp.save(start, checkpoint_id=folder / "start")
     dcp.load(model.state_dict(), checkpoint_id=folder / "start")
@@ -81,7 +82,10 @@ def run_torchrec(rank, size, rule, split_columns, saved_after, folder):
 
 
 def ours(rule, sharding, seed=1):
-    model = sw.shard(Net(seed), optimizer=sw.TableOptimizer(rule, **SETTINGS), sharding=sharding)
+    """TorchRec leaves a data-parallel table to the dense optimizer."""
+    rules = dict.fromkeys(["users", "films"], sw.TableOptimizer(rule, **SETTINGS))
+    rules["tags"] = sw.TableOptimizer("adam", lazy=False, **SETTINGS)
+    model = sw.shard(Net(seed), optimizer=rules, sharding=sharding)
     dense = torch.optim.Adam(sw.dense_parameters(model), **SETTINGS)
     optimizer = sw.CombinedOptimizer([sw.get_fused_optimizers(model), dense])
     return nn.parallel.DistributedDataParallel(model), optimizer
@@ -127,16 +131,16 @@ def check_column_blocks(rank, size, folder):
     """After one step the gradients, and so the means over whole rows, are those of any plan."""
     expected, optimizer = ours("rowwise_adagrad", "table_wise", seed=0)
     train(expected, optimizer, range(1), rank, size)
-    model, _ = ours("rowwise_adagrad", "row_wise")
+    model = Net(seed=1)
+    model.sparse.embedding_bags["tags"].requires_grad_(False)  # it is not among the fused ones
+    sw.shard(model, optimizer=sw.TableOptimizer("rowwise_adagrad", **SETTINGS), sharding="row_wise")
     fused = sw.get_fused_optimizers(model)
     dcp.load({"fused": fused}, checkpoint_id=folder / "saved", planner=sw.TorchRecLoadPlanner())
-    for state, expected_state in zip(
-        fused.state.values(), optimizer.optimizers[0].state.values(), strict=True
-    ):
-        assert expected_state["sum"].whole().max() > 1e-5
-        torch.testing.assert_close(
-            state["sum"].whole(), expected_state["sum"].whole(), atol=0, rtol=1e-4
-        )
+    for name in ("users", "films"):
+        found = fused.state[model.sparse.embedding_bags[name].weight]["sum"].whole()
+        sums = optimizer.state[expected.module.sparse.embedding_bags[name].weight]["sum"].whole()
+        assert sums.max() > 1e-5
+        torch.testing.assert_close(found, sums, atol=0, rtol=1e-4)
 
 
 def test_rowwise_state_of_unequal_column_blocks_is_joined(pool, tmp_path):

@@ -75,7 +75,7 @@ class TorchRecLoadPlanner(DefaultLoadPlanner):
     def _saved_state(self, key: str, state: ShardedTensor) -> tuple[str, Any]:
         """The key under which a table's `state` was saved, and what to load it into."""
         refuse_dynamic(state.table)
-        if key in self._stored:  # a replicated table has an ordinary optimizer
+        if key in self._stored:  # TorchRec leaves a data-parallel table to the dense optimizer
             return key, state
         parameter = str(self.mappings[key][-2])  # as in "sparse.embedding_bags.users.weight"
         table_name = parameter.removesuffix(".weight").rpartition(".")[2]
@@ -84,8 +84,8 @@ class TorchRecLoadPlanner(DefaultLoadPlanner):
             raise ShardwrightError(
                 f"the checkpoint has no state '{state.field}' for table '{state.table.name}'. Of "
                 "TorchRec's fused optimizers, Adagrad and row-wise Adagrad load into fp32 tables "
-                "with the same rule, from under the key that they were saved with. Otherwise, "
-                "load the model alone."
+                "with the same rule. A table that was data-parallel needs the dense optimizer's "
+                "rule. Otherwise, load the model alone."
             )
         shape = self._stored[saved_key].size
         rows, width = state.shape
