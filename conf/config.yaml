@@ -32,7 +32,9 @@ train:
   fsdp: false  # shard the dense layers too, with FSDP2: less memory a rank, and more traffic
   log_every: 10
   eval_every: null  # steps between evaluations; there is always one at the end
-  target: null  # stop at this AUC, or for BERT at this masked-token accuracy
+  target: null  # stop at this AUC; with a number among the labels, loss; for BERT, masked accuracy
+  patience: null  # stop after this many evaluations in a row that do not beat the best
+  label_weights: {}  # each label's factor in the loss, as in +train.label_weights.buy=2; default: 1
 
 optim:
   dense:

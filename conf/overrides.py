@@ -12,6 +12,7 @@ from shardwright.planner.constraints import Constraint
 BY_NAME: dict[str, type] = {
     "data.per_column": ColumnOverride,
     "model.dims": int,
+    "train.label_weights": float,
     "optim.per_table": TableOverride,
     "planner.constraints": Constraint,
     "checkpoint.tables": str,

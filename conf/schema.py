@@ -223,6 +223,8 @@ class Train:
     log_every: Count
     eval_every: Count | None
     target: Annotated[float, Field(gt=0, le=1)] | None
+    patience: Count | None
+    label_weights: dict[str, Amount]
 
     def __post_init__(self) -> None:
         if self.dense_precision == "bf16" and self.precision != "bf16":

@@ -27,7 +27,7 @@ from shardwright.trainer.tasks.protocol import Scores
 from shardwright.trainer.tasks.spec import TaskSpec
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
-_TARGET_CHECKS = 20  # evaluations in a run that has train.target but no train.eval_every
+_STOP_CHECKS = 20  # evaluations in a run that may stop early, but has no train.eval_every
 _MOST_UNREAD_STEPS = 100  # on an accelerator, however seldom the run logs
 
 
@@ -49,8 +49,11 @@ class Run:
         spec = load_task_spec(config, with_notes=False)
         self._notes = spec.notes
         self._data_warnings = spec.warnings
-        if config.train.target is not None and not spec.eval_rows:
-            raise ShardwrightError("train.target needs rows to evaluate on: see data.eval_fraction")
+        for key in ("target", "patience"):
+            if getattr(config.train, key) is not None and not spec.eval_rows:
+                raise ShardwrightError(
+                    f"train.{key} needs rows to evaluate on: see data.eval_fraction"
+                )
         folder = RunFolder(config.run_dir) if comm.rank == 0 else None  # before memory is taken
         try:
             self._prepare(spec, folder)
@@ -121,7 +124,15 @@ class Run:
 
     @property
     def _done(self) -> bool:
-        return self._state.step >= self._steps or self._state.reached_seconds is not None
+        state = self._state
+        return (
+            state.step >= self._steps or state.reached_seconds is not None or self._out_of_patience
+        )
+
+    @property
+    def _out_of_patience(self) -> bool:
+        patience = self._config.train.patience
+        return patience is not None and self._state.evaluations_since_best >= patience
 
     def _set_up_process(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -171,25 +182,29 @@ class Run:
         train = self._config.train
         if train.eval_every:
             interval = train.eval_every
-        elif train.target is None:
+        elif train.target is None and train.patience is None:
             interval = self._steps
         else:
-            interval = max(1, self._steps // _TARGET_CHECKS)
+            interval = max(1, self._steps // _STOP_CHECKS)
         if self._trainer.eval_rows and (self._state.step % interval == 0 or self._done):
             self._read_losses()
             return self._trainer.evaluate()
         return None
 
     def _track_best_and_target(self, scores: Scores | None) -> None:
-        score = scores[self._trainer.task.target_metric] if scores else None
+        task = self._trainer.task
+        score = scores[task.target_metric] if scores else None
         if not isinstance(score, float):
             return
         state = self._state
-        if state.best_score is None or score > state.best_score:
+        sign = 1 if task.higher_is_better else -1
+        state.evaluations_since_best += 1
+        if state.best_score is None or sign * score > sign * state.best_score:
             state.best_step = state.step
             state.best_score = score
+            state.evaluations_since_best = 0
         target = self._config.train.target
-        if target is not None and score >= target:
+        if target is not None and sign * score >= sign * target:
             state.reached_seconds = state.seconds
 
     def _log_if_due(self, scores: Scores | None) -> None:
@@ -281,6 +296,8 @@ class Run:
             "best_step": state.best_step,
             "warnings": list(self._data_warnings),
         }
+        if self._config.train.patience is not None:
+            summary["stopped_early"] = self._out_of_patience and state.step < self._steps
         if usage := self._usage.summary(self._plan):
             summary["tables"] = usage
         if target is not None:

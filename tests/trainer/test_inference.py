@@ -148,7 +148,8 @@ def test_tensorboard_and_the_report(trained):
     assert [event.step for event in events.Scalars("eval/auc")] == [6, 12, 18, 19]
     report.main([f"run_dir={folder}"])
     page = (folder / "report.html").read_text()
-    assert page.count("<polyline") == 3 and "measured" in page and "Shard map" in page
+    assert page.count("<polyline") == 4 and "measured" in page and "Shard map" in page
+    assert "Calibration of" in page and f"<td>{summary(folder)['eval']['pr_auc']:.4f}" in page
     assert "http" not in page and "<script" not in page
 
 

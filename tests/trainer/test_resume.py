@@ -181,6 +181,18 @@ def test_the_best_and_the_initial_checkpoint_outlive_later_ones(pool, tmp_path):
     assert find_checkpoint(str(tmp_path), "run_dir") == saved[5]
 
 
+def test_patience_counts_evaluations_since_the_best_across_a_resume(pool, tmp_path):
+    def stopped(patience, aucs):
+        keys = ["train.eval_every=2", f"train.patience={patience}", f"run_dir={tmp_path}"]
+        pool.run(1, run_with_aucs, [*SMALL, *LONGER, *keys], aucs)
+        return [summary(tmp_path)[key] for key in ("steps", "best_step", "stopped_early")]
+
+    assert stopped(2, [0.6, 0.5, 0.7, 0.7, 0.6]) == [10, 6, True]
+    assert stopped(2, [0.6]) == [10, 6, True]
+    assert stopped(3, [0.6]) == [12, 6, True]
+    assert stopped(4, [0.8, 0.6]) == [15, 14, False]
+
+
 def test_a_damaged_vocabulary_is_found(pool, tmp_path):
     (tmp_path / "a.csv").write_text("y,id\n" + "0,a\n1,b\n" * 9)
     data = ["data=table", f"data.path={tmp_path}/a.csv", "data.label=y", "data.categorical=id"]

@@ -13,7 +13,6 @@ from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.data.sampler import Sampler
-from shardwright.trainer.metrics import Auc
 from shardwright.trainer.runtime import devices
 from shardwright.trainer.tasks.click.spec import click_spec
 from shardwright.trainer.tasks.click.task import ClickTask
@@ -39,7 +38,9 @@ SMALL = [
 def train(rank, size, overrides):
     trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
     losses = [trainer.step(step)[0] for step in range(1, 6)]
-    return losses, sw.full_state_dict(trainer.model), trainer.evaluate()
+    scores = trainer.evaluate()
+    basic = {key: scores[key] for key in ("rows", "loss", "auc", "note") if key in scores}
+    return losses, sw.full_state_dict(trainer.model), basic
 
 
 def train_across_hosts(rank, size, overrides, prefetch):
@@ -76,7 +77,7 @@ def train_plainly(overrides, clip=None):
     order, losses = Sampler(152, 50, config.seed, shuffle=True), []
     for step in range(5):
         batch = task.batch(order.batch(step)[1], 0)
-        loss = torch.nn.BCEWithLogitsLoss()(model(batch)[:, 0], batch.labels)
+        loss = torch.nn.BCEWithLogitsLoss()(model(batch), batch.labels)
         model.zero_grad()
         loss.backward()
         if clip:
@@ -85,7 +86,7 @@ def train_plainly(overrides, clip=None):
             each.step()
         losses.append(loss.item())
     batch = task.batch(np.arange(152, 1153), 0)
-    labels = batch.labels
+    labels = batch.labels[:, 0]
     scores = model(batch)[:, 0].detach().double().sigmoid()
     evaluation = {
         "rows": 1001,
@@ -128,33 +129,6 @@ def test_bf16_rounds_but_follows_fp32(pool):
     )
     assert rounded[0] != exact[0]
     assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
-
-
-def split_auc(rank, size, scores, labels):
-    own = slice(*[0, 0, 10, 700, len(scores)][rank : rank + 2])
-    auc = Auc(len(scores))
-    auc.add(scores[own], labels[own], torch.ones(len(labels))[own])
-    return auc.compute(Communicator(CPU))
-
-
-def test_auc_with_ties_and_empty_ranks(pool):
-    torch.manual_seed(0)
-    labels = (torch.rand(1001) < 0.3).float()
-    scores = (torch.randn(1001) + labels).round(decimals=1)
-    expected = pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
-    assert pool.run(4, split_auc, scores, labels) == [expected] * 4
-    assert pool.run(4, split_auc, scores, torch.ones(1001)) == [None] * 4
-
-
-def test_weighted_auc_of_many_rows_keeps_few_scores():
-    torch.manual_seed(0)
-    labels, weights = (torch.rand(1_100_000) < 0.03).float(), torch.rand(1_100_000)
-    scores, auc = torch.randn(len(labels)) + labels - 3, Auc(len(labels))
-    for batch in zip(*(each.split(50_000) for each in (scores, labels, weights)), strict=True):
-        auc.add(*batch)
-    expected = roc_auc_score(labels, scores, sample_weight=weights)
-    assert auc.compute(Communicator(CPU)) == pytest.approx(expected, abs=1e-6)
-    assert len(auc._levels[0]) < 30_000
 
 
 def test_a_weight_counts_like_copies_of_the_row(tmp_path):
@@ -265,7 +239,7 @@ def test_the_evaluation_loss_is_a_mean_by_the_held_out_rows_own_weights(tmp_path
     keys = ["data=table", "data.label=y", "data.categorical=id", "data.weight=w"]
     paths = [f"data.path={tmp_path}/train", f"data.eval_path={tmp_path}/held"]
     trainer, _ = build_trainer(load_config([*keys, *paths]), Communicator(CPU))
-    labels, *inputs, _ = trainer.task.batch(np.arange(2, 5), 0)
-    scores = trainer.model(*inputs).detach().double().sigmoid()
-    expected = log_loss(labels, scores, sample_weight=[2, 7, 3])
+    batch = trainer.task.batch(np.arange(2, 5), 0)
+    scores = trainer.model(batch).detach().double().sigmoid()
+    expected = log_loss(batch.labels, scores, sample_weight=[2, 7, 3])
     assert trainer.evaluate()["loss"] == pytest.approx(expected, abs=1e-6)

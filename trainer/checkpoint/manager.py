@@ -31,6 +31,7 @@ class TrainState:
     seconds: float = 0.0  # with evaluation and saving
     best_step: int | None = None
     best_score: float | None = None
+    evaluations_since_best: int = 0
     reached_seconds: float | None = None  # when train.target was reached
 
 

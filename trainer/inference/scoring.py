@@ -1,7 +1,9 @@
 """Evaluating and predicting from a checkpoint, on any number of ranks."""
 
+import csv
 import json
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 import torch
@@ -17,8 +19,8 @@ from shardwright.trainer.checkpoint.resume_checks import is_same_data
 from shardwright.trainer.checkpoint.trusted_code import trusted_config
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.inference.source import destination, source_checkpoint
-from shardwright.trainer.monitoring.progress import describe_scores
-from shardwright.trainer.tasks.click.task import ClickTask
+from shardwright.trainer.monitoring.scores import describe_scores
+from shardwright.trainer.tasks.protocol import Predicting
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
 
@@ -34,25 +36,28 @@ def evaluate(config: Config, comm: Communicator) -> int:
 
 
 def predict(config: Config, comm: Communicator) -> int:
-    """One probability for each input row, in input order."""
+    """A prediction for each input row and label, in input order."""
     with comm.raising_on_all_ranks():
         output = destination(config, "predictions.csv") if comm.rank == 0 else None
     trainer = _restore_trainer(config, comm, labelled=False)
-    if not isinstance(trainer.task, ClickTask):
+    task = trainer.task
+    if not isinstance(task, Predicting):
         raise ShardwrightError(
-            "predict is for click models: export BERT, and use it in transformers"
+            "predict is for click models: export this one, and use it in its own library"
         )
+    columns = task.prediction_columns
     with trainer.scoring() as batches:
-        logits = (trainer.task.outputs(trainer.model, batch)[:, 0] for batch in batches)
-        gathered = (torch.cat(comm.all_gather(local.sigmoid())) for local in logits)
+        local = (task.predict(trainer.model, batch) for batch in batches)
+        gathered = (torch.cat(comm.all_gather(scores)).view(-1, len(columns)) for scores in local)
         if output is None:
             for _ in gathered:  # take part in every all_gather; rank 0 alone writes
                 pass
             return 0
         with output.file() as file:
-            file.write("score\n")
+            csv.writer(file, lineterminator="\n").writerow(columns)
+            line = ",".join(["{:.9g}"] * len(columns)) + "\n"
             for scores in gathered:
-                file.writelines(f"{score:.9g}\n" for score in scores.tolist())
+                file.writelines(starmap(line.format, scores.tolist()))
     output.say(f"{trainer.eval_rows:,} scores are in {output.path}")
     return 0
 

@@ -4,7 +4,6 @@ import errno
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Self
@@ -88,14 +87,3 @@ class Display:
         mean_samples = sum(samples) / count
         mean_seconds = sum(seconds) / count
         return sum(losses) / count, mean_samples / mean_seconds, (self._steps - step) * mean_seconds
-
-
-def describe_scores(scores: Mapping[str, float | str | None]) -> str:
-    """As in `1,000 rows: loss 0.4512, AUC 0.7803`."""
-    values = []
-    for key, value in scores.items():
-        if isinstance(value, float):
-            label = "AUC" if key == "auc" else key.replace("_", " ")
-            values.append(f"{label} {value:.4f}")
-    note = f" ({scores['note']})" if "note" in scores else ""
-    return f"{scores['rows']:,} rows: {', '.join(values)}{note}"

@@ -1,31 +1,22 @@
-"""A run as one HTML page: curves, estimated against measured memory, and the shard map."""
+"""A run as one HTML page: curves, scores, estimated against measured memory, and the shard map."""
 
 import json
-import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError
 from shardwright.planner.io import page
 from shardwright.planner.plan import Plan
-from shardwright.trainer.monitoring.progress import describe_scores
+from shardwright.trainer.monitoring.charts import calibration_chart, step_chart
 from shardwright.trainer.monitoring.run_folder import read_metrics
+from shardwright.trainer.monitoring.scores import describe_scores, numbers_of, title_of
 
 _T = TypeVar("_T")
-
-Points = list[tuple[float, float]]
-
-_MOST_POINTS = 400
-# The edges of a chart's plotting area, in SVG units.
-_LEFT = 52
-_TOP = 10
-_RIGHT = 500
-_BOTTOM = 190
 
 
 @dataclass(frozen=True)
@@ -56,21 +47,15 @@ def report_page(run: Path) -> str:
             gap = f"{run / 'metrics.jsonl'} has nothing after step {step:,}"
             print(f"warning: {gap}, so the curves end there", file=sys.stderr)
     scored = [line for line in lines if "eval" in line]
+    last = scored[-1]["eval"] if scored else {}
     if scored:
-        headline += f" Evaluation, {describe_scores(scored[-1]['eval'])}."
-    charts = [_chart("Training loss", [(line["step"], line["loss"]) for line in lines])]
-    for key, title in (
-        ("auc", "Evaluation AUC"),
-        ("accuracy", "Evaluation accuracy"),
-        ("loss", "Evaluation loss"),
-    ):
-        points = [
-            (line["step"], line["eval"][key])
-            for line in scored
-            if line["eval"].get(key) is not None
-        ]
-        charts.append(_chart(title, points))
-    sections = [f"<p>{escape(headline)}</p>", f"<div class=charts>{''.join(charts)}</div>"]
+        headline += f" Evaluation, {describe_scores(last).splitlines()[0]}."
+    losses = step_chart("Training loss", [(line["step"], line["loss"]) for line in lines])
+    sections = [
+        f"<p>{escape(headline)}</p>",
+        f"<div class=charts>{losses}{''.join(_score_charts(scored))}</div>",
+        _label_section(last.get("tasks", {})),
+    ]
     if summary:
         memory = page.memory_section(plan, summary.peak_rss_bytes, summary.peak_device_bytes)
     else:
@@ -95,48 +80,32 @@ def _parse_summary(text: str) -> _Summary:
     return validated(_Summary, json.loads(text), "it is malformed")
 
 
-def _chart(title: str, points: Points) -> str:
-    """An SVG line chart of (step, value) points. Neighbours are averaged if there are too many."""
-    if not points:
+def _score_charts(scored: list[dict[str, Any]]) -> list[str]:
+    """Curves over the lines of metrics.jsonl that have an evaluation."""
+    charts = []
+    for key in ("auc", "accuracy", "group_auc", "rmse", "loss"):
+        points = [
+            (line["step"], line["eval"][key])
+            for line in scored
+            if line["eval"].get(key) is not None
+        ]
+        charts.append(step_chart(f"Evaluation {title_of(key)}", points))
+    return charts
+
+
+def _label_section(tasks: dict[str, dict[str, Any]]) -> str:
+    """The last evaluation of each label: a table of its scores, and its calibration plot."""
+    if not tasks:
         return ""
-    group_size = math.ceil(len(points) / _MOST_POINTS)
-    groups = (points[start : start + group_size] for start in range(0, len(points), group_size))
-    points = [(group[-1][0], sum(value for _, value in group) / len(group)) for group in groups]
-    last_step, _ = points[-1]
-    values = [value for _, value in points]
-    x_ticks = _ticks(0, last_step)
-    y_ticks = _ticks(min(values), max(values))
-
-    def x(value: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * value / x_ticks[-1], 1)
-
-    def y(value: float) -> float:
-        return round(
-            _BOTTOM - (_BOTTOM - _TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1
-        )
-
-    marks = [
-        f'<path class=rule d="M{_LEFT} {y(tick)}H{_RIGHT}" />'
-        f"<text x={_LEFT - 6} y={y(tick) + 4} text-anchor=end>{tick:.6g}</text>"
-        for tick in y_ticks
-    ]
-    marks += [
-        f"<text x={x(tick)} y={_BOTTOM + 18} text-anchor=middle>{tick:,.10g}</text>"
-        for tick in x_ticks
-    ]
-    line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
-    marks.append(f'<polyline points="{line}" />')
-    if len(points) < 30:
-        marks += [f'<circle cx="{x(step)}" cy="{y(value)}" r="3" />' for step, value in points]
-    drawing = f'<svg viewBox="0 0 530 215">{"".join(marks)}</svg>'
-    return f"<figure><figcaption>{title}, by step</figcaption>{drawing}</figure>"
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """About five round numbers that span the range."""
-    span = (high - low) or abs(high) / 10 or 1
-    power = 10 ** math.floor(math.log10(span / 5))
-    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)
-    first = math.floor(low / spacing)
-    last = max(first + 1, math.ceil(high / spacing))
-    return [index * spacing for index in range(first, last + 1)]
+    numbers = {name: numbers_of(scores) for name, scores in tasks.items()}
+    keys = list(dict.fromkeys(key for scores in numbers.values() for key in scores))
+    header = "".join(f"<th>{escape(title)}" for title in ("label", *map(title_of, keys)))
+    rows = [f"<tr>{header}"]
+    for name, scores in numbers.items():
+        cells = "".join(f"<td>{scores[key]:.4f}" if key in scores else "<td>" for key in keys)
+        rows.append(f"<tr><td>{escape(name)}{cells}")
+    plots = "".join(
+        calibration_chart(name, scores.get("calibration_curve", []))
+        for name, scores in tasks.items()
+    )
+    return f"<h2>Scores</h2><table>{''.join(rows)}</table><div class=charts>{plots}</div>"

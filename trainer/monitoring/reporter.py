@@ -12,8 +12,9 @@ from shardwright.conf.schema import Config, model_title
 from shardwright.errors import counted
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
-from shardwright.trainer.monitoring.progress import Display, describe_scores
+from shardwright.trainer.monitoring.progress import Display
 from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.trainer.monitoring.scores import by_label, describe_scores, numbers_of
 from shardwright.trainer.monitoring.table_usage import describe_usage
 from shardwright.trainer.tasks.protocol import Scores
 
@@ -109,9 +110,10 @@ class Reporter(NullReporter):
             self._endpoint.status = record | pace | {"ranks": ranks}
         if self._events:
             scalars = {"train/loss": loss, "train/samples_per_second": rate}
-            for name, value in (scores or {}).items():
-                if isinstance(value, float):
-                    scalars[f"eval/{name}"] = value
+            for key, value in numbers_of(scores or {}).items():
+                scalars[f"eval/{key}"] = value
+            for label, numbers in by_label(scores or {}).items():
+                scalars |= {f"eval/{label}/{key}": value for key, value in numbers.items()}
             self._events.add(step, scalars)
         if scores:
             self.say(f"Evaluation at step {step:,}, {describe_scores(scores)}")
@@ -123,6 +125,11 @@ class Reporter(NullReporter):
             seconds = target["seconds_to_reach"]
             outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"
             self.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
+        if summary.get("stopped_early"):
+            self.say(
+                f"Stopped early: no evaluation has beaten that of step {summary['best_step']:,}. "
+                f"run_dir={self._folder.path / 'best'} takes its checkpoint."
+            )
         self.say(f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s.")
         if loader_rate := summary["loader_rows_per_second"]:
             self.say(f"The loader builds {loader_rate:,.0f} rows/s.")

@@ -1,7 +1,7 @@
 """What the training loop asks of a model and its data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -12,13 +12,14 @@ EXPORT_FORMAT_VERSION = 3  # written into the export of every task
 
 Batch = TypeVar("Batch")  # a named tuple of tensors, `JaggedBatch`es and None
 
-Scores = dict[str, float | str | None]
+Scores = dict[str, Any]  # as JSON takes them
 
 
 class Task(Protocol[Batch]):
     """The loss is a sum of terms, each a mean over its own count in the global batch."""
 
-    target_metric: str  # the score that `train.target` refers to
+    target_metric: str  # the score that picks the best step, and that `train.target` refers to
+    higher_is_better: bool
 
     def build_model(self) -> nn.Module:
         """The unsharded model, from torch's global generator, with large tables on meta."""
@@ -48,6 +49,17 @@ class Task(Protocol[Batch]):
 
     def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> Scores:
         """Scores over the batches of all ranks, with `rows` and `loss` among them. Collective."""
+
+
+@runtime_checkable
+class Predicting(Protocol):
+    """A task that gives each row some numbers, which `predict` writes."""
+
+    @property
+    def prediction_columns(self) -> list[str]: ...
+
+    def predict(self, model: nn.Module, batch: Any) -> Tensor:
+        """[B, columns]. Collective."""
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

@@ -28,6 +28,7 @@ class BertBatch(NamedTuple):
 
 class BertTask:
     target_metric = "accuracy"
+    higher_is_better = True
 
     def __init__(self, spec: BertSpec, comm: Communicator) -> None:
         self._spec = spec
