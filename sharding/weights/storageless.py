@@ -158,11 +158,15 @@ class StoragelessTensor(Tensor):
 
     def refuse(self, what: str, remedy: str = _USUAL_REMEDY) -> NoReturn:
         """Raise an error that names the table, `what` was tried, and what to do instead."""
-        raise ShardwrightError(_refusal(self.table, what, remedy))
+        raise _RefusalError(_refusal(self.table, what, remedy))
 
 
 def _refusal(table: Table, what: str, remedy: str) -> str:
     return f"table '{table.name}' is sharded, so {what} is not possible. {remedy}"
+
+
+class _RefusalError(ShardwrightError):
+    """From `refuse`, whose caller may not know the op. `Call.answer` then adds its name."""
 
 
 class _NoRuleError(ShardwrightError):
@@ -227,7 +231,12 @@ class Call:
             raise ShardwrightError(_refusal(error.table, what, remedy)) from None
 
     def answer(self) -> Any:
-        result = self.apply_rule()
+        try:
+            result = self.apply_rule()
+        except _RefusalError as error:
+            if f"so {self.name}" in str(error):
+                raise
+            raise ShardwrightError(f"{error} The op was {self.name}.") from None
         return self.dispatch() if result is NotImplemented else result
 
 

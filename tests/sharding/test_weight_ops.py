@@ -356,6 +356,8 @@ def test_a_whole_table_op_is_refused_on_dynamic_and_cached_tables(kind, tmp_path
     for use in (lambda: w.pow(2).sum(), lambda: torch.ones(4) @ w.T, lambda: copy.deepcopy(bags)):
         with pytest.raises(sw.ShardwrightError, match=f"table 'big' .*{kind}"):
             use()
+    with pytest.raises(sw.ShardwrightError, match="The op was abs"):
+        w.abs()
     if kind == "cached":
         expected = w.whole().mul_(2).index_fill_(0, IDS, 1)
         w.data.mul_(2)[IDS] = 1
