@@ -5,12 +5,13 @@ from dataclasses import is_dataclass
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from shardwright.conf.schema import ColumnOverride, TableOverride
+from shardwright.conf.schema import ColumnOverride, LabelOverride, TableOverride
 from shardwright.planner.constraints import Constraint
 
 # The mappings whose keys are the names of columns or tables, and what each entry is.
 BY_NAME: dict[str, type] = {
     "data.per_column": ColumnOverride,
+    "data.per_label": LabelOverride,
     "model.dims": int,
     "train.label_weights": float,
     "optim.per_table": TableOverride,

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from shardwright.conf.targets import Target, built_in_targets, read_model, read_task, yaml_fields
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import Constraint, as_list
 from shardwright.planner.specs.job import MAX_DIM, MAX_POOLING, MAX_RANKS, MAX_ROWS, Eviction
 from shardwright.units import parse_size
@@ -70,6 +70,8 @@ class ColumnOverride:
     transform: Transform | None = None
     buckets: Quantiles | Annotated[tuple[float, ...], Field(min_length=1)] | None = None
     keep_value: bool | None = None  # beside its buckets; by default only under data.buckets
+    weighted: bool | None = None  # its cells hold id:weight pairs; by default the values tell
+    weights: Text | None = None  # another column, with a list of the weights of this one's ids
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,29 @@ class ClickFiles(FileData):
 
 
 @dataclass(frozen=True)
+class LabelOverride:
+    """How one label is read, in place of data.label_threshold and data.label_positive."""
+
+    kind: Literal["binary", "number"] = "binary"
+    threshold: float | None = None
+    positive: Annotated[tuple[Cell, ...], BeforeValidator(as_list)] = ()
+
+
+def _one_or_several(names: object) -> object:
+    """A list of one name is that name, so that both are one setting to a cache and a resume."""
+    return names[0] if isinstance(names, list | tuple) and len(names) == 1 else names
+
+
+@dataclass(frozen=True)
 class TableData(ClickFiles):
     name: Literal["table"]
-    label: str
+    label: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)]
     label_threshold: float | None
     label_positive: Annotated[tuple[Cell, ...], BeforeValidator(as_list)]
+    per_label: dict[str, LabelOverride]
     weight: Text | None
+    group: Text | None
+    time: Text | None
     categorical: Columns
     multi_valued: Columns
     numeric: Columns
@@ -103,6 +122,21 @@ class TableData(ClickFiles):
     def __post_init__(self) -> None:
         if self.label_positive and self.label_threshold is not None:
             raise ShardwrightError("give data.label_positive or data.label_threshold, not both")
+        if not self.labels:
+            raise ShardwrightError("name at least one column in data.label")
+        for name, label in self.per_label.items():
+            key = f"data.per_label.{name}"
+            if name not in self.labels:
+                raise ShardwrightError(f"{key}: '{name}' is no label. {suggest(name, self.labels)}")
+            given = [label.kind == "number", label.threshold is not None, bool(label.positive)]
+            if sum(given) > 1:
+                raise ShardwrightError(
+                    f"{key}: give only one of kind:number, threshold and positive"
+                )
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label,) if isinstance(self.label, str) else self.label
 
 
 @dataclass(frozen=True)

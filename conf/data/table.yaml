@@ -2,10 +2,13 @@ name: table
 path: ???  # a file, folder or glob: CSV, TSV, JSON Lines, Parquet, Feather or a Delta table
 eval_path: null
 eval_fraction: 0.1  # the last rows, held out when there is no eval_path
-label: ???
+label: ???  # a column, or several as in [click,buy]
 label_threshold: null  # a label of this or more is 1, and any other 0
 label_positive: []  # the labels that are 1, as in [won,renewed]; any other is 0
+per_label: {}  # as in +data.per_label.spend={kind:number}, or {threshold:4}, or {positive:[won]}
 weight: null  # a column of sample weights
+group: null  # a column, such as the user, within whose values AUC is also measured
+time: null  # a column that orders the rows, so that the latest are held out
 categorical: []  # if these three are empty, the roles are inferred
 multi_valued: []
 numeric: []

@@ -293,6 +293,8 @@ def test_roles_are_inferred_and_suspects_named(tmp_path):
         "numeric": ("price", "visits", "refund"),
         "categorical": ("userId", "zip", "city", "visits"),
         "multi_valued": ("tags",),
+        "weighted": (),
+        "vectors": (),
     }
     said = (data.folder / "summary.txt").read_text()
     assert [line for line in said.splitlines() if line.startswith("warning")] == [
@@ -336,7 +338,7 @@ def test_inference_on_parquet_types_and_an_empty_first_shard(tmp_path):
         pyarrow.parquet.write_table(pa.table(columns)[:rows], tmp_path / f"in/{rows}.parquet")
     data = prepare(tmp_path, tmp_path / "in", label="y", eval_fraction=0)
     roles = prepared.read_encoding(data.folder).roles
-    assert (roles.numeric, roles.categorical) == (("price_per_item",), ("uuid", "view"))
+    assert (roles.numeric, roles.categorical) == (("price_per_item", "vector"), ("uuid", "view"))
     assert set(read_vocabulary(data.folder, 0).to_pylist()) == {"", "c8" * 16, "c9" * 16, "ca" * 16}
 
 

@@ -2,7 +2,7 @@
 
 meta.json           format_version, and the `Encoding`
 rows.bin            a record for each row: see `Encoding.record`
-bags.bin            the ids of multi-valued features, row after row
+bags.bin            the ids of multi-valued features, row after row: see `Encoding.bag_item`
 vocabulary_K.arrow  the id of each row of table K from 1 on; row 0 is for unknown ids
 seen.arrow          a sample of the training keys of the other tables: see encode/unknown.py
 unknown.json        by column, the share of unknown ids in the run's held-out rows
@@ -20,8 +20,9 @@ from pydantic import TypeAdapter
 from shardwright.conf.schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
-from shardwright.trainer.data.click.reader import RecordReader
-from shardwright.trainer.data.click.recipe import Roles, given_roles, label_of
+from shardwright.trainer.data.click.label_columns import label_columns
+from shardwright.trainer.data.click.reader import RecordReader, ranges
+from shardwright.trainer.data.click.recipe import Roles, given_roles
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
 from shardwright.trainer.data.click.rules import LATEST, RULES
 from shardwright.trainer.data.files import Reuse, reuse_request
@@ -34,8 +35,14 @@ from shardwright.trainer.randomness import Integers
 FORMAT_VERSION = 3
 _VERSION_IN_KEY = 2  # entries of this format still serve, so their keys must hold
 # These stay out of a cache key while at their defaults, so that keys from before them still hold.
-_LATER_KEYS: dict[str, Any] = {"label_positive": [], "buckets": None}
-_LATER_COLUMN_KEYS = ("keep_value",)
+_LATER_KEYS: dict[str, Any] = {
+    "label_positive": [],
+    "buckets": None,
+    "per_label": {},
+    "group": None,
+    "time": None,
+}
+_LATER_COLUMN_KEYS = ("keep_value", "weighted", "weights")
 
 MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
 HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows, or two blocks of each stream
@@ -49,7 +56,7 @@ class Encoding:
     shape: ClickShape
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-    flagged: tuple[int, ...]  # numeric columns that are missing in some training row
+    flagged: tuple[int, ...]  # numbers that are missing in some training row
     roles: Roles | None = None
     edges: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of buckets, by table
     mean_weight: float | None = None
@@ -64,12 +71,20 @@ class Encoding:
         """Formats 1 and 2 leave the name of their one label to the config."""
         if self.format_version > 2:
             return self.shape
-        return replace(self.shape, labels=(replace(self.shape.labels[0], name=label_of(config)),))
+        label = replace(self.shape.labels[0], name=label_columns(config)[0].name)
+        return replace(self.shape, labels=(label,))
 
     @property
     def id_type(self) -> str:
         wide = any(feature.dynamic or feature.rows > 2**31 for feature in self.shape.features)
         return "<i8" if wide else "<i4"
+
+    @property
+    def bag_item(self) -> np.dtype[Any]:
+        """The layout of one id in bags.bin."""
+        if any(feature.weighted for feature in self.shape.features):
+            return np.dtype([("id", self.id_type), ("weight", "<f4")])
+        return np.dtype(self.id_type)
 
     @property
     def record(self) -> np.dtype[Any]:
@@ -79,6 +94,8 @@ class Encoding:
         fields: list[tuple[Any, ...]] = [("labels", "<f4", (len(self.shape.labels),))]
         if self.mean_weight is not None:
             fields.append(("weight", "<f4"))
+        if self.shape.grouped:
+            fields.append(("group", "<i8"))
         fields += [
             ("numeric", "<f4", (len(self.mean),)),  # transformed, and NaN where missing
             ("ids", self.id_type, (len(self.shape.features) - multi_valued,)),
@@ -166,7 +183,7 @@ class PreparedClicks:
         self._reader = RecordReader(
             folder,
             self.encoding.record,
-            self.encoding.id_type,
+            self.encoding.bag_item,
             rows=self.shape.train_rows + self.shape.eval_rows,
             block_rows=BLOCK_ROWS,
             held_blocks=HELD_BLOCKS,
@@ -181,17 +198,23 @@ class PreparedClicks:
         lengths[len(single_ids) :] = bag_lengths
         ids = np.empty(lengths.sum(), np.int64)
         ids[: single_ids.size].reshape(single_ids.shape)[:] = single_ids
+        id_weights = None
         if len(bag_lengths):
             # Bags are stored row after row, and are gathered feature after feature.
             starts = (records["bag_start"] + np.cumsum(bag_lengths, 0) - bag_lengths).ravel()
-            sizes = lengths[len(single_ids) :].ravel()
-            positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
-            positions += np.arange(len(positions))
-            ids[single_ids.size :] = bags.take(positions)
+            positions = ranges(starts, lengths[len(single_ids) :].ravel())
+            items = bags.take(positions)
+            if items.dtype.names:
+                id_weights = np.concatenate([np.ones(single_ids.size, np.float32), items["weight"]])
+                items = items["id"]
+            ids[single_ids.size :] = items
         values = (records["numeric"] - self._mean) / self._deviation
         missing = np.isnan(values)
         values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
         numeric = np.concatenate([values, missing[:, self._flagged]], axis=1, dtype=np.float32)
         mean_weight = self.encoding.mean_weight
         weights = None if mean_weight is None else records["weight"] / np.float32(mean_weight)
-        return ClickRows(records["labels"].copy(), numeric, ids, lengths, weights)
+        groups = records["group"].copy() if self.shape.grouped else None
+        return ClickRows(
+            records["labels"].copy(), numeric, ids, lengths, weights, id_weights, groups
+        )

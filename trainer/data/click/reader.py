@@ -21,14 +21,14 @@ class RecordReader:
         self,
         folder: Path,
         record: np.dtype[Any],
-        id_type: str,
+        bag_item: np.dtype[Any],
         *,
         rows: int,
         block_rows: int,
         held_blocks: int,
     ) -> None:
         self._rows_file = ArrayFile(folder / "rows.bin", record)
-        self._bags_file = ArrayFile(folder / "bags.bin", id_type)
+        self._bags_file = ArrayFile(folder / "bags.bin", bag_item)
         self._has_bags = "bag_start" in (record.names or ())
         self._rows = rows
         self._block_rows = block_rows
@@ -37,7 +37,7 @@ class RecordReader:
         self._slots = np.full(block_count, -1, np.int32)  # by block; -1 if it is not held
         self._held: list[int] = []  # the block in each slot that is in use
         self._records = np.empty(0, record)
-        self._bags = np.empty(0, id_type)
+        self._bags = np.empty(0, bag_item)
         self._ids_held = 0
 
     def read(self, rows: Integers) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -123,6 +123,13 @@ class RecordReader:
         self._bags[self._ids_held : self._ids_held + len(ids)] = ids
         bag_starts += self._ids_held - start
         self._ids_held += len(ids)
+
+
+def ranges(starts: Integers, sizes: Integers) -> Integers:
+    """[sizes.sum()] numbers: from each of `starts` on, as many as its entry in `sizes` says."""
+    numbers = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def _relocate_bags(records: NDArray[Any], firsts: Integers, to: int) -> tuple[Integers, Integers]:

@@ -7,7 +7,11 @@ from typing import Literal
 from shardwright.conf.schema import ClickFiles, ColumnOverride, IdKind, TableData, Transform
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import Eviction
+from shardwright.trainer.data.click.label_columns import LabelColumn, label_columns
 from shardwright.trainer.data.click.rules import Rules
+from shardwright.trainer.data.formats.names import plain
+
+ROLES = ("numeric", "categorical", "multi_valued")
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,21 @@ class Roles:
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     multi_valued: tuple[str, ...] = ()
+    weighted: tuple[str, ...] = ()  # the multi-valued columns whose cells have weights too
+    vectors: tuple[tuple[str, int], ...] = ()  # the numeric columns that hold lists, and how long
 
     @property
     def columns(self) -> dict[str, str]:
         """Each column's name, and the key that names it."""
-        return {name: f"data.{role}" for role, names in vars(self).items() for name in names}
+        return {name: f"data.{role}" for role in ROLES for name in getattr(self, role)}
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A numeric column with the same count of numbers in each row."""
+
+    width: int
+    separator: str  # between the numbers of a cell that is no printed list
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,8 @@ class IdColumn:
     separator: str | None = None  # if a row has any number of ids
     last_characters: int | None = None  # the id is only these
     suffix: str = ""  # tells this feature from another use of its column
+    weighted: bool = False
+    weight_column: str | None = None  # where the weights are, unless they are in the ids' cells
 
     @property
     def name(self) -> str:
@@ -58,14 +74,38 @@ class IdColumn:
 class Recipe:
     """What is done with each column, once the config's defaults and overrides are resolved."""
 
-    label: str | None  # None: the rows are only to be scored
-    threshold: float | None
-    positives: tuple[str, ...]  # the labels that are 1, where they are named
+    labels: tuple[LabelColumn, ...]
+    labelled: bool  # False: the rows are only to be scored, and their labels are not read
     weight: str | None
+    group: str | None
+    time: str | None
     numeric: dict[str, Transform]
+    vectors: dict[str, Vector]  # those of `numeric` that are
     features: tuple[IdColumn, ...]  # those with one id a row come first
-    columns: dict[str, str]  # all that are read, each with the key that names it
+    roles: Roles
     rules: Rules
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """All that are read, each with the key that names it."""
+        columns = {label.name: "data.label" for label in self.labels if self.labelled}
+        if self.weight:
+            columns[self.weight] = "data.weight"
+        columns |= self.roles.columns
+        for feature in self.features:
+            if feature.weight_column:
+                key = f"data.per_column.{feature.column}.weights"
+                columns.setdefault(feature.weight_column, key)
+        for name, key in ((self.group, "data.group"), (self.time, "data.time")):
+            if name:
+                columns.setdefault(name, key)
+        return columns
+
+    @property
+    def number_columns(self) -> list[str]:
+        """The column of each number of a row. A vector's name stands as often as it is wide."""
+        widths = {name: vector.width for name, vector in self.vectors.items()}
+        return [name for name in self.numeric for _ in range(widths.get(name, 1))]
 
     @property
     def tables(self) -> list[IdTable]:
@@ -77,6 +117,8 @@ class Recipe:
         inputs = {
             name: f"numeric, with transform {transform}" for name, transform in self.numeric.items()
         }
+        for name, vector in self.vectors.items():
+            inputs[name] += f", in vectors of {vector.width}"
         for feature in self.features:
             table = feature.table
             rows = f" into {table.max_rows} rows" if table.ids == "hash" else ""
@@ -84,6 +126,8 @@ class Recipe:
             if name in inputs:
                 name += " as an id"
             inputs[name] = f"in table '{table.name}', with ids {table.ids}{rows}"
+            if feature.weighted:
+                inputs[name] += ", weighted"
         return inputs
 
 
@@ -95,47 +139,66 @@ def given_roles(config: ClickFiles) -> Roles | None:
     return None
 
 
-def label_of(config: ClickFiles) -> str:
-    if isinstance(config, TableData):
-        return config.label
-    return "click" if config.name == "avazu" else "label"
-
-
 def recipe_for(config: ClickFiles, roles: Roles, rules: Rules, *, labelled: bool = True) -> Recipe:
-    """Raises if the data keys contradict each other. Without `labelled`, no label is read."""
-    table_config = config if isinstance(config, TableData) else None
-    label = weight = None
-    if labelled:
-        label = label_of(config)
-        if table_config and table_config.weight:
-            weight = table_config.weight
+    """Raises if the data keys contradict each other. Without `labelled`, only features are read."""
+    labels = label_columns(config)
+    weight = group = time = None
+    if labelled and isinstance(config, TableData):
+        weight = config.weight
+        group = _as_spelled_in(roles, config.group)
+        time = _as_spelled_in(roles, config.time)
     only_ids = Counter(roles.categorical) - Counter(roles.numeric)
-    named = [label_of(config), weight, *roles.numeric, *only_ids.elements(), *roles.multi_valued]
+    named = [
+        *(label.name for label in labels),
+        weight,
+        *roles.numeric,
+        *only_ids.elements(),
+        *roles.multi_valued,
+    ]
     for name, count in Counter(filter(None, named)).items():
         if count > 1:
             raise ShardwrightError(f"column '{name}' is named twice in the data keys")
     overrides = _overrides(config, roles)
     features = _id_columns(config, roles, overrides, rules)
+    vectors = {
+        name: Vector(width, separator_of(name, config, rules)) for name, width in roles.vectors
+    }
     numeric = {
-        name: overrides[name].transform or config.transform
+        name: overrides[name].transform or ("none" if name in vectors else config.transform)
         for name in roles.numeric
         if _keeps_value(config, overrides[name])
     }
-    columns = {}
-    if label:
-        columns[label] = "data.label"
-    if weight:
-        columns[weight] = "data.weight"
     return Recipe(
-        label=label,
-        threshold=table_config.label_threshold if table_config else None,
-        positives=table_config.label_positive if table_config else (),
+        labels=labels,
+        labelled=labelled,
         weight=weight,
+        group=group,
+        time=time,
         numeric=numeric,
+        vectors=vectors,
         features=features,
-        columns=columns | roles.columns,
+        roles=roles,
         rules=rules,
     )
+
+
+def separator_of(name: str, config: ClickFiles, rules: Rules) -> str:
+    """What stands between the items in a cell of this column."""
+    override = config.per_column.get(name)
+    if override and override.value_separator:
+        return override.value_separator
+    if rules.typed_titles and name.endswith(":token_seq"):
+        return " "
+    if rules.numbers_in_lists and name.endswith(":float_seq"):
+        return " "
+    return config.value_separator if isinstance(config, TableData) else "|"
+
+
+def _as_spelled_in(roles: Roles, name: str | None) -> str | None:
+    """A feature's name for the column, if it is a feature too."""
+    if name is None or name in roles.columns:
+        return name
+    return next((other for other in roles.columns if plain(other) == plain(name)), name)
 
 
 def _keeps_value(config: ClickFiles, override: ColumnOverride) -> bool:
@@ -171,16 +234,26 @@ def _id_columns(
         is_hour = config.name == "avazu" and name == "hour"
         features.append(IdColumn(name, tables[name], last_characters=2 if is_hour else None))
     for name in roles.numeric:
-        if buckets := overrides[name].buckets or config.buckets:
+        buckets = overrides[name].buckets or config.buckets
+        if buckets and name not in dict(roles.vectors):
             has_other_use = name in roles.categorical or _keeps_value(config, overrides[name])
             suffix = "_buckets" if has_other_use else ""
             table = IdTable(_module_name(name) + suffix, "buckets", buckets=buckets)
             features.append(IdColumn(name, table, suffix=suffix))
-    default_separator = config.value_separator if isinstance(config, TableData) else "|"
     for name in roles.multi_valued:
-        is_sequence = rules.typed_titles and name.endswith(":token_seq")
-        separator = overrides[name].value_separator or (" " if is_sequence else default_separator)
-        features.append(IdColumn(name, tables[name], separator=separator))
+        override = overrides[name]
+        if override.weights and override.weighted is not None:
+            raise ShardwrightError(f"data.per_column.{name}: give weighted or weights, not both")
+        in_cells = name in roles.weighted if override.weighted is None else override.weighted
+        features.append(
+            IdColumn(
+                name,
+                tables[name],
+                separator=separator_of(name, config, rules),
+                weighted=in_cells or bool(override.weights),
+                weight_column=override.weights,
+            )
+        )
     if not features:
         raise ShardwrightError("name at least one column in data.categorical or data.multi_valued")
     _check_names(features)
@@ -208,17 +281,21 @@ def _check_names(features: list[IdColumn]) -> None:
 
 
 def _check_applies(name: str, override: ColumnOverride, roles: Roles) -> None:
+    is_vector = name in dict(roles.vectors)
     for key, value in vars(override).items():
-        if key in ("transform", "buckets", "keep_value"):
-            columns = roles.numeric
+        if key == "transform":
+            applies = name in roles.numeric
+        elif key in ("buckets", "keep_value"):
+            applies = name in roles.numeric and not is_vector
         elif key == "value_separator":
-            columns = roles.multi_valued
+            applies = name in roles.multi_valued or is_vector
+        elif key in ("weighted", "weights"):
+            applies = name in roles.multi_valued
         else:
-            columns = roles.categorical + roles.multi_valued
-        if value is not None and name not in columns:
-            raise ShardwrightError(
-                f"data.per_column.{name}.{key} does not apply to a column in {roles.columns[name]}"
-            )
+            applies = name in roles.categorical + roles.multi_valued
+        if value is not None and not applies:
+            column = "a column of vectors" if is_vector else f"a column in {roles.columns[name]}"
+            raise ShardwrightError(f"data.per_column.{name}.{key} does not apply to {column}")
 
 
 def _tables(config: ClickFiles, overrides: dict[str, ColumnOverride]) -> dict[str, IdTable]:

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import listing
+from shardwright.trainer.data.click.label_columns import LabelColumn
 from shardwright.trainer.data.click.prepared import Encoding
 from shardwright.trainer.data.click.recipe import Recipe
 
 _WARNING = "warning: "
 _UNKNOWN = "Unknown ids in the "
 _LEFT_OUT = "Left out: "
+_TAKEN = "Taken for "
 _INFERRED = "The roles were inferred."
 
 
@@ -22,6 +24,7 @@ def describe(
     pieces: list[Any],
     survey: Any,
     *,
+    label_means: dict[str, float],
     unknown_ids: str,
     warnings: list[str],
 ) -> str:
@@ -31,12 +34,12 @@ def describe(
     """
     shape = encoding.shape
     left_out = _left_out(recipe, pieces, survey)
-    lines = _aligned(_column_table(recipe, encoding, distinct, pieces, left_out))
+    lines = _aligned(_column_table(recipe, encoding, distinct, label_means, pieces, left_out))
     lines.append(f"{shape.train_rows:,} rows to train on, and {shape.eval_rows:,} to evaluate on.")
     choices = survey["choices"]
     for choice in dict.fromkeys(choices.values()):
         names = [name for name in choices if choices[name] == choice]
-        lines.append(f"Taken for {choice}: {listing(names, 20)}")
+        lines.append(f"{_TAKEN}{choice}: {listing(names, 20)}")
     if survey["inferred"]:
         lines.append(
             f"{_INFERRED} To change them, set data.categorical, data.multi_valued and "
@@ -47,6 +50,8 @@ def describe(
         lines.append(f"{_LEFT_OUT}{listing(names, 20)} ({reason})")
     if unknown_ids:
         lines.append(_UNKNOWN + unknown_ids)
+    if shape.train_rows:
+        warnings = warnings + _constant_labels(recipe, label_means)
     lines += [_WARNING + warning for warning in _warnings(pieces, survey) + warnings]
     return "".join(_printable(line) + "\n" for line in lines)
 
@@ -65,6 +70,7 @@ def _column_table(
     recipe: Recipe,
     encoding: Encoding,
     distinct: dict[str, int],
+    label_means: dict[str, float],
     pieces: list[Any],
     left_out: dict[str, str],
 ) -> list[list[str]]:
@@ -76,15 +82,21 @@ def _column_table(
         return f"{sum(piece['missing'].get(column, 0) for piece in pieces) / rows:.1%}"
 
     cells = [["column", "role", "distinct", "missing", "becomes"]]
-    if recipe.label:
-        rule = "" if recipe.threshold is None else f"1 from {recipe.threshold:g} up; "
-        if recipe.positives:
-            rule = f"1 for {', '.join(recipe.positives)}; "
-        cells.append([recipe.label, "label", "", "", f"{rule}{shape.positive_rate:.1%} positive"])
+    for label in recipe.labels if recipe.labelled else ():
+        becomes = _label_in_words(label, label_means.get(label.name))
+        cells.append(
+            [label.name, "label", "", missing(label.name) if label.optional else "", becomes]
+        )
     if recipe.weight:
         cells.append([recipe.weight, "weight", "", "", ""])
+    if recipe.group:
+        cells.append([recipe.group, "group", "", "", ""])
+    if recipe.time:
+        cells.append([recipe.time, "time", "", "", "the order of the rows"])
     for name, transform in recipe.numeric.items():
         steps = "standardised" if transform == "none" else f"{transform}, standardised"
+        if name in recipe.vectors:
+            steps = f"{recipe.vectors[name].width:,} numbers, {steps}"
         cells.append([name, "numeric", "", missing(name), steps])
     for column, feature in zip(recipe.features, shape.features, strict=True):
         kind = column.table.ids
@@ -97,9 +109,35 @@ def _column_table(
             shown_count = f"{count:,}" if count < 1000 else f"~{int(float(f'{count:.3g}')):,}"
         of_table = f" of table '{feature.table}'" if feature.table else ""
         becomes = f"{feature.rows:,} rows{of_table} ({kind})"
+        if column.weighted:
+            becomes += (
+                f", weighted by '{column.weight_column}'" if column.weight_column else ", weighted"
+            )
         cells.append([column.column, role, shown_count, missing(column.column), becomes])
     cells += [[name, "left out", "", "", why] for name, why in left_out.items()]
     return cells
+
+
+def _label_in_words(label: LabelColumn, mean: float | None) -> str:
+    if mean is None:
+        return "no row has it"
+    if label.kind == "number":
+        return f"a number, with a mean of {mean:.4g}"
+    rule = "" if label.threshold is None else f"1 from {label.threshold:g} up; "
+    if label.positives:
+        rule = f"1 for {', '.join(label.positives)}; "
+    return f"{rule}{mean:.1%} positive"
+
+
+def _constant_labels(recipe: Recipe, label_means: dict[str, float]) -> list[str]:
+    """Warnings for what a threshold that suits one of several labels does to the others."""
+    return [
+        f"the label '{label.name}' is {label_means[label.name]:.0f} in every training row under "
+        f"the threshold {label.threshold:g}. To read it as 0 and 1, give "
+        f"+data.per_label.{label.name}={{kind:binary}}"
+        for label in recipe.labels
+        if label.optional and label.threshold is not None and label_means.get(label.name) in (0, 1)
+    ]
 
 
 def _aligned(cells: list[list[str]]) -> list[str]:
@@ -142,9 +180,9 @@ def warnings_of(folder: Path) -> tuple[str, ...]:
 
 
 def notes_of(folder: Path) -> tuple[str, ...]:
-    """The unknown ids, and what is left out unless the table of all columns is shown."""
+    """The unknown ids, and what we chose or left out unless the table of all columns is shown."""
     text = (folder / "summary.txt").read_text(encoding="utf-8")
-    starts = _UNKNOWN if _INFERRED in text else (_UNKNOWN, _LEFT_OUT)
+    starts = _UNKNOWN if _INFERRED in text else (_UNKNOWN, _LEFT_OUT, _TAKEN)
     return tuple(line for line in text.splitlines() if line.startswith(starts))
 
 
@@ -167,5 +205,5 @@ def show(folder: Path, *, in_full: bool = False, with_notes: bool = True) -> Non
         elif line.startswith(_UNKNOWN):
             if with_notes:
                 print(line, file=stream, flush=True)
-        elif with_table:
+        elif with_table or (with_notes and line.startswith(_TAKEN)):
             print(line, file=stream, flush=True)

@@ -10,19 +10,18 @@ import pyarrow.parquet
 
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.files import natural_sort_key
-from shardwright.trainer.data.formats.source import (
-    Block,
-    ColumnBatch,
-    field_of,
-    holds_objects,
-    plain,
-)
+from shardwright.trainer.data.formats.names import plain
+from shardwright.trainer.data.formats.source import Block, ColumnBatch, field_of, holds_objects
 
 _VALUES_PER_BLOCK = 2**21
+_VALUES_PER_LIST = 256  # as a guess, for a list of floats whose type has no length
 
 
-class _Columnar(ABC):
-    """A `Source` with an Arrow schema. A struct's field is a column if it is named, as `a.b`."""
+class Columnar(ABC):
+    """A `Source` with an Arrow schema.
+
+    A struct's field is a column if it is named, as `a.b`. So is a map to numbers.
+    """
 
     def __init__(self, path: Path, schema: pa.Schema, expected_names: Sequence[str]) -> None:
         self._path = path
@@ -30,23 +29,42 @@ class _Columnar(ABC):
         self.header: list[str] = []
         self.unusable: dict[str, str] = {}
         self._steps: list[tuple[str, ...]] = []  # to each column, from the top of the schema
-        named = set(map(plain, expected_names)) - set(map(plain, schema.names))
+        self._types: list[pa.DataType] = []
+        self._widths: dict[int, int] = {}  # values a row by position, where those are several
+        expected = set(map(plain, expected_names))
+        named = expected - set(map(plain, schema.names))
         for steps, kind in _fields(schema):
             title = ".".join(steps)
             if len(steps) > 1 and plain(title) not in named:
                 continue
             self.header.append(title)
             self._steps.append(steps)
+            self._types.append(kind)
             if pa.types.is_struct(kind):
                 self.unusable[title] = holds_objects(title, [field.name for field in kind])
+            elif pa.types.is_map(kind) and _is_number(kind.item_type):
+                if plain(title) not in expected:
+                    advice = f"for weighted ids, +data.per_column.{title}={{weighted:true}}"
+                    self.unusable[title] = f"of type {kind}: {advice}"
             elif pa.types.is_map(kind) or pa.types.is_union(kind):
                 self.unusable[title] = f"of type {kind}"
+
+    def expect_vectors(self) -> None:
+        """Count a list of floats as many values, when the rows of a block are chosen."""
+        for position, kind in enumerate(self._types):
+            if pa.types.is_fixed_size_list(kind):
+                self._widths[position] = max(1, kind.list_size)
+            elif pa.types.is_nested(kind) and pa.types.is_floating(
+                getattr(kind, "value_type", kind)
+            ):
+                self._widths[position] = _VALUES_PER_LIST
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:
         wanted = [self._steps[position] for position in positions]
         names = list(dict.fromkeys(steps[0] for steps in wanted))
+        width = sum(self._widths.get(position, 1) for position in positions)
         rows_read = 0
-        for progress, batch in self._batches(names, min(2**16, _VALUES_PER_BLOCK // len(wanted))):
+        for progress, batch in self._batches(names, min(2**16, _VALUES_PER_BLOCK // width or 1)):
             columns = [field_of(batch.column(top), inner) for top, *inner in wanted]
             yield Block(progress, partial(numbered, columns, rows_read))
             rows_read += len(batch)
@@ -56,7 +74,7 @@ class _Columnar(ABC):
         """Batches of up to `rows` rows, each with the fraction of the file that is then read."""
 
 
-class Parquet(_Columnar):
+class Parquet(Columnar):
     def __init__(self, path: Path, expected_names: Sequence[str]) -> None:
         super().__init__(path, pyarrow.parquet.read_schema(path), expected_names)
 
@@ -68,7 +86,7 @@ class Parquet(_Columnar):
                 yield rows_read / file.metadata.num_rows, batch
 
 
-class Feather(_Columnar):
+class Feather(Columnar):
     """Arrow's IPC file, which is Feather 2, or its IPC stream, as Hugging Face saves data sets."""
 
     def __init__(self, path: Path, expected_names: Sequence[str], *, stream: bool) -> None:
@@ -92,7 +110,7 @@ class Feather(_Columnar):
             yield from _resized(batches, rows)
 
 
-class Delta(_Columnar):
+class Delta(Columnar):
     """A Delta table, as of the commit whose file in `_delta_log` is `path`."""
 
     def __init__(self, path: Path, expected_names: Sequence[str]) -> None:
@@ -123,6 +141,12 @@ class Delta(_Columnar):
             for batch in file.to_batches(self._schema, names, batch_size=rows, use_threads=False)
         )
         return _resized(batches, rows)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    )
 
 
 def _fields(

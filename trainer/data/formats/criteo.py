@@ -19,7 +19,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.columnar import numbered
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, companions
 from shardwright.trainer.data.formats.delimited import Delimited, Row
-from shardwright.trainer.data.formats.source import Block, ColumnBatch, plain
+from shardwright.trainer.data.formats.names import plain
+from shardwright.trainer.data.formats.source import Block, ColumnBatch
 
 _ROWS_PER_BLOCK = 2**15
 

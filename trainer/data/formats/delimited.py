@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from shardwright.errors import ShardwrightError
 from shardwright.text_encoding import as_text
 from shardwright.trainer.data.formats.lines import Lines, blocks_of, newlines
-from shardwright.trainer.data.formats.source import MAX_COLUMNS, Block, ColumnBatch, plain
+from shardwright.trainer.data.formats.names import plain
+from shardwright.trainer.data.formats.source import MAX_COLUMNS, Block, ColumnBatch
 
 SEPARATORS = (",", "\t", ";", "::", "|", " ")
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from shardwright.conf.schema import ClickFiles, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats import criteo
-from shardwright.trainer.data.formats.columnar import Delta, Feather, Parquet
+from shardwright.trainer.data.formats.columnar import Columnar, Delta, Feather, Parquet
 from shardwright.trainer.data.formats.delimited import Delimited, first_rows, too_wide
 from shardwright.trainer.data.formats.folders import is_delta_commit
 from shardwright.trainer.data.formats.json_lines import JsonLines
 from shardwright.trainer.data.formats.lines import head_of
+from shardwright.trainer.data.formats.names import plain
 from shardwright.trainer.data.formats.partitioned import Partitioned
-from shardwright.trainer.data.formats.source import MAX_COLUMNS, Source, plain, reading
+from shardwright.trainer.data.formats.source import MAX_COLUMNS, Source, reading
 
 _REFUSED = {
     b"PK\x03\x04": "a zip or Excel file: unpack it, or save it as CSV",
@@ -24,16 +25,24 @@ _REFUSED = {
 
 
 def open_source(
-    path: Path, config: ClickFiles, expected_names: Sequence[str], partition: Mapping[str, str]
+    path: Path,
+    config: ClickFiles,
+    expected_names: Sequence[str],
+    partition: Mapping[str, str],
+    *,
+    vectors: bool,
 ) -> Source:
     """A reader for the file, and for the columns that its `partition` folders give it.
 
     The `expected_names` of columns tell a header from a title line, and are looked for where a
-    file does not list them: inside objects, and on the later lines of JSON.
+    file does not list them: inside objects, and on the later lines of JSON. With `vectors`, lists
+    of floats are expected to be long, and are read in blocks of fewer rows.
     """
     in_file = [name for name in expected_names if plain(name) not in map(plain, partition)]
     with reading(path):
         source = _open(path, config, in_file)
+    if vectors and isinstance(source, Columnar):
+        source.expect_vectors()
     if partition and source.header:
         source = Partitioned(source, partition)
     if len(source.header) > MAX_COLUMNS:
@@ -79,13 +88,10 @@ def _open_delimited(
     if not (table_config and table_config.columns):
         return with_header
     names: Sequence[str] = table_config.columns
-    if (
-        table_config.label not in expected_names
-    ):  # rows to score may have a header, or lack the label
+    labels = table_config.labels
+    if labels[0] not in expected_names:  # rows to score may have a header, or lack the labels
         if set(map(plain, expected_names)) <= set(map(plain, with_header.header)):
             return with_header
         if len(with_header.header) < len(names):
-            names = [
-                name for name in names if name not in (table_config.label, table_config.weight)
-            ]
+            names = [name for name in names if name not in (*labels, table_config.weight)]
     return Delimited.with_names(path, rows, names)

@@ -16,13 +16,13 @@ import pyarrow.json
 from shardwright.errors import ShardwrightError
 from shardwright.text_encoding import as_text
 from shardwright.trainer.data.formats.lines import Lines, blocks_of
+from shardwright.trainer.data.formats.names import plain
 from shardwright.trainer.data.formats.source import (
     MAX_COLUMNS,
     Block,
     ColumnBatch,
     field_of,
     holds_objects,
-    plain,
 )
 
 _LINES_SEEN = 5000

@@ -5,7 +5,8 @@ from functools import partial
 
 import pyarrow as pa
 
-from shardwright.trainer.data.formats.source import Block, ColumnBatch, Source, plain
+from shardwright.trainer.data.formats.names import plain
+from shardwright.trainer.data.formats.source import Block, ColumnBatch, Source
 
 
 class Partitioned:

@@ -10,6 +10,7 @@ from zipfile import BadZipFile
 import pyarrow as pa
 
 from shardwright.errors import ShardwrightError, suggest
+from shardwright.trainer.data.formats.names import plain
 
 MAX_COLUMNS = 10_000
 
@@ -45,11 +46,6 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except (OSError, ValueError, EOFError, pa.ArrowException, BadZipFile) as error:
         raise ShardwrightError(f"cannot read {path}: {str(error).splitlines()[0][:200]}") from None
-
-
-def plain(name: str) -> str:
-    """A column's name without differences of case, or between spaces and underscores."""
-    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
 def field_of(column: pa.Array, names: Sequence[str]) -> pa.Array:

@@ -23,6 +23,7 @@ from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.runtime.process import keep_freed_memory
 
 REFUSED = 3  # the exit status of a worker that met bad input
+_RESULTS_VERSION = 2  # of the tasks' results and scratch files; those of another are made anew
 
 
 class FileTaskQueue:
@@ -71,7 +72,9 @@ class FileTaskQueue:
             path = self._written.pop()
             fsync(path)
             sizes[str(path.relative_to(self.scratch))] = path.stat().st_size
-        self._write_json(f"{task}.json", {"result": result, "sizes": sizes})
+        self._write_json(
+            f"{task}.json", {"version": _RESULTS_VERSION, "result": result, "sizes": sizes}
+        )
 
     def recover(self) -> None:
         """Remove `folder` if it is damaged, and free each task whose marker or files are."""
@@ -84,7 +87,9 @@ class FileTaskQueue:
                 shutil.rmtree(damaged, ignore_errors=True)
             for marker in self.scratch.glob("*.json"):
                 try:
-                    whole = entry.are_whole(self.scratch, json.loads(marker.read_bytes())["sizes"])
+                    content = json.loads(marker.read_bytes())
+                    is_current = content["version"] == _RESULTS_VERSION
+                    whole = is_current and entry.are_whole(self.scratch, content["sizes"])
                 except (ValueError, LookupError, TypeError):
                     whole = False
                 if not whole:

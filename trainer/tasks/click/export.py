@@ -125,7 +125,8 @@ def _describe_columns(
         if feature.table == table
     ]
     scaling = {key: getattr(encoding, key) for key in ("mean", "deviation", "flagged")}
-    numeric = {"columns": recipe.numeric, "clip": MAX_DEVIATIONS, **scaling}
+    vectors = {name: vars(vector) for name, vector in recipe.vectors.items()}
+    numeric = {"columns": recipe.numeric, "vectors": vectors, "clip": MAX_DEVIATIONS, **scaling}
     id_rules = {
         "version": rules.version,
         "rewrites": [[rewrite.pattern, rewrite.replacement] for rewrite in rules.rewrites],

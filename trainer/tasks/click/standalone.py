@@ -29,6 +29,7 @@ ROUNDED = r"[0-9]([.,][0-9]+)?[eE]\+[0-9][0-9]"  # as a spreadsheet leaves a lon
 PRINTED_LIST = r"""(?s)\[.*\]|\{.*\}|\(['"0-9-].*,.*\)|\(\)"""
 ITEM = r"""(?s)"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^,\s][^,]*"""
 MAX_IDS_A_SAMPLE = 100_000
+LARGEST = torch.finfo(torch.float32).max
 TRANSFORMS: dict[str, Any] = {"log": torch.log1p, "sqrt": torch.sqrt, "none": torch.abs}
 
 Row = Mapping[str, str]
@@ -101,6 +102,29 @@ def split(cell: str, separator: str, printed_lists: bool) -> list[str]:
         elif item.strip() not in ("null", "NULL", "None"):
             items += item.split(separator)
     return items
+
+
+def numbers(cell: str, separator: str) -> list[float]:
+    """The numbers of 1|2, or of a printed list. A cell that is missing has none."""
+    cell = cell.strip()
+    if cell.startswith(("[", "{", "(")):
+        return list(map(number, cell.strip("[]{}()").replace(",", " ").split()))
+    return [] if cell.lower() in MISSING else list(map(number, cell.split(separator)))
+
+
+def vector(cell: str, width: int, separator: str) -> list[float]:
+    values = numbers(cell, separator) or [math.nan] * width
+    if len(values) != width:
+        raise ValueError(f"not a vector of {width:,} numbers")
+    return values
+
+
+def pair(item: str) -> tuple[str, float]:
+    """The id and the weight on either side of the last colon. Without one, the weight is 1."""
+    word, colon, weight = item.strip().rpartition(":")
+    if colon and not word:
+        raise ValueError("not id:weight pairs")
+    return (word, number(weight)) if colon else (item, 1.0)
 
 
 def unquoted(item: str) -> str:
@@ -189,7 +213,10 @@ class Model:
 
     @property
     def columns(self) -> list[str]:
-        return [*self._about["numeric"]["columns"], *(f["column"] for f in self._about["features"])]
+        columns = list(self._about["numeric"]["columns"])
+        for feature in self._about["features"]:
+            columns += filter(None, [feature["column"], feature["weight_column"]])
+        return list(dict.fromkeys(columns))
 
     @property
     def score_columns(self) -> list[str]:
@@ -205,7 +232,11 @@ class Model:
         id_weights: list[torch.Tensor] = []  # for each weighted feature
         for feature in self._about["features"]:
             table = self._tables[feature["table"]]
-            bags = converted(rows, feature["column"], functools.partial(self._bag, feature))
+            if feature["weighted"]:
+                bags, weights = self._weighted_bags(feature, rows)
+                id_weights.append(torch.tensor(weights, dtype=torch.float32))
+            else:
+                bags = converted(rows, feature["column"], functools.partial(self._bag, feature))
             flat = [row for bag in bags for row in bag]
             ids.append(torch.tensor(flat, dtype=torch.int64))
             offsets.append(torch.tensor([0, *accumulate(map(len, bags))][:-1]))
@@ -237,14 +268,46 @@ class Model:
         table = self._tables[feature["table"]]
         if table.kind == "buckets":
             return [table.row(cell)]
-        if separator := feature["separator"]:
-            items = split(cell, separator, self._about["rules"]["printed_lists"])
-            if len(items) > MAX_IDS_A_SAMPLE:
-                raise ValueError(f"over the limit of {MAX_IDS_A_SAMPLE:,} ids a sample")
-            words = list(filter(None, map(self._id_of, items)))
+        if feature["separator"]:
+            words = list(filter(None, map(self._id_of, self._items(feature, cell))))
         else:
             words = [self._id_of(cell)[-(feature["last_characters"] or 0) :]]
         return list(map(table.row, words))
+
+    def _items(self, feature: dict[str, Any], cell: str) -> list[str]:
+        items = split(cell, feature["separator"], self._about["rules"]["printed_lists"])
+        if len(items) > MAX_IDS_A_SAMPLE:
+            raise ValueError(f"over the limit of {MAX_IDS_A_SAMPLE:,} ids a sample")
+        return items if cell.strip() else []
+
+    def _weighted_bags(
+        self, feature: dict[str, Any], rows: Sequence[Row]
+    ) -> tuple[list[list[int]], list[float]]:
+        """The table's rows for the ids in each cell, and the weights of all, end to end."""
+        table = self._tables[feature["table"]]
+        source = feature["weight_column"]
+        read_list = functools.partial(numbers, separator=feature["separator"])
+        given = iter(converted(rows, source, read_list) if source else [])
+        all_weights = []
+
+        def bag(cell: str) -> list[int]:
+            items = self._items(feature, cell)
+            pairs: Iterator[tuple[str, float]] = map(pair, items)
+            if source:
+                weights = next(given)
+                if len(weights) != len(items):
+                    raise ValueError(f"with another count of weights in '{source}'")
+                pairs = zip(items, weights, strict=True)
+            found = []
+            for item, weight in pairs:
+                if word := self._id_of(item):
+                    if not abs(weight) <= LARGEST:
+                        raise ValueError("with a weight that is no number")
+                    found.append(table.row(word))
+                    all_weights.append(weight)
+            return found
+
+        return converted(rows, feature["column"], bag), all_weights
 
     def _rewritten(self, text: str) -> str:
         """The id that all spellings of a value have, as 7 for 7.0."""
@@ -257,12 +320,17 @@ class Model:
 
     def _numeric(self, rows: Sequence[Row]) -> torch.Tensor:
         about = self._about["numeric"]
-        raw = torch.empty(len(rows), len(about["columns"]), dtype=torch.float64)
-        for column, (name, transform) in zip(raw.T, about["columns"].items(), strict=True):
-            values = torch.tensor(converted(rows, name, number), dtype=torch.float64)
-            column.copy_(TRANSFORMS[transform](values.abs()).copysign(values))
-            if too_large := column.float().isinf().nonzero().flatten().tolist():
+        columns = [torch.empty(len(rows), 0, dtype=torch.float64)]
+        for name, transform in about["columns"].items():
+            form = about["vectors"].get(name)
+            cells = converted(rows, name, functools.partial(vector, **form) if form else number)
+            values = torch.tensor(cells, dtype=torch.float64).view(
+                len(rows), form["width"] if form else 1
+            )
+            columns.append(TRANSFORMS[transform](values.abs()).copysign(values))
+            if too_large := columns[-1].float().isinf().any(1).nonzero().flatten().tolist():
                 raise BadRowError(too_large[0], f"'{name}' is too large")
+        raw = torch.cat(columns, 1)
         scaled = (raw.float() - torch.tensor(about["mean"])) / torch.tensor(about["deviation"])
         flags = raw.isnan()[:, about["flagged"]].float()
         return torch.cat([scaled.clamp(-about["clip"], about["clip"]).nan_to_num(0), flags], 1)

@@ -40,6 +40,7 @@ class PieceSpan:
     rows: int
     train_rows: int  # so many of its first rows are for training
     bag_start: int  # ids of multi-valued features before it
+    timed: bool = False  # its rows are in the order of data.time, and are to be merged by that
 
 
 def train_ids(span: PieceSpan, piece: SavedArrays, feature: int, multi_valued: bool) -> int:
@@ -53,6 +54,8 @@ def vocabulary(spans: Sequence[PieceSpan], features: dict[int, bool], table: IdT
     """The id of each row of the table from 1 on.
 
     `features` has the index of each feature that reads the table, and whether it is multi-valued.
+    Ids rank by their count, and then by their first appearance. Under data.time, where a piece's
+    rows are no run of the final order, they rank by their keys instead.
     """
     sources = [(span, feature) for span in spans if span.train_rows for feature in features]
     sizes = [len(SavedArrays(span.path)[f"keys_{feature}"]) for span, feature in sources]
@@ -75,23 +78,28 @@ def vocabulary(spans: Sequence[PieceSpan], features: dict[int, bool], table: IdT
     totals = group_tallies()
     if starts[-1] >= KEYS_AT_ONCE:
         totals = _merged(totals, spans[0].path.parent)
-    counts = first_seen = np.empty(0, np.int64)
+    by_key = spans[0].timed
+    counts = first_seen = np.empty(0, np.int64)  # in the order of the keys, if `by_key`
     for total in totals:
         frequent = total.counts >= table.min_count
         counts = np.concatenate([counts, total.counts[frequent]])
         first_seen = np.concatenate([first_seen, total.first_seen[frequent]])
         if table.max_rows and len(counts) >= table.max_rows:
-            best = np.lexsort((first_seen, -counts))[: table.max_rows - 1]
+            ties = np.arange(len(counts)) if by_key else first_seen
+            best = np.sort(np.lexsort((ties, -counts))[: table.max_rows - 1])
             counts = counts[best]
             first_seen = first_seen[best]
+    order = np.argsort(np.argsort(first_seen)) if by_key else None
     first_seen.sort()
     by_source = np.split(first_seen, first_seen.searchsorted(starts[1:-1]))
     ids = [
         SavedArrays(span.path)[f"words_{feature}"].take(indices - start).cast(pa.large_string())
         for (span, feature), start, indices in zip(sources, starts, by_source, strict=False)
     ]
-    # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
-    return pa.concat_arrays(ids).take(permute(np.arange(len(first_seen)), len(first_seen), 0))
+    if order is None:
+        # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
+        order = permute(np.arange(len(first_seen)), len(first_seen), 0)
+    return pa.concat_arrays(ids).take(order)
 
 
 def _merged(runs: Iterable[Tally], scratch: Path) -> Iterator[Tally]:

@@ -1,8 +1,11 @@
 """From a batch of raw rows to a piece: its arrays, as far as they need no other batch.
 
-label, weight   [rows]
-numeric         [rows * columns] float32, transformed, and NaN where missing
+labels          [rows * labels] float32, and NaN where missing
+weight, group   [rows]
+time            [rows] keys, in whose order the piece's rows then are
+numeric         [rows * numbers] float32, transformed, and NaN where missing
 lengths_K       of feature K's lists, if it is multi-valued
+weights_K       of its ids, if it is weighted
 ids_K           its rows or keys; for a vocabulary, indices in words_K; for buckets, the numbers
 keys_K          its distinct keys, scrambled and sorted; without a vocabulary, only the first few
 places_K        without a vocabulary: each id's index in keys_K, or SKETCH_KEYS if it is not there
@@ -25,7 +28,7 @@ from numpy.typing import NDArray
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import MAX_ROWS
 from shardwright.splitmix import splitmix
-from shardwright.trainer.data.click.encode import values
+from shardwright.trainer.data.click.encode import labels, number_lists, times, values
 from shardwright.trainer.data.click.encode.canonical import (
     EMPTY,
     as_text,
@@ -38,12 +41,10 @@ from shardwright.trainer.data.click.encode.lists import is_list
 from shardwright.trainer.data.click.recipe import IdColumn, Recipe
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.source import ColumnBatch
+from shardwright.trainer.randomness import Integers
 
 SKETCH_KEYS = 4096  # so many of the smallest scrambled keys estimate the number of distinct ones
 SKIPPING_ADVICE = ". To leave such rows out, set data.skip_malformed=true."
-
-_LABELS_LISTED = 20
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -55,8 +56,8 @@ class Piece:
     first_skipped: str = ""  # where the first skipped row is, and its fault
     arrays: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, int] = field(default_factory=dict)  # rows, by column
-    negatives: list[int] = field(default_factory=list)  # which of 0 and -1 are among the labels
-    labels: list[str] = field(default_factory=list)  # some distinct ones, if positives are named
+    label_words: dict[str, list[str]] = field(default_factory=dict)  # see `labels.from_words`
+    time_kind: str = ""  # see `times.as_times`
 
 
 class _BadColumnError(Exception):
@@ -72,45 +73,60 @@ def parse(
     path: Path, batch: ColumnBatch, recipe: Recipe, *, skip: bool, counts: bool = False
 ) -> Piece:
     """With `skip`, bad rows are left out and counted. With `counts`, numbers should be whole."""
-    advice = SKIPPING_ADVICE if recipe.label else ""
+    advice = SKIPPING_ADVICE if recipe.labelled else ""
     if batch.malformed and not skip:
         raise ShardwrightError(f"{path}, {batch.first_malformed}{advice}")
     columns = {
         name: computable(column, recipe.rules)
         for name, column in zip(recipe.columns, batch.columns, strict=True)
     }
-    lists = {feature.column for feature in recipe.features if feature.separator}
-    for name, column in columns.items():
-        if is_list(column) and name not in lists:
-            raise ShardwrightError(f"{path}: '{name}' holds lists: name it in data.multi_valued")
-        if is_list(column) and pa.types.is_nested(column.type.value_type):
-            raise ShardwrightError(f"{path}: '{name}' is of type {column.type}, and holds no ids")
+    _check_lists(path, columns, recipe)
     kept = np.arange(len(batch.columns[0]))
     skipped = batch.malformed
     first_fault = batch.first_malformed
     while True:  # each failure drops the bad rows of one column, and starts again
-        kept_columns = {
-            name: column if len(kept) == len(column) else column.take(kept)
-            for name, column in columns.items()
-        }
         first_skipped = f"{path}, {first_fault}" if first_fault else ""
         piece = Piece(rows=len(kept), skipped=skipped, first_skipped=first_skipped)
         try:
+            if recipe.time:
+                kept = _by_time(columns, recipe.time, kept, piece, batch.decimal_comma)
+            kept_columns = columns
+            if recipe.time or skipped > batch.malformed:
+                kept_columns = {name: column.take(kept) for name, column in columns.items()}
             return _convert(
                 kept_columns, recipe, piece, decimal_comma=batch.decimal_comma, counts=counts
             )
         except _BadColumnError as failure:
             name = failure.column
             error = failure.error
-        value = kept_columns[name][error.rows[0]].as_py()
+        first_bad = int(kept[error.rows].min())
+        value = columns[name][first_bad].as_py()
         shown = "empty" if value in (None, "") else repr(str(value)[:60])
         if not first_fault:
-            location = batch.locate(int(kept[error.rows[0]]))
+            location = batch.locate(first_bad)
             first_fault = f"{location}: '{name}' is {shown}, {error}"
         if not skip:
             raise ShardwrightError(f"{path}, {first_fault}{advice}")
         kept = np.delete(kept, error.rows)
         skipped += len(error.rows)
+
+
+def _check_lists(path: Path, columns: dict[str, pa.Array], recipe: Recipe) -> None:
+    """Raise for a column of lists that the recipe cannot read as such."""
+    bags = [feature for feature in recipe.features if feature.separator]
+    lists = {*recipe.vectors, *(bag.column for bag in bags), *(bag.weight_column for bag in bags)}
+    lists -= {*recipe.roles.categorical, recipe.group, recipe.time}
+    maps = {bag.column for bag in bags if bag.weighted and not bag.weight_column}
+    for name, column in columns.items():
+        if not is_list(column) or (name in maps and pa.types.is_map(column.type)):
+            continue
+        if pa.types.is_nested(column.type.value_type):
+            raise ShardwrightError(f"{path}: '{name}' is of type {column.type}, and holds no ids")
+        if name not in lists:
+            raise ShardwrightError(
+                f"{path}: '{name}' holds lists: name it in data.multi_valued, or if they are "
+                "vectors in data.numeric"
+            )
 
 
 @contextmanager
@@ -122,11 +138,25 @@ def _blaming(name: str) -> Iterator[None]:
         raise _BadColumnError(name, error) from None
 
 
+def _by_time(
+    columns: dict[str, pa.Array], name: str, rows: Integers, piece: Piece, decimal_comma: bool
+) -> Integers:
+    """The numbers `rows`, in the order of the column `name`. Gives `piece` their times."""
+    with _blaming(name):
+        keys, piece.time_kind = times.as_times(
+            columns[name].take(rows), decimal_comma=decimal_comma
+        )
+    order = np.argsort(keys, kind="stable")
+    piece.arrays["time"] = keys[order]
+    return rows[order]
+
+
 def _convert(
     columns: dict[str, pa.Array], recipe: Recipe, piece: Piece, *, decimal_comma: bool, counts: bool
 ) -> Piece:
     """Fill `piece` from the columns, or raise `_BadColumnError` for the first bad one."""
-    has_commas = decimal_comma and any(holds(columns[name], b",") for name in recipe.numeric)
+    scalars = [name for name in recipe.numeric if name not in recipe.vectors]
+    has_commas = decimal_comma and any(holds(columns[name], b",") for name in scalars)
 
     def numbers(name: str, *, compared: bool = False) -> NDArray[np.float64]:
         column = columns[name]
@@ -147,65 +177,70 @@ def _convert(
         return parsed
 
     arrays = piece.arrays
-    arrays["label"] = np.zeros(piece.rows, np.uint8)
-    if recipe.label:
-        with _blaming(recipe.label):
-            if recipe.positives:
-                arrays["label"][:] = _named_labels(columns[recipe.label], recipe, piece)
-            elif recipe.threshold is None:
-                labels = values.as_labels(columns[recipe.label], recipe.rules)
-                piece.negatives = [label for label in (0, -1) if label in labels]
-                arrays["label"][labels == 1] = 1
+    targets = np.full((len(recipe.labels), piece.rows), np.nan, np.float32)
+    for target, label in zip(targets, recipe.labels if recipe.labelled else (), strict=False):
+        with _blaming(label.name):
+            if label.kind == "number" or label.threshold is not None:
+                target[:] = labels.from_numbers(numbers(label.name, compared=True), label)
             else:
-                ratings = numbers(recipe.label, compared=True)
-                values.refuse(np.isnan(ratings), "not a number")
-                arrays["label"][ratings >= recipe.threshold] = 1
+                target[:], words = labels.from_words(columns[label.name], label, recipe.rules)
+                piece.label_words[label.name] = words
+        piece.missing[label.name] = int(np.isnan(target).sum())
+    arrays["labels"] = targets.T.ravel()
+    if recipe.group:
+        with _blaming(recipe.group):
+            groups = values.as_ids(columns[recipe.group], recipe.rules)
+        arrays["group"] = keys_of(groups.dictionary)[0].take(groups.codes)
     if recipe.weight:
         with _blaming(recipe.weight):
             weights = numbers(recipe.weight)
-            values.refuse(~((weights >= 0) & (weights <= _LARGEST)), "not a number of 0 or more")
+            values.refuse(
+                ~((weights >= 0) & (weights <= values.LARGEST)), "not a number of 0 or more"
+            )
             arrays["weight"] = weights.astype(np.float32)
-    numeric = np.empty((len(recipe.numeric), piece.rows), np.float32)
-    for target, (name, transform) in zip(numeric, recipe.numeric.items(), strict=True):
+    numeric = np.empty((len(recipe.number_columns), piece.rows), np.float32)
+    filled = 0
+    for name, transform in recipe.numeric.items():
         with _blaming(name):
-            parsed = numbers(name)
+            if vector := recipe.vectors.get(name):
+                parsed = number_lists.as_vectors(
+                    columns[name], vector, recipe.rules, decimal_comma=decimal_comma
+                )
+                piece.missing[name] = int(np.isnan(parsed[0]).sum())
+            else:
+                parsed = numbers(name)[None]
             if transform != "none":
                 compress = np.log1p if transform == "log" else np.sqrt
                 parsed = np.copysign(compress(abs(parsed)), parsed)
-            values.refuse(abs(parsed) > _LARGEST, "too large")
-            target[:] = parsed
+            values.refuse((abs(parsed) > values.LARGEST).any(0), "too large")
+        numeric[filled : filled + len(parsed)] = parsed
+        filled += len(parsed)
     arrays["numeric"] = numeric.T.ravel()
     for index, feature in enumerate(recipe.features):
         with _blaming(feature.column):
             if feature.table.ids == "buckets":
                 feature_arrays = {"ids": numbers(feature.column, compared=True)}
             else:
-                feature_arrays = _ids(columns[feature.column], feature, recipe.rules, piece)
+                ids = _read_ids(columns, feature, recipe.rules, decimal_comma=decimal_comma)
+                feature_arrays = _id_arrays(ids, feature, piece)
         arrays |= {f"{name}_{index}": array for name, array in feature_arrays.items()}
     return piece
 
 
-def positive_labels(recipe: Recipe) -> pa.Array:
-    """The values of data.label_positive, spelled as ids are."""
-    return canonical(pa.array(recipe.positives, pa.string()), recipe.rules)
-
-
-def _named_labels(column: pa.Array, recipe: Recipe, piece: Piece) -> NDArray[np.bool_]:
-    """[rows] whether a label is among the positive ones. Notes the labels in `piece.labels`."""
-    labels = values.as_ids(column, recipe.rules)
-    labels.refuse(np.asarray(pc.equal(labels.dictionary, EMPTY)), "not a label")
-    is_positive = np.asarray(pc.is_in(labels.dictionary, positive_labels(recipe)))
-    piece.labels = labels.dictionary.filter(is_positive).to_pylist()
-    piece.labels += labels.dictionary.filter(~is_positive)[:_LABELS_LISTED].to_pylist()
-    return np.asarray(is_positive[labels.codes])
-
-
-def _ids(column: pa.Array, feature: IdColumn, rules: Rules, piece: Piece) -> dict[str, Any]:
-    """A feature's arrays, named without their _K. Counts its empty rows in `piece.missing`."""
+def _read_ids(
+    columns: dict[str, pa.Array], feature: IdColumn, rules: Rules, *, decimal_comma: bool
+) -> values.Ids:
+    if feature.weighted:
+        return number_lists.as_weighted_ids(columns, feature, rules, decimal_comma=decimal_comma)
+    column = columns[feature.column]
     if feature.last_characters:
         column = pc.utf8_slice_codeunits(canonical(column, rules), -feature.last_characters)
+    return values.as_ids(column, rules, feature.separator)
+
+
+def _id_arrays(ids: values.Ids, feature: IdColumn, piece: Piece) -> dict[str, Any]:
+    """A feature's arrays, named without their _K. Counts its empty rows in `piece.missing`."""
     table = feature.table
-    ids = values.as_ids(column, rules, feature.separator)
     keys, is_integer = keys_of(ids.dictionary)
     scrambled = splitmix(keys)
     arrays = {}
@@ -215,6 +250,8 @@ def _ids(column: pa.Array, feature: IdColumn, rules: Rules, piece: Piece) -> dic
     else:
         arrays["lengths"] = ids.lengths
         empty_rows = (ids.lengths == 0).sum()
+    if ids.weights is not None:
+        arrays["weights"] = ids.weights.astype(np.float32)
     piece.missing[feature.column] = int(empty_rows)
     if table.ids == "vocabulary":
         order = np.argsort(scrambled).astype(np.int32)

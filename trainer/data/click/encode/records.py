@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardwright.trainer.data.click.encode import fitting, unknown
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.prepared import Encoding
+from shardwright.trainer.data.click.reader import ranges
 from shardwright.trainer.data.click.recipe import Recipe
 from shardwright.trainer.data.prepare.arrays import SavedArrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
@@ -31,32 +32,43 @@ class RecordWriter:
     def write(self, span: PieceSpan) -> dict[str, Any]:
         """Write one piece's rows at their offsets in rows.bin and bags.bin.
 
+        Under data.time those are scratch files, for `ordering.merge`.
         Returns the counts of `_count_unknown`.
         """
         encoding = self._encoding
         piece = SavedArrays(span.path)
         records = np.zeros(span.rows, encoding.record)
-        records["labels"] = piece["label"][:, None]
+        records["labels"] = piece["labels"].reshape(span.rows, -1)
         records["numeric"] = piece["numeric"].reshape(span.rows, len(encoding.mean))
         if self._recipe.weight:
             records["weight"] = piece["weight"]
+        if self._recipe.group:
+            records["group"] = piece["group"]
         ids = [self._ids(piece, index) for index in range(len(self._recipe.features))]
         singles = records["ids"].shape[1]
         if singles:
             records["ids"] = np.stack(ids[:singles], dtype=encoding.id_type, casting="unsafe").T
         bag_ids = ids[singles:]
-        bags = np.empty(sum(map(len, bag_ids)), encoding.id_type)
+        bags = np.empty(sum(map(len, bag_ids)), encoding.bag_item)
         if bag_ids:
             # Both are [rows, multi-valued features]. Bags are stored row after row.
             lengths = np.stack([piece[f"lengths_{index}"] for index in range(singles, len(ids))], 1)
             starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
             records["lengths"] = lengths
             records["bag_start"] = starts[:, 0] + span.bag_start
-            for feature_ids, sizes, targets in zip(bag_ids, lengths.T, starts.T, strict=True):
-                shifts = np.repeat(targets - (np.cumsum(sizes) - sizes), sizes)
-                bags[shifts + np.arange(len(feature_ids))] = feature_ids
-        _write_at(self._queue.writes(self._queue.output / "rows.bin"), records, span.start)
-        _write_at(self._queue.writes(self._queue.output / "bags.bin"), bags, span.bag_start)
+            for index, (sizes, targets) in enumerate(
+                zip(lengths.T, starts.T, strict=True), singles
+            ):
+                places = ranges(targets, sizes)
+                if bags.dtype.names:
+                    is_weighted = self._recipe.features[index].weighted
+                    bags["id"][places] = ids[index]
+                    bags["weight"][places] = piece[f"weights_{index}"] if is_weighted else 1
+                else:
+                    bags[places] = ids[index]
+        folder = self._queue.scratch if self._recipe.time else self._queue.output
+        _write_at(self._queue.writes(folder / "rows.bin"), records, span.start)
+        _write_at(self._queue.writes(folder / "bags.bin"), bags, span.bag_start)
         return self._count_unknown(span, piece, ids)
 
     def _count_unknown(

@@ -17,15 +17,17 @@ from shardwright.trainer.data.click.encode.canonical import (
     holds,
     is_binary,
 )
+from shardwright.trainer.data.click.encode.list_forms import looks_like_vectors, with_list_forms
 from shardwright.trainer.data.click.encode.lists import are_printed_lists, as_lists, is_list
 from shardwright.trainer.data.click.encode.sample import Sample, first_rows, is_index
 from shardwright.trainer.data.click.encode.whole_numbers import BOTH, FEW_VALUES, Verdict, judge
-from shardwright.trainer.data.click.recipe import Roles, label_of
+from shardwright.trainer.data.click.recipe import ROLES, Roles, separator_of
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS
+from shardwright.trainer.data.formats.names import plain
 from shardwright.trainer.data.formats.partitioned import Partitioned
-from shardwright.trainer.data.formats.source import Source, plain
+from shardwright.trainer.data.formats.source import Source
 
 ENOUGH_ROWS = 50  # to say that a column is unique, or gives the label away
 UNIQUE_SHARE = 0.99  # of distinct values among the rows, from which a column counts as unique
@@ -64,11 +66,11 @@ def infer_roles(sources: list[tuple[Path, Source]], config: ClickFiles, rules: R
     if not isinstance(config, TableData):  # Avazu, where every feature is categorical
         _, source = sources[0]
         titles = [title.strip() for title in source.header if not is_index(title)]
-        features = [title for title in titles if plain(title) not in ("id", label_of(config))]
+        features = [title for title in titles if plain(title) not in ("id", "click")]
         return Inference(Roles(categorical=tuple(features)), {}, {})
     path, columns = first_rows(sources, config, rules)
     unvarying = _unvarying_partitions([source for _, source in sources])
-    by_role: dict[str, list[str]] = {role: [] for role in vars(Roles())}
+    by_role: dict[str, list[str]] = {role: [] for role in ROLES}
     left_out = {}
     choices = {}
     role: str | Verdict
@@ -82,6 +84,8 @@ def infer_roles(sources: list[tuple[Path, Source]], config: ClickFiles, rules: R
             role = f"of type {chunks[0].type}"
         if isinstance(role, Verdict):
             role, choices[name] = role
+        if role == _VECTORS and rules.numbers_in_lists:
+            role = f"of lists of unequal length: see +data.per_column.IDS={{weights:{name}}}"
         if role == BOTH:
             by_role["numeric"].append(name)
             by_role["categorical"].append(name)
@@ -95,7 +99,14 @@ def infer_roles(sources: list[tuple[Path, Source]], config: ClickFiles, rules: R
             f"no column of {path} looks like ids: name some in data.categorical, and the numbers "
             "in data.numeric"
         )
-    roles = Roles(**{role: tuple(names) for role, names in by_role.items()})
+    roles = Roles(
+        numeric=tuple(by_role["numeric"]),
+        categorical=tuple(by_role["categorical"]),
+        multi_valued=tuple(by_role["multi_valued"]),
+    )
+    if rules.numbers_in_lists:
+        roles, weighted = with_list_forms(roles, columns, config, rules)
+        choices |= weighted
     return Inference(roles, left_out, choices)
 
 
@@ -115,6 +126,12 @@ def _role(name: str, chunks: list[pa.Array], config: TableData, rules: Rules) ->
         chunk.cast(pa.string())  # raises for bytes that are no text, such as images
     chunks = [computable(chunk, rules) for chunk in chunks]
     override = config.per_column.get(name)
+    if override and (override.weighted is not None or override.weights):
+        return "multi_valued"
+    is_named_id = name.endswith(":token_seq") or (override and (override.ids or override.table))
+    may_be_vectors = rules.numbers_in_lists and not is_named_id
+    if may_be_vectors and looks_like_vectors(chunks, separator_of(name, config, rules), rules):
+        return Verdict("numeric", "vectors, since the cells hold equally many numbers")
     if any(pa.types.is_nested(chunk.type) for chunk in chunks):
         return _role_of_lists(chunks, config.value_separator, rules)
     if override and (override.buckets or override.transform or override.keep_value is not None):

@@ -14,11 +14,13 @@ from shardwright.trainer.data.click.encode import values
 from shardwright.trainer.data.click.encode.canonical import canonical, computable
 from shardwright.trainer.data.click.encode.parsing import SKIPPING_ADVICE
 from shardwright.trainer.data.click.rules import Rules
-from shardwright.trainer.data.formats.source import Source, find_columns, plain, reading
+from shardwright.trainer.data.formats.names import plain
+from shardwright.trainer.data.formats.source import Source, find_columns, reading
 
 _SAMPLE_ROWS = 2**18
 _SAMPLE_CELLS = 2**21
 _SAMPLE_FILES = 64
+_SAMPLE_BYTES = 2**27  # which vectors reach in a few thousand rows
 
 _INDEX = r"|unnamed:_\d+|__index_level_\d+__|_index_level_\d+_"
 
@@ -35,12 +37,17 @@ def first_rows(
 
     A column comes in chunks, whose types may differ as their files' do.
     """
-    taken = {config.label: "data.label"}
+    taken = dict.fromkeys(config.labels, "data.label")
     if config.weight:
         taken[config.weight] = "data.weight"
+    if config.time and config.time not in config.per_column:
+        taken[config.time] = "data.time"
+    for name, override in config.per_column.items():
+        if override.weights:
+            taken[override.weights] = f"data.per_column.{name}.weights"
     columns: dict[str, list[pa.Array]] = {}
     first_path = None
-    rows = 0
+    rows = size = 0
     for files_read, (path, source) in enumerate(sources, 1):
         # Only the first file must have the ignored columns, which shows a mistyped name.
         ignored = {} if first_path else dict.fromkeys(config.ignore, "data.ignore")
@@ -71,13 +78,28 @@ def first_rows(
                     chunk = column[: limit - rows] if rules.by_value else column
                     columns.setdefault(name, []).append(chunk)
                 rows += len(batch.columns[0])
-                if rows >= limit or not rules.by_value:  # the first rules saw one block
+                size += sum(column.nbytes for column in batch.columns)
+                is_full = rows >= limit or (rules.numbers_in_lists and size >= _SAMPLE_BYTES)
+                if is_full or not rules.by_value:  # the first rules saw one block
                     return first_path, columns
         if first_path and files_read >= _SAMPLE_FILES:
             break
     if first_path is None:
         raise ShardwrightError(f"data.path: {sources[0][0]} holds no rows")
     return first_path, columns
+
+
+def first_block(
+    sources: list[tuple[Path, Source]], names: dict[str, str]
+) -> dict[str, list[pa.Array]]:
+    """The first block that has rows, of these columns. `names` has the config key of each."""
+    for path, source in sources if names else ():
+        with reading(path):
+            for block in source.blocks(find_columns(path, source, names)):
+                columns = block.parse().columns
+                if len(columns[0]):
+                    return {name: [column] for name, column in zip(names, columns, strict=True)}
+    return {}
 
 
 class Sample:

@@ -1,25 +1,37 @@
 """The first look at the files: which are read, the columns' roles, and what is left out."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from shardwright.conf.schema import ClickFiles, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import roles
-from shardwright.trainer.data.click.encode.sample import is_index
+from shardwright.trainer.data.click.encode.list_forms import with_list_forms
+from shardwright.trainer.data.click.encode.sample import first_block, is_index
+from shardwright.trainer.data.click.label_columns import label_columns
 from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.data.click.recipe import given_roles, label_of, recipe_for
+from shardwright.trainer.data.click.recipe import Recipe, given_roles, recipe_for
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.detect import open_source
 from shardwright.trainer.data.formats.folders import partition_of
-from shardwright.trainer.data.formats.source import Source, find_columns, plain
+from shardwright.trainer.data.formats.names import plain
+from shardwright.trainer.data.formats.source import Source, find_columns
 
 
 def open_file(path: Path, config: ClickFiles, expected_names: list[str], rules: Rules) -> Source:
     partition = partition_of(path) if rules.partitions and config.name == "table" else {}
-    return open_source(path, config, expected_names, partition)
+    return open_source(path, config, expected_names, partition, vectors=rules.numbers_in_lists)
+
+
+def recipe_of_files(recipe: Recipe, key: str, *, grouped: bool) -> Recipe:
+    """The recipe for the files that the config's `key` names. Only data.path is ordered by time."""
+    return replace(
+        recipe,
+        time=recipe.time if key == "data.path" else None,
+        group=recipe.group if grouped else None,
+    )
 
 
 def survey_files(
@@ -38,16 +50,21 @@ def survey_files(
     reasons: dict[str, str] = {}
     choices: dict[str, str] = {}
     inferred = column_roles is None and assets is None and config.name == "table"
-    if column_roles is None and assets:
-        column_roles = read_encoding(assets).roles_under(config)
-    label = label_of(config)
-    expected_names = [label] if labelled else []
-    if labelled and isinstance(config, TableData) and config.weight:
-        expected_names.append(config.weight)
+    if assets:
+        earlier = read_encoding(assets).roles_under(config)
+        column_roles = replace(
+            column_roles or earlier, weighted=earlier.weighted, vectors=earlier.vectors
+        )
+    labels = [label.name for label in label_columns(config)]
+    expected_names = labels.copy() if labelled else []
+    if labelled and isinstance(config, TableData):
+        time = config.time if "data.path" in groups else None
+        expected_names.extend(filter(None, [config.weight, config.group, time]))
     if inferred and isinstance(config, TableData):
         expected_names.extend([*config.ignore, *config.per_column])
     if column_roles:
         expected_names.extend(column_roles.columns)
+    expected_names.extend(entry.weights for entry in config.per_column.values() if entry.weights)
     unlabelled = []
     number = -1  # of the file, counted through all groups
     sources: dict[str, dict[int, tuple[Path, Source]]] = {key: {} for key in groups}
@@ -57,7 +74,7 @@ def survey_files(
             if config.name == "criteo" and re.search(r"_(labels|sparse\w*)\.np[yz]$", path.name):
                 continue  # read with its day's dense file
             source = open_file(path, config, expected_names, rules)
-            lacks_label = labelled and label not in map(plain, source.header)
+            lacks_label = labelled and labels[0] not in map(plain, source.header)
             if source.header and lacks_label and config.name != "table":
                 unlabelled.append(str(path))
             elif source.header:
@@ -65,12 +82,19 @@ def survey_files(
         if paths and not sources[key]:
             problem = "has no labels" if unlabelled else "holds no rows"
             raise ShardwrightError(f"{key}: {(unlabelled or paths)[-1]} {problem}")
+    train_sources = list(next(iter(sources.values())).values())
     if column_roles is None:
-        train_sources = next(iter(sources.values()))
-        column_roles, reasons, choices = roles.infer_roles(
-            list(train_sources.values()), config, rules
-        )
-    columns = recipe_for(config, column_roles, rules, labelled=labelled).columns
+        column_roles, reasons, choices = roles.infer_roles(train_sources, config, rules)
+    elif rules.numbers_in_lists and isinstance(config, TableData) and not assets:
+        names = replace(column_roles, categorical=()).columns
+        first_rows = first_block(train_sources, names)
+        column_roles, choices = with_list_forms(column_roles, first_rows, config, rules)
+    recipe = recipe_for(config, column_roles, rules, labelled=labelled)
+    grouped = all(  # rows to score may lack the column
+        plain(recipe.group) in map(plain, source.header)
+        for _, source in sources.get("input", {}).values()
+        if recipe.group
+    )
     if assets:
         other_reason = "no feature of the run"
     elif inferred:
@@ -78,7 +102,8 @@ def survey_files(
     else:
         other_reason = "not named in the data keys"
     left_out: dict[str, str] = {}
-    for group in sources.values():
+    for key, group in sources.items():
+        columns = recipe_of_files(recipe, key, grouped=grouped).columns
         for path, source in group.values():
             if inferred:  # a key that the first file has may come late in this one
                 source = _with_columns(path, source, config, list(columns), rules)
@@ -88,6 +113,7 @@ def survey_files(
         "roles": asdict(column_roles),
         "files": {key: list(group) for key, group in sources.items()},
         "inferred": inferred,
+        "grouped": grouped,
         "left_out": left_out,
         "choices": choices,
         "unlabelled": unlabelled,
@@ -108,12 +134,13 @@ def _unread(
 ) -> dict[str, str | None]:
     """The titles that are not among `columns`, each with the reason if it needs no inference."""
     read = set(find_columns(path, source, columns))
-    targets = {plain(label_of(config))}  # rows to score need not lose these
+    targets = {
+        plain(label.name) for label in label_columns(config)
+    }  # rows to score need not lose these
     ignored = set()
     if isinstance(config, TableData):
         ignored = set(map(plain, config.ignore))
-        if config.weight:
-            targets.add(plain(config.weight))
+        targets.update(map(plain, filter(None, [config.weight, config.group, config.time])))
     unread: dict[str, str | None] = {}
     for position, title in enumerate(source.header):
         if position in read or plain(title) in targets:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardwright.conf.schema import ClickFiles, ColumnOverride
 from shardwright.trainer.data.click.encode.canonical import EMPTY, canonical, computable
 from shardwright.trainer.data.click.encode.lists import are_printed_lists, as_lists
 from shardwright.trainer.data.click.encode.parsing import Piece
@@ -20,15 +21,20 @@ _IDS_FOR_STRUCTURE = 20_000
 _IDS_PER_PART = 4  # from which distinct ids are far more than their distinct parts
 
 _WEIGHT = r"[:=] ?-?(\d*\.\d+|\d(\.\d+)?e-\d+)$"
+_WHOLE_WEIGHT = r":\d+$"
+_FIELDS = 5  # so few words before a colon are rather names of fields, as in genre:12
 _TIME = r"\d\d:\d\d"
 _BETWEEN_PARTS = r"""[\s,;:=|\[\]{}()'"]+"""
 
 
-def structure_warnings(columns: dict[str, pa.Array], recipe: Recipe) -> list[str]:
+def structure_warnings(
+    columns: dict[str, pa.Array], recipe: Recipe, config: ClickFiles
+) -> list[str]:
     """Warnings about ids that have parts of their own, which the model cannot see."""
     warnings = []
     for feature in recipe.features:
-        if feature.table.ids != "buckets":
+        is_settled = config.per_column.get(feature.column, ColumnOverride()).weighted is not None
+        if feature.table.ids != "buckets" and not (feature.weighted or is_settled):
             cells = computable(columns[feature.column][:_ROWS_FOR_STRUCTURE], recipe.rules)
             if warning := _structure_of(cells, feature, recipe.rules):
                 warnings.append(f"'{feature.column}' {warning}")
@@ -56,7 +62,15 @@ def _structure_of(cells: pa.Array, feature: IdColumn, rules: Rules) -> str | Non
         if bare_ids < len(ids):
             return (
                 f"holds id:weight pairs such as {example}. Weights are not read, so {bare_ids:,} "
-                f"ids have become {len(ids):,} in the first rows: remove the weights from the file"
+                f"ids have become {len(ids):,} in the first rows. To read pairs with a colon, set "
+                f"+data.per_column.{feature.column}.weighted=true, in data.multi_valued"
+            )
+    if feature.separator and pc.all(pc.match_substring_regex(ids, _WHOLE_WEIGHT)).as_py():
+        bare_ids = len(pc.replace_substring_regex(ids, _WHOLE_WEIGHT, "").unique())
+        if rules.numbers_in_lists and _FIELDS < bare_ids <= len(ids) / 2:
+            return (
+                f"holds ids such as {example}. If the number is a weight, set "
+                f"+data.per_column.{feature.column}.weighted=true, and otherwise false"
             )
     parts = pc.split_pattern_regex(ids, _BETWEEN_PARTS).flatten()
     distinct_parts = len(parts.filter(pc.not_equal(parts, EMPTY)).unique())
@@ -73,27 +87,35 @@ def feature_warnings(piece: Piece, recipe: Recipe) -> list[str]:
     """Warnings about features that cannot help with new rows."""
     if piece.rows < ENOUGH_ROWS:
         return []
-    labels = piece.arrays["label"]
     warnings = []
-    numeric = piece.arrays["numeric"].reshape(piece.rows, -1).T  # [columns, rows]
-    scores = {
-        name: (labels, np.nan_to_num(column, nan=-np.inf))
-        for name, column in zip(recipe.numeric, numeric, strict=True)
-    }
+    codes = {}  # [rows], by column with one id a row
     for index, feature in enumerate(recipe.features):
         if not feature.separator:
-            distinct, codes = np.unique(piece.arrays[f"ids_{index}"], return_inverse=True)
+            ids = piece.arrays[f"ids_{index}"]
+            distinct, codes[feature.column] = np.unique(ids, return_inverse=True)
             if feature.table.ids != "buckets" and len(distinct) >= UNIQUE_SHARE * piece.rows:
                 warnings.append(
                     f"'{feature.column}' is unique to each of the first {piece.rows:,} rows, so "
                     "it may say nothing of new ones"
                 )
-            scores[feature.column] = _rates_of_the_other_half(labels, codes)
-    for name, (column_labels, column_scores) in scores.items():
-        if abs(_auc(column_labels, column_scores) - 0.5) >= _LEAKING_AUC - 0.5:
-            warnings.append(
-                f"'{name}' gives the label away: by itself, it predicts nearly every row"
-            )
+    numeric = piece.arrays["numeric"].reshape(piece.rows, -1).T  # [columns, rows]
+    all_labels = piece.arrays["labels"].reshape(piece.rows, -1).T  # [labels, rows]
+    for label, values in zip(recipe.labels, all_labels, strict=True):
+        known = ~np.isnan(values)
+        if label.kind == "number" or not known.any():
+            continue
+        labels = values[known]
+        scores = [
+            (name, labels, np.nan_to_num(column[known], nan=-np.inf))
+            for name, column in zip(recipe.number_columns, numeric, strict=True)
+        ]
+        scores += [(name, *_rates_of_the_other_half(labels, codes[name][known])) for name in codes]
+        leaking = (name for name, *pair in scores if abs(_auc(*pair) - 0.5) >= _LEAKING_AUC - 0.5)
+        which = f" '{label.name}'" if label.optional else ""
+        warnings += [
+            f"'{name}' gives the label{which} away: by itself, it predicts nearly every row"
+            for name in dict.fromkeys(leaking)
+        ]
     return warnings
 
 

@@ -1,4 +1,4 @@
-"""Turns a column, as read, into labels, numbers, ids or lists of ids."""
+"""Turns a column, as read, into numbers, ids or lists of ids."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -19,17 +19,12 @@ from shardwright.trainer.data.click.encode.lists import as_lists
 from shardwright.trainer.data.click.rules import Rules
 
 MAX_IDS_A_SAMPLE = 100_000  # in one column
+LARGEST = float(np.finfo(np.float32).max)
 
 _NULL = pa.scalar(None, pa.string())
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 
-_LABELS = {
-    1: r"^(\+?1([.,]0*)?(e[+-]?0+)?|true|t|yes|y)$",
-    0: r"^([+-]?0([.,]0*)?(e[+-]?0+)?|false|f|no|n)$",
-    -1: r"^[-\x{2212}]1([.,]0*)?(e[+-]?0+)?$",
-}
-_NOT_A_LABEL = 2
 _ROUNDED = r"^\d([.,]\d+)?[eE]\+\d\d$"  # as a spreadsheet or a float leaves a long id
 
 
@@ -47,14 +42,20 @@ class Ids(NamedTuple):
     dictionary: pa.Array  # [distinct], as text, in the order of their first appearance
     codes: NDArray[np.int32]  # [ids], each id's index in `dictionary`
     lengths: NDArray[np.int32] | None  # [rows], of each row's list, if rows have lists
+    weights: NDArray[np.float64] | None = None  # [ids]
 
     def refuse(self, bad_entries: Any, problem: str) -> None:
         """Raise for the rows with an id that the mask `bad_entries` [distinct] marks, if any."""
         if np.any(bad_entries):
             bad = np.flatnonzero(np.asarray(bad_entries)[self.codes])
             if self.lengths is not None:
-                bad = np.unique(np.searchsorted(self.lengths.cumsum(), bad, "right"))
+                bad = rows_of(bad, self.lengths)
             raise BadValueError(bad, problem)
+
+
+def rows_of(items: NDArray[np.int64], lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """The rows that hold these items, of lists with `lengths` [rows] laid end to end."""
+    return np.unique(np.searchsorted(lengths.cumsum(), items, "right"))
 
 
 def refuse(bad: Any, problem: str) -> None:
@@ -64,18 +65,6 @@ def refuse(bad: Any, problem: str) -> None:
     rows = np.flatnonzero(bad)
     if len(rows):
         raise BadValueError(rows, problem)
-
-
-def as_labels(column: pa.Array, rules: Rules) -> NDArray[np.int8]:
-    """[rows] labels, each 1, 0 or -1."""
-    coded = as_ids(column, rules)
-    lowered = pc.ascii_lower(coded.dictionary)
-    labels = np.full(len(lowered), _NOT_A_LABEL, np.int8)
-    for label, pattern in _LABELS.items():
-        labels[np.flatnonzero(pc.match_substring_regex(lowered, pattern))] = label
-    advice = "name the positive ones in data.label_positive; for ratings, set data.label_threshold"
-    coded.refuse(labels == _NOT_A_LABEL, f"not 0 or 1 ({advice})")
-    return labels[coded.codes]
 
 
 def as_numbers(column: pa.Array, *, decimal_comma: bool = False) -> NDArray[np.float64]:
@@ -103,8 +92,13 @@ def as_numbers(column: pa.Array, *, decimal_comma: bool = False) -> NDArray[np.f
     return values
 
 
-def as_ids(column: pa.Array, rules: Rules, separator: str | None = None) -> Ids:
-    """With a separator, a row has any number of ids, and empty ones drop out."""
+def as_ids(
+    column: pa.Array,
+    rules: Rules,
+    separator: str | None = None,
+    weights: NDArray[np.float64] | None = None,
+) -> Ids:
+    """With a separator, a row has any number of ids, and empty ones drop out with their weights."""
     lengths = None
     if separator:
         lists = as_lists(column, separator, rules)
@@ -134,4 +128,5 @@ def as_ids(column: pa.Array, rules: Rules, separator: str | None = None) -> Ids:
         dictionary=ids.dictionary.filter(non_empty),
         codes=new_codes[ids.codes[kept]],
         lengths=np.diff(kept_before[row_offsets]).astype(np.int32),
+        weights=None if weights is None else weights[kept],
     )

@@ -13,18 +13,19 @@ import pyarrow as pa
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.splitmix import splitmix
-from shardwright.trainer.data.click.encode import fitting, unknown
+from shardwright.trainer.data.click.encode import fitting, ordering, unknown
 from shardwright.trainer.data.click.encode.canonical import canonical
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.keys import keys_of
 from shardwright.trainer.data.click.encode.records import RecordWriter
+from shardwright.trainer.data.click.encode.statistics import row_statistics
 from shardwright.trainer.data.click.prepared import (
     FORMAT_VERSION,
     HELD_BLOCKS,
     Encoding,
     read_encoding,
 )
-from shardwright.trainer.data.click.recipe import IdTable, Recipe, Roles
+from shardwright.trainer.data.click.recipe import IdTable, Recipe
 from shardwright.trainer.data.click.rows import ClickShape, IdFeature, Label
 from shardwright.trainer.data.prepare.arrays import SavedArrays, save_arrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
@@ -41,10 +42,22 @@ def read_vocabulary(folder: Path, table: int) -> pa.Array:
 
 
 def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
+    before, now = (
+        [(label.name, label.kind) for label in labels]
+        for labels in (earlier.shape.labels, recipe.labels)
+    )
+    # A label may have another name, but not that of another of the earlier run's outputs.
+    moved = any(
+        name in dict(before) and name != old
+        for (name, _), (old, _) in zip(now, before, strict=False)
+    )
+    if moved or [kind for _, kind in before] != [kind for _, kind in now]:
+        old, new = (", ".join(f"{name} ({kind})" for name, kind in each) for each in (before, now))
+        raise ShardwrightError(f"data.label has {new}, and the earlier run had {old}")
     earlier_names = [feature.name for feature in earlier.shape.features]
     names = [feature.name for feature in recipe.features]
     reordered = earlier.meanings and list(earlier.meanings) != list(recipe.meanings)
-    if reordered or earlier_names != names or len(earlier.mean) != len(recipe.numeric):
+    if reordered or earlier_names != names or len(earlier.mean) != len(recipe.number_columns):
         raise ShardwrightError("the data keys name other columns than the earlier run's")
     for name, meaning in recipe.meanings.items():
         if earlier.meanings and earlier.meanings[name] != meaning:
@@ -55,6 +68,7 @@ def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
 
 class Written(NamedTuple):
     encoding: Encoding
+    label_means: dict[str, float]  # by label, of those that the rows have
     distinct: dict[str, int]  # ids, by table
     unknown: unknown.Shares
 
@@ -68,13 +82,11 @@ class Writer:
     def __init__(
         self,
         recipe: Recipe,
-        roles: Roles,
         spans: Sequence[PieceSpan],
         queue: FileTaskQueue,
         assets: Path | None,
     ) -> None:
         self._recipe = recipe
-        self._roles = roles
         self._spans = spans
         self._queue = queue
         self._assets = assets
@@ -87,7 +99,8 @@ class Writer:
         queue = self._queue
         table_tasks = {f"table_{number}": table for table, number in self._table_numbers.items()}
         fits = {task: partial(self._fit_table, table) for task, table in table_tasks.items()}
-        queue.share("counting ids", {"rows": self._row_statistics, **fits})
+        statistics = partial(row_statistics, self._spans, self._recipe, self._earlier)
+        queue.share("counting ids", {"rows": statistics, **fits})
         tables = {table.name: queue.result(task) for task, table in table_tasks.items()}
         queue.once("encoding", partial(self._write_encoding, queue.result("rows"), tables))
         queue.once("seen", self._write_seen)
@@ -97,9 +110,12 @@ class Writer:
         )
         writes = {f"{span.task}_written": partial(records.write, span) for span in self._spans}
         queue.share("writing", writes)
+        if self._recipe.time:
+            queue.once("merging", partial(ordering.merge, self._spans, encoding, queue))
         counts = list(map(queue.result, writes))
         return Written(
             encoding,
+            label_means=queue.result("rows")["found"],
             distinct={name: metadata["distinct"] for name, metadata in tables.items()},
             unknown=unknown.Shares(
                 training=unknown.shares([piece["training"] for piece in counts]),
@@ -177,35 +193,6 @@ class Writer:
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(vocabulary)
 
-    def _row_statistics(self) -> dict[str, Any]:
-        """Statistics of the training rows, or of all if they are only to be scored."""
-        recipe = self._recipe
-        spans = self._spans
-        if not spans[0].train_rows:
-            spans = [replace(span, train_rows=span.rows) for span in spans]
-        total_weight = positive_weight = 0.0
-        id_counts = np.zeros(len(recipe.features))
-        for span in spans:
-            piece = SavedArrays(span.path)
-            train = slice(span.train_rows)
-            weights = piece["weight"][train] if recipe.weight else np.ones(span.train_rows)
-            total_weight += weights.sum(dtype=np.float64)
-            positive_weight += weights[piece["label"][train] == 1].sum(dtype=np.float64)
-            for index, feature in enumerate(recipe.features):
-                id_counts[index] += fitting.train_ids(span, piece, index, bool(feature.separator))
-        if not total_weight:
-            raise ShardwrightError(f"data.weight: '{recipe.weight}' is 0 in every training row")
-        rows = sum(span.train_rows for span in spans)
-        if self._earlier:
-            scaling = {key: getattr(self._earlier, key) for key in ("mean", "deviation", "flagged")}
-        else:
-            scaling = fitting.scaling(spans, len(recipe.numeric))
-        return {
-            "scaling": scaling | {"mean_weight": total_weight / rows if recipe.weight else None},
-            "positive_rate": positive_weight / total_weight,
-            "ids_per_sample": (id_counts / rows).tolist(),
-        }
-
     def _id_features(
         self, ids_per_sample: list[float], tables: dict[str, Any]
     ) -> tuple[IdFeature, ...]:
@@ -230,12 +217,13 @@ class Writer:
                     ids_per_sample=mean_length,
                     table=table.name if table.name != column.name else None,
                     dynamic=dynamic,
+                    weighted=column.weighted,
                 )
             )
         return tuple(features)
 
     def _write_encoding(self, statistics: dict[str, Any], tables: dict[str, Any]) -> None:
-        """Write meta.json, from the results of `_row_statistics` and of each `_fit_table`."""
+        """Write meta.json, from the results of `row_statistics` and of each `_fit_table`."""
         recipe = self._recipe
         scaling = statistics["scaling"]
         ids_per_sample = statistics["ids_per_sample"]
@@ -243,10 +231,11 @@ class Writer:
         train_rows = sum(span.train_rows for span in self._spans)
         shape = ClickShape(
             features=self._id_features(ids_per_sample, tables),
-            numeric=len(recipe.numeric) + len(scaling["flagged"]),
+            numeric=len(recipe.number_columns) + len(scaling["flagged"]),
             train_rows=train_rows,
             eval_rows=rows - train_rows,
-            labels=(Label(recipe.label or "label", "binary", statistics["positive_rate"]),),
+            labels=tuple(Label(**label) for label in statistics["labels"]),
+            grouped=bool(recipe.group),
             resident_bytes=0,  # set below, once the size of a record is known
         )
         edges = {
@@ -255,7 +244,7 @@ class Writer:
         encoding = Encoding(
             FORMAT_VERSION,
             shape,
-            roles=self._roles,
+            roles=recipe.roles,
             edges=edges,
             meanings=recipe.meanings,
             rules=recipe.rules.version,
@@ -266,7 +255,7 @@ class Writer:
             for feature, mean_length in zip(recipe.features, ids_per_sample, strict=True)
             if feature.separator
         )
-        row_bytes = encoding.record.itemsize + bag_ids_per_row * np.dtype(encoding.id_type).itemsize
+        row_bytes = encoding.record.itemsize + bag_ids_per_row * encoding.bag_item.itemsize
         shape = replace(shape, resident_bytes=int(min(rows, HELD_BLOCKS * BLOCK_ROWS) * row_bytes))
         meta = self._queue.writes(self._queue.output / "meta.json")
         meta.write_text(replace(encoding, shape=shape).to_json())
