@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import shardwright as sw
@@ -17,10 +18,10 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
+from shardwright.trainer.run import Run
 from tests.planner.test_planner import planned
 from tests.support.reference import assert_same_state
 from tests.trainer.test_compile import with_backend
-from tests.trainer.test_fsdp import run, stored_state
 from tests.trainer.test_resume import interrupted_copy
 from tests.trainer.test_trainer import CPU, SMALL, assert_same_run, train
 
@@ -64,35 +65,49 @@ def score(rank, size, overrides):
     return printed.getvalue()
 
 
-@pytest.mark.parametrize("ids", ["identity"])
-def test_a_run_resumes_with_other_replicas_and_is_scored(pool, tmp_path, ids):
-    common = [*JOB, f"data.ids={ids}", "data.rows=212", "data.eval_fraction=0.283"]
-    common += ["train.max_steps=7", "checkpoint.every_steps=5", "watch.tensorboard=false"]
-    pool.run(4, run, [*common, f"run_dir={tmp_path}/plain"])
-    pool.run(4, run, [*common, TWO, f"run_dir={tmp_path}/two"])
-    pool.run(4, run, [*common, interrupted_copy(tmp_path / "two", tmp_path / "to_one")])
-    pool.run(4, run, [*common, TWO, interrupted_copy(tmp_path / "two", tmp_path / "to_two")])
-    four = interrupted_copy(tmp_path / "plain", tmp_path / "to_four")
-    pool.run(4, run, [*common, "cluster.replicas=4", four])
+def run(rank, size, overrides):
+    """Returns the last weights. A run's settings of the allocator would outlast it in a worker."""
+    with mock.patch("shardwright.trainer.run.return_freed_memory"):
+        whole_run = Run(load_config(overrides), Communicator(CPU))
+        assert whole_run.train() == 0
+    return sw.full_state_dict(whole_run._trainer.model)
 
-    def exported(name):
-        folder = export(load_config([f"run_dir={tmp_path}/{name}"]))
-        files = sorted(folder.glob("*.safetensors"))
-        return {f"{file.name}/{k}": v for file in files for k, v in load_file(file).items()}
 
-    for name in ("two", "to_one", "to_four"):
-        assert_same_state(exported(name), exported("plain"))
-    assert_same_state(*(stored_state(tmp_path / name, 7) for name in ("to_two", "two")), atol=0)
-    summaries = [json.loads((tmp_path / n / "summary.json").read_text()) for n in ("two", "plain")]
+def resumable(*overrides):
+    common = [*JOB, *overrides, "data.rows=212", "data.eval_fraction=0.283", "train.max_steps=7"]
+    return [*common, "checkpoint.every_steps=5", "watch.tensorboard=false"]
+
+
+@pytest.mark.parametrize("ids", ["identity", "dynamic"])
+def test_a_run_resumes_with_other_replicas(pool, tmp_path, ids):
+    common = resumable(f"data.ids={ids}", "planner.sharding=row_wise")
+    expected = run(0, 1, [*common, f"run_dir={tmp_path}/alone"])
+    on_mesh = pool.run(4, run, [*common, TWO, f"run_dir={tmp_path}/two"])[-1]
+    assert_same_state(on_mesh, expected)
+    summaries = [json.loads((tmp_path / n / "summary.json").read_text()) for n in ("two", "alone")]
     assert summaries[0].get("tables") == summaries[1].get("tables")
 
-    on_mesh = pool.run(4, score, [f"run_dir={tmp_path}/plain", TWO])[0]
-    alone = score(0, 1, [f"run_dir={tmp_path}/two"])
+    def resumed(source, name):
+        return [*common, interrupted_copy(tmp_path / source, tmp_path / name)]
+
+    assert_same_state(run(0, 1, resumed("two", "to_alone")), expected)
+    for state in pool.run(4, run, [*resumed("two", "to_two"), TWO]):
+        assert_same_state(state, on_mesh, atol=0)
+    for state in pool.run(4, run, [*resumed("alone", "to_four"), "cluster.replicas=4"]):
+        assert_same_state(state, expected)
+
+
+def test_a_run_with_fsdp_is_scored_and_exported(pool, tmp_path):
+    folder = f"run_dir={tmp_path}/run"
+    with_fsdp = resumable(TWO, "train.fsdp=true", folder)
+    state = pool.run(4, run, with_fsdp)[0]
+    on_mesh = pool.run(4, score, [folder, TWO, f"to={tmp_path}/mesh.csv"])[0]
+    alone = score(0, 1, [folder, f"to={tmp_path}/alone.csv"])
     assert json.loads(on_mesh) == pytest.approx(json.loads(alone), abs=2e-5)
-    predictions = [
-        np.loadtxt(tmp_path / n / "predictions.csv", skiprows=1) for n in ("two", "plain")
-    ]
+    predictions = [np.loadtxt(tmp_path / name, skiprows=1) for name in ("mesh.csv", "alone.csv")]
     np.testing.assert_allclose(*predictions, atol=1e-5)
+    exported = load_file(export(load_config([folder])) / "table_0.safetensors")["weight"]
+    assert torch.equal(exported, state["embeddings.tables.cat_0.weight"])
 
 
 def hold_and_send(rank, size, overrides):
