@@ -15,11 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import shardwright as sw
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
-from tests.sharding import test_dynamic, test_fsdp, test_weight_ops
+from tests.sharding import test_dynamic, test_fsdp
 from tests.sharding.test_dynamic import Case
 from tests.support.meshes import mesh_of
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS, Model, Scenario, Table, compare
+from tests.support.weights import USES, Net, batch_of
 
 TABLES = (
     Table(50, 8, features=2),
@@ -114,13 +115,13 @@ def test_sub_meshes_and_meshes_of_some_ranks(pool):
 
 def train_with_weight_ops(rank, size, kind):
     """Tied products, whole-table gradients and lookups, with a read of `.grad` between passes."""
-    uses = test_weight_ops.USES
     names = ["products", "cosines", "rows of a result", "embedding", "norms", "two tables"]
+    names += ["joined by rows", "new axes", "flat", "extremes"]
 
     def use(m, h, i):
-        return torch.cat([uses[name](m, h, i).flatten() for name in names])
+        return torch.cat([USES[name](m, h, i).flatten() for name in names])
 
-    plain = test_weight_ops.Net(use)
+    plain = Net(use)
     kinds = {"items": kind, "others": "table_wise", "biases": "row_wise"}
     model = sw.shard(copy.deepcopy(plain), optimizer=SGD, sharding=kinds, mesh=mesh_of(2, 2))
     wrapped = nn.parallel.DistributedDataParallel(model)
@@ -129,9 +130,10 @@ def train_with_weight_ops(rank, size, kind):
     plain_optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
     for step in range(5):
         for part in range(2):
-            batches = [test_weight_ops.batch_of(r, 2 * step + part) for r in range(size)]
-            wrapped(*batches[rank]).backward()
-            (sum(plain(*batch) for batch in batches) / size).backward()
+            batches = [batch_of(r, 2 * step + part) for r in range(size)]
+            loss, _ = wrapped(*batches[rank])
+            loss.backward()
+            (sum(plain(*batch)[0] for batch in batches) / size).backward()
             seen = torch.zeros(plain.w.shape).copy_(model.w.grad)
             torch.testing.assert_close(seen, plain.w.grad, atol=1e-6, rtol=0)
         for each in (optimizer, plain_optimizer):
