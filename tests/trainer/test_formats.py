@@ -123,7 +123,7 @@ def test_every_column_that_is_left_out_has_its_reason(tmp_path, capsys):
         "__index_level_0__": range(6),
         "props": pa.array([[("k", 1)]] * 6, pa.map_(pa.string(), pa.int64())),
         "geo": [{"city": "x"}] * 5 + [None],
-        "vector": ["[0.5, 0.25]"] * 6,
+        "vector": ["[0.5, 0.25]", "[1.5]"] * 3,
         "extra": ['{"a": 1}'] * 6,
         "day": [datetime.date(2024, 1, 1)] * 6,
         "paid": ["15 Jan 2024", "1-Feb-24", "March 3, 2024"] * 2,
@@ -138,9 +138,11 @@ def test_every_column_that_is_left_out_has_its_reason(tmp_path, capsys):
     ] == [
         "country (in data.ignore)",
         "__index_level_0__ (a data frame's index)",
-        "props (of type map<string, int64>)",
+        "props (of type map<string, int64>: for weighted ids, "
+        "+data.per_column.props={weighted:true})",
         "geo (of objects: name a field, as in geo.city)",
-        "vector (of lists of numbers that are not whole)",
+        "vector (of lists of unequal length: if they weigh ids, "
+        "+data.per_column.IDS={weights:vector})",
         "extra (of objects, or of lists of lists)",
         "day, paid (a time)",
         "new (not in the first file)",
@@ -149,16 +151,18 @@ def test_every_column_that_is_left_out_has_its_reason(tmp_path, capsys):
     assert decoded(data, "geo_city") == [*"xxxxx", ""]
     summary.show(data.folder)
     assert "Left out: user, country, vector, extra, day, paid (not named" in capsys.readouterr().err
-    with pytest.raises(ShardwrightError, match="'props' is a column of type map"):
+    with pytest.raises(ShardwrightError, match=r"'props' is of type map.* holds no ids"):
         prepare(tmp_path, tmp_path / "in", label="y", categorical="props")
 
 
 @pytest.mark.parametrize(
     ("cell", "role", "warning"),
     [
-        (lambda t, w: f"t{t[0]}:{w:.4f}|t{t[1]}:0.5", "multi_valued", "id:weight pairs .* 20 ids"),
+        (lambda t, w: f"t{t[0]}={w:.4f}|t{t[1]}=0.5", "multi_valued", "id:weight pairs .* 20 ids"),
+        (lambda t, w: f"t{t[0]}:{w:.1f}", "categorical", "id:weight pairs .* 20 ids"),
+        (lambda t, w: f"t{t[0]}:{w:.4f}|t{t[1]}:0.5", "multi_valued", None),
         (lambda t, w: f"t{t[0]};t{t[1]}", "categorical", "only 20 distinct parts"),
-        (lambda t, w: f"t{t[0]}:{t[1]}", "multi_valued", "only 40 distinct parts"),
+        (lambda t, w: f"t{t[0]}:{t[1]}", "multi_valued", "If the number is a weight"),
         (lambda t, w: f"['t{t[0]}']", "categorical", "holds lists .* data.multi_valued"),
         (lambda t, w: f"t{t[0]}|t{t[1]}", "multi_valued", None),
         (lambda t, w: f"item:{t[0] * 20 + t[1]}", "categorical", None),

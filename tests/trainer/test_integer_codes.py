@@ -70,6 +70,12 @@ def test_a_column_enters_as_a_number_an_id_and_buckets(tmp_path):
         prepare(tmp_path, CONTENT, reuse=Reuse(data.folder), **keys | {"buckets": None})
 
 
+def test_a_number_is_never_its_own_row(tmp_path):
+    keys = KEYS | {"numeric": "code", "categorical": ["code", "price"], "ids": "identity"}
+    code, price = prepare(tmp_path, CONTENT.replace("9", "-1"), **keys).shape.features
+    assert (code.rows, price.rows) == (4, 5)
+
+
 @pytest.mark.parametrize(
     ("entry", "table", "numbers"),
     [({"buckets": 2}, "price", 0), ({"buckets": 2, "keep_value": True}, "price_buckets", 1)],

@@ -20,9 +20,9 @@ from pydantic import TypeAdapter
 from shardwright.conf.schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
-from shardwright.trainer.data.click.label_columns import label_columns
 from shardwright.trainer.data.click.reader import RecordReader, ranges
-from shardwright.trainer.data.click.recipe import Roles, given_roles
+from shardwright.trainer.data.click.recipe import Roles
+from shardwright.trainer.data.click.resolving import given_roles, label_columns
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
 from shardwright.trainer.data.click.rules import LATEST, RULES
 from shardwright.trainer.data.files import Reuse, reuse_request

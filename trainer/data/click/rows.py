@@ -47,10 +47,6 @@ class ClickShape:
     grouped: bool = False  # the rows have `groups`
 
     @property
-    def positive_rate(self) -> float:
-        return self.labels[0].mean
-
-    @property
     def tables(self) -> dict[str, list[IdFeature]]:
         """The features that read each table."""
         tables: dict[str, list[IdFeature]] = {}

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import listing
-from shardwright.trainer.data.click.label_columns import LabelColumn
 from shardwright.trainer.data.click.prepared import Encoding
-from shardwright.trainer.data.click.recipe import Recipe
+from shardwright.trainer.data.click.recipe import LabelColumn, Recipe
 
 _WARNING = "warning: "
 _UNKNOWN = "Unknown ids in the "

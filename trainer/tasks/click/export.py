@@ -18,7 +18,7 @@ from shardwright.trainer.data.click.encode.canonical import canonical
 from shardwright.trainer.data.click.encode.unknown import usual_shares
 from shardwright.trainer.data.click.encode.writing import read_vocabulary
 from shardwright.trainer.data.click.prepared import MAX_DEVIATIONS, read_encoding
-from shardwright.trainer.data.click.recipe import recipe_for
+from shardwright.trainer.data.click.resolving import recipe_for
 from shardwright.trainer.data.click.rows import ClickShape
 from shardwright.trainer.data.click.rules import RULES
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
@@ -38,7 +38,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
     if isinstance(data, SyntheticData):
         shape = SyntheticClicks(data, config.seed).shape
     else:
-        shape = read_encoding(assets).shape
+        shape = read_encoding(assets).shape_under(data)
     features = ModelFeatures.of(shape)
     target = model_target(config.model)
     model = build_model(target, features, MetaTables(), use_extension=False)

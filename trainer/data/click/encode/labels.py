@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.data.click.encode import values
 from shardwright.trainer.data.click.encode.canonical import EMPTY, canonical
-from shardwright.trainer.data.click.label_columns import LabelColumn
-from shardwright.trainer.data.click.recipe import Recipe
+from shardwright.trainer.data.click.recipe import LabelColumn, Recipe
 from shardwright.trainer.data.click.rules import Rules
 
 _SPELLINGS = {

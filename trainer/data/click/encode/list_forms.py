@@ -11,10 +11,11 @@ from shardwright.conf.schema import ColumnOverride, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import values
 from shardwright.trainer.data.click.encode.canonical import EMPTY, as_text, computable
-from shardwright.trainer.data.click.encode.lists import is_list
+from shardwright.trainer.data.click.encode.lists import has_nested_items, is_list
 from shardwright.trainer.data.click.encode.number_lists import id_items, number_items
 from shardwright.trainer.data.click.encode.sample import Sample
-from shardwright.trainer.data.click.recipe import Roles, separator_of
+from shardwright.trainer.data.click.recipe import Roles
+from shardwright.trainer.data.click.resolving import separator_of
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.source import MAX_COLUMNS
 
@@ -91,7 +92,7 @@ def _first_cells(chunks: list[pa.Array], rules: Rules) -> pa.Array:
 def _lengths(cells: pa.Array, separator: str) -> np.ndarray:
     """The lengths of the cells that have items, if most cells are lists of single values."""
     if is_list(cells):
-        are_lists = not pa.types.is_nested(cells.type.value_type)
+        are_lists = not has_nested_items(cells)
     else:  # (1,234) is how accountants write a negative number
         marks = pc.match_substring_regex(cells, rf"^[\[{{]|^\(.*, |{re.escape(separator)}")
         are_lists = marks.true_count > len(cells) / 2
@@ -105,7 +106,7 @@ def _has_weights(cells: pa.Array, separator: str, rules: Rules) -> bool:
     """Whole numbers after a colon are not enough, since ids such as genre:12 are common."""
     if pa.types.is_map(cells.type):
         return True
-    if is_list(cells) and pa.types.is_nested(cells.type.value_type):
+    if has_nested_items(cells):
         return False
     items = as_text(computable(id_items(cells, separator, rules).flat[:_ITEMS], rules))
     items = items.filter(pc.not_equal(items, EMPTY))

@@ -28,6 +28,12 @@ def is_list(column: pa.Array) -> bool:
     )
 
 
+def has_nested_items(column: pa.Array) -> bool:
+    """Whether the column holds maps, or lists of more than single values."""
+    kind = column.type
+    return bool(pa.types.is_map(kind) or (is_list(column) and pa.types.is_nested(kind.value_type)))
+
+
 def as_lists(column: pa.Array, separator: str, rules: Rules) -> pa.Array:
     """Each cell as a list: it is one already, is a printed one, or is split at `separator`."""
     if is_list(column):

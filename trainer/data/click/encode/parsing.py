@@ -37,7 +37,7 @@ from shardwright.trainer.data.click.encode.canonical import (
     holds,
 )
 from shardwright.trainer.data.click.encode.keys import keys_of
-from shardwright.trainer.data.click.encode.lists import is_list
+from shardwright.trainer.data.click.encode.lists import has_nested_items, is_list
 from shardwright.trainer.data.click.recipe import IdColumn, Recipe
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.source import ColumnBatch
@@ -120,7 +120,7 @@ def _check_lists(path: Path, columns: dict[str, pa.Array], recipe: Recipe) -> No
     for name, column in columns.items():
         if not is_list(column) or (name in maps and pa.types.is_map(column.type)):
             continue
-        if pa.types.is_nested(column.type.value_type):
+        if has_nested_items(column):
             raise ShardwrightError(f"{path}: '{name}' is of type {column.type}, and holds no ids")
         if name not in lists:
             raise ShardwrightError(

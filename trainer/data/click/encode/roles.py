@@ -21,7 +21,8 @@ from shardwright.trainer.data.click.encode.list_forms import looks_like_vectors,
 from shardwright.trainer.data.click.encode.lists import are_printed_lists, as_lists, is_list
 from shardwright.trainer.data.click.encode.sample import Sample, first_rows, is_index
 from shardwright.trainer.data.click.encode.whole_numbers import BOTH, FEW_VALUES, Verdict, judge
-from shardwright.trainer.data.click.recipe import ROLES, Roles, separator_of
+from shardwright.trainer.data.click.recipe import ROLES, Roles
+from shardwright.trainer.data.click.resolving import separator_of
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS
@@ -85,7 +86,8 @@ def infer_roles(sources: list[tuple[Path, Source]], config: ClickFiles, rules: R
         if isinstance(role, Verdict):
             role, choices[name] = role
         if role == _VECTORS and rules.numbers_in_lists:
-            role = f"of lists of unequal length: see +data.per_column.IDS={{weights:{name}}}"
+            role = "of lists of unequal length: if they weigh ids, "
+            role += f"+data.per_column.IDS={{weights:{name}}}"
         if role == BOTH:
             by_role["numeric"].append(name)
             by_role["categorical"].append(name)
@@ -126,7 +128,8 @@ def _role(name: str, chunks: list[pa.Array], config: TableData, rules: Rules) ->
         chunk.cast(pa.string())  # raises for bytes that are no text, such as images
     chunks = [computable(chunk, rules) for chunk in chunks]
     override = config.per_column.get(name)
-    if override and (override.weighted is not None or override.weights):
+    is_map = any(pa.types.is_map(chunk.type) for chunk in chunks)  # it is read only if it is named
+    if is_map or (override and (override.weighted is not None or override.weights)):
         return "multi_valued"
     is_named_id = name.endswith(":token_seq") or (override and (override.ids or override.table))
     may_be_vectors = rules.numbers_in_lists and not is_named_id

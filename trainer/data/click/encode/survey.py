@@ -10,9 +10,9 @@ from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import roles
 from shardwright.trainer.data.click.encode.list_forms import with_list_forms
 from shardwright.trainer.data.click.encode.sample import first_block, is_index
-from shardwright.trainer.data.click.label_columns import label_columns
 from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.data.click.recipe import Recipe, given_roles, recipe_for
+from shardwright.trainer.data.click.recipe import Recipe
+from shardwright.trainer.data.click.resolving import given_roles, label_columns, recipe_for
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.detect import open_source
 from shardwright.trainer.data.formats.folders import partition_of

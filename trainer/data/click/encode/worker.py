@@ -20,7 +20,8 @@ from shardwright.trainer.data.click.encode.reading import Reader
 from shardwright.trainer.data.click.encode.survey import recipe_of_files, survey_files
 from shardwright.trainer.data.click.encode.writing import Writer
 from shardwright.trainer.data.click.prepared import config_of, read_encoding
-from shardwright.trainer.data.click.recipe import Recipe, Roles, recipe_for
+from shardwright.trainer.data.click.recipe import Recipe, Roles
+from shardwright.trainer.data.click.resolving import recipe_for
 from shardwright.trainer.data.click.rows import held_out
 from shardwright.trainer.data.click.rules import RULES
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue, serve
