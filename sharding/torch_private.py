@@ -82,9 +82,6 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
 class DispatchMode(TorchDispatchMode):
     """Within it, `__torch_dispatch__` sees every op below autograd, also those of backward."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
 
 def leaves(value: Any) -> list[Any]:
     """What nested lists, tuples and dicts hold."""

@@ -37,11 +37,13 @@ if TYPE_CHECKING:
     from shardwright.trainer.models.interaction import DotInteraction
     from shardwright.trainer.models.mlp import Mlp
     from shardwright.trainer.tasks.click.calling import ModelBatch
+    from shardwright.trainer.tasks.click.custom_task import CustomTask
     from shardwright.trainer.tasks.click.features import ModelFeatures, ModelSizes
 
 __all__ = [
     "CombinedOptimizer",
     "CrossInteraction",
+    "CustomTask",
     "DotInteraction",
     "DynamicTableConfig",
     "EmbeddingBagCollection",
@@ -71,6 +73,7 @@ __all__ = [
 _MODULE_OF = {
     "CombinedOptimizer": "sharding.optim.combined",
     "CrossInteraction": "trainer.models.cross",
+    "CustomTask": "trainer.tasks.click.custom_task",
     "DotInteraction": "trainer.models.interaction",
     "DynamicTableConfig": "sharding.modules.table_config",
     "EmbeddingBagCollection": "sharding.modules.collection",

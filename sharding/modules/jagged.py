@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, suggest
+from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.features import (
     Features,
     KeyOrder,
@@ -55,6 +56,7 @@ class JaggedBatch:
         """[keys * samples + 1]: where each bag starts in `values`, and then their number."""
         return torch.cat([self._lengths.new_zeros(1), self._lengths.flatten().cumsum(0)])
 
+    @runs_eagerly
     def __getitem__(self, key: str) -> "JaggedBatch":
         """The batch of one key. With one id a sample, its `values()` are [samples]."""
         keys = self.keys()

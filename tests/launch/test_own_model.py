@@ -16,7 +16,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.inference.scoring import evaluate, predict
 from shardwright.trainer.run import Run
-from tests.support.commands import BIN, ROOT, call, metrics, shardwright
+from tests.support.commands import BIN, ROOT, call, metrics, shardwright, summary
 
 CPU = torch.device("cpu")
 DATA = ["data.rows=400", "data.table_rows=[300,40,3]", "train.batch_size=50"]
@@ -40,6 +40,17 @@ def test_the_example_is_planned_trained_on_2_ranks_resumed_on_3_and_exported(tmp
     assert refused.stderr.endswith(f"{target}\n")
     shardwright("export", target, "run_dir=run", cwd=tmp_path)
     assert (tmp_path / "run/export/model.pt2").exists()
+
+
+def test_a_traced_estimate_is_near_the_measured_peak(tmp_path):
+    shutil.copy(ROOT / "tests/support/rankers.py", tmp_path)
+    job = ["model._target_=rankers.Wide", "+model.width=2048", *DATA, "data.rows=17000"]
+    job += ["data.eval_fraction=0", "train.batch_size=8192", "train.max_steps=2", "run_dir=run"]
+    call(BIN / "shardwright", "train", *job, cwd=tmp_path)  # a fork would not count its libraries
+    result = summary(tmp_path / "run")
+    assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
+    items = json.loads((tmp_path / "run/plan.json").read_text())["ranks"][0]["items"]
+    assert items["activations"] > 0.4 * result["peak_rss_bytes"]
 
 
 def documented(page, text):

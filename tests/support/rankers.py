@@ -25,7 +25,8 @@ class Mixed(nn.Module):
         self.heads = nn.Parameter(torch.randn(hidden, len(self.labels)) / 4)
 
     def forward(self, batch):
-        users, tags = (batch.ids[feature.name] for feature in self.ids[:2])
+        users = batch.ids[self.ids[0].name]
+        tags = batch.ids[self.ids[1].name]
         vectors = [self.narrow(batch.ids), self.wide(batch.ids), self.user(users.values())]
         vectors += [self.tags(tags.values(), tags.offsets()), batch.numeric]
         outputs = self.layers(torch.cat(vectors, 1)) @ self.heads
@@ -83,3 +84,28 @@ class Faulty(Wide):
         if self.fault == "forward":
             return outputs @ torch.ones(3, 3)
         return outputs.expand(2, -1) if self.fault == "shape" else outputs
+
+
+class Robust(sw.CustomTask):
+    """An absolute error for each label, outputs as they are, and a metric that needs all rows."""
+
+    target_metric = "median"
+    higher_is_better = False
+
+    def __init__(self, features, scale=1.0):
+        self.scale = scale
+
+    def losses(self, outputs, labels):
+        return (self.scale * outputs - labels).abs()
+
+    def predictions(self, outputs):
+        return self.scale * outputs
+
+    def metrics(self, predictions, labels, weights, groups):
+        errors = (predictions - labels).abs()
+        return {"median": errors.nanmedian(), "last": errors[-1, 0], "undefined": float("nan")}
+
+
+class Summed(sw.CustomTask):
+    def losses(self, outputs, labels):
+        return super().losses(outputs, labels).sum()

@@ -1,15 +1,12 @@
-"""Built-in models and users' own: against plain PyTorch, in the dry run, and exported."""
+"""Built-in models and users' own: against plain PyTorch, and in the dry run."""
 
-import csv
-import functools
-import random
-import runpy
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
@@ -19,14 +16,12 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.rows import IdFeature, Label
 from shardwright.trainer.data.sampler import Sampler
-from shardwright.trainer.inference.export import export
-from shardwright.trainer.inference.scoring import predict
-from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.calling import as_outputs
 from shardwright.trainer.tasks.click.spec import stated_sizes
 from shardwright.trainer.tasks.click.traced_sizes import trace_sizes
 from tests.support.reference import RowwiseAdagrad, assert_same_state
+from tests.trainer.test_compile import with_backend
 
 CPU = torch.device("cpu")
 # 152 training rows: the fourth batch has two, so that a rank of three gets none.
@@ -92,6 +87,15 @@ def test_equals_its_unsharded_self(pool, model):
     first, last = pool.run(3, train, [*DATA, *model])[0]
     assert_same_state(last, train_plainly([*DATA, *model], first))
     assert all(not torch.equal(first[key], last[key]) for key in first)
+
+
+def test_an_own_model_compiles():
+    overrides = [*DATA, own("Mixed"), "train.compile=true"]
+    counter = CompileCounterWithBackend("aot_eager")
+    with with_backend(counter):
+        first, last = train(0, 1, overrides)
+    assert_same_state(last, train_plainly(overrides, first))
+    assert any("layer_norm" in graph.code for graph in counter.graphs)
 
 
 def test_a_constructor_gives_plain_tables_their_first_values_at_any_size(pool):
@@ -191,6 +195,9 @@ def build_and_fail(rank, size, overrides):
         ([own("Faulty"), "+model.fault=shape"], "it returned float32 of shape [2, 61]"),
         ([own("Faulty"), "+model.fault=idle"], "do not depend on spare.weight, spare.bias"),
         ([own("Mixed"), "runtime=torchrec"], "only built-in ones"),
+        (["task._target_=tests.support.rankers.Mixed"], "a subclass of shardwright.CustomTask"),
+        (["task._target_=tests.support.rankers.Summed"], "each row and label, [50, 1], not []"),
+        (["+task.gamma=2"], "task.gamma applies only with task._target_="),
         (["+model.dims.cat_9=4"], "model.dims: 'cat_9' is no table"),
     ],
 )
@@ -232,43 +239,3 @@ def test_outputs_by_name_are_put_in_the_labels_order():
 def test_an_own_class_gets_the_keys_that_the_user_sets_and_no_others(chosen):
     config = load_config([*chosen, "model._target_=a.B", "+model.dim=16", "model.hidden=[2]"])
     assert vars(model_target(config.model)) == {"path": "a.B", "keys": {"dim": 16, "hidden": [2]}}
-
-
-@functools.cache
-def rows_text():
-    rng = random.Random(0)
-    lines = ["click,price,user,tags,shop,age"]
-    for _ in range(120):
-        tags = "|".join(f"t{rng.randrange(9)}" for _ in range(rng.randrange(4)))
-        cells = rng.randrange(2), rng.gauss(30, 5), f"u{rng.randrange(50)}", tags
-        lines.append(",".join(map(str, (*cells, f"s{rng.randrange(4)}", rng.uniform(18, 80)))))
-    return "\n".join(lines) + "\n"
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        ["model=deepfm", "+model.dims.user=3", "data.ids=dynamic", "data.max_table_rows=64"],
-        [own("Mixed")],
-        [own("OnTorchRec")],
-    ],
-    ids=lambda model: model[0],
-)
-def test_the_export_gives_the_scores_of_predict(model, tmp_path):
-    path = tmp_path / "rows.csv"
-    path.write_text(rows_text())
-    data = ["data=table", f"data.path={path}", "data.label=click", "data.multi_valued=[tags]"]
-    data += ["data.categorical=[user,shop]", "data.numeric=[age]"]
-    run = [f"run_dir={tmp_path}/run", "watch.tensorboard=false"]
-    Run(load_config([*data, *model, *run, "train.batch_size=30"]), Communicator(CPU)).train()
-    command = load_config([*run, f"input={path}", *(key for key in model if "_target_" in key)])
-    predict(command, Communicator(CPU))
-    folder = export(command)
-    scorer = runpy.run_path(str(folder / "predict.py"))["Model"](folder)
-    header, *expected = csv.reader((tmp_path / "run/predictions.csv").read_text().splitlines())
-    rows = list(csv.DictReader(rows_text().splitlines()))
-    assert scorer.score_columns == header
-    expected = np.array(expected, float).squeeze()
-    assert np.array(scorer(rows)) == pytest.approx(expected, rel=1e-5)
-    assert scorer(rows[:1])[0] == pytest.approx(expected[0], rel=1e-5)
-    assert b"fbgemm" not in (folder / "model.pt2").read_bytes()

@@ -24,6 +24,7 @@ from shardwright.trainer.data.click.rules import RULES
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.models.meta_tables import MetaTables
 from shardwright.trainer.tasks.click.building import build_model
+from shardwright.trainer.tasks.click.custom_task import CustomTask, build_custom_task
 from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.click.program import trace_program
 from shardwright.trainer.tasks.click.table_file import write_table
@@ -42,6 +43,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
     features = ModelFeatures.of(shape)
     target = model_target(config.model)
     model = build_model(target, features, MetaTables(), use_extension=False)
+    task = build_custom_task(config.task, features) if config.task else CustomTask(features)
     _, model_tables = find_tables(model, exclude=(), world_size=1)
     table_files = _write_weights(model, model_tables, checkpoint, folder)
     tables = _describe_tables(shape, model, table_files)
@@ -56,7 +58,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
         (folder / "predict.py").write_text(script.read_text())
     description["tables"] = list(tables.values())
     with users_code(f"torch.export cannot trace {target.path}"):
-        program = trace_program(model, model_tables, features)
+        program = trace_program(model, model_tables, features, task)
     (folder / "model.pt2").write_bytes(program)
     files = sorted(set(folder.iterdir()) - {folder / "predict.py"})  # users may edit the script
     description["file_bytes"] = {file.name: file.stat().st_size for file in files}

@@ -5,7 +5,7 @@ Their keys are explained in conf/model/, and `model_sizes` states their sizes wi
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -64,14 +64,14 @@ class _ClickModel(nn.Module):
         numeric = batch.numeric
         if not numeric.shape[1]:  # the bottom MLP then learns one vector for all samples
             numeric = torch.ones(numeric.shape[0], 1, device=numeric.device)
-        dense = self.bottom(numeric.to(self.bottom[0].weight.dtype))
+        dense = self.bottom(numeric.to(cast(nn.Linear, self.bottom[0]).weight.dtype))
         pooled = lookup.wait()
         if not self._has_linear_term:
             return self._outputs(dense, pooled)
         count = len(self._dims)
         labels = len(self._labels)
         pooled, first_order = pooled.split([sum(self._dims), count * labels], 1)
-        linear_term = first_order.float().unflatten(1, (count, labels)).sum(1)
+        linear_term: Tensor = first_order.float().unflatten(1, (count, labels)).sum(1)
         if self.numeric_weights is not None:
             linear_term = linear_term + nn.functional.linear(numeric, self.numeric_weights)
         return self._outputs(dense, pooled) + linear_term

@@ -13,6 +13,7 @@ from shardwright.sharding.discovery import DiscoveredTable
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.tasks.click.calling import ModelBatch, as_outputs
+from shardwright.trainer.tasks.click.custom_task import CustomTask
 from shardwright.trainer.tasks.click.features import ModelFeatures
 
 _EXAMPLE_ROWS = 3
@@ -40,11 +41,16 @@ class _Scorer(nn.Module):
     """The tables are inputs, so that the program stays small and they can be mapped from disk."""
 
     def __init__(
-        self, model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures
+        self,
+        model: nn.Module,
+        tables: Sequence[DiscoveredTable],
+        features: ModelFeatures,
+        task: CustomTask,
     ) -> None:
         super().__init__()
         self.model = model
         self._features = features
+        self._task = task
         self._dynamic = [index for index, table in enumerate(tables) if table.dynamic]
         self._keys: dict[int, Tensor] = {}  # by the id of a dynamic table's weight
         index_of = {id(table.weight): index for index, table in enumerate(tables)}
@@ -66,7 +72,7 @@ class _Scorer(nn.Module):
         tables: list[Tensor],
         keys: list[Tensor],
     ) -> Tensor:
-        """[B, labels]: the probability of a 1, or the number, from `numeric` [B, n].
+        """The task's predictions [B, labels], from `numeric` [B, n].
 
         Each feature has `ids` [total] and `offsets` [B], and each weighted one `id_weights`
         [total]. Each of the model's `tables` is [rows, dim]. A dynamic table has `keys` [rows] in
@@ -81,13 +87,7 @@ class _Scorer(nn.Module):
             self._keys = {}
             for module, name, _ in self._holders:
                 vars(module).pop(name, None)
-        labels = self._features.labels
-        outputs = as_outputs(answer, labels, numeric.shape[0]).unbind(1)
-        scores = [
-            output.sigmoid() if label.kind == "binary" else label.mean + label.deviation * output
-            for label, output in zip(labels, outputs, strict=True)
-        ]
-        return torch.stack(scores, 1)
+        return self._task.predictions(as_outputs(answer, self._features.labels, numeric.shape[0]))
 
     def _batch(
         self, ids: list[Tensor], offsets: list[Tensor], id_weights: list[Tensor]
@@ -127,14 +127,14 @@ class _Scorer(nn.Module):
 
 
 def trace_program(
-    model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures
+    model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures, task: CustomTask
 ) -> bytes:
     """A .pt2 file, for any number of rows, ids and table rows. `model` loses its `tables`."""
     example = _example(tables, features)
     rows = torch.export.Dim.DYNAMIC
     tied_or_free = torch.export.Dim.AUTO  # a model may take it that a sample has one id
     shapes = ({0: rows}, *([{0: tied_or_free}] * len(tensors) for tensors in example[1:]))
-    scorer = _Scorer(model.eval(), tables, features)
+    scorer = _Scorer(model.eval(), tables, features, task)
     program = torch.export.export(scorer, example, dynamic_shapes=shapes)
     program.example_inputs = None  # they would be saved as a pickle
     for module in program.graph_module.modules():

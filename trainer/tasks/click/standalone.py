@@ -167,6 +167,7 @@ class Table:
 
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
         self._about = about
+        self._height: int = about["rows"]
         self._rows: dict[object, int] = {}
         self._keys: set[int] | None = None
         self.kind = about["ids"]
@@ -188,10 +189,10 @@ class Table:
                 value = number(word)
                 return 0 if math.isnan(value) else bisect(self._about["edges"], value) + 1
             case "hash":
-                return scramble(key_of(word)) % self._about["rows"]
+                return scramble(key_of(word)) % self._height
             case "identity":
-                if not re.fullmatch("0|[1-9][0-9]*", word) or int(word) >= self._about["rows"]:
-                    raise ValueError(f"not a row from 0 to {self._about['rows'] - 1:,}")
+                if not re.fullmatch("0|[1-9][0-9]*", word) or int(word) >= self._height:
+                    raise ValueError(f"not a row from 0 to {self._height - 1:,}")
                 return int(word)
             case "dynamic":
                 return (key_of(word) + 2**63) % 2**64 - 2**63

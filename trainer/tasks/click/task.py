@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.conf.schema import Config
+from shardwright.conf.targets import Target
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.data.click.rows import ClickRows
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.click.building import ModelBuilder
 from shardwright.trainer.tasks.click.calling import ModelBatch, as_outputs
+from shardwright.trainer.tasks.click.custom_task import CustomObjectives
 from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.click.objectives import Answers, Objectives
 from shardwright.trainer.tasks.click.spec import ClickSpec
@@ -33,14 +35,21 @@ _ROWS_WORTH_A_READ = 1024  # smaller batches are read together, and then split
 
 class ClickTask(ModelBuilder):
     def __init__(
-        self, spec: ClickSpec, comm: Communicator, label_weights: Mapping[str, float] | None = None
+        self,
+        spec: ClickSpec,
+        comm: Communicator,
+        label_weights: Mapping[str, float] | None = None,
+        custom: Target | None = None,
     ) -> None:
         features = ModelFeatures.of(spec.data.shape)
         super().__init__(spec.model, features, use_extension=spec.use_extension)
         self._data = spec.data
         self._comm = comm
         self._feature_names = [feature.name for feature in spec.data.shape.features]
-        self._objectives = Objectives(features.labels, label_weights or {}, comm.device)
+        if custom is None:
+            self._objectives = Objectives(features.labels, label_weights or {}, comm.device)
+        else:
+            self._objectives = CustomObjectives(custom, features, label_weights or {}, comm.device)
         self.target_metric = self._objectives.target_metric
         self.higher_is_better = self._objectives.higher_is_better
 
@@ -98,4 +107,6 @@ class ClickTask(ModelBuilder):
 
 
 def build_task(config: Config, spec: ClickSpec, comm: Communicator) -> ClickTask:
-    return ClickTask(spec, comm, config.train.label_weights)
+    with comm.raising_on_all_ranks():
+        task = ClickTask(spec, comm, config.train.label_weights, config.task)
+    return task

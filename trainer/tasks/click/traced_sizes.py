@@ -69,14 +69,12 @@ class _Tracer:
             self._train_on(self._batch)
         self._refuse_idle_parameters()
         tables = tuple(self._table_spec(table, skew_of) for table in self._tables)
-        # The planner counts the lookups' outputs and their gradients, and a tied layer, itself.
-        outputs = sum(t.dim * (t.features if t.pooled else t.pooling) for t in tables)
         peak = self._peak_bytes("fp32")
         blocks = dense_blocks(self._model)
         in_blocks = {id(parameter) for block in blocks for parameter in block.parameters()}
         dense = DenseModel(
             parameters=sum(parameter.numel() for parameter in self._dense.values()),
-            activation_bytes=max(0, peak - 4 * outputs),
+            activation_bytes=peak,  # the planner adds the lookups' messages
             flops=flops.get_total_flops() / self._samples,
             live_bytes=peak if precision == "fp32" else self._peak_bytes(precision),
             blocks=tuple(tuple(map(_shape, block.parameters())) for block in blocks),
@@ -108,7 +106,7 @@ class _Tracer:
         """Of one sample."""
         with PeakBytes(self._dense.values()) as memory:
             self._train_on(self._batch, precision)
-        return memory.peak / self._samples
+        return float(memory.peak) / self._samples
 
     def _refuse_idle_parameters(self) -> None:
         idle = [key for key, p in self._dense.items() if p.requires_grad and p.grad is None]
