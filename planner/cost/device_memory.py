@@ -114,19 +114,18 @@ def _gradients(
         sums = dense
     elif copied or passes > MOST_HELD_PASSES or not job.compiled_router:
         sums = scratch = by_row
-    exchange = exchange_of(job, shard)
-    sums += exchange.buffer_bytes(job.replicas)
-    scratch += exchange.gathered_bytes(job.replicas)
+    # Replicas exchange their rows once these are summed, and the message of gradients is freed.
+    exchanging = exchange_of(job, shard).buffer_bytes(job.replicas)
 
     if job.compiled_router:
         waiting = min(passes, MOST_HELD_PASSES)
         held += (waiting - 1) * (bags + message)
         sorting = waiting * ids * (_GROUPING_BYTES[True] + vector / _PIECE_IDS)
-        return _Gradients(held, message + sums + sorting, scratch)
+        return _Gradients(held, max(message + sums + sorting, exchanging), scratch)
     if passes > 1:  # the first pass waits as it came, and the later ones are summed by row
         held += max(bags + message, sums)
     summing = message + by_row + ids * _GROUPING_BYTES[False]
-    return _Gradients(held, message + sums, scratch=max(summing, 2 * by_row, scratch))
+    return _Gradients(held, max(message + sums, exchanging), max(summing, 2 * by_row))
 
 
 def source_memory(job: Job, cluster: Cluster, shard: Traffic) -> int:

@@ -21,6 +21,7 @@ from shardwright.trainer.inference.export import export
 from shardwright.trainer.run import Run
 from tests.planner.test_planner import planned
 from tests.support.reference import assert_same_state
+from tests.trainer import test_device_memory
 from tests.trainer.test_compile import with_backend
 from tests.trainer.test_resume import interrupted_copy
 from tests.trainer.test_trainer import CPU, SMALL, assert_same_run, train
@@ -130,6 +131,13 @@ def test_the_dry_run_says_what_a_rank_holds_and_sends(pool):
     job += ["data.rows=20000", "planner.sharding=row_wise", "model.top=[8]", TWO]
     for sent, estimate in pool.run(4, hold_and_send, job):
         assert sent == pytest.approx(estimate.replica_bytes, rel=0.15)
+
+
+def test_the_tensors_on_a_device_are_as_estimated(device_pool):
+    job = [*test_device_memory.CLICKS, TWO, "kernel=portable", "planner.sharding=row_wise"]
+    job += ["data.ids_per_sample=8", "optim.tables.dense_rows=600"]
+    ratios = device_pool.run(4, test_device_memory.estimate_over_peak, job)
+    assert ratios == pytest.approx([1] * 4, abs=0.05)
 
 
 def test_the_dry_run_counts_the_exchange():
