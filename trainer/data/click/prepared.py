@@ -121,7 +121,7 @@ def read_encoding(folder: Path) -> Encoding:
 
 def _config_in_key(config: ClickFiles) -> dict[str, Any]:
     """The config for a request, which is the cache's key. `config_of` reads it again."""
-    fields = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
+    fields: dict[str, Any] = asdict(config) | {"path": "", "eval_path": None, "cache_dir": None}
     for column in fields["per_column"].values():
         for key in _LATER_COLUMN_KEYS:
             if column[key] is None:
