@@ -1,4 +1,4 @@
-"""A run with two binary labels and a number, some missing, against plain PyTorch and scikit-learn."""
+"""Two binary labels and a number, some missing, against plain PyTorch and scikit-learn."""
 
 import csv
 
@@ -25,15 +25,16 @@ BUY = "<buy, now>"
 def table():
     rng = np.random.default_rng(0)
     user, item = rng.integers(12, size=ROWS), rng.integers(9, size=ROWS)
-    columns = {
+    return {
         "user": user,
         "item": item,
         "w": rng.integers(3, size=ROWS),
         "click": (rng.random(ROWS) < 0.1 + item / 10) * 1.0,
         BUY: np.where(rng.random(ROWS) < 0.3, np.nan, rng.random(ROWS) < user / 12),
-        "seconds": np.where(rng.random(ROWS) < 0.2, np.nan, 900 + 40 * item + rng.normal(size=ROWS)),
+        "seconds": np.where(
+            rng.random(ROWS) < 0.2, np.nan, 900 + 40 * item + rng.normal(size=ROWS)
+        ),
     }
-    return columns
 
 
 @pytest.fixture
@@ -73,7 +74,8 @@ def test_the_loss_is_the_weighted_sum_over_the_labels_that_rows_have(overrides):
         expected += factor * (losses * batch.weights[has]).sum()
     (actual,) = trainer.task.loss_sums(trainer.model, batch)
     torch.testing.assert_close(actual, expected)
-    gradients = (torch.autograd.grad(v, trainer.model.output.bias) for v in (actual, expected))
+    bias = trainer.model.output.bias
+    gradients = (torch.autograd.grad(loss, bias) for loss in (actual, expected))
     torch.testing.assert_close(*gradients)
 
 
@@ -114,5 +116,5 @@ def test_the_best_step_has_the_least_loss_if_a_label_is_a_number(pool, overrides
 
 def test_a_weight_for_no_label_is_refused(overrides):
     config = load_config([*overrides, "+train.label_weights.clik=2"])
-    with pytest.raises(ShardwrightError, match="'clik' is no label. Did you mean 'click'"):
+    with pytest.raises(ShardwrightError, match=r"'clik' is no label\. Did you mean 'click'"):
         build_trainer(config, Communicator(CPU))

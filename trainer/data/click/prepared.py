@@ -1,7 +1,7 @@
 """Click data from files, in the on-disk form that ranks read a block at a time.
 
 meta.json           format_version, and the `Encoding`
-rows.bin            a record for each row: see `Encoding.record`
+rows.bin            a record for each row: see `Encoding.record`, and hiding.py for negative ids
 bags.bin            the ids of multi-valued features, row after row: see `Encoding.bag_item`
 vocabulary_K.arrow  the id of each row of table K from 1 on; row 0 is for unknown ids
 seen.arrow          a sample of the training keys of the other tables: see encode/unknown.py
@@ -20,6 +20,7 @@ from pydantic import TypeAdapter
 from shardwright.conf.schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
+from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.reader import RecordReader, ranges
 from shardwright.trainer.data.click.recipe import Roles
 from shardwright.trainer.data.click.resolving import given_roles, label_columns
@@ -180,6 +181,8 @@ class PreparedClicks:
         self._mean = np.array(self.encoding.mean, dtype=np.float32)
         self._deviation = np.array(self.encoding.deviation, dtype=np.float32)
         self._flagged = np.array(self.encoding.flagged, dtype=np.int64)
+        hides_ids = RULES[self.encoding.rules].hides_ids
+        self._has_marks = np.array([hides_ids and not f.dynamic for f in self.shape.features])
         self._reader = RecordReader(
             folder,
             self.encoding.record,
@@ -189,8 +192,7 @@ class PreparedClicks:
             held_blocks=HELD_BLOCKS,
         )
 
-    def take(self, rows: Integers) -> ClickRows:
-        """The rows numbered `rows` [rows]. `ClickRows` gives the shapes."""
+    def take(self, rows: Integers, epochs: Integers | int | None = None) -> ClickRows:
         records, bags = self._reader.read(rows)
         single_ids = records["ids"].T  # [features with one id, rows]
         bag_lengths = records["lengths"].T  # [multi-valued features, rows]
@@ -208,6 +210,11 @@ class PreparedClicks:
                 id_weights = np.concatenate([np.ones(single_ids.size, np.float32), items["weight"]])
                 items = items["id"]
             ids[single_ids.size :] = items
+        if self._has_marks.any() and len(rows):
+            hides = np.zeros(len(rows), bool)
+            if epochs is not None:
+                hides = (rows + epochs) % hiding.EPOCHS_A_TURN == 0
+            hiding.read_marks_(ids, lengths, self._has_marks, hides)
         values = (records["numeric"] - self._mean) / self._deviation
         missing = np.isnan(values)
         values = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))

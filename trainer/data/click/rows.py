@@ -92,7 +92,8 @@ class ClickRows(NamedTuple):
 class ClickData(Protocol):
     shape: ClickShape
 
-    def take(self, rows: Integers) -> ClickRows: ...
+    def take(self, rows: Integers, epochs: Integers | int | None = None) -> ClickRows:
+        """The rows numbered `rows` [rows]. Training gives their `epochs`: see hiding.py."""
 
 
 def held_out(rows: int, fraction: float) -> int:

@@ -27,6 +27,7 @@ class Rules:
     typed_titles: bool = False  # user_id:token gives a role, as in RecBole's files
     integer_codes: bool = False  # how whole numbers are spread tells codes from quantities
     numbers_in_lists: bool = False  # vectors, and weights beside ids, are found by their values
+    hides_ids: bool = False  # training sometimes reads a known id as unknown: see hiding.py
 
 
 _TIME = r"^((?:[0-9]{4}-[0-9]{2}-[0-9]{2}T)?[0-9]{2}:[0-9]{2}:[0-9]{2}"
@@ -57,7 +58,7 @@ _SECOND = replace(
     partitions=True,
     typed_titles=True,
 )
-_THIRD = replace(_SECOND, version=3, integer_codes=True, numbers_in_lists=True)
+_THIRD = replace(_SECOND, version=3, integer_codes=True, numbers_in_lists=True, hides_ids=True)
 
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD)}
 LATEST = max(RULES)  # that a new run takes

@@ -66,8 +66,7 @@ class SyntheticClicks:
             else:
                 self._groups.append(slice(index, index + 1))
 
-    def take(self, rows: Integers) -> ClickRows:
-        """The rows numbered `rows` [rows]. `ClickRows` gives the shapes."""
+    def take(self, rows: Integers, epochs: Integers | int | None = None) -> ClickRows:
         count = len(rows)
         features = self.shape.features
         ids = np.empty(count * int(self._slots[-1]), dtype=np.int64)

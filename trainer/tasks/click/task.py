@@ -54,14 +54,16 @@ class ClickTask(ModelBuilder):
         self.higher_is_better = self._objectives.higher_is_better
 
     def batch(self, rows: Integers, epoch: int) -> ClickBatch:
-        return self._batch(self._data.take(rows))
+        return self._batch(self._data.take(rows, epoch))
 
     def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[ClickBatch]:
         row_sets = [rows for rows, _ in parts]
         if len(row_sets) == 1 or len(row_sets[0]) >= _ROWS_WORTH_A_READ:
             return [self.batch(rows, epoch) for rows, epoch in parts]
-        together = self._data.take(np.concatenate(row_sets))
-        return [self._batch(rows) for rows in together.split(map(len, row_sets))]
+        sizes = list(map(len, row_sets))
+        epochs = np.repeat([epoch for _, epoch in parts], sizes)
+        together = self._data.take(np.concatenate(row_sets), epochs)
+        return [self._batch(rows) for rows in together.split(sizes)]
 
     def _batch(self, rows: ClickRows) -> ClickBatch:
         labels, numeric, ids, lengths, weights, id_weights, groups = rows

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -50,6 +50,37 @@ def train_ids(span: PieceSpan, piece: SavedArrays, feature: int, multi_valued: b
     return span.train_rows
 
 
+def train_counts(
+    span: PieceSpan, piece: SavedArrays, feature: int, multi_valued: bool
+) -> NDArray[Any]:
+    """How often each of a feature's keys occurs in the piece's training rows."""
+    if span.train_rows == span.rows:
+        return piece[f"counts_{feature}"]
+    order = piece[f"order_{feature}"]
+    codes = piece[f"ids_{feature}"][: train_ids(span, piece, feature, multi_valued)]
+    counts: NDArray[Any] = np.bincount(codes, minlength=len(order))[order]
+    return counts
+
+
+def row_counts(
+    spans: Sequence[PieceSpan], features: dict[int, bool], index: Mapping[str, NDArray[Any]]
+) -> NDArray[np.int64]:
+    """How often the training rows read each row of a vocabulary's table, given its `index`."""
+    counts = np.zeros(len(index["rows"]), np.int64)
+    for span in spans:
+        piece = SavedArrays(span.path)
+        for feature, multi_valued in features.items():
+            rows = rows_of(piece[f"keys_{feature}"], index["keys"], index["rows"])
+            counts[rows] += train_counts(span, piece, feature, multi_valued)  # only 0 may recur
+    return counts
+
+
+def rows_of(keys: NDArray[Any], known_keys: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """Each key's entry in `rows`, or 0. `known_keys` rise, and end with the largest there is."""
+    positions = known_keys.searchsorted(keys)
+    return np.where(known_keys[positions] == keys, rows[positions], 0)
+
+
 def vocabulary(spans: Sequence[PieceSpan], features: dict[int, bool], table: IdTable) -> pa.Array:
     """The id of each row of the table from 1 on.
 
@@ -63,12 +94,9 @@ def vocabulary(spans: Sequence[PieceSpan], features: dict[int, bool], table: IdT
 
     def tally(span: PieceSpan, feature: int, start: int) -> Tally:
         piece = SavedArrays(span.path)
-        keys, order, counts = (piece[f"{name}_{feature}"] for name in ("keys", "order", "counts"))
-        if span.train_rows < span.rows:
-            train_count = train_ids(span, piece, feature, features[feature])
-            codes = piece[f"ids_{feature}"][:train_count]
-            counts = np.bincount(codes, minlength=len(keys))[order]
-        return Tally(keys.copy(), counts.astype(np.int64), order + np.int64(start))
+        counts = train_counts(span, piece, feature, features[feature]).astype(np.int64)
+        places = piece[f"order_{feature}"] + np.int64(start)
+        return Tally(piece[f"keys_{feature}"].copy(), counts, places)
 
     def group_tallies() -> Iterator[Tally]:
         """One sum for each group of consecutive sources with about `KEYS_AT_ONCE` keys."""

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.encode import fitting, unknown
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.prepared import Encoding
 from shardwright.trainer.data.click.reader import ranges
-from shardwright.trainer.data.click.recipe import Recipe
+from shardwright.trainer.data.click.recipe import IdTable, Recipe
 from shardwright.trainer.data.prepare.arrays import SavedArrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 
@@ -45,6 +46,9 @@ class RecordWriter:
         if self._recipe.group:
             records["group"] = piece["group"]
         ids = [self._ids(piece, index) for index in range(len(self._recipe.features))]
+        unknown_counts = self._count_unknown(span, piece, ids)
+        if self._recipe.rules.hides_ids:
+            self._mark_(span, piece, ids)
         singles = records["ids"].shape[1]
         if singles:
             records["ids"] = np.stack(ids[:singles], dtype=encoding.id_type, casting="unsafe").T
@@ -69,7 +73,19 @@ class RecordWriter:
         folder = self._queue.scratch if self._recipe.time else self._queue.output
         _write_at(self._queue.writes(folder / "rows.bin"), records, span.start)
         _write_at(self._queue.writes(folder / "bags.bin"), bags, span.bag_start)
-        return self._count_unknown(span, piece, ids)
+        return unknown_counts
+
+    def _mark_(self, span: PieceSpan, piece: SavedArrays, ids: list[NDArray[Any]]) -> None:
+        """Mark the occurrences that training will sometimes read as unknown, in each of `ids`."""
+        for index, feature in enumerate(self._recipe.features):
+            if feature.table.ids == "vocabulary":
+                multi_valued = bool(feature.separator)
+                training = ids[index][: fitting.train_ids(span, piece, index, multi_valued)]
+                first = (index << 44) + (span.bag_start if multi_valued else span.start)
+                training[:] = hiding.marked(training, self._index(feature.table)["counts"], first)
+
+    def _index(self, table: IdTable) -> SavedArrays:
+        return SavedArrays(self._queue.scratch / f"index_{self._table_numbers[table]}")
 
     def _count_unknown(
         self, span: PieceSpan, piece: SavedArrays, ids: list[NDArray[Any]]
@@ -103,13 +119,10 @@ class RecordWriter:
             return np.where(np.isnan(ids), 0, edges.searchsorted(ids, "right") + 1)
         if table.ids != "vocabulary":
             return np.asarray(ids)
-        lookup = SavedArrays(self._queue.scratch / f"index_{self._table_numbers[table]}")
-        known_keys = lookup["keys"]
-        keys = piece[f"keys_{index}"]
-        positions = known_keys.searchsorted(keys)
-        is_known = known_keys[positions] == keys
-        row_of_code = np.empty(len(keys), self._encoding.id_type)
-        row_of_code[piece[f"order_{index}"]] = np.where(is_known, lookup["rows"][positions], 0)
+        lookup = self._index(table)
+        rows = fitting.rows_of(piece[f"keys_{index}"], lookup["keys"], lookup["rows"])
+        row_of_code = np.empty(len(rows), self._encoding.id_type)
+        row_of_code[piece[f"order_{index}"]] = rows
         return np.asarray(row_of_code.take(ids))
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.splitmix import splitmix
+from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.encode import fitting, ordering, unknown
 from shardwright.trainer.data.click.encode.canonical import canonical
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
@@ -190,6 +191,10 @@ class Writer:
             keys[start : start + len(chunk)] = splitmix(chunk)
         order = np.argsort(keys)
         index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
+        if self._recipe.rules.hides_ids:
+            training = [span for span in self._spans if span.train_rows]
+            counts = fitting.row_counts(training, readers, index)
+            index["counts"] = counts.clip(max=hiding.RAREST_MARK).astype(np.int16)
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(vocabulary)
 
