@@ -32,7 +32,7 @@ def table():
         "click": (rng.random(ROWS) < 0.1 + item / 10) * 1.0,
         BUY: np.where(rng.random(ROWS) < 0.3, np.nan, rng.random(ROWS) < user / 12),
         "seconds": np.where(
-            rng.random(ROWS) < 0.2, np.nan, 900 + 40 * item + rng.normal(size=ROWS)
+            rng.random(ROWS) < 0.2, np.nan, 900 + 40 * item + rng.integers(5, size=ROWS)
         ),
     }
 
