@@ -41,13 +41,13 @@ def test_movietweetings_under_torchrun(shared, tmp_path):
 ONE_LINERS = {
     "criteo-terabyte/day_0.gz": ("data=criteo", 26, 100),
     "movielens/ratings.csv": ("data=table data.label=rating data.label_threshold=4", 2, 10_000),
-    "movietweetings/ratings.csv.gz": ("data=table data.label=label", 3, 10_000),
+    "movietweetings/ratings.csv.gz": ("data=table data.label=label", 4, 10_000),
     "movietweetings/ratings.dat": (
         "data=table data.columns=[user,movie,rating,time] data.label=rating data.label_threshold=8",
         2,
         10_000,
     ),
-    "open-bandit/random_men.csv": ("data=table data.label=click", 40, 1000),
+    "open-bandit/random_men.csv": ("data=table data.label=click", 6, 1000),
 }
 
 
