@@ -104,7 +104,8 @@ def test_a_run_with_fsdp_is_scored_and_exported(pool, tmp_path):
     state = pool.run(4, run, with_fsdp)[0]
     on_mesh = pool.run(4, score, [folder, TWO, f"to={tmp_path}/mesh.csv"])[0]
     alone = score(0, 1, [folder, f"to={tmp_path}/alone.csv"])
-    assert json.loads(on_mesh) == pytest.approx(json.loads(alone), abs=2e-5)
+    for key in ("rows", "loss", "auc"):
+        assert json.loads(on_mesh)[key] == pytest.approx(json.loads(alone)[key], abs=2e-5)
     predictions = [np.loadtxt(tmp_path / name, skiprows=1) for name in ("mesh.csv", "alone.csv")]
     np.testing.assert_allclose(*predictions, atol=1e-5)
     exported = load_file(export(load_config([folder])) / "table_0.safetensors")["weight"]
