@@ -133,6 +133,8 @@ def _with_table_names(config: Config) -> Config:
     """A column's name stands for its table's, which has an underscore for each dot."""
     if not isinstance(config.data, ClickFiles) or config.planner.tables:
         return config
+    if config.model.name == CUSTOM:  # its tables may be named by their modules' dotted paths
+        return config
 
     def by_table(entries: dict[str, Any]) -> dict[str, Any]:
         return {name.replace(".", "_"): entry for name, entry in entries.items()}

@@ -54,6 +54,13 @@ def test_predicted_exchange_bytes_equal_counted_ones(pool, sharding, wire):
         assert (counted > 0) == (sharding != "replicated")
 
 
+def test_the_linear_term_and_each_tables_width_are_in_the_exchange_bytes(pool):
+    overrides = [*SMALL, "data.table_rows=[300,3,1]", "data.ids_per_sample=[400,100,1]"]
+    overrides += ["model.linear=true", "+model.dims.cat_0=20", "planner.sharding=row_wise"]
+    for counted, predicted in pool.run(4, counted_and_predicted, overrides, 1):
+        assert counted == predicted > 0
+
+
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "grid"])
 def test_exchange_bytes_of_skewed_ids_are_within_3_percent_over_8_steps(pool, sharding):
     overrides = [*SMALL, "data.rows=20000", "data.eval_fraction=0.01", "train.batch_size=1024"]

@@ -13,6 +13,7 @@ from shardwright.conf.compose import load_config
 from shardwright.launch import report
 from shardwright.sharding.checkpoint import manifest
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.inference.scoring import evaluate, predict
 from shardwright.trainer.run import Run
@@ -50,7 +51,7 @@ def test_a_traced_estimate_is_near_the_measured_peak(tmp_path):
     result = summary(tmp_path / "run")
     assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
     items = json.loads((tmp_path / "run/plan.json").read_text())["ranks"][0]["items"]
-    assert items["activations"] > 0.4 * result["peak_rss_bytes"]
+    assert items["activations"] > 0.4 * result["peak_rss_bytes"][0]
 
 
 def documented(page, text):
@@ -135,6 +136,14 @@ def test_a_doctored_run_imports_nothing(
             command()
         assert str(caught.value).endswith(f"in the command: {printed}")
     assert not (tmp_path / "imported").exists()
+
+
+def test_sizes_are_taken_only_from_beside_the_model(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own_model_sizes.py").write_text("open('imported', 'w')")
+    assert load_task_spec(load_config([*DATA, "model._target_=own_model.Ranker"])).stated_by is None
+    assert not (tmp_path / "imported").exists() and str(tmp_path) not in sys.path
 
 
 def test_a_command_cannot_put_another_model_on_a_run(built_in_run):

@@ -29,6 +29,7 @@ class Mixed(nn.Module):
         tags = batch.ids[self.ids[1].name]
         vectors = [self.narrow(batch.ids), self.wide(batch.ids), self.user(users.values())]
         vectors += [self.tags(tags.values(), tags.offsets()), batch.numeric]
+        vectors[0] = vectors[0] + torch.zeros(len(batch.numeric), 1)  # `len` must survive export
         outputs = self.layers(torch.cat(vectors, 1)) @ self.heads
         return dict(zip(self.labels, outputs.unbind(1), strict=True))
 
@@ -53,6 +54,17 @@ class OnTorchRec(nn.Module):
         ids = batch.ids
         keyed = torchrec.KeyedJaggedTensor(ids.keys(), ids.values(), lengths=ids.lengths())
         return self.output(self.bags(keyed).values())
+
+
+class WideAndDeep(nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.wide = sw.EmbeddingBagCollection(features.tables(1))
+        self.deep = sw.EmbeddingBagCollection(features.tables(4))
+        self.output = nn.Linear(4 * len(features.ids), len(features.labels))
+
+    def forward(self, batch):
+        return self.wide(batch.ids).sum(1, keepdim=True) + self.output(self.deep(batch.ids))
 
 
 class Wide(nn.Module):

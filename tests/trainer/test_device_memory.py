@@ -27,6 +27,8 @@ JOBS = {
     "dlrm": (1, CLICKS),
     "two ranks": (2, [*CLICKS, "data.ids_per_sample=8", "model.top=[512,256]"]),
     "dcnv2": (1, ["model=dcnv2", *CLICKS, "optim.tables.name=adam"]),
+    "mmoe": (1, ["model=mmoe", *CLICKS, "model.linear=true"]),
+    "deepfm": (1, ["model=deepfm", *CLICKS, "+model.dims.cat_0=96"]),
     "accumulation": (1, [*CLICKS, "train.batch_size=2048", "train.accumulation_steps=2"]),
     "host tier": (1, [*CLICKS, "+planner.constraints.cat_0={backing:host,cache_rows:1500}"]),
 }

@@ -94,6 +94,13 @@ def test_own_losses_and_metrics_equal_a_plain_loop(pool, path):
         assert scores == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_table_is_named_by_its_path_where_two_have_one_name(path):
+    overrides = [*job(path), own("WideAndDeep"), "+optim.per_table.wide.tables.user={lr:0}"]
+    first, last, _ = train(0, 1, overrides)
+    unchanged = [key for key in first if torch.equal(first[key], last[key])]
+    assert unchanged == ["wide.tables.user.weight"]
+
+
 def test_the_base_class_is_the_built_in_task(path):
     _, expected, expected_scores = train(0, 1, job(path))
     _, last, scores = train(0, 1, [*job(path), "task._target_=shardwright.CustomTask"])

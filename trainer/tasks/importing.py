@@ -13,6 +13,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def import_target(section: str, path: str) -> Callable[..., Any]:
     setting = f"{section}._target_={path}"
     module_name, _, name = path.rpartition(".")
     with users_code(f"{setting} cannot be imported"):
-        if not has_module(module_name):
+        if _find(module_name) is None:
             raise ShardwrightError(
                 f"{setting}: there is no module '{module_name}' in {Path.cwd()} or on Python's "
                 "path. Run the command where it lies, or add its folder to PYTHONPATH."
@@ -42,14 +43,26 @@ def import_target(section: str, path: str) -> Callable[..., Any]:
     return kind
 
 
-def has_module(name: str) -> bool:
-    """Whether it can be found. This imports the packages above it, but not the module itself."""
-    if not name.startswith("shardwright.") and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that no file there hides a library
-    parent = name.rpartition(".")[0]
-    if parent and not (has_module(parent) and hasattr(importlib.import_module(parent), "__path__")):
+def has_sibling(name: str, suffix: str) -> bool:
+    """Whether the module `name + suffix` lies beside the module `name`. Neither is imported."""
+    spec = _find(name)
+    if spec is None or spec.origin is None:
         return False
-    return name in sys.modules or importlib.util.find_spec(name) is not None
+    folder = Path(spec.origin).parents[0 if spec.submodule_search_locations is None else 1]
+    return PathFinder.find_spec(name + suffix, [str(folder)]) is not None
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """The working directory joins sys.path only for a module that is there and nowhere else."""
+    parent = name.rpartition(".")[0]
+    if parent and not (_find(parent) and hasattr(importlib.import_module(parent), "__path__")):
+        return None
+    if name in sys.modules:
+        return sys.modules[name].__spec__ or ModuleSpec(name, None)
+    spec = importlib.util.find_spec(name)
+    if spec is None and not parent and (spec := PathFinder.find_spec(name, [os.getcwd()])):
+        sys.path.append(os.getcwd())
+    return spec
 
 
 def construct(section: str, kind: Callable[..., Any], target: Target, first: object) -> Any:

@@ -1,1 +1,1 @@
-"""Click models: DLRM and DCNv2."""
+"""Click models, built in or a user's own: from rows of ids and numbers to one output a label."""

@@ -8,7 +8,14 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from shardwright.conf.schema import ClickFiles, Config, SyntheticData, TextData, model_target
+from shardwright.conf.schema import (
+    ClickFiles,
+    ClickModel,
+    Config,
+    SyntheticData,
+    TextData,
+    model_target,
+)
 from shardwright.sharding.api.plan import find_tables
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import read_manifest
@@ -49,6 +56,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
     tables = _describe_tables(shape, model, table_files)
     description: dict[str, Any] = {
         "format_version": EXPORT_FORMAT_VERSION,
+        "pooling": config.model.pooling if isinstance(config.model, ClickModel) else None,
         "labels": [{"name": label.name, "kind": label.kind} for label in shape.labels],
         "program_tables": table_files,
     }

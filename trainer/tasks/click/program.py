@@ -1,7 +1,9 @@
 """A click model as a `torch.export` program, which runs without the model's code."""
 
 import io
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -131,11 +133,11 @@ def trace_program(
 ) -> bytes:
     """A .pt2 file, for any number of rows, ids and table rows. `model` loses its `tables`."""
     example = _example(tables, features)
-    rows = torch.export.Dim.DYNAMIC
-    tied_or_free = torch.export.Dim.AUTO  # a model may take it that a sample has one id
-    shapes = ({0: rows}, *([{0: tied_or_free}] * len(tensors) for tensors in example[1:]))
+    free = {0: torch.export.Dim.DYNAMIC}  # it may be tied to another size, but not to a constant
+    shapes = (free, *([free] * len(tensors) for tensors in example[1:]))
     scorer = _Scorer(model.eval(), tables, features, task)
-    program = torch.export.export(scorer, example, dynamic_shapes=shapes)
+    with _symbolic_len(model):
+        program = torch.export.export(scorer, example, dynamic_shapes=shapes)
     program.example_inputs = None  # they would be saved as a pickle
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
@@ -144,6 +146,22 @@ def trace_program(
     archive = io.BytesIO()  # torch's own writer aborts the process on a full disk
     torch.export.save(program, archive)
     return archive.getvalue()
+
+
+@contextmanager
+def _symbolic_len(model: nn.Module) -> Iterator[None]:
+    """`len` gives a plain int, which would fix the rows. This shadows it in the model's files."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) else len(value)
+
+    with ExitStack() as stack:
+        for name in {type(module).__module__ for module in model.modules()} & sys.modules.keys():
+            names = vars(sys.modules[name])
+            if not name.startswith("torch.") and "len" not in names:
+                names["len"] = length
+                stack.callback(names.pop, "len")
+        yield
 
 
 def _example(tables: Sequence[DiscoveredTable], features: ModelFeatures) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from shardwright.trainer.data.click.summary import notes_of, show, warnings_of
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.tasks.click.features import ModelFeatures, ModelSizes
-from shardwright.trainer.tasks.importing import construct, has_module, users_code
+from shardwright.trainer.tasks.importing import construct, has_sibling, users_code
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_fields
 
 DATA = (SyntheticData, ClickFiles)
@@ -38,10 +39,13 @@ class ClickSpec(TaskSpec):
 
 
 def stated_sizes(model: Target, features: ModelFeatures) -> ModelSizes | None:
-    """For the class `a.b.Ranker`, `a.b_sizes.Ranker` built with the same arguments, if any."""
+    """For the class `a.b.Ranker`, `a.b_sizes.Ranker` built with the same arguments, if any.
+
+    The two modules must lie side by side: the user's command has vouched for no other folder.
+    """
     module_name, _, name = model.path.rpartition(".")
     with users_code(f"the sizes of model._target_={model.path} cannot be imported"):
-        if not has_module(f"{module_name}_sizes"):
+        if not has_sibling(module_name, "_sizes"):
             return None
         kind = getattr(importlib.import_module(f"{module_name}_sizes"), name, None)
     if kind is None:
@@ -70,9 +74,9 @@ def _model_fields(model: Target, data: ClickData, precision: str) -> dict[str, A
             "dense": sizes.dense_model(precision),
             "stated_by": "_sizes.".join(model.path.rsplit(".", 1)),
         }
-    from shardwright.trainer.tasks.click.traced_sizes import trace_sizes  # it imports torch
-
-    return trace_sizes(model, data, precision, skew_of)._asdict() | {"library_bytes": _TRACER_BYTES}
+    # Imported late, since it needs torch.
+    trace = pkgutil.resolve_name("shardwright.trainer.tasks.click.traced_sizes:trace_sizes")
+    return {**trace(model, data, precision, skew_of)._asdict(), "library_bytes": _TRACER_BYTES}
 
 
 def _table_specs(
