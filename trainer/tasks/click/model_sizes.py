@@ -52,7 +52,7 @@ class _ClickModel(ModelSizes):
         if linear and features.numeric:
             self._root += self._counted([(features.numeric, self._labels)], bias=False)
         if linear:  # the vectors, and later their gradient, are copied out of the lookup's output
-            self._add_values(self._pooled)
+            self.activation_bytes += 4 * self._pooled
 
     def _counted(self, layers: Sequence[tuple[int, int]], *, bias: bool = True) -> list[Shape]:
         """Count linear layers, each an input and an output width. Returns their parameters."""
@@ -177,8 +177,8 @@ class DeepFm(_ClickModel):
         self.activation_bytes += 4 * 2 * self._factors  # the terms of the squares' gradient
 
     def _live_values(self, narrow: float) -> float:
-        machine = self._vectors + 3 * self._factors
-        saved = self._pooled + self._projected
+        machine = self._vectors + 3 * self._factors + self._dim
+        saved = self._pooled + self._projected + 2 * self._dim  # with their sum, and the pairs
         return saved + max(narrow * _backward_values(self._top), machine)
 
 
