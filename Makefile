@@ -24,7 +24,7 @@ test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The extras are heavy, and change what torch imports, so they stay out of the environment.
-# That has what Accelerate and Lightning import, and pip would add a second torch for them.
+# That has most of what the others import, and pip would add a second torch for them.
 test-full: $(READY) $(EXTRAS)
 	PYTHONPATH=$(abspath $(EXTRAS)) $(BIN)/pytest -n 2 tests/full
 	$(MAKE) test-oldest
@@ -32,7 +32,8 @@ test-full: $(READY) $(EXTRAS)
 $(EXTRAS): pyproject.toml | $(READY)
 	rm -rf $@
 	$(BIN)/pip install --quiet --target $@ 'triton==3.6.*'
-	$(BIN)/pip install --quiet --target $@ --no-deps 'accelerate==1.16.*' 'lightning==2.6.*'
+	$(BIN)/pip install --quiet --target $@ --no-deps 'accelerate==1.16.*' 'lightning==2.6.*' \
+		'optuna==5.1.*' alembic colorlog mako sqlalchemy
 
 # The core tests on the oldest torch, installed as on a host that has its own: with no FBGEMM.
 # They run in a copy of the tree, which lacks the C extensions and has no compiler to build them.

@@ -59,6 +59,10 @@ optim:
     decay: constant  # constant, or polynomial: to 0 at the end of the run
     power: 1.0
 
+tune:  # the budget of `tune`; with neither: 60 trials or 2 minutes, and 14 a million rows
+  trials: null  # alone, it gives a search that repeats for a seed
+  minutes: null  # of the whole command, the final run included
+
 checkpoint:
   every_steps: 1000  # also at the end, at a best evaluation, and on SIGTERM or Ctrl-C
   keep: 2  # the last ones, beside the best; 0 saves none

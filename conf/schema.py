@@ -322,6 +322,12 @@ class Optim:
 
 
 @dataclass(frozen=True)
+class Tune:
+    trials: Annotated[int, Field(ge=1, le=1000)] | None
+    minutes: Annotated[float, Field(gt=0)] | None
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     every_steps: Count
     keep: Annotated[int, Field(ge=0)]
@@ -384,6 +390,7 @@ class Config:
     task: Annotated[Target | None, BeforeValidator(read_task), PlainSerializer(yaml_fields)]
     train: Train
     optim: Optim
+    tune: Tune
     checkpoint: CheckpointConfig
     watch: Watch
     planner: Planner

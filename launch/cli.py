@@ -11,6 +11,7 @@ from shardwright.launch import failure
 
 COMMANDS = {
     "train": "train a model, on cluster.world_size ranks of this host",
+    "tune": "search for settings on a validation split, and train the winner",
     "plan": "say what each rank will hold, without starting any",
     "prepare": "turn raw files into the form that training reads, and describe them",
     "calibrate": "measure this cluster's speeds for the planner",

@@ -4,7 +4,7 @@ import gc
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
@@ -17,10 +17,13 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "MASTER_ADDR" in os.environ
 
 
-def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> int:
-    """Run `work`, a module:function that takes the config and a communicator, and gives a status.
+def run_on_ranks(
+    command: str, purpose: str, argv: Sequence[str], work: str | Callable[..., int]
+) -> int:
+    """Run `work`, a function that takes the config and a communicator, and gives a status.
 
-    It is imported late, since torch takes seconds and --help or a mistyped key should not.
+    Given as module:function it is imported late, since torch takes seconds and --help or a
+    mistyped key should not.
     """
     launched = under_torchrun()
     store = None
@@ -49,7 +52,7 @@ def run_on_ranks(command: str, purpose: str, argv: Sequence[str], work: str) -> 
                 return start_ranks(f"shardwright.launch.{command}", count, argv)
         from shardwright.trainer.runtime import devices
 
-        function = pkgutil.resolve_name(work)
+        function = pkgutil.resolve_name(work) if isinstance(work, str) else work
         gc.freeze()
         gc.enable()
         status = function(config, devices.join(config.cluster, store))

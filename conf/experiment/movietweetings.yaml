@@ -1,5 +1,5 @@
 # @package _global_
-# For MovieTweetings' ratings, given as data.path. Chosen on validation splits: benchmarks/tuning.py.
+# For MovieTweetings' ratings, given as data.path. Chosen on validation splits.
 defaults:
   - override /data: table
 

@@ -1,5 +1,6 @@
 """How this process's memory is allocated, and the most that it has held."""
 
+import contextlib
 import ctypes
 import re
 import resource
@@ -28,6 +29,15 @@ def return_freed_memory() -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 2**18)
+
+
+def forget_peak_rss() -> None:
+    """Give freed memory back, and have `peak_rss_bytes` start anew. Only Linux can."""
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim is not None:
+        malloc_trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_rss_bytes() -> int:

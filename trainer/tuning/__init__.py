@@ -1,0 +1,1 @@
+"""`shardwright tune`: a bounded search for settings, on a validation split."""

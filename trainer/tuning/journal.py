@@ -1,0 +1,79 @@
+"""run_dir/tuning/search.json: every trial so far, from which a search resumes."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from shardwright.documents import read_text, validated
+from shardwright.errors import ShardwrightError, listing
+from shardwright.trainer.checkpoint.saved_runs import saved_steps
+
+FILE = "tuning/search.json"
+FORMAT_VERSION = 1
+
+Point = dict[str, int | float | str]  # a value for each dimension of the search
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    point: Point
+    overrides: list[str]  # what the point adds to the user's own
+    state: Literal["complete", "pruned", "failed", "out of time", "repeated"]
+    seconds: float = 0.0  # of building, training and scoring, without preparing the data
+    curve: list[float] = field(default_factory=list)  # the validation loss at each check on the way
+    scores: dict[str, float] = field(default_factory=dict)  # on the validation rows, at the end
+    error: str | None = None
+
+
+@dataclass
+class Journal:
+    format_version: int
+    settings: dict[str, Any]  # by dotted key: all that the trials' results depend on
+    seconds: float = 0.0  # of the budget that are spent
+    trials: list[Trial] = field(default_factory=list)  # by number; a kill may leave gaps
+    winner: Trial | None = None  # set once the search has ended
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
+
+
+def ranked(trials: list[Trial]) -> list[Trial]:
+    """The complete trials, from the lowest validation loss on."""
+    complete = [trial for trial in trials if trial.state == "complete"]
+    return sorted(complete, key=lambda trial: (trial.scores["loss"], trial.number))
+
+
+def from_json(text: str, name: object = FILE) -> Journal:
+    complaint = f"run_dir: {name} is malformed"
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ShardwrightError(f"{complaint}: {error}") from None
+    match fields:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise ShardwrightError(f"{name} was written by a later release: upgrade Shardwright")
+    return validated(Journal, fields, complaint)
+
+
+def open_journal(run: Path, settings: dict[str, Any]) -> Journal:
+    """The run's journal, which must be of the same settings, or else a new one."""
+    path = run / FILE
+    if not path.exists():
+        if saved_steps(run):
+            raise ShardwrightError(f"run_dir: {run} holds a run already. Choose a new run_dir.")
+        return Journal(FORMAT_VERSION, settings)
+    journal = from_json(read_text(str(path), "run_dir"), path)
+    before = journal.settings
+    changes = [
+        f"{key} was {before.get(key)} and is now {settings[key]}"
+        for key in settings
+        if before.get(key, settings[key]) != settings[key]  # a later release may have more keys
+    ]
+    if changes:
+        raise ShardwrightError(
+            f"cannot resume the search in {run}: {listing(changes)}. Undo that, or choose a new "
+            "run_dir."
+        )
+    return journal
