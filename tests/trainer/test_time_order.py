@@ -51,8 +51,7 @@ def test_files_in_any_order_read_like_the_sorted_one(seed, tmp_path, monkeypatch
     train = order[:90]
     assert set(vocabularies(data)["user"]) == set(map(str, columns["user"][train]))
     assert data.encoding.mean[0] == pytest.approx(np.log1p(columns["x"][train]).mean())
-    for name in ("rows.bin", "bags.bin"):
-        assert (data.folder / name).read_bytes() == (expected.folder / name).read_bytes()
+    np.testing.assert_equal(all_rows(data), all_rows(expected))
     again = prepare(tmp_path, tmp_path / "in", reuse=Reuse(data.folder, held_out=True), **keys)
     assert (again.folder / "digest").read_text() == (data.folder / "digest").read_text()
 

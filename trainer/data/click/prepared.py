@@ -107,7 +107,10 @@ class Encoding:
         return np.dtype(fields)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        fields = asdict(self)
+        if self.shape.labels[0].kind == "binary":  # for programs that read formats 1 and 2
+            fields["shape"]["positive_rate"] = self.shape.labels[0].mean
+        return json.dumps(fields)
 
 
 def read_encoding(folder: Path) -> Encoding:
@@ -115,8 +118,9 @@ def read_encoding(folder: Path) -> Encoding:
     if fields["format_version"] > FORMAT_VERSION or fields.get("rules", 1) > LATEST:
         raise ShardwrightError(f"{folder} was written by a later release: upgrade Shardwright")
     shape = fields.get("shape")
-    if isinstance(shape, dict) and "positive_rate" in shape:  # formats 1 and 2
-        shape["labels"] = [{"name": "label", "kind": "binary", "mean": shape.pop("positive_rate")}]
+    if isinstance(shape, dict) and "positive_rate" in shape:  # formats 1 and 2 have no labels
+        label = {"name": "label", "kind": "binary", "mean": shape.pop("positive_rate")}
+        shape.setdefault("labels", [label])
     return validated(Encoding, fields, f"{folder / 'meta.json'} is malformed")
 
 
