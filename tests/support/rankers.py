@@ -67,6 +67,25 @@ class WideAndDeep(nn.Module):
         return self.wide(batch.ids).sum(1, keepdim=True) + self.output(self.deep(batch.ids))
 
 
+class Tied(nn.Module):
+    """One table gets its values by assignment, and is a layer's weight too. One is frozen."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.key = features.ids[0].name
+        rows = features.ids[0].rows
+        self.user = nn.Embedding(rows, 4)
+        self.user.weight.data = torch.linspace(-1, 1, 4 * rows).view(rows, 4)
+        self.frozen = nn.Embedding.from_pretrained(torch.randn(rows, 4))
+        self.mix = nn.Linear(4, 4)
+        self.likeness = nn.Linear(4, rows, bias=False)
+        self.likeness.weight = self.user.weight
+
+    def forward(self, batch):
+        ids = batch.ids[self.key].values()
+        return self.likeness(self.mix(self.user(ids) + self.frozen(ids))).mean(1)
+
+
 class Wide(nn.Module):
     """Its activations outweigh all else."""
 

@@ -64,7 +64,7 @@ def train_plainly(overrides, first):
         rows = data.take(order.batch(step)[1])
         ids = sw.JaggedBatch(names, torch.tensor(rows.ids), torch.tensor(rows.lengths).flatten())
         answer = model(sw.ModelBatch(torch.tensor(rows.numeric), ids))
-        logits = answer["label"] if isinstance(answer, dict) else answer[:, 0]
+        logits = answer["label"] if isinstance(answer, dict) else answer.flatten()
         model.zero_grad()
         F.binary_cross_entropy_with_logits(logits, torch.tensor(rows.labels[:, 0])).backward()
         for optimizer in optimizers:
@@ -104,6 +104,15 @@ def test_a_constructor_gives_plain_tables_their_first_values_at_any_size(pool):
     assert_same_state(first, train(0, 1, overrides)[0], atol=0)
     assert first["user.weight"].std() == pytest.approx(0.05, rel=0.1)
     assert (first["tags.weight"] == 0.25).all()
+
+
+def test_tied_assigned_and_frozen_tables(pool):
+    overrides = [*DATA, own("Tied"), "planner.sharding=row_wise"]
+    user, frozen = load_task_spec(load_config(overrides)).tables
+    assert (user.projected, frozen.projected, frozen.update) == (1, 0, None)
+    first, last = pool.run(3, train, overrides)[0]
+    assert torch.equal(first["user.weight"].flatten(), torch.linspace(-1, 1, 1200))
+    assert_same_state(last, train_plainly(overrides, first))
 
 
 def test_an_own_model_takes_bf16_and_an_optimizer_for_each_table():

@@ -128,12 +128,7 @@ def _describe_columns(
             entry["vocabulary"] = f"vocabulary_{index}.json"
             vocabulary = canonical(read_vocabulary(assets, index), rules).to_pylist()
             (folder / entry["vocabulary"]).write_text(json.dumps([None, *vocabulary]))
-    features = [
-        vars(feature) | {"table": table.name}
-        for table in recipe.tables
-        for feature in recipe.features
-        if feature.table == table
-    ]
+    features = [vars(feature) | {"table": feature.table.name} for feature in recipe.features]
     scaling = {key: getattr(encoding, key) for key in ("mean", "deviation", "flagged")}
     vectors = {name: vars(vector) for name, vector in recipe.vectors.items()}
     numeric = {"columns": recipe.numeric, "vectors": vectors, "clip": MAX_DEVIATIONS, **scaling}
