@@ -74,6 +74,8 @@ class Search:
                     return None
                 for future in finished:
                     self._add(future.result())
+                if running and time.time() > self._deadlines().search:
+                    break  # these began when a later deadline held, or none
         except BrokenProcessPool:
             raise ShardwrightError(
                 "a trial's process was killed, perhaps for lack of memory. The same command "

@@ -46,6 +46,8 @@ _STARTS = (
     ("dcnv2", 4, "[64]", 0.03, 0.1, 0.3, 0, 0, 0.005, 3, 3, 256, 1),
     # For dense ratings: products of ids' vectors, which must grow early.
     ("dlrm", 16, "[64]", 0.05, 0.2, 0.1, 3, 1, 0.003, 0, 4, "null", 1),
+    # The same through a cross network, from large vectors that nothing holds back.
+    ("dcnv2", 16, "[128,64]", 0.1, 0.2, 0.03, 0, 0, 0.003, 0, 4, "null", 1),
     # A factorisation machine, for what lies between.
     ("deepfm", 16, "[64]", 0.05, 0.35, 0.3, 10, 2, 0.003, 3, 4, "null", 1),
     # Little more than the regression alone, with one row for all ids that were seen once.
@@ -56,6 +58,7 @@ _STARTS = (
 _TABLE_RATE_UNITS = {"sgd": 100.0, "adam": 0.03, "lamb": 0.1}
 _DENSE_RATE_UNITS = {"sgd": 30.0, "adagrad": 5.0, "lamb": 3.0}
 _STEPS_IN_AN_EPOCH = 100  # at about which the batch size aims
+_MANY_ROWS = 300_000  # with more, four epochs have steps enough for any start
 _RARE = 200  # a table's ids are rare if training sees each fewer times than this, on average
 _MOST_ROWS_TO_DECAY = 64  # for each sample of a batch, since a decay moves every row at each step
 
@@ -108,6 +111,8 @@ def space_for(config: Config, spec: TaskSpec, given: set[str]) -> Space:
     }
     dimensions = _without(_DIMENSIONS, held)
     points = [dict(zip(_DIMENSIONS, values, strict=True)) for values in _STARTS]
+    if spec.train_rows > _MANY_ROWS:
+        points = [point | {"train.epochs": min(int(point["train.epochs"]), 4)} for point in points]
     if "model" in dimensions and len(spec.data.shape.labels) > 1:
         dimensions["model"] += ("mmoe", "shared_bottom")
         points.append(points[2] | {"model": "mmoe"})

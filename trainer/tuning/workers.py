@@ -77,6 +77,7 @@ def _set_up_worker(cluster: ClusterConfig, count: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the search to answer
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ["LOCAL_WORLD_SIZE"] = str(count)  # so that preparing data takes a share of the cores
+    os.environ["RANK"] = "1"  # only rank 0 shows that progress, and several bars would clash
     devices.join(cluster, None)
     keep_freed_memory()
     gc.freeze()
