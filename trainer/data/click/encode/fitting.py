@@ -55,7 +55,7 @@ def train_counts(
 ) -> NDArray[Any]:
     """How often each of a feature's keys occurs in the piece's training rows."""
     if span.train_rows == span.rows:
-        return piece[f"counts_{feature}"]
+        return np.asarray(piece[f"counts_{feature}"])
     order = piece[f"order_{feature}"]
     codes = piece[f"ids_{feature}"][: train_ids(span, piece, feature, multi_valued)]
     counts: NDArray[Any] = np.bincount(codes, minlength=len(order))[order]
