@@ -111,7 +111,10 @@ def _check_module(module: nn.Module, path: str) -> None:
     """Refuse what no model may hold, be it an embedding module or not."""
     problem = None
     if isinstance(module, Sharded):
-        problem = "it is sharded already"
+        problem = (
+            "it is sharded already. Call shard() once for a model, also in a hook that runs again, "
+            "such as Lightning's configure_model"
+        )
     elif isinstance(module, nn.parallel.DistributedDataParallel):
         problem = "shard the model first, and then wrap it in DistributedDataParallel"
     elif any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):

@@ -9,12 +9,10 @@ import accelerate
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwright.sharding.checkpoint.loading import load_checkpoint
-from shardwright.sharding.frameworks.folders import save_replacing
+from shardwright.sharding.frameworks.folders import SUBFOLDER, load_subfolder, save_replacing
 from shardwright.sharding.state_dict import full_state_dict, table_parameters
+from shardwright.sharding.weights.dense import has_trainable_dense
 from shardwright.sharding.weights.parameter import TableParameter
-
-_FOLDER = "shardwright"
 
 
 class Accelerator(accelerate.Accelerator):
@@ -30,12 +28,20 @@ class Accelerator(accelerate.Accelerator):
     _models: list[nn.Module]
     _optimizers: list[Optimizer]
 
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """A model that learns in its tables alone gets no DDP, which would refuse it."""
+        if table_parameters(model) and not has_trainable_dense(model):
+            evaluation_mode = True  # which only leaves the wrapper out
+        return super().prepare_model(model, device_placement, evaluation_mode)
+
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with self._setting_sharded_aside() as sharded:
 
             def save(models: object, weights: object, folder: str) -> None:
                 if sharded:
-                    save_replacing(Path(folder, _FOLDER), sharded)
+                    save_replacing(Path(folder, SUBFOLDER), sharded)
 
             with self.register_save_state_pre_hook(save):
                 return super().save_state(*args, **kwargs)
@@ -45,7 +51,7 @@ class Accelerator(accelerate.Accelerator):
 
             def load(models: object, folder: str) -> None:
                 if sharded:
-                    load_checkpoint(Path(folder, _FOLDER), sharded)
+                    load_subfolder(folder, sharded)
 
             with self.register_load_state_pre_hook(load):
                 super().load_state(*args, **kwargs)

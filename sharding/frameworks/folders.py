@@ -9,7 +9,10 @@ from typing import Any
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint import manifest
+from shardwright.sharding.checkpoint.loading import load_checkpoint
 from shardwright.sharding.checkpoint.saving import communicator_of, save_checkpoint
+
+SUBFOLDER = "shardwright"  # ours, within a folder that a framework saves
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -18,6 +21,18 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             f"a sharded model's checkpoint must be a folder that all ranks share, not {path}"
         )
     return Path(path)
+
+
+def load_subfolder(folder: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+    """`load_checkpoint` from the `SUBFOLDER` of a framework's checkpoint. Collective."""
+    path = Path(folder, SUBFOLDER)
+    with communicator_of(state).named(f"loading {path.parent.name}").raising_on_all_ranks():
+        if os.path.isdir(folder) and not os.path.exists(path):
+            raise ShardwrightError(
+                f"{folder} has no subfolder '{SUBFOLDER}', so an unsharded run saved it. To start "
+                "from its weights, load them into the model before shard(), and do not resume."
+            )
+    load_checkpoint(path, state)
 
 
 def save_replacing(path: Path, state: Mapping[str, Any]) -> None:

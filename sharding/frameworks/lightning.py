@@ -15,6 +15,7 @@ from shardwright.sharding.checkpoint.loading import load_checkpoint
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.sharding.frameworks.folders import local_path, save_replacing
 from shardwright.sharding.state_dict import table_parameters
+from shardwright.sharding.weights.dense import has_trainable_dense
 
 _WEIGHTS = "state_dict"
 _OPTIMIZERS = "optimizer_states"
@@ -57,6 +58,22 @@ class LightningStrategy(DDPStrategy):
             )
         self.precision_plugin.convert_module(module)  # a sharded table keeps its dtype
         shard(module, **{"device": self.root_device, **self._shard_arguments})
+
+    def configure_ddp(self) -> None:
+        """A module that learns in its tables alone gets no DDP, which would refuse it."""
+        if has_trainable_dense(self.lightning_module):
+            super().configure_ddp()
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Collective. Lightning does not pad the data for prediction, so a rank may run out.
+
+        It then repeats its last step, since the others still need its rows.
+        """
+        predictions = super().predict_step(*args, **kwargs)
+        finished = self.lightning_module.trainer.predict_loop.batch_progress.is_last_batch
+        while not self.reduce_boolean_decision(finished, all=True) and finished:
+            super().predict_step(*args, **kwargs)
+        return predictions
 
     def save_checkpoint(
         self,

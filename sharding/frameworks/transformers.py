@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.api.optimizers import get_fused_optimizers
-from shardwright.sharding.checkpoint.loading import load_checkpoint
-from shardwright.sharding.frameworks.folders import save_replacing
+from shardwright.sharding.checkpoint.manifest import read_manifest
+from shardwright.sharding.frameworks.accelerate import Accelerator
+from shardwright.sharding.frameworks.folders import SUBFOLDER, load_subfolder, save_replacing
 from shardwright.sharding.optim.combined import CombinedOptimizer
 from shardwright.sharding.state_dict import full_state_dict, table_parameters
-
-_FOLDER = "shardwright"
 
 
 class TransformersTrainer(transformers.Trainer):
@@ -39,6 +38,13 @@ class TransformersTrainer(transformers.Trainer):
                 "TransformersTrainer syncs the dense layers with DistributedDataParallel alone. "
                 "Start a process for each GPU with torchrun, and leave out fsdp= and deepspeed=."
             )
+        if self.optimizer is not None:
+            _check_has_tables(self.optimizer, self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The stock Trainer has no argument for the accelerator's class. Ours adds no state."""
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = Accelerator
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         if self.optimizer is None:
@@ -67,19 +73,33 @@ class TransformersTrainer(transformers.Trainer):
         if not self.args.save_only_model:
             state |= {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}
         name = f"{transformers.trainer_utils.PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-        save_replacing(Path(self._get_output_dir(trial), name, _FOLDER), state)
+        save_replacing(Path(self._get_output_dir(trial), name, SUBFOLDER), state)
         super()._save_checkpoint(model, trial)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """`_save_checkpoint` has saved them with the weights."""
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        load_checkpoint(Path(resume_from_checkpoint, _FOLDER), {"model": self.model})
+        load_subfolder(resume_from_checkpoint, {"model": self.model})
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | os.PathLike[str] | None) -> None:
-        if checkpoint is not None:
+        """A checkpoint from `save_only_model` has neither, and the stock Trainer goes on too."""
+        if checkpoint is None:
+            return
+        if "optimizer" in read_manifest(Path(checkpoint, SUBFOLDER))["state"]:
             state = {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}
-            load_checkpoint(Path(checkpoint, _FOLDER), state)
+            load_subfolder(checkpoint, state)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+def _check_has_tables(optimizer: Optimizer, model: nn.Module) -> None:
+    """The Trainer steps one optimizer, so a table that it lacks would never learn."""
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for parameter in table_parameters(model).values():
+        if parameter.requires_grad and id(parameter) not in stepped:
+            raise ShardwrightError(
+                f"the optimizer in optimizers= lacks table '{parameter.table.name}', which would "
+                "never learn. Give CombinedOptimizer([get_fused_optimizers(model), dense])."
+            )

@@ -24,6 +24,11 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
         yield parameter
 
 
+def has_trainable_dense(model: nn.Module) -> bool:
+    """Whether DistributedDataParallel has anything to sync. It refuses a model that has not."""
+    return any(parameter.requires_grad for parameter in dense_parameters(model))
+
+
 def refuse_dtensors(model: nn.Module) -> None:
     """Sharding gives every rank the weights of rank 0, so it must come before FSDP2."""
     for name, parameter in model.named_parameters():

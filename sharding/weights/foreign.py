@@ -61,5 +61,6 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: obj
                     raise ShardwrightError(
                         f"table '{table.name}' is sharded, so {type(optimizer).__name__} cannot "
                         "step it. Give torch's optimizers dense_parameters(model), and step tables "
-                        "with get_fused_optimizers(model)."
+                        "with get_fused_optimizers(model). Under transformers, our "
+                        "TransformersTrainer does both."
                     )

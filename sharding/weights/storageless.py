@@ -22,8 +22,9 @@ _USUAL_REMEDY = (
     "around it, and fully_shard the tables' weights as its ignored_params."
 )
 _HOW_TO_SAVE = (
-    "Save with save_checkpoint, or pickle full_state_dict. Under Lightning, Accelerate or "
-    "transformers, use our LightningStrategy, Accelerator or TransformersTrainer."
+    "Save with save_checkpoint, or save full_state_dict(model), which save_pretrained takes as its "
+    "state_dict. Under Lightning, Accelerate or transformers, use our LightningStrategy, "
+    "Accelerator or TransformersTrainer."
 )
 _FOREACH = "_foreach_"
 _IN_PLACE_OPERATORS = {
@@ -42,11 +43,11 @@ _UNDISPATCHED = frozenset(
         Tensor.map2_,
         Tensor.numpy,
         Tensor.share_memory_,
-        Tensor.storage,
         Tensor.tolist,
-        Tensor.untyped_storage,
     }
 )
+# So do these, which safetensors calls on what it is to save.
+_STORAGE = frozenset({Tensor.storage, Tensor.untyped_storage})
 
 
 @runs_eagerly
@@ -222,6 +223,8 @@ class Call:
         return _RULES[self.name](self)
 
     def dispatch(self, remedy: str = _USUAL_REMEDY) -> Any:
+        if self.function in _STORAGE:
+            self.subject.refuse(f"{self.name}()", _HOW_TO_SAVE)
         if self.function in _UNDISPATCHED:
             self.subject.refuse(f"{self.name}()", remedy)
         try:

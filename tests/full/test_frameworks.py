@@ -48,6 +48,11 @@ def test_transformers_with_any_module(tmp_path):
         assert_trained(saved, epochs)
 
 
+@pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
+def test_a_model_of_tables_alone(tmp_path, framework):
+    script(JOBS / "tables_alone_job.py", tmp_path, framework, ranks=2)
+
+
 def pretrained(folder):
     return transformers.GPT2LMHeadModel.from_pretrained(folder).state_dict()
 

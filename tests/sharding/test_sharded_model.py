@@ -186,6 +186,7 @@ def test_each_id_is_checked_against_its_own_table(lengths):
         (lambda m: m.left.weight.cumsum(0), "table 'left' is sharded"),
         (lambda m: m.double(), "before shard"),
         (lambda m: pickle.dumps(m.state_dict()), "full_state_dict"),
+        (lambda m: m.left.weight.untyped_storage(), "save_pretrained.*Accelerator"),
         (lambda m: sw.shard(m, optimizer=SGD), "sharded already"),
         (lambda m: (m(IDS).backward(), torch.optim.SGD(m.parameters()).step()), "dense_parameters"),
         (
