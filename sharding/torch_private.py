@@ -227,17 +227,24 @@ def without_compile_guards(kind: type[torch.optim.Optimizer]) -> Any:
 
 
 def _checkpointer_frame(*functions: str) -> FrameType | None:
-    """The innermost running call of one of these functions of torch.distributed.
+    """The checkpointer tells a tensor or an optimizer nothing of what it does, and has no hooks."""
+    return _running_frame(*functions) if "torch.distributed.checkpoint" in sys.modules else None
 
-    Its checkpointer tells a tensor or an optimizer nothing of what it is doing, and has no hooks.
-    """
-    frame = inspect.currentframe() if "torch.distributed.checkpoint" in sys.modules else None
+
+def _running_frame(*functions: str) -> FrameType | None:
+    """The innermost running call of one of these functions of torch.distributed."""
+    frame = inspect.currentframe()
     while frame is not None:
         named = frame.f_code.co_name in functions
         if named and frame.f_globals["__name__"].startswith("torch.distributed."):
             break
         frame = frame.f_back
     return frame
+
+
+def is_fully_sharding() -> bool:
+    """Whether `fully_shard` is cutting a parameter into parts, which are to replace it."""
+    return _running_frame("_init_sharded_param") is not None
 
 
 def state_dict_options() -> Any:

@@ -16,6 +16,8 @@ from shardwright.sharding.weights.storageless import StoragelessTensor, is_in_pl
 from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.sharding.weights.tiles import Tiles, Window
 
+_FOR_A_GRADIENT = "Do that on the rows that you take from it, or read the weight's .grad."
+
 
 def wrap(table: Table, tiles: Tiles) -> StoragelessTensor:
     """What is like the table's own weights becomes a `ShardedTensor`, which can be saved."""
@@ -38,7 +40,21 @@ class Result(StoragelessTensor):
     def note_gradient(self, learns: bool) -> None:
         if learns and not self.requires_grad:
             self.requires_grad_()
-            self.register_hook(functools.partial(refuse_foreign_gradient, self.table))
+            Tensor.register_hook(self, functools.partial(refuse_foreign_gradient, self.table))
+
+    def register_hook(self, hook: Any) -> NoReturn:
+        self.refuse("a hook on the gradient of a result", _FOR_A_GRADIENT)
+
+    def retain_grad(self) -> NoReturn:
+        self.refuse("retain_grad() on a result", _FOR_A_GRADIENT)
+
+    def as_flagged(self, tiles: Tiles) -> Tiles:
+        """`tiles`, with a gradient only if `requires_grad` says so, which a user may change."""
+        if not self.requires_grad:
+            return tiles.map(Tensor.detach) if tiles.stub.requires_grad else tiles
+        if torch.is_grad_enabled() and not tiles.stub.requires_grad:
+            self.refuse("a gradient for a copy of its weights", "Compute with the parameter.")
+        return tiles
 
 
 class Derived(Result):
@@ -61,7 +77,7 @@ class Derived(Result):
         return self._tiles.layout
 
     def tiles(self) -> Tiles:
-        return self._tiles
+        return self.as_flagged(self._tiles)
 
     def writable(self, window: Window) -> Iterator[tuple[Window, Tensor]]:
         return self._tiles.pieces(window)
@@ -101,7 +117,7 @@ class View(Result):
     def _base_tiles(self) -> Tiles:
         with torch.set_grad_enabled(self.requires_grad and torch.is_grad_enabled()):
             tiles = self.base.tiles()
-        return tiles if self.requires_grad else tiles.map(Tensor.detach)
+        return self.as_flagged(tiles)
 
     def tiles(self) -> Tiles:
         tiles = self._base_tiles().window(self.window)

@@ -19,7 +19,7 @@ _USUAL_REMEDY = (
     "To have all values on every rank, use torch.zeros(weight.shape) + weight, which has a "
     "gradient, or full_state_dict. To save, use save_checkpoint. To keep a small table plain, name "
     "it in shard(exclude=). Give DistributedDataParallel the model that shard() was given, not one "
-    "around it, and fully_shard the tables' weights as its ignored_params."
+    "around it."
 )
 _HOW_TO_SAVE = (
     "Save with save_checkpoint, or save full_state_dict(model), which save_pretrained takes as its "

@@ -254,7 +254,7 @@ def check_refusals(rank, size, folder):
     fully_shard(model.body, mesh=mesh)
     with pytest.raises(sw.ShardwrightError, match=r"is a DTensor already. Call shard\(\) first"):
         sw.shard(model, optimizer=optimizer)
-    with pytest.raises(sw.ShardwrightError, match=r"table 'items'.*ignored_params"):
+    with pytest.raises(sw.ShardwrightError, match=r"table 'items'.*so fully_shard.*ignored_params"):
         fully_shard(sw.shard(fresh(), optimizer=optimizer), mesh=mesh)
 
     alone, _ = dist.new_subgroups(1)

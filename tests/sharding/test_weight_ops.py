@@ -115,6 +115,11 @@ def test_data_takes_values_that_have_a_gradient():
     assert_same_state(*states)
 
 
+def test_a_result_that_is_detached_in_place_gives_no_gradient():
+    model = sharded(Net(), "grid", 1)
+    assert not (model.w * 2).detach_().sum().requires_grad
+
+
 def test_a_write_to_a_bf16_table_keeps_the_lower_halves_of_other_rows_alone():
     model = sharded(Net().bfloat16(), "table_wise", 1)
     optimizer = sw.get_fused_optimizers(model)
@@ -322,6 +327,10 @@ class Doubled(torch.autograd.Function):
         (lambda m: m.w.data[None].zero_(), "zero_ on a reshaped row or matrix"),
         (lambda m: m.w.data.unsqueeze(0)[0].zero_(), "zero_ on a reshaped row or matrix"),
         (lambda m: torch.autograd.grad(m.w.sum(), m.w), r"autograd\.grad.*read its \.grad"),
+        (lambda m: m.w[1:].register_hook(torch.neg), "a hook on the gradient of a result"),
+        (lambda m: F.normalize(m.w).retain_grad(), "retain_grad"),
+        (lambda m: nn.Parameter(m.w * 2).sum(), "a gradient for a copy"),
+        (lambda m: m.w.data[1:].requires_grad_().sum(), "a gradient for a copy"),
         (lambda m: m.w[::2], r"a slice with a step.*torch\.arange"),
         (lambda m: m.w[IDS, IDS], "single values"),
         (lambda m: m.w.argmax(), "Give it a dim"),

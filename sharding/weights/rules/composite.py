@@ -122,6 +122,12 @@ def _narrow(call: Call) -> Any:
 @composite("split", "chunk")
 def _split(call: Call) -> Any:
     tensor, *others = call.args
+    if torch_private.is_fully_sharding():
+        tensor.refuse(
+            "fully_shard of its weight",
+            "Give fully_shard the tables' weights as its ignored_params: they are "
+            "set(model.parameters()) - set(dense_parameters(model)).",
+        )
     dim = call.argument(2, "dim", 0)
     shadows = call.function(torch.empty(tensor.shape, device="meta"), *others, **call.kwargs)
     cuts = accumulate((shadow.shape[dim] for shadow in shadows), initial=0)
