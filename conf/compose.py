@@ -166,12 +166,31 @@ def compose_yaml(
             raise
         raise own.with_names(explain_yaml_error(error, own.primary)) from None
     own.chosen_files(config.hydra.runtime.choices)
+    _refuse_undone_choices(overrides, own)
     _drop_inherited_keys(config, overrides, own)
     if not with_hydra:
         with open_dict(config):
             del config["hydra"]
     restore_names(config)
     return config
+
+
+def _refuse_undone_choices(overrides: Sequence[str], own: OwnYaml) -> None:
+    """Hydra lays a file's keys over the option that `model=NAME` picks, even its name and class."""
+    given = {key_of(override): override.partition("=")[2] for override in overrides}
+    for group in ("data", "model"):
+        option = given.get(group)
+        if option not in options(group) or option == CUSTOM or f"{group}.{TARGET}" in given:
+            continue
+        for file, fields in own.documents.items():
+            keys = flat_fields(fields)
+            for key, value in (("name", option), (TARGET, built_in_targets().get(str(option)))):
+                if (found := keys.get(f"{group}.{key}", value)) != value:
+                    raise ShardwrightError(
+                        f"{group}={option} would have no effect, since {file} sets {group}.{key}="
+                        f"{found}. To switch between them, move the file's `{group}` section to "
+                        f"{file.parent / group / 'NAME.yaml'}, which is then {group}=NAME."
+                    )
 
 
 def _drop_inherited_keys(config: DictConfig, overrides: Sequence[str], own: OwnYaml) -> None:

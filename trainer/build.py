@@ -215,7 +215,8 @@ def _cast_and_move(model: nn.Module, config: Train, device: torch.device) -> Non
     for parameter in model.parameters():
         is_table = id(parameter) in table_weights
         precision = config.table_precision if is_table else config.dense_precision
+        dtype = DTYPES[precision] if parameter.is_floating_point() else parameter.dtype
         target_device = parameter.device if parameter.is_meta else device
-        parameter.data = parameter.data.to(target_device, DTYPES[precision])
+        parameter.data = parameter.data.to(target_device, dtype)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)

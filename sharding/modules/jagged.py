@@ -56,6 +56,13 @@ class JaggedBatch:
         """[keys * samples + 1]: where each bag starts in `values`, and then their number."""
         return torch.cat([self._lengths.new_zeros(1), self._lengths.flatten().cumsum(0)])
 
+    def to_padded_dense(self, desired_length: int, padding_value: int = 0) -> Tensor:
+        """[keys * samples, desired_length]: each bag's first ids, and then `padding_value`."""
+        positions = torch.arange(desired_length, device=self._values.device)
+        is_id = positions < self._lengths.flatten()[:, None]
+        values = torch.cat([self._values.new_full((1,), padding_value), self._values])
+        return values[(self.offsets()[:-1, None] + positions + 1) * is_id]
+
     @runs_eagerly
     def __getitem__(self, key: str) -> "JaggedBatch":
         """The batch of one key. With one id a sample, its `values()` are [samples]."""

@@ -149,3 +149,16 @@ def test_commands_take_the_files(write):
     assert len(plan["tables"]) == 2
     shardwright("train", *MINE, ranks=2, cwd=Path.cwd())
     assert summary("run")["steps"] == 8
+
+
+@pytest.mark.parametrize("section", ["{_target_: a.Din, hidden: 3}", "{name: dlrm}"])
+def test_a_file_cannot_silently_undo_the_choice_of_a_model(write, section):
+    write(mine=f"model: {section}")
+    with pytest.raises(ShardwrightError, match=r"model=deepfm would have no effect.*mine.yaml"):
+        config_of(*MINE, "model=deepfm")
+
+
+def test_an_own_class_can_be_an_option_beside_ours(write):
+    write(mine="defaults: [model: din]", model__din="_target_: a.Din\nhidden: 3")
+    assert config_of(*MINE) == load_config(["model._target_=a.Din", "+model.hidden=3"])
+    assert config_of(*MINE, "model=deepfm") == load_config(["model=deepfm"])

@@ -86,6 +86,23 @@ class Tied(nn.Module):
         return self.likeness(self.mix(self.user(ids) + self.frozen(ids))).mean(1)
 
 
+class History(nn.Module):
+    """It reads a table of positions whole, and has a parameter of integers."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.tags = nn.Embedding(next(f.rows for f in features.ids if f.name == "tags"), 4)
+        self.positions = nn.Embedding(9, 4)
+        self.order = nn.Parameter(torch.tensor([1, 0, 3, 2]), requires_grad=False)
+        self.output = nn.Linear(4, len(features.labels))
+
+    def forward(self, batch):
+        tags = batch.ids["tags"]
+        vectors = (self.tags(tags.to_padded_dense(9)) + self.positions.weight).tanh()
+        is_id = torch.arange(9) < tags.lengths()[:, None]
+        return self.output((vectors * is_id[..., None]).sum(1)[:, self.order])
+
+
 class Wide(nn.Module):
     """Its activations outweigh all else."""
 
@@ -112,6 +129,8 @@ class Faulty(Wide):
         outputs = super().forward(batch)
         if self.fault == "view":
             return outputs.view(len(outputs), -1)
+        if self.fault == "sigmoid":
+            return {"label": outputs.sigmoid()[:, None]}
         if self.fault == "forward":
             return outputs @ torch.ones(3, 3)
         return outputs.expand(2, -1) if self.fault == "shape" else outputs
@@ -140,3 +159,10 @@ class Robust(sw.CustomTask):
 class Summed(sw.CustomTask):
     def losses(self, outputs, labels):
         return super().losses(outputs, labels).sum()
+
+
+class Uncertain(sw.CustomTask):
+    def __init__(self, features):
+        self.log_variances = nn.Parameter(torch.zeros(len(features.labels)))
+        self.layer = nn.Linear(1, 1, bias=False)
+        self.factors = torch.ones(1)

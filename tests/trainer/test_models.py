@@ -206,6 +206,7 @@ def build_and_fail(rank, size, overrides):
         ([own("Mixed"), "runtime=torchrec"], "only built-in ones"),
         (["task._target_=tests.support.rankers.Mixed"], "a subclass of shardwright.CustomTask"),
         (["task._target_=tests.support.rankers.Summed"], "each row and label, [50, 1], not []"),
+        (["task._target_=tests.support.rankers.Uncertain"], "save: log_variances, layer.weight. "),
         (["+task.gamma=2"], "task.gamma applies only with task._target_="),
         (["+model.dims.cat_9=4"], "model.dims: 'cat_9' is no table"),
     ],
@@ -228,7 +229,20 @@ def test_a_constructor_that_fails_on_one_rank_stops_all(pool):
 
 def test_a_model_that_fails_on_an_empty_batch_is_warned_of(capsys):
     load_task_spec(load_config([*DATA, own("Faulty"), "+model.fault=view"]))
-    assert "fails on a batch of 0 samples" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "fails on a batch of 0 samples" in warnings and "sigmoid" not in warnings
+
+
+def test_a_model_that_returns_probabilities_is_warned_of(capsys):
+    load_task_spec(load_config([*DATA, own("Faulty"), "+model.fault=sigmoid"]))
+    assert "ends in a sigmoid" in capsys.readouterr().err
+
+
+def test_a_history_is_padded_or_cut():
+    ids = sw.JaggedBatch(["a"], torch.tensor([4, 5, 6, 7]), torch.tensor([3, 0, 1]))
+    assert ids.to_padded_dense(2, -1).tolist() == [[4, 5], [-1, -1], [7, -1]]
+    no_ids = sw.JaggedBatch(["a"], torch.tensor([]).long(), torch.tensor([0]))
+    assert no_ids.to_padded_dense(2).tolist() == [[0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.inference.scoring import predict
+from shardwright.trainer.monitoring.report import report_page
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click.task import ClickTask
 from tests.support.reference import RowwiseAdagrad, assert_same_state
@@ -101,6 +102,19 @@ def test_a_table_is_named_by_its_path_where_two_have_one_name(path):
     assert unchanged == ["wide.tables.user.weight"]
 
 
+def test_a_padded_history_trains_alike_at_any_size(pool, path):
+    overrides = [*job(path), own("History")]
+    first, last, _ = pool.run(3, train, overrides)[0]
+    assert_same_state(last, train(0, 1, overrides)[1])
+    assert [key for key in first if torch.equal(first[key], last[key])] == ["order"]
+
+
+def test_the_report_has_a_curve_for_an_own_metric(path, tmp_path):
+    run = [f"run_dir={tmp_path}", "watch.tensorboard=false"]
+    Run(load_config([*job(path), *ROBUST, *run]), Communicator(CPU)).train()
+    assert "Evaluation median, by step" in report_page(tmp_path)
+
+
 def test_the_base_class_is_the_built_in_task(path):
     _, expected, expected_scores = train(0, 1, job(path))
     _, last, scores = train(0, 1, [*job(path), "task._target_=shardwright.CustomTask"])
@@ -115,6 +129,7 @@ def test_the_base_class_is_the_built_in_task(path):
         ["model=deepfm", "+model.dims.user=3", "data.ids=dynamic", "data.max_table_rows=64"],
         [own("Mixed"), *ROBUST],
         [own("OnTorchRec")],
+        [own("History")],
     ],
     ids=lambda model: model[0],
 )

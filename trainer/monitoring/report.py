@@ -14,7 +14,7 @@ from shardwright.planner.io import page
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.charts import calibration_chart, step_chart
 from shardwright.trainer.monitoring.run_folder import read_metrics
-from shardwright.trainer.monitoring.scores import describe_scores, numbers_of, title_of
+from shardwright.trainer.monitoring.scores import describe_scores, numbers_of, other_keys, title_of
 
 _T = TypeVar("_T")
 
@@ -83,7 +83,8 @@ def _parse_summary(text: str) -> _Summary:
 def _score_charts(scored: list[dict[str, Any]]) -> list[str]:
     """Curves over the lines of metrics.jsonl that have an evaluation."""
     charts = []
-    for key in ("auc", "accuracy", "group_auc", "rmse", "loss"):
+    others = other_keys(scored[-1]["eval"]) if scored else []
+    for key in ("auc", "group_auc", "rmse", *others, "loss"):
         points = [
             (line["step"], line["eval"][key])
             for line in scored

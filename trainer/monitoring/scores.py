@@ -25,6 +25,11 @@ def numbers_of(scores: Mapping[str, Any]) -> dict[str, float]:
     return {key: scores[key] for key in {**_TITLES, **scores} if isinstance(scores.get(key), float)}
 
 
+def other_keys(scores: Mapping[str, Any]) -> list[str]:
+    """The keys of the numbers that are a task's own: BERT's accuracy, or a user's metrics."""
+    return [key for key in numbers_of(scores) if key not in _TITLES]
+
+
 def by_label(scores: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     """Each label's numbers, if there are several labels. A lone label's are those of `scores`."""
     tasks = scores.get("tasks", {})

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwright.conf.targets import Target
-from shardwright.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.metrics.protocol import ratio
 from shardwright.trainer.tasks.click.features import ModelFeatures
@@ -79,7 +79,25 @@ def build_custom_task(target: Target, features: ModelFeatures) -> CustomTask:
         )
     task: CustomTask = construct("task", kind, target, features)
     vars(task).setdefault("features", features)  # its constructor need not call ours
+    if trainable := _trainable(task):
+        raise ShardwrightError(
+            f"task._target_={target.path} has parameters, which nothing would train or save: "
+            f"{listing(trainable)}. Move them to the model, or call requires_grad_(False) on them."
+        )
     return task
+
+
+def _trainable(task: CustomTask) -> list[str]:
+    """The names of the task's tensors that take a gradient, and of those in its modules."""
+    tensors: dict[str, Tensor] = {}
+    if isinstance(task, nn.Module):
+        tensors.update(task.named_parameters())
+    for name, value in vars(task).items():
+        if isinstance(value, nn.Module):
+            tensors.update(value.named_parameters(name))
+        elif isinstance(value, Tensor):
+            tensors[name] = value
+    return [name for name, tensor in tensors.items() if tensor.requires_grad]
 
 
 class CustomObjectives(Objectives):

@@ -38,6 +38,11 @@ from shardwright.trainer.tasks.click.table_file import write_table
 from shardwright.trainer.tasks.importing import users_code
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
 
+_TRACING_ADVICE = (
+    "Its forward() must not branch on a tensor's values, call tolist(), or loop over the samples. "
+    "To pad a history, use batch.ids[NAME].to_padded_dense(length). Torch says"
+)
+
 
 def export(config: Config, checkpoint: Path, folder: Path) -> None:
     data = config.data
@@ -65,7 +70,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
         script = resources.files("shardwright.trainer.tasks.click").joinpath("standalone.py")
         (folder / "predict.py").write_text(script.read_text())
     description["tables"] = list(tables.values())
-    with users_code(f"torch.export cannot trace {target.path}"):
+    with users_code(f"torch.export cannot trace {target.path}. {_TRACING_ADVICE}"):
         program = trace_program(model, model_tables, features, task)
     (folder / "model.pt2").write_bytes(program)
     files = sorted(set(folder.iterdir()) - {folder / "predict.py"})  # users may edit the script

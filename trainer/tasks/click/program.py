@@ -20,6 +20,7 @@ from shardwright.trainer.tasks.click.features import ModelFeatures
 
 _EXAMPLE_ROWS = 3
 _EXAMPLE_TABLE_ROWS = 7
+_MOST_FIXED_ROWS = 4096  # a table of up to so many may be read whole, as one of positions is
 
 
 class _JoinedBatch(JaggedBatch):
@@ -131,10 +132,16 @@ class _Scorer(nn.Module):
 def trace_program(
     model: nn.Module, tables: Sequence[DiscoveredTable], features: ModelFeatures, task: CustomTask
 ) -> bytes:
-    """A .pt2 file, for any number of rows, ids and table rows. `model` loses its `tables`."""
+    """A .pt2 file, for any number of rows and ids. `model` loses its `tables`."""
     example = _example(tables, features)
     free = {0: torch.export.Dim.DYNAMIC}  # it may be tied to another size, but not to a constant
-    shapes = (free, *([free] * len(tensors) for tensors in example[1:]))
+    _, ids, offsets, id_weights, _, keys = example
+    shapes = (
+        free,
+        *([free] * len(tensors) for tensors in (ids, offsets, id_weights)),
+        [None if _has_fixed_rows(table) else free for table in tables],
+        [free] * len(keys),
+    )
     scorer = _Scorer(model.eval(), tables, features, task)
     with _symbolic_len(model):
         program = torch.export.export(scorer, example, dynamic_shapes=shapes)
@@ -164,6 +171,15 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _has_fixed_rows(table: DiscoveredTable) -> bool:
+    return not table.dynamic and table.weight.shape[0] <= _MOST_FIXED_ROWS
+
+
+def _example_table(table: DiscoveredTable) -> Tensor:
+    rows, dim = table.weight.shape
+    return torch.zeros(rows if _has_fixed_rows(table) else _EXAMPLE_TABLE_ROWS, dim)
+
+
 def _example(tables: Sequence[DiscoveredTable], features: ModelFeatures) -> tuple[Any, ...]:
     """Arguments for `_Scorer.forward`."""
     bags = [(feature, max(1, round(feature.ids_per_sample))) for feature in features.ids]
@@ -172,6 +188,6 @@ def _example(tables: Sequence[DiscoveredTable], features: ModelFeatures) -> tupl
         [torch.zeros(_EXAMPLE_ROWS * size, dtype=torch.int64) for _, size in bags],
         [torch.arange(_EXAMPLE_ROWS) * size for _, size in bags],
         [torch.ones(_EXAMPLE_ROWS * size) for feature, size in bags if feature.weighted],
-        [torch.zeros(_EXAMPLE_TABLE_ROWS, table.weight.shape[1]) for table in tables],
+        [_example_table(table) for table in tables],
         [torch.arange(_EXAMPLE_TABLE_ROWS) for table in tables if table.dynamic],
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright.conf.targets import Target
@@ -25,6 +26,7 @@ from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.importing import users_code
 
 _SAMPLES = 61  # or a few more, so that no activation is shaped like a parameter
+_RESHAPES = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Select", "Cat", "Stack", "ToCopy")
 
 SkewOf = Callable[[Sequence[str]], Skew | None]  # of a table that these features read
 
@@ -93,14 +95,17 @@ class _Tracer:
         )
         return ModelBatch(torch.from_numpy(rows.numeric), ids)
 
-    def _train_on(self, batch: ModelBatch, precision: str = "fp32") -> None:
+    def _train_on(self, batch: ModelBatch, precision: str = "fp32") -> Tensor:
+        """Returns the outputs, [samples, labels]."""
         samples = len(batch.numeric)
         self._model.zero_grad()
         with users_code(f"model._target_={self._name} fails on a batch of {samples} samples"):
             narrow = torch.autocast("cpu", DTYPES[precision], enabled=precision != "fp32")
             with self._stand_ins, narrow:
                 answer = self._model(batch)
-            as_outputs(answer, self._data.shape.labels, samples).sum().backward()
+            outputs = as_outputs(answer, self._data.shape.labels, samples)
+            outputs.sum().backward()
+        return outputs
 
     def _peak_bytes(self, precision: str) -> float:
         """Of one sample."""
@@ -153,6 +158,11 @@ class _Tracer:
                 f"{self._name} has a BatchNorm, which sees one rank's rows, so the result depends "
                 "on the world size. With LayerNorm it does not."
             )
+        if _ends_in_sigmoid(self._train_on(self._batch).grad_fn):
+            warnings.append(
+                f"{self._name} ends in a sigmoid, and the built-in losses and predictions apply "
+                "another. Return logits, unless your own task takes probabilities."
+            )
         try:
             self._train_on(self._first_rows(0))
         except ShardwrightError as error:
@@ -161,6 +171,16 @@ class _Tracer:
                 "are ranks. In place of view(B, -1), write flatten(1) or unflatten."
             )
         return tuple(f"warning: {warning}" for warning in warnings)
+
+
+def _ends_in_sigmoid(node: Node | None) -> bool:
+    """Whether some of the values that this autograd node made are a sigmoid's, only rearranged."""
+    if node is None:
+        return False
+    op = node.name().partition("Backward")[0]
+    if op in _RESHAPES:
+        return any(_ends_in_sigmoid(source) for source, _ in node.next_functions)
+    return op == "Sigmoid"
 
 
 def _shape(parameter: Tensor) -> Shape:
