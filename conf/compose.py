@@ -230,7 +230,17 @@ def _merged(defaults: Any, stored: Any) -> Any:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(to_fields(config), sort_keys=False)
+    """Given back as --config-name, it means the same config."""
+    return yaml.safe_dump(_without_interpolations(to_fields(config)), sort_keys=False)
+
+
+def _without_interpolations(value: Any) -> Any:
+    """Each `${` in a value is escaped for OmegaConf, and so are the backslashes before it."""
+    if isinstance(value, dict):
+        return {key: _without_interpolations(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_interpolations, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def options(group: str) -> list[str]:

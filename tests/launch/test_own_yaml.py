@@ -1,6 +1,7 @@
 """--config-dir, --config-path and --config-name."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,11 @@ def test_an_own_class_can_be_an_option_beside_ours(write):
     write(mine="defaults: [model: din]", model__din="_target_: a.Din\nhidden: 3")
     assert config_of(*MINE) == load_config(["model._target_=a.Din", "+model.hidden=3"])
     assert config_of(*MINE, "model=deepfm") == load_config(["model=deepfm"])
+
+
+def test_text_in_a_stored_config_stays_text(write):
+    config = load_config(["data=table", "data.path=a.csv", "data.label=y"])
+    columns = ("${oc.env:HOME}", r"a\${b", r"c\d")
+    stored = replace(config, data=replace(config.data, categorical=columns))
+    write(mine=to_yaml(stored))
+    assert config_of(*MINE).data.categorical == columns

@@ -16,6 +16,7 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.rows import IdFeature, Label
 from shardwright.trainer.data.sampler import Sampler
+from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.calling import as_outputs
 from shardwright.trainer.tasks.click.spec import stated_sizes
@@ -225,6 +226,18 @@ def fail_on_one_rank(rank, size):
 
 def test_a_constructor_that_fails_on_one_rank_stops_all(pool):
     pool.run(3, fail_on_one_rank)
+
+
+def leave_a_parameter_unused(rank, size):
+    model = torch.nn.Linear(1, 1)
+    sync = DenseGradSync(model, list(model.parameters()), Communicator(CPU))
+    model.weight.sum().backward()
+    with pytest.raises(sw.ShardwrightError, match=f"a step on rank {rank} did not use bias,"):
+        sync.finish()
+
+
+def test_a_parameter_that_a_step_leaves_unused_is_named(pool):
+    pool.run(2, leave_a_parameter_unused)
 
 
 def test_a_model_that_fails_on_an_empty_batch_is_warned_of(capsys):

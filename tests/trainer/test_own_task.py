@@ -115,6 +115,13 @@ def test_the_report_has_a_curve_for_an_own_metric(path, tmp_path):
     assert "Evaluation median, by step" in report_page(tmp_path)
 
 
+def test_dynamic_ids_are_refused_for_a_plain_table(path):
+    config = load_config([*job(path), own("Mixed"), "data.ids=dynamic", "data.max_table_rows=64"])
+    with pytest.raises(sw.ShardwrightError, match="'user' has dynamic ids, which are keys"):
+        load_task_spec(config)
+    load_task_spec(load_config([*job(path), own("WideAndDeep"), "data.ids=dynamic"]))
+
+
 def test_the_base_class_is_the_built_in_task(path):
     _, expected, expected_scores = train(0, 1, job(path))
     _, last, scores = train(0, 1, [*job(path), "task._target_=shardwright.CustomTask"])

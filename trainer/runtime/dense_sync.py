@@ -1,11 +1,11 @@
 """Averages the dense gradients over the ranks."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.weights.dtensors import is_dtensor
 
@@ -40,5 +40,18 @@ class DenseGradSync:
         return nullcontext()
 
     def finish(self) -> None:
-        if self._parameters and self._comm.size > 1 and not self._comm.asynchronous:
-            self._comm.average_([cast(Tensor, parameter.grad) for parameter in self._parameters])
+        if not self._parameters or self._comm.size == 1 or self._comm.asynchronous:
+            return
+        gradients = [grad for parameter in self._parameters if (grad := parameter.grad) is not None]
+        if len(gradients) < len(self._parameters):
+            raise self._unused_parameters()
+        self._comm.average_(gradients)
+
+    def _unused_parameters(self) -> ShardwrightError:
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        unused = [names[id(parameter)] for parameter in self._parameters if parameter.grad is None]
+        return ShardwrightError(
+            f"a step on rank {self._comm.rank} did not use {listing(unused)}, and the other ranks "
+            "wait for the gradients. Use every parameter in every pass, also for an empty input, "
+            "or call requires_grad_(False) on it."
+        )

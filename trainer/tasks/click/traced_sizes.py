@@ -127,6 +127,13 @@ class _Tracer:
         lookups = self._stand_ins.ids[id(table.weight)]
         rows, dim = table.weight.shape
         features = [self._feature_with(ids, rows) for ids in lookups]
+        for feature, ids in zip(features, lookups, strict=True):
+            if feature and feature.dynamic and len(ids) and not table.dynamic:
+                raise ShardwrightError(
+                    f"'{feature.name}' has dynamic ids, which are keys and not rows of the table "
+                    f"'{table.name}'. Look them up in EmbeddingBagCollection(features.tables(dim)),"
+                    f" or set +data.per_column.{feature.name}.ids=vocabulary."
+                )
         pooling = sum(
             feature.ids_per_sample if feature else len(ids) / self._samples
             for feature, ids in zip(features, lookups, strict=True)
