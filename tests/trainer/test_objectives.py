@@ -112,6 +112,9 @@ def test_scores_are_those_of_the_predictions(pool, overrides, tmp_path):
 def test_the_best_step_has_the_least_loss_if_a_label_is_a_number(pool, overrides, tmp_path):
     pool.run(1, run, [*overrides, "train.epochs=3", "train.eval_every=10"])
     assert summary(tmp_path / "run")["best_step"] == 30
+    heavier = ["++train.label_weights.click=30", "train.epochs=4"]  # its losses are all greater
+    pool.run(1, run, [*overrides, *heavier])
+    assert summary(tmp_path / "run")["best_step"] == 40
 
 
 def test_a_weight_for_no_label_is_refused(overrides):

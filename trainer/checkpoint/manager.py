@@ -111,6 +111,9 @@ class Checkpoints:
         train_state = TrainState(**metadata["position"])
         if metadata["config"]["train"]["target"] != self._config.train.target:
             train_state.reached_seconds = None
+        if metadata["config"]["train"].get("label_weights", {}) != self._config.train.label_weights:
+            train_state.best_score = None  # it may be a loss, which is now another sum
+            train_state.evaluations_since_best = 0
         for group, settings in zip(trainer.optimizer.param_groups, group_settings, strict=True):
             group.update(settings)
         trainer.scheduler.go_to(train_state.step)
