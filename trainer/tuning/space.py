@@ -37,7 +37,7 @@ _DIMENSIONS: dict[str, tuple[int | float | str, ...]] = {
 }
 
 # Each row has a value for each dimension, in order.
-_STARTS = (
+_STARTS: tuple[tuple[int | float | str, ...], ...] = (
     # One pass, which cannot overfit. It is quick, so that a short budget still has a winner.
     ("dcnv2", 8, "[64]", 0.01, 0.2, 0.3, 0, 0, 0.005, 3, 1, 32, 1),
     # For sparse ids: a logistic regression trained to its optimum, and little from the vectors.
