@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 
 from tests.support.commands import shardwright, summary
 from tests.support.compiling import Leaves, assert_compiled_once, train_compiled
+from tests.support.reference import flat_scores
 from tests.trainer.test_resume import LONGER, interrupted_copy, losses, run
 from tests.trainer.test_trainer import SMALL
 
@@ -34,7 +35,7 @@ def test_a_compiled_run_resumes_an_eager_one_and_is_evaluated_and_exported(pool,
 
     scores = json.loads(shardwright("evaluate", folder, "output=json").stdout)
     assert scores == summary(compiled)["eval"]
-    assert scores == pytest.approx(summary(eager)["eval"], abs=2e-5)
+    assert flat_scores(scores) == pytest.approx(flat_scores(summary(eager)["eval"]), abs=2e-5)
     exported = []
     for each in (eager, compiled):
         shardwright("export", f"run_dir={each}")

@@ -10,6 +10,7 @@ from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from tests.sharding.test_drop_in import SGD, bags, sequences
+from tests.support.reference import flat_scores
 from tests.support.scenario import KINDS
 from tests.trainer.test_trainer import CPU, SMALL
 
@@ -18,7 +19,10 @@ TORCHREC = [*SMALL, "model.dim=8", "data.table_rows=[300,40,5]", "runtime=torchr
 
 def losses(rank, size, overrides):
     trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
-    return [*(trainer.step(step)[0] for step in range(1, 6)), *trainer.evaluate().values()]
+    return [
+        *(trainer.step(step)[0] for step in range(1, 6)),
+        *flat_scores(trainer.evaluate()).values(),
+    ]
 
 
 @pytest.mark.parametrize("sharding", [*KINDS, "auto"])

@@ -1,5 +1,6 @@
 """Tables that get gradients but are never stepped give one warning, and no sound loop does."""
 
+import gc
 import sys
 import warnings
 
@@ -161,6 +162,7 @@ def test_no_false_alarm(step):
 
 def calls_a_step(tables):
     """The Python calls that watching costs. One table is idle, so the watch never ends."""
+    gc.collect()  # the watch of an earlier model would be counted too
     loop, calls = Loop(tables), []
     optimizer = loop.tables()
     for _ in range(3):

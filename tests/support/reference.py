@@ -81,3 +81,9 @@ def assert_same_state(actual, expected, atol=1e-5):
         torch.testing.assert_close(
             actual[key], value, atol=atol, rtol=0, msg=lambda m, k=key: f"{k}: {m}"
         )
+
+
+def flat_scores(scores):
+    """An evaluation's nested scores by their paths, since `pytest.approx` takes no nesting."""
+    leaves, _ = torch.utils._pytree.tree_flatten_with_path(scores)
+    return {torch.utils._pytree.keystr(path): value for path, value in leaves}

@@ -23,7 +23,7 @@ from shardwright.trainer.runtime import streams
 from tests.support import pretend
 from tests.support.commands import metrics, summary
 from tests.support.pretend import training
-from tests.support.reference import assert_same_state
+from tests.support.reference import assert_same_state, flat_scores
 from tests.trainer import test_bert, test_resume, test_trainer
 
 corpus = test_bert.corpus
@@ -58,7 +58,8 @@ def train(rank, size, overrides):
     with pretend.counted() as counts:
         for step in (3, 4, 5):
             trainer.queue_step(step)
-    results = trainer.read_losses(), on_host(sw.full_state_dict(trainer.model)), trainer.evaluate()
+    losses = trainer.read_losses()
+    results = losses, on_host(sw.full_state_dict(trainer.model)), flat_scores(trainer.evaluate())
     return results, trainer_waits(counts)
 
 
@@ -214,9 +215,8 @@ def test_a_run_reads_its_losses_when_it_logs(device_pool, tmp_path):
     overrides = [*DLRM, "train.max_steps=6", "train.log_every=3", "checkpoint.keep=0"]
     (waits,) = device_pool.run(1, reads_of_a_run, [*overrides, f"run_dir={tmp_path}/device"])
     in_evaluation = {
-        ("trainer/tasks/click/task.py", "download"): 1,
-        ("trainer/metrics.py", "_unique2"): 2,
-        ("trainer/metrics.py", "download"): 1,
+        ("trainer/tasks/click/objectives.py", "download"): 2,  # outputs and labels
+        ("trainer/metrics/buckets.py", "download"): 2,
     }
     assert waits == {("trainer/trainer.py", "download"): 2} | in_evaluation
     device_pool.run(1, training.run, [*overrides, f"run_dir={tmp_path}/cpu", ON_CPU])
@@ -295,7 +295,8 @@ def test_a_devices_run_is_scored_on_either(device_pool, tmp_path):
     predictions = []
     for name, more in ("device", []), ("cpu", [ON_CPU]):
         scores = device_pool.run(2, predict_and_evaluate, [run, f"to={tmp_path}/{name}", *more])[0]
-        assert scores == pytest.approx(summary(tmp_path / "run")["eval"], abs=1e-6)
+        expected = flat_scores(summary(tmp_path / "run")["eval"])
+        assert flat_scores(scores) == pytest.approx(expected, abs=1e-6)
         predictions.append(list(map(float, (tmp_path / name).read_text().split()[1:])))
     assert len(predictions[0]) == 60 and predictions[0] == pytest.approx(predictions[1], abs=1e-6)
 

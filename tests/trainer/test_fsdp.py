@@ -67,7 +67,8 @@ def check_blocks(rank, size, overrides):
         return Counter((len(p), math.prod(p.shape[1:])) for p in sw.dense_parameters(module))
 
     blocks = [shapes(block) for block in trainer.task.dense_blocks(trainer.model)]
-    assert blocks == [Counter(block) for block in dense.blocks]
+    # The planner lists them as they run, and the task as the model holds them.
+    assert sorted(sorted(block.elements()) for block in blocks) == sorted(map(sorted, dense.blocks))
     assert shapes(trainer.model) == sum(blocks, Counter(dense.root))
     if rank == 0:  # its parts have no padding
         held = sum(local(parameter).numel() for parameter in sw.dense_parameters(trainer.model))
@@ -169,7 +170,7 @@ def test_on_the_pretend_device(device_pool):
     losses, scores = device_pool.run(2, on_device, losses_and_scores, overrides)[0]
     plain_losses, _, plain_scores = train_plainly(overrides, clip=0.01)
     assert losses == pytest.approx(plain_losses, abs=1e-5)
-    assert scores == pytest.approx(plain_scores, abs=2e-5)
+    assert {key: scores[key] for key in plain_scores} == pytest.approx(plain_scores, abs=2e-5)
 
 
 @pytest.mark.parametrize(("batch", "excess"), [(32, 0.02), (512, 0.12)])
