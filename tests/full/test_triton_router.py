@@ -28,7 +28,8 @@ CPU = torch.device("cpu")
 
 def routers_of(plans, readers, rank, size, *, pooled=True, dynamic=()):
     """Feature i reads `plans[readers[i]]`. A route needs no memory for its shards."""
-    comm = SimpleNamespace(rank=rank, size=size, device=CPU)
+    comm = SimpleNamespace(rank=rank, size=size, device=CPU, replicas=None)
+    comm.whole = comm
     tables = [
         Table(plan, torch.float32, None, comm, Dynamic() if plan.name in dynamic else None)
         for plan in plans
