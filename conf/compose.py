@@ -20,9 +20,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
+from shardwright.conf.data_schema import ClickFiles
 from shardwright.conf.overrides import BY_NAME, for_hydra, key_of, restore_names, unescaped
 from shardwright.conf.own_yaml import OwnYaml, chosen_group, explain_yaml_error, read_yaml
-from shardwright.conf.schema import ClickFiles, Config
+from shardwright.conf.schema import Config
 from shardwright.conf.targets import CUSTOM, TARGET, built_in_targets, is_custom, with_free_keys
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import SAMPLES_PER_RANK

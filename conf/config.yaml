@@ -5,9 +5,10 @@ defaults:
 
 seed: 0
 run_dir: null  # default: runs/DATE-TIME; the same command with the same run_dir resumes
-input: null  # for `evaluate` and `predict`: new rows; default: those that the run held out
-input_cache_dir: null  # where those two prepare rows; default: the run's data.cache_dir
-to: null  # for `predict`, `export` and `report`: where to write; default: in run_dir
+input: null  # for `evaluate` and `predict`: new rows, not those held out; for `recommend`: users
+input_cache_dir: null  # where those commands prepare rows; default: the run's data.cache_dir
+to: null  # for `predict`, `recommend`, `export` and `report`: where to write; default: in run_dir
+k: 10  # for `recommend`: the items for each user
 kernel: auto  # auto: the fastest that is built; fbgemm or triton: those for tables; portable: plain torch
 runtime: native  # or torchrec: our plan on TorchRec's own sharded modules
 output: text  # what `plan` and `evaluate` print: text, json or html
@@ -32,7 +33,7 @@ train:
   fsdp: false  # shard the dense layers too, with FSDP2: less memory a rank, and more traffic
   log_every: 10
   eval_every: null  # steps between evaluations; there is always one at the end
-  target: null  # stop at this AUC; with a number among the labels, loss; for BERT, masked accuracy
+  target: null  # stop at this AUC; with a number as a label, loss; BERT: accuracy; retrieval: ndcg@20
   patience: null  # stop after this many evaluations in a row that do not beat the best
   label_weights: {}  # each label's factor in the loss, as in +train.label_weights.buy=2; default: 1
 

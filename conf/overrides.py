@@ -5,7 +5,8 @@ from dataclasses import is_dataclass
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from shardwright.conf.schema import ColumnOverride, LabelOverride, TableOverride
+from shardwright.conf.data_schema import ColumnOverride, LabelOverride
+from shardwright.conf.schema import TableOverride
 from shardwright.planner.constraints import Constraint
 
 # The mappings whose keys are the names of columns or tables, and what each entry is.

@@ -17,7 +17,13 @@ from shardwright.conf.schema import Config
 from shardwright.conf.sweep import SweepPoint, expand
 from shardwright.errors import ShardwrightError
 
-_ON_A_RUN = ("evaluate", "predict", "export", "report")  # commands that read a trained run
+_ON_A_RUN = (
+    "evaluate",
+    "predict",
+    "recommend",
+    "export",
+    "report",
+)  # commands that read a trained run
 
 
 class _Parser(argparse.ArgumentParser):

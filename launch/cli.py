@@ -17,6 +17,7 @@ COMMANDS = {
     "calibrate": "measure this cluster's speeds for the planner",
     "evaluate": "score a run's checkpoint on labelled rows",
     "predict": "write a score for each row of a file",
+    "recommend": "write each user's best items",
     "export": "write a run's model as files that need no Shardwright",
     "report": "write one HTML page on a run",
     "doctor": "check the installation",

@@ -4,7 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from shardwright.conf.schema import ClickFiles, Config, FileData
+from shardwright.conf.data_schema import ClickFiles, FileData
+from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.launch.multirun import run_or_sweep
 from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
@@ -22,8 +23,9 @@ def prepare(config: Config, comm: object = None) -> int:
     """Ranks share the work through the cache, and need no collective."""
     if not isinstance(config.data, FileData) or config.planner.tables:
         raise ShardwrightError("there are no files to prepare: give data=table and data.path")
-    folder = load_task_spec(config, quiet=True).assets[0].parent
-    if isinstance(config.data, ClickFiles):
+    has_summary = isinstance(config.data, ClickFiles)
+    folder = load_task_spec(config, quiet=has_summary).assets[0].parent
+    if has_summary:
         summary.show(folder, in_full=True)
     if os.environ.get("RANK", "0") == "0":
         print(f"The prepared data is in {folder}")

@@ -16,13 +16,21 @@ from shardwright.sharding.modules.sharded import (
     Sharded,
     ShardedEmbedding,
     ShardedEmbeddingBag,
-    ShardedEmbeddingBagCollection,
     TableUse,
+)
+from shardwright.sharding.modules.sharded_collections import (
+    ShardedEmbeddingBagCollection,
+    ShardedEmbeddingCollection,
 )
 
 _T = TypeVar("_T")
 
-_BUILTIN_FORMS = (ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingBagCollection)
+_BUILTIN_FORMS = (
+    ShardedEmbedding,
+    ShardedEmbeddingBag,
+    ShardedEmbeddingBagCollection,
+    ShardedEmbeddingCollection,
+)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 
 
@@ -49,6 +57,7 @@ class DiscoveredTable:
     tied: bool = False  # the weight is also that of a linear layer
     padded: bool = False  # a module that reads it has a padding_idx
     dynamic: Dynamic | None = None
+    in_own_collection: bool = False
 
 
 def discover(
@@ -221,6 +230,7 @@ def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: st
     table = tables[id(weight)]
     table.paths.append(leaf_path)
     table.dynamic = table.dynamic or use.dynamic
+    table.in_own_collection |= use.in_own_collection
     table.padded |= use.leaf.padding_idx is not None
     table.features += use.features
     table.ids_per_sample += use.features if use.ids_per_sample is None else use.ids_per_sample

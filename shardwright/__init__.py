@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shardwright.sharding.integrations.torchrec.plans import to_torchrec_plan
     from shardwright.sharding.modules.collection import EmbeddingBagCollection
     from shardwright.sharding.modules.jagged import JaggedBatch
+    from shardwright.sharding.modules.sequences import EmbeddingCollection
     from shardwright.sharding.modules.table_config import DynamicTableConfig, TableConfig
     from shardwright.sharding.optim.combined import CombinedOptimizer
     from shardwright.sharding.optim.lamb import Lamb
@@ -47,6 +48,7 @@ __all__ = [
     "DotInteraction",
     "DynamicTableConfig",
     "EmbeddingBagCollection",
+    "EmbeddingCollection",
     "JaggedBatch",
     "Lamb",
     "Mlp",
@@ -77,6 +79,7 @@ _MODULE_OF = {
     "DotInteraction": "trainer.models.interaction",
     "DynamicTableConfig": "sharding.modules.table_config",
     "EmbeddingBagCollection": "sharding.modules.collection",
+    "EmbeddingCollection": "sharding.modules.sequences",
     "JaggedBatch": "sharding.modules.jagged",
     "Lamb": "sharding.optim.lamb",
     "Mlp": "trainer.models.mlp",

@@ -83,6 +83,7 @@ def build_trainer(
         scaler=torch.amp.GradScaler(comm.device.type, enabled=train.precision == "fp16"),
         sampler=sampler,
         eval_rows=spec.eval_rows,
+        validation_rows=spec.validation_rows,
         comm=comm,
         loader=Loader(task, comm, train.accumulation_steps),
         streams=streams,

@@ -1,10 +1,12 @@
 """Finds the task that a config asks for, among the folders of trainer/tasks/.
 
-A folder's `spec` has `DATA`, the kinds of data that it trains on, and `load_spec`. Its `task` has
-`build_task`, and its `export` has `export`. Only `spec` must do without torch.
+A folder's `spec` has `DATA`, the kinds of data that it trains on, `WRITTEN_BY`, the command that
+writes its outputs, and `load_spec`. Its `task` has `build_task`, its `export` has `export`, and
+its `space`, if it can be tuned, has `space_for`. Only `spec` must do without torch.
 """
 
 import importlib
+import importlib.util
 import pkgutil
 from types import ModuleType
 
@@ -20,11 +22,19 @@ from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec
 
 def task_module(config: Config, name: str) -> ModuleType:
     """The module `name` in the folder of the task that trains on the config's data."""
+    return importlib.import_module(f"{_task_package(config)}.{name}")
+
+
+def has_task_module(config: Config, name: str) -> bool:
+    return importlib.util.find_spec(f"{_task_package(config)}.{name}") is not None
+
+
+def _task_package(config: Config) -> str:
     for folder in pkgutil.iter_modules(tasks.__path__, f"{tasks.__name__}."):
         if folder.ispkg:
             spec = importlib.import_module(f"{folder.name}.spec")
             if isinstance(config.data, spec.DATA):
-                return importlib.import_module(f"{folder.name}.{name}")
+                return folder.name
     raise AssertionError(f"no task trains on data={config.data.name}")
 
 

@@ -1,5 +1,6 @@
 """From the config to the job that the planner sees. The dry run and the trainer share this."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -129,12 +130,14 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     native = config.runtime == "native"
     compiled = config.kernel != "portable"
     replicas = config.cluster.replicas
-    dense = _dense_model(config, spec, shard_group_size(world_size, replicas))
-    library_bytes = _library_bytes(config, spec, dense)
     if config.planner.batch_per_rank:
         batch_size = config.planner.batch_per_rank * world_size
     else:
         batch_size = min(train.batch_size, spec.train_rows or spec.eval_rows)
+    pass_samples = math.ceil(batch_size / world_size / train.accumulation_steps)
+    spec = spec.for_pass(pass_samples, on_cpu=on_cpu)
+    dense = _dense_model(config, spec, shard_group_size(world_size, replicas))
+    library_bytes = _library_bytes(config, spec, dense)
     job = Job(
         tables=_table_specs(config, spec),
         batch_size=batch_size,
@@ -150,7 +153,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",
         sparse_exchange=native,
         compiled_router=compiled,
-        prefetches=native and all(table.pooled for table in spec.tables),  # a collection can
+        prefetches=native and all(table.pooled or table.in_own_collection for table in spec.tables),
         streams=train.streams and not on_cpu,
         replicas=replicas,
     )

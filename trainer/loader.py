@@ -15,7 +15,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.transfer import pins_memory, upload
 from shardwright.trainer.data.sampler import Sampler, part
 from shardwright.trainer.randomness import Integers
-from shardwright.trainer.tasks.protocol import Task, map_tensors
+from shardwright.trainer.tasks.protocol import Part, Task, map_tensors
 
 _ROWS_AT_ONCE = 1024  # a job builds the batches of as many steps as fit in this many rows
 _JOBS_AHEAD = 2  # a job that reads new blocks from disk takes longer than a step
@@ -59,7 +59,7 @@ class Loader:
 
     def evaluation_batches(self, row_sets: Iterable[Integers]) -> Iterator[Any]:
         """A batch on the device for each array of row numbers."""
-        jobs = (partial(self._build, [(rows, 0)]) for rows in row_sets)
+        jobs = (partial(self._build, [Part(rows)]) for rows in row_sets)
         return (self._to_device(batch) for (batch,) in self._results(jobs))
 
     def _results(self, jobs: Iterable[Callable[[], _Result]]) -> Iterator[_Result]:
@@ -87,14 +87,15 @@ class Loader:
         parts = []
         for step in steps:
             epoch, local_rows = sampler.batch(step - 1, self._comm.rank, self._comm.size)
+            step_rows = partial(_rows_of_all_ranks, sampler, step)
             for index in range(self._passes):
-                parts.append((part(local_rows, index, self._passes), epoch))
+                parts.append(Part(part(local_rows, index, self._passes), epoch, step_rows))
         batches = iter(self._build(parts))
         self.seconds += time.perf_counter() - started
-        self.rows += sum(len(rows) for rows, _ in parts)
+        self.rows += sum(len(each.rows) for each in parts)
         return {step: list(itertools.islice(batches, self._passes)) for step in steps}
 
-    def _build(self, parts: Sequence[tuple[Integers, int]]) -> list[Any]:
+    def _build(self, parts: Sequence[Part]) -> list[Any]:
         batches = self._task.batches(parts)
         if pins_memory(self._comm.device):
             return [map_tensors(Tensor.pin_memory, batch) for batch in batches]
@@ -104,6 +105,11 @@ class Loader:
         if self._comm.device.type == "cpu":
             return batch
         return map_tensors(partial(upload, device=self._comm.device), batch)
+
+
+def _rows_of_all_ranks(sampler: Sampler, step: int) -> Integers:
+    _, rows = sampler.batch(step - 1)
+    return rows
 
 
 def _set_up_thread(device: torch.device) -> None:

@@ -21,6 +21,7 @@ from shardwright.trainer.checkpoint.warm_start import warm_start
 from shardwright.trainer.monitoring.peak_memory import peak_memory
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
 from shardwright.trainer.tasks.protocol import Scores
@@ -49,11 +50,8 @@ class Run:
         spec = load_task_spec(config, with_notes=False)
         self._notes = spec.notes
         self._data_warnings = spec.warnings
-        for key in ("target", "patience"):
-            if getattr(config.train, key) is not None and not spec.eval_rows:
-                raise ShardwrightError(
-                    f"train.{key} needs rows to evaluate on: see data.eval_fraction"
-                )
+        self._validates = spec.validation_rows is not None
+        _check_stopping_rules(config, spec)
         folder = RunFolder(config.run_dir) if comm.rank == 0 else None  # before memory is taken
         try:
             self._prepare(spec, folder)
@@ -119,7 +117,7 @@ class Run:
             if not self._done:
                 self._report_stop()
                 return 128 + stop_signal
-            self._reporter.finish(self._summary(scores))
+            self._reporter.finish(self._summary(self._final_scores(scores)))
         return 0
 
     @property
@@ -179,17 +177,35 @@ class Run:
         return self._done or self._state.step % self._config.train.log_every == 0
 
     def _evaluate_if_due(self) -> Scores | None:
+        """On the validation rows if the task has such a split, and else on the held-out ones."""
         train = self._config.train
+        trainer = self._trainer
         if train.eval_every:
             interval = train.eval_every
+        elif self._validates:
+            interval = trainer.sampler.steps_per_epoch
         elif train.target is None and train.patience is None:
             interval = self._steps
         else:
             interval = max(1, self._steps // _STOP_CHECKS)
-        if self._trainer.eval_rows and (self._state.step % interval == 0 or self._done):
+        rows = trainer.validation_rows if self._validates else trainer.eval_rows
+        if rows and (self._state.step % interval == 0 or self._done):
             self._read_losses()
-            return self._trainer.evaluate()
+            return trainer.evaluate(validation=self._validates)
         return None
+
+    def _final_scores(self, last: Scores | None) -> Scores | None:
+        """Those of the held-out rows, given the evaluation of the last step, if it had one."""
+        if not self._trainer.eval_rows:
+            return None
+        if not self._validates:
+            return last or self._trainer.evaluate()  # the run may have ended before it was resumed
+        step = self._checkpoints.load_best_weights(self._state)
+        scores = self._trainer.evaluate()
+        self._reporter.say(
+            f"Held out, with the weights of step {step:,}, {describe_scores(scores)}"
+        )
+        return scores
 
     def _track_best_and_target(self, scores: Scores | None) -> None:
         task = self._trainer.task
@@ -210,7 +226,8 @@ class Run:
     def _log_if_due(self, scores: Scores | None) -> None:
         if scores or self._logs_step:
             step = self._state.step
-            self._report(self._reporter.log, step, self._loss, scores, self._rank_statuses())
+            split = "validation" if self._validates else "eval"
+            self._report(self._reporter.log, step, self._loss, scores, split, self._rank_statuses())
 
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
@@ -285,8 +302,6 @@ class Run:
         """The contents of summary.json."""
         state = self._state
         target = self._config.train.target
-        if scores is None and self._trainer.eval_rows:  # the run had ended before it was resumed
-            scores = self._trainer.evaluate()
         summary: dict[str, Any] = {
             "steps": state.step,
             "samples_per_second": state.samples / state.train_seconds,
@@ -296,6 +311,8 @@ class Run:
             "best_step": state.best_step,
             "warnings": list(self._data_warnings),
         }
+        if self._validates:
+            summary["validation"] = {self._trainer.task.target_metric: state.best_score}
         if self._config.train.patience is not None:
             summary["stopped_early"] = self._out_of_patience and state.step < self._steps
         if usage := self._usage.summary(self._plan):
@@ -308,6 +325,18 @@ class Run:
                 "seconds_to_reach": state.reached_seconds,
             }
         return summary
+
+
+def _check_stopping_rules(config: Config, spec: TaskSpec) -> None:
+    """Patience is a default of tasks that validate, so there an empty split only turns it off."""
+    if spec.validation_rows is None:
+        for key in ("target", "patience"):
+            if getattr(config.train, key) is not None and not spec.eval_rows:
+                raise ShardwrightError(
+                    f"train.{key} needs rows to evaluate on: see data.eval_fraction"
+                )
+    elif config.train.target is not None and not spec.validation_rows:
+        raise ShardwrightError("train.target needs validation rows: see data.validation_users")
 
 
 def train(config: Config, comm: Communicator) -> int:

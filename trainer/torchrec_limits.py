@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from shardwright.conf.schema import ClickModel, Config
+from shardwright.conf.model_schema import ClickModel
+from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import block_ranges
 from shardwright.planner.specs.job import Job, Kind, TableSpec

@@ -43,6 +43,7 @@ class Trainer:
     comm: Communicator
     loader: Loader
     streams: OneStream
+    validation_rows: int | None = None  # see `TaskSpec`
     prefetches: bool = False
     phases: PhaseTimer = field(default_factory=PhaseTimer)
     # The latest step's batches. A prefetch counts for a later call with the same tensors.
@@ -146,25 +147,27 @@ class Trainer:
         self.scheduler.step()
 
     @contextmanager
-    def scoring(self) -> Iterator[Iterator[Any]]:
-        """This rank's batches of the evaluation rows, with the model set up to score them."""
+    def scoring(self, *, validation: bool = False) -> Iterator[Iterator[Any]]:
+        """This rank's batches of the held-out or validation rows, with the model in eval mode."""
         comm = self.comm
-        train_rows = self.sampler.rows  # the evaluation rows follow them, and may be all there is
-        stop = train_rows + self.eval_rows
+        train_rows = self.sampler.rows  # the held-out rows follow them, and may be all there is
+        first, stop = train_rows, train_rows + self.eval_rows
+        if validation:
+            first, stop = stop, stop + (self.validation_rows or 0)
         batch_size = min(self.config.batch_size, train_rows or stop)
         pass_size = math.ceil(batch_size / self.config.accumulation_steps)
         row_sets = (
             part(np.arange(start, min(start + pass_size, stop)), comm.rank, comm.size)
-            for start in range(train_rows, stop, pass_size)
+            for start in range(first, stop, pass_size)
         )
         self.model.eval()
         with torch.no_grad(), computing_in(DTYPES[self.config.precision], comm.device):
             yield self.loader.evaluation_batches(row_sets)
         self.model.train()
 
-    def evaluate(self) -> Scores:
-        """Score each evaluation row once."""
-        with self.phases("evaluation"), self.scoring() as batches:
+    def evaluate(self, *, validation: bool = False) -> Scores:
+        """Score each held-out row once, or each validation row."""
+        with self.phases("evaluation"), self.scoring(validation=validation) as batches:
             scores = self.task.evaluate(self.model, batches)
         check_finite(float(scores["loss"] or 0), "in evaluation")
         return scores

@@ -60,9 +60,9 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
     if memory.prefetches(job, cluster):
         held += job.id_bytes * ids + 4 * vectors
     # An owner's share of everyone's logits comes on top of its own, once it is the larger.
-    logits = 4 * shard.projected * shard.rows / passes
+    logits = 4 * shard.logits / passes
     own_logits = 4 * job.micro_batch / cluster.world_size * table.projected * table.rows
-    held += max(0, logits - own_logits)
+    held += max(0, logits - own_logits) + memory.summing_bytes(job, shard)
 
     messages = message
     if not triton and (cluster.world_size == 1 or shard.replicated):  # it is summed, then copied

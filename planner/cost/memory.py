@@ -163,8 +163,22 @@ def _owner_buffers(job: Job, cluster: Cluster, shard: Traffic) -> float:
         buffers += bags + message
     # Every rank has three sets of its own logits alive at once: two count as activations, and one
     # here or at the source. An owner's share of everyone's is there for only a part of that time.
-    buffers += (4 if shard.replicated else 2) * shard.projected / passes * shard.rows
+    buffers += (4 if shard.replicated else 2) * shard.logits / passes
+    buffers += summing_bytes(job, shard)
     return buffers
+
+
+def summing_bytes(job: Job, shard: Traffic) -> float:
+    """Of a softmax at the owners: all ranks' inputs, and a pass's gradient before it is added.
+
+    Rows that are cut by columns are joined first, and their gradient is cut again.
+    """
+    table = shard.table
+    if not table.summed_logits:
+        return 0
+    copies = 1 if shard.width == table.dim else 4
+    inputs = 3 * 4 * table.dim * shard.projected / job.accumulation_steps
+    return inputs + copies * shard.rows * vector_bytes(shard)
 
 
 def stored_rows(table: TableSpec, height: int) -> int:
@@ -188,7 +202,7 @@ def source_memory(job: Job, cluster: Cluster, shard: Traffic) -> int:
     """Exchange buffers that the shard adds to every rank, for what they send it and get back."""
     if shard.replicated:
         return 0
-    logits = 4 * shard.projected * shard.rows / job.accumulation_steps / cluster.world_size
+    logits = 4 * shard.logits / job.accumulation_steps / cluster.world_size
     return _source_messages(job, cluster, shard, shard.usual) + int(logits) + _ROUTE_BYTES
 
 
@@ -205,7 +219,8 @@ def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Reque
 
 def _heap_holes(job: Job, samples: int, world_size: int) -> float:
     """Blocks too small to be mapped leave holes in the heap, logits most, as their size varies."""
-    logit_bytes = [4 * samples * table.projected * table.rows for table in job.tables]
+    tied = [table for table in job.tables if not table.summed_logits]
+    logit_bytes = [4 * samples * table.projected * table.rows for table in tied]
     holes = [5.0 * size for size in logit_bytes if size < _MAPPED_FROM]
     # Once the outputs are half the size that is mapped, the wider layers' blocks are mapped.
     output_bytes = 4 * samples * job.outputs

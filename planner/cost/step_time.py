@@ -77,7 +77,8 @@ class CostModel:
         vector = 4 * shard.width / hardware.memory_bandwidth
         seconds = shard.ids * (_OWNER_SWEEPS * self._sweep_seconds + 2 * vector)
         seconds += 2 * shard.vectors * vector
-        seconds += 6 * shard.projected * shard.rows * shard.width / hardware.flops
+        products = 4 if shard.table.summed_logits else 3  # backward then makes the logits again
+        seconds += 2 * products * shard.projected * shard.rows * shard.width / hardware.flops
         # `source_seconds` counts the usual terms on every rank, and the owner's own may be more.
         seconds += self._assembly_seconds(shard, shard.own.terms - shard.usual.terms)
         calls = 0
@@ -129,7 +130,7 @@ class CostModel:
         # An id's stripe is sought to count it, and again to pack it.
         sought = hashed + ids if share < 1 else 0
         seconds = (sweeps + hashed + sought) * self._sweep_seconds
-        logits = shard.projected * shard.rows / self._world_size
+        logits = shard.logits / self._world_size
         seconds += 4 * 4 * logits / self._hardware.memory_bandwidth
         return seconds + self._assembly_seconds(shard, shard.usual.terms)
 
@@ -171,7 +172,7 @@ class CostModel:
         job = self._job
         remote = shard.remote
         size = remote.vectors * 2 * job.wire_bytes * shard.width
-        size += 8 * shard.projected * (shard.rows + shard.width) * (1 - 1 / self._world_size)
+        size += 8 * (shard.logits + shard.projected * shard.width) * (1 - 1 / self._world_size)
         if not self._prefetches:  # else ids travel during the step before
             counts = shard.table.features * job.accumulation_steps * (self._world_size - 1)
             size += job.id_bytes * remote.ids + 4 * (remote.vectors + counts)

@@ -35,6 +35,11 @@ class Traffic(NamedTuple):
         """That it returns."""
         return self.own.vectors + self.remote.vectors
 
+    @property
+    def logits(self) -> float:
+        """That a tied output layer makes of it, and that are held whole or travel."""
+        return 0 if self.table.summed_logits else self.projected * self.rows
+
 
 def traffic(
     job: Job, world_size: int, table: TableSpec, rows: int, width: int, parts: float

@@ -115,6 +115,8 @@ class TableSpec:
     cache_rows: int | None = None  # it lies on the host or on disk, with this many rows cached
     backing: Backing | None = None  # None: the planner's choice, or disk if it has `cache_rows`
     may_pad: bool = True  # it may have a padding_idx, which unless `pooled` bars a fused update
+    in_own_collection: bool = False  # it may then be dynamic or cached, even if not `pooled`
+    summed_logits: bool = False  # the owners reduce its `projected` logits, a block at a time
 
     @property
     def remapped(self) -> bool:
@@ -139,8 +141,10 @@ class TableSpec:
             return f"it must then be table_wise or row_wise, not {' or '.join(self.kinds)}"
         if self.update and self.update.all_rows:
             return "its optimizer moves all rows in every step. Set lazy=true for it"
-        if self.projected or not self.pooled:
-            return "only tables of bags can be"
+        if self.projected:
+            return "an output layer multiplies with all its rows"
+        if not (self.pooled or (self.in_own_collection and not self.may_pad)):
+            return "only tables of bags, and those of Shardwright's EmbeddingCollection, can be"
         return None
 
     def distinct(self, ids: float) -> float:

@@ -147,6 +147,7 @@ def job_for_model(
             features=table.features,
             pooled=table.pooled,
             may_pad=table.padded,
+            in_own_collection=table.in_own_collection,
             projected=table.ids_per_sample if table.tied else 0,
             update=optimizers[table.name].for_planner() if table.name in optimizers else None,
             weight_bytes=table.weight.dtype.itemsize,

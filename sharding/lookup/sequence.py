@@ -36,3 +36,6 @@ class SequenceLookup:
         # Unlike `split`, this lets the caller change a feature's vectors in place.
         parts = torch.unsafe_split_with_sizes(flat, list(map(operator.mul, id_counts, self._dims)))
         return list(map(Tensor.view, parts, id_counts, self._dims))
+
+    def prefetch(self, read_batch: ReadBatch) -> None:
+        self._lookup.prefetch(read_batch)

@@ -1,11 +1,11 @@
-"""The sharded forms of embedding modules.
+"""What a sharded form is, and those of torch's embedding modules.
 
 `shard` changes a module's class in place, to one of these, so hooks, attributes and other
 references to the module stay valid.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
@@ -20,18 +20,9 @@ from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.modules.bag_reader import BagReader
-from shardwright.sharding.modules.collection import (
-    EmbeddingBagCollection,
-    LookupHandle,
-    refuse_weighted_means,
-)
 from shardwright.sharding.modules.jagged import (
-    BatchReader,
-    Jagged,
     as_ids,
-    join_features,
 )
-from shardwright.sharding.modules.table_config import dynamic_of
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights
@@ -48,6 +39,7 @@ class TableUse(NamedTuple):
     features: int = 1
     ids_per_sample: float | None = None
     dynamic: Dynamic | None = None
+    in_own_collection: bool = False  # one of ours, which can keep it behind a cache
 
 
 class Sharded:
@@ -181,61 +173,3 @@ class ShardedEmbeddingBag(_ShardedLeaf, nn.EmbeddingBag):
             lambda: self._reader(self, input, offsets, per_sample_weights), training=self.training
         )
         return wait().to(self._lookup.tables[0].dtype)
-
-
-class ShardedEmbeddingBagCollection(Sharded, EmbeddingBagCollection):
-    replaces = EmbeddingBagCollection
-
-    @staticmethod
-    def uses(module: EmbeddingBagCollection) -> Iterator[TableUse]:
-        for table in module.configs:
-            yield TableUse(
-                leaf=module.bag(table.name),
-                name=table.name,
-                features=len(table.features) or 1,
-                ids_per_sample=table.ids_per_sample,
-                dynamic=dynamic_of(table),
-            )
-
-    def connect(self, path: str, options: Options) -> None:
-        parameters = [parameter_of(self.bag(table.name)) for table in self.feature_configs]
-        means = [table.pooling == "mean" for table in self.feature_configs]
-        self._lookup = PooledLookup(path, ModuleWeights(parameters), means, options)
-        self._reader = BatchReader(self.feature_names)
-        self._mean_tables = [table for table in self.configs if table.pooling == "mean"]
-
-    def init_weights(self, uninitialised: set[Table]) -> None:
-        comm = self._lookup.tables[0].all_ranks
-        seed = comm.all_gather_json(self.seed)[0]  # every rank uses rank 0's
-        for config in self.configs:
-            table = parameter_of(self.bag(config.name)).table
-            if table in uninitialised:
-                distribution, table_seed = self.initial(config, seed)
-                table.init_weights(distribution, table_seed)
-
-    @runs_eagerly
-    def forward(self, batch: Jagged) -> Tensor:
-        """Returns [this rank's samples, sum of the features' dims]. Collective."""
-        return self._start(batch)()
-
-    @runs_eagerly
-    def start(self, batch: Jagged) -> LookupHandle:
-        wrapped = "forward" in vars(self)
-        if wrapped or torch_private.has_call_hooks(self) or torch_private.has_global_hooks():
-            return super().start(batch)  # wrappers and hooks expect one whole call
-        return LookupHandle(self._start(batch))
-
-    def _start(self, batch: Jagged) -> Callable[[], Tensor]:
-        wait = self._lookup.start(lambda: self._read(batch), training=self.training)
-        return lambda: wait().to(self._lookup.tables[0].dtype)
-
-    @runs_eagerly
-    def prefetch(self, batch: Jagged) -> None:
-        self._lookup.prefetch(lambda: self._read(batch))
-
-    def _read(self, batch: Jagged) -> Features:
-        if type(self).read is not EmbeddingBagCollection.read:  # a subclass has its own
-            return join_features(self.read(batch))
-        features = self._reader(batch)
-        refuse_weighted_means(features, self._mean_tables)
-        return features

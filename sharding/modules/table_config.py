@@ -10,7 +10,7 @@ from shardwright.planner.specs.job import Dynamic, Eviction, TableSpec
 
 @dataclass(frozen=True)
 class TableConfig:
-    """One table of an `EmbeddingBagCollection`.
+    """One table of an `EmbeddingBagCollection` or an `EmbeddingCollection`.
 
     It is read by `features` (by default one, named like the table), and starts from a uniform
     distribution with mean 0 and deviation `init_std`. `ids_per_sample` is a hint for the planner.

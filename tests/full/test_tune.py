@@ -16,6 +16,7 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.tuning import sampling
 from shardwright.trainer.tuning.journal import Trial, ranked
 from shardwright.trainer.tuning.space import space_for
+from tests.support import interactions
 from tests.support.commands import BIN, metrics, shardwright, summary
 
 ROWS = 1000
@@ -188,3 +189,15 @@ def test_only_weak_trials_are_pruned(space):
     assert sampling.should_prune(space, history, [0.6])
     assert not sampling.should_prune(space, history, [0.52])
     assert not sampling.should_prune(space, [], [0.6])
+
+
+@pytest.mark.parametrize("model", ["two_tower", "sasrec"])
+def test_a_retrieval_model_is_chosen_by_its_own_validation_split(model, tmp_path):
+    log = interactions.write_log(tmp_path / "log.csv", interactions.walks())
+    keys = interactions.settings(log, model, "tune.trials=5", "watch.tensorboard=false")
+    done = shardwright("tune", *keys, ONE_AT_A_TIME, f"run_dir={tmp_path}/run")
+    search = journal(tmp_path / "run")
+    scores = [t["scores"]["ndcg@20"] for t in search["trials"] if t["state"] == "complete"]
+    assert search["winner"]["scores"]["ndcg@20"] == max(scores) > min(scores)
+    assert summary(tmp_path / "run")["validation"]["ndcg@20"] >= max(scores)
+    assert done.stdout.count("Held out") == 1

@@ -36,10 +36,10 @@ def folder(tmp_path_factory, corpus):
     (folder / "ratings.dat").write_text(
         "".join(f"{u}::{m}::{r}::{10**9 + y}\n" for u, m, r, y in rows)
     )
-    log = "".join(f"{r % 2},{r // 2},{u * r / 4},u{u},{y}-01-01\n" for u, _, r, y in rows)
+    log = "".join(f"{r % 2},{r // 2},{u * r / 4},u{u},{m},{y}-01-01\n" for u, m, r, y in rows)
     (folder / "logs").mkdir()
     for name in ("log.csv", "logs/day_0.csv"):
-        (folder / name).write_text("click,rating,spend,user,timestamp\n" + log)
+        (folder / name).write_text("click,rating,spend,user,item,timestamp\n" + log)
     (folder / "corpus.txt").write_text(corpus.read_text())
     (folder / "settings").mkdir()
     own_yaml = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from shardwright.conf.compose import load_config
-from shardwright.conf.schema import AnyClickFiles
+from shardwright.conf.data_schema import AnyClickFiles
 from shardwright.trainer.data.click.encode.worker import encode
 from shardwright.trainer.data.click.encode.writing import read_vocabulary
 from shardwright.trainer.data.click.prepared import PreparedClicks, order_for

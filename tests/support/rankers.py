@@ -166,3 +166,14 @@ class Uncertain(sw.CustomTask):
         self.log_variances = nn.Parameter(torch.zeros(len(features.labels)))
         self.layer = nn.Linear(1, 1, bias=False)
         self.factors = torch.ones(1)
+
+
+class OnSequences(nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.sequences = sw.EmbeddingCollection(features.tables(4))
+        self.output = nn.Linear(2 * 4 * len(features.ids), len(features.labels))
+
+    def forward(self, batch):
+        padded = [vectors.to_padded_dense(2) for vectors in self.sequences(batch.ids).values()]
+        return self.output(torch.cat(padded, 1).flatten(1))

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
-from shardwright.conf.schema import model_target
+from shardwright.conf.model_schema import model_target
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
@@ -81,6 +81,7 @@ def train_plainly(overrides, first):
         [own("Mixed"), "planner.sharding=row_wise"],
         [own("Mixed"), "train.fsdp=true"],
         [own("OnTorchRec")],
+        [own("OnSequences")],
     ],
     ids=lambda model: f"{model[0]} {model[-1]}",
 )

@@ -120,6 +120,16 @@ class Checkpoints:
         trainer.sampler = replace(trainer.sampler, order=row_order)
         return train_state
 
+    def load_best_weights(self, train_state: TrainState) -> int:
+        """If that step was saved. Returns the step whose weights the model then has."""
+        best_step = train_state.best_step
+        if best_step is None or best_step == train_state.step:
+            return train_state.step
+        if best_step not in self._comm.all_gather_json(list(saved_steps(self._run_dir)))[0]:
+            return train_state.step
+        load(step_folder(self._run_dir, best_step), {"model": self._trainer.model}, self._comm)
+        return best_step
+
     def save(self, train_state: TrainState) -> None:
         if not self._config.checkpoint.keep or train_state.step == self._last_step:
             return
@@ -132,6 +142,7 @@ class Checkpoints:
             "config": to_fields(self._config),
             "data": self._spec.digest,
             "eval_rows": self._spec.eval_rows,
+            "validation_rows": self._spec.validation_rows,
         }
         state = {
             "model": trainer.model,

@@ -28,6 +28,8 @@ _FIXED_PREFIXES = (
 _FREE_KEYS = (
     "data.path",
     "data.eval_path",
+    "data.user_path",
+    "data.item_path",
     "data.cache_dir",
     "data.skip_malformed",
     "model.dropout",

@@ -38,28 +38,35 @@ def saved_steps(run: Path) -> dict[int, Path]:
 def find_checkpoint(name: str, key: str) -> Path:
     """A checkpoint folder itself, the last of a run folder, or for RUN/best the best.
 
-    `key` is the setting that `name` came from, for the error.
+    A run with a validation split stands for its best too. `key` is the setting that `name` came
+    from, for the error.
     """
     path = Path(name).expanduser()
     wants_best = path.name == "best" and not path.exists()
     steps = saved_steps(path.parent if wants_best else path)
     if steps:
         last = steps[max(steps)]
-        if not wants_best:
+        if not (wants_best or _has_validation_split(last)):
             return last
+        run = path.parent if wants_best else path
         best_step = run_metadata(last)["position"]["best_step"]
         if best_step is None:  # the run has not been evaluated
             return last
         if best_step not in steps:
             raise ShardwrightError(
-                f"{key}: the best checkpoint, {step_folder(path.parent, best_step)}, is missing. "
-                f"{key}={path.parent} takes the last."
+                f"{key}: the best checkpoint, {step_folder(run, best_step)}, is missing. "
+                f"{key}={path.parent if wants_best else last} takes the last."
             )
         return steps[best_step]
     refuse_stock_checkpoint(path)
     if (path / "checkpoint.json").exists():
         return path
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")
+
+
+def _has_validation_split(checkpoint: Path) -> bool:
+    state = read_manifest(checkpoint)["state"]
+    return "run" in state and bool(run_metadata(checkpoint).get("validation_rows"))
 
 
 def verified_checkpoint(name: str, key: str) -> Path:

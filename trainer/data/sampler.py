@@ -64,7 +64,7 @@ class Sampler:
         return epoch, rows[edges[offset] : edges[offset + 1]]
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)  # a rank's own rows, and those of all ranks
 def _chunk(
     sampler: Sampler, epoch: int, first_step: int, steps: int, rank: int, world_size: int
 ) -> tuple[Integers, list[int]]:

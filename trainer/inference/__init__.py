@@ -1,1 +1,1 @@
-"""Commands on a saved run: evaluate, predict and export."""
+"""Commands on a saved run: evaluate, predict, recommend and export."""

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from shardwright.conf.schema import ClickFiles, Config, FileData
+from shardwright.conf.data_schema import ClickFiles, FileData, InteractionData
+from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import check_writable
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
-from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.catalogue import load_task_spec, task_module
 from shardwright.trainer.checkpoint.resume_checks import is_same_data
 from shardwright.trainer.checkpoint.trusted_code import trusted_config
 from shardwright.trainer.data.files import Reuse
@@ -26,7 +27,7 @@ from shardwright.trainer.trainer import Trainer
 
 
 def evaluate(config: Config, comm: Communicator) -> int:
-    scores = _restore_trainer(config, comm, labelled=True).evaluate()
+    scores = restore_trainer(config, comm, "evaluate").evaluate()
     if comm.rank == 0:
         if config.output == "json":
             print(json.dumps(scores))
@@ -39,12 +40,9 @@ def predict(config: Config, comm: Communicator) -> int:
     """A prediction for each input row and label, in input order."""
     with comm.raising_on_all_ranks():
         output = destination(config, "predictions.csv") if comm.rank == 0 else None
-    trainer = _restore_trainer(config, comm, labelled=False)
+    trainer = restore_trainer(config, comm, "predict")
     task = trainer.task
-    if not isinstance(task, Predicting):
-        raise ShardwrightError(
-            "predict is for click models: export this one, and use it in its own library"
-        )
+    assert isinstance(task, Predicting)
     columns = task.prediction_columns
     with trainer.scoring() as batches:
         local = (task.predict(trainer.model, batch) for batch in batches)
@@ -62,12 +60,15 @@ def predict(config: Config, comm: Communicator) -> int:
     return 0
 
 
-def _restore_trainer(command: Config, comm: Communicator, *, labelled: bool) -> Trainer:
-    """The saved model, with `command.input` as its evaluation rows, or else its held-out ones."""
+def restore_trainer(command: Config, comm: Communicator, name: str) -> Trainer:
+    """The saved model for the command `name`. Its evaluation rows are `command.input`, if given."""
+    labelled = name == "evaluate"
     with source_checkpoint(command) as checkpoint:
         config = _scoring_config(trusted_config(checkpoint, command), command, labelled=labelled)
+        if not labelled:
+            _check_command(config, name)
         if command.input is None:
-            spec = _held_out_rows(config, checkpoint)
+            spec = _held_out_rows(config, checkpoint, labelled=labelled)
         else:
             reuse = Reuse(checkpoint / "assets", scoring=True, labelled=labelled)
             spec = load_task_spec(config, reuse)
@@ -78,16 +79,26 @@ def _restore_trainer(command: Config, comm: Communicator, *, labelled: bool) -> 
     return trainer
 
 
-def _held_out_rows(config: Config, checkpoint: Path) -> TaskSpec:
+def _check_command(config: Config, name: str) -> None:
+    fitting = task_module(config, "spec").WRITTEN_BY
+    if fitting != name:
+        advice = f"use `shardwright {fitting}`" if fitting else "export it, for its own library"
+        models = "click models" if name == "predict" else "retrieval models"
+        raise ShardwrightError(f"{name} is for {models}, not model={config.model.name}: {advice}")
+
+
+def _held_out_rows(config: Config, checkpoint: Path, *, labelled: bool) -> TaskSpec:
     """The run's own data. It is refused if it has changed: other rows would count as held out."""
     advice = "To score other rows, give input=FILE."
     try:
-        spec = load_task_spec(config, Reuse(checkpoint / "assets", held_out=True))
+        spec = load_task_spec(
+            config, Reuse(checkpoint / "assets", labelled=labelled, held_out=True)
+        )
     except ShardwrightError as error:
         raise ShardwrightError(
             f"cannot read the rows that the run held out: {str(error).rstrip('.')}. {advice}"
         ) from None
-    if not is_same_data(checkpoint, spec):
+    if spec.digest is not None and not is_same_data(checkpoint, spec):
         assert isinstance(config.data, FileData)
         files = f"data.path ({config.data.path})"
         if config.data.eval_path:
@@ -113,7 +124,7 @@ def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config
         if not isinstance(data, FileData):
             raise ShardwrightError("input: this run was trained on synthetic data, not on files")
         data = replace(data, path=command.input, eval_path=None)
-        if isinstance(data, ClickFiles) and not labelled:  # scores must line up with the rows
+        if isinstance(data, ClickFiles | InteractionData) and not labelled:  # no row may be missed
             data = replace(data, skip_malformed=False)
     # No optimizer state is needed, and the plan is made for the ranks that are here now.
     plain_sgd = replace(

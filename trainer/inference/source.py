@@ -17,6 +17,8 @@ from shardwright.trainer.data.files import find_files
 from shardwright.trainer.inference.destination import Destination
 from shardwright.trainer.monitoring.run_folder import RUN_FILES
 
+_PATH_KEYS = ("path", "eval_path", "user_path", "item_path")
+
 
 def run_folder(command: Config) -> Path:
     """The run's folder, also where run_dir names one of its checkpoints or RUN/best."""
@@ -65,7 +67,7 @@ def _inputs(command: Config) -> Iterator[Path]:
 
 
 def _data_paths(run: Path) -> list[str | None]:
-    """data.path and data.eval_path, from each of the run's stored configs that can be read."""
+    """The data's paths, from each of the run's stored configs that can be read."""
     sections = []
     for checkpoint in (run, *saved_steps(run).values()):
         with suppress(ShardwrightError):
@@ -73,4 +75,4 @@ def _data_paths(run: Path) -> list[str | None]:
     if not sections:
         with suppress(OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
             sections.append(dict(yaml.safe_load((run / "config.yaml").read_bytes())["data"]))
-    return list({section.get(key) for section in sections for key in ("path", "eval_path")})
+    return list({section.get(key) for section in sections for key in _PATH_KEYS})

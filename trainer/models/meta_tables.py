@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwright.sharding import torch_private
-from shardwright.sharding.modules.collection import EmbeddingBagCollection
+from shardwright.sharding.modules.collection_base import TableCollection
 
 
 class _Call(NamedTuple):
@@ -35,7 +35,7 @@ class MetaTables(TorchFunctionMode):
     @contextmanager
     def building(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for kind in (nn.Embedding, nn.EmbeddingBag, EmbeddingBagCollection):
+            for kind in (nn.Embedding, nn.EmbeddingBag, TableCollection):
                 stack.callback(setattr, kind, "__init__", kind.__init__)
                 setattr(kind, "__init__", self._on_meta(kind.__init__))  # noqa: B010
             stack.enter_context(self)

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.sharding import torch_private
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
-from shardwright.sharding.modules.jagged import Jagged
+from shardwright.sharding.modules.jagged import BatchReader, Jagged, split_features
+from shardwright.sharding.modules.sequences import EmbeddingCollection, JaggedVectors
 
 
 class StandInTables(TorchFunctionMode):
@@ -29,6 +30,24 @@ class StandInTables(TorchFunctionMode):
         for module in model.modules():
             if isinstance(module, EmbeddingBagCollection):
                 module.forward = self._forward_of(module)  # type: ignore[method-assign,assignment]
+            elif isinstance(module, EmbeddingCollection):
+                module.forward = self._sequences_of(module)  # type: ignore[method-assign,assignment]
+
+    def _sequences_of(
+        self, collection: EmbeddingCollection
+    ) -> Callable[[Jagged], dict[str, JaggedVectors]]:
+        def forward(batch: Jagged) -> dict[str, JaggedVectors]:
+            names = collection.feature_names
+            features = split_features(BatchReader(names)(batch, weighted=False))
+            vectors = {}
+            for name, table, (ids, lengths, _) in zip(
+                names, collection.feature_configs, features, strict=True
+            ):
+                self.ids[id(collection.embedding(table.name).weight)].append(ids)
+                vectors[name] = JaggedVectors(_zeros((len(ids), table.dim), []), lengths)
+            return vectors
+
+        return forward
 
     def _forward_of(self, collection: EmbeddingBagCollection) -> Callable[[Jagged], Tensor]:
         """As the sharded collection, it makes one output, and takes dynamic tables."""

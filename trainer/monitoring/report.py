@@ -27,6 +27,7 @@ class _Summary:
     samples_per_second: float
     peak_rss_bytes: list[int]
     peak_device_bytes: list[int] | None = None
+    eval: dict[str, Any] | None = None
 
 
 def report_page(run: Path) -> str:
@@ -50,10 +51,14 @@ def report_page(run: Path) -> str:
     last = scored[-1]["eval"] if scored else {}
     if scored:
         headline += f" Evaluation, {describe_scores(last).splitlines()[0]}."
+    elif summary and summary.eval and summary.eval.get("rows"):  # the curves are of validation
+        headline += f" Held out, {describe_scores(summary.eval)}."
+    charts = _score_charts(lines, "eval", "Evaluation")
+    charts += _score_charts(lines, "validation", "Validation")
     losses = step_chart("Training loss", [(line["step"], line["loss"]) for line in lines])
     sections = [
         f"<p>{escape(headline)}</p>",
-        f"<div class=charts>{losses}{''.join(_score_charts(scored))}</div>",
+        f"<div class=charts>{losses}{''.join(charts)}</div>",
         _label_section(last.get("tasks", {})),
     ]
     if summary:
@@ -80,17 +85,14 @@ def _parse_summary(text: str) -> _Summary:
     return validated(_Summary, json.loads(text), "it is malformed")
 
 
-def _score_charts(scored: list[dict[str, Any]]) -> list[str]:
-    """Curves over the lines of metrics.jsonl that have an evaluation."""
+def _score_charts(lines: list[dict[str, Any]], split: str, title: str) -> list[str]:
+    """Curves over those lines of metrics.jsonl that have scores of the `split`."""
+    scored = [(line["step"], line[split]) for line in lines if split in line]
+    others = other_keys(scored[-1][1]) if scored else []
     charts = []
-    others = other_keys(scored[-1]["eval"]) if scored else []
     for key in ("auc", "group_auc", "rmse", *others, "loss"):
-        points = [
-            (line["step"], line["eval"][key])
-            for line in scored
-            if line["eval"].get(key) is not None
-        ]
-        charts.append(step_chart(f"Evaluation {title_of(key)}", points))
+        points = [(step, scores[key]) for step, scores in scored if scores.get(key) is not None]
+        charts.append(step_chart(f"{title} {title_of(key)}", points))
     return charts
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, Self
 
 from shardwright.conf.compose import to_yaml
-from shardwright.conf.schema import Config, model_title
+from shardwright.conf.model_schema import model_title
+from shardwright.conf.schema import Config
 from shardwright.errors import counted
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
@@ -31,7 +32,9 @@ class NullReporter:
 
     def step(self, step: int, loss: float, samples: int, seconds: float) -> None: ...
 
-    def log(self, step: int, loss: float, scores: Scores | None, ranks: list[Any]) -> None: ...
+    def log(
+        self, step: int, loss: float, scores: Scores | None, split: str, ranks: list[Any]
+    ) -> None: ...
 
     def finish(self, summary: dict[str, Any]) -> None: ...
 
@@ -97,11 +100,13 @@ class Reporter(NullReporter):
     def step(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._display.advance(step, loss, samples, seconds)
 
-    def log(self, step: int, loss: float, scores: Scores | None, ranks: list[Any]) -> None:
-        """Record a step. `ranks` has each rank's status, for the endpoint."""
+    def log(
+        self, step: int, loss: float, scores: Scores | None, split: str, ranks: list[Any]
+    ) -> None:
+        """Record a step, with the `scores` of a `split`. `ranks` has each rank's status."""
         record = {"step": step, "loss": loss, "time": time.time()}
         if scores:
-            self._folder.log(record | {"eval": scores})
+            self._folder.log(record | {split: scores})
         else:
             self._folder.log(record)
         _, rate, seconds_left = self._display.recent(step)
@@ -111,12 +116,13 @@ class Reporter(NullReporter):
         if self._events:
             scalars = {"train/loss": loss, "train/samples_per_second": rate}
             for key, value in numbers_of(scores or {}).items():
-                scalars[f"eval/{key}"] = value
+                scalars[f"{split}/{key}"] = value
             for label, numbers in by_label(scores or {}).items():
-                scalars |= {f"eval/{label}/{key}": value for key, value in numbers.items()}
+                scalars |= {f"{split}/{label}/{key}": value for key, value in numbers.items()}
             self._events.add(step, scalars)
         if scores:
-            self.say(f"Evaluation at step {step:,}, {describe_scores(scores)}")
+            title = "Evaluation" if split == "eval" else "Validation"
+            self.say(f"{title} at step {step:,}, {describe_scores(scores)}")
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._folder.write("summary.json", json.dumps(summary, indent=1) + "\n")
@@ -126,9 +132,10 @@ class Reporter(NullReporter):
             outcome = "was not reached" if seconds is None else f"was reached in {seconds:,.1f} s"
             self.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
         if summary.get("stopped_early"):
+            best = self._folder.path if "validation" in summary else self._folder.path / "best"
             self.say(
                 f"Stopped early: no evaluation has beaten that of step {summary['best_step']:,}. "
-                f"run_dir={self._folder.path / 'best'} takes its checkpoint."
+                f"run_dir={best} takes its checkpoint."
             )
         self.say(f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s.")
         if loader_rate := summary["loader_rows_per_second"]:

@@ -1,18 +1,27 @@
 """What the training loop asks of a model and its data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.randomness import Integers
 
-EXPORT_FORMAT_VERSION = 3  # written into the export of every task
+EXPORT_FORMAT_VERSION = 3  # of click models and of BERT
 
 Batch = TypeVar("Batch")  # a named tuple of tensors, `JaggedBatch`es and None
 
 Scores = dict[str, Any]  # as JSON takes them
+
+
+class Part(NamedTuple):
+    """The rows of one batch."""
+
+    rows: Integers
+    epoch: int = 0
+    # Gives the rows of the whole optimizer step, over all ranks and passes. None in evaluation.
+    step_rows: Callable[[], Integers] | None = None
 
 
 class Task(Protocol[Batch]):
@@ -35,8 +44,8 @@ class Task(Protocol[Batch]):
 
     def batch(self, rows: Integers, epoch: int) -> Batch: ...
 
-    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Batch]:
-        """A batch in host memory for each pair of row numbers and epoch. A thread may call it."""
+    def batches(self, parts: Sequence[Part]) -> list[Batch]:
+        """A batch in host memory for each part. A thread may call it."""
 
     def prefetch(self, model: nn.Module, batch: Batch) -> None:
         """Send the ids of a later batch, and start to fetch its uncached rows. Collective."""
@@ -60,6 +69,25 @@ class Predicting(Protocol):
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
         """[B, columns]. Collective."""
+
+
+class Recommendations(NamedTuple):
+    """Some users' best items, under the ids that the data gave them."""
+
+    users: list[str]
+    counts: list[int]  # of each user's items
+    items: list[str]  # user after user, from the best on
+    scores: list[float]  # NaN where the model had no say
+
+
+@runtime_checkable
+class Recommending(Protocol):
+    """A task that ranks items for each of its rows, which `recommend` writes."""
+
+    def recommend(
+        self, model: nn.Module, batches: Iterable[Any], k: int
+    ) -> Iterator[Recommendations]:
+        """Collective. Rank 0 gets those of all ranks, in the order of the rows."""
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

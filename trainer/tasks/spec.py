@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from shardwright.planner.constraints import Constraint
 from shardwright.planner.specs.job import (
@@ -34,9 +34,12 @@ class TaskSpec:
     eval_rows: int
     data_bytes: int
     _: KW_ONLY
+    # Rows after the held-out ones. If the task has such a split, even an empty one, it alone picks
+    # the best step, and the held-out rows are scored once, with that step's weights.
+    validation_rows: int | None = None
     library_bytes: int = 0  # what the task's libraries add to the runtime
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
-    digest: str | None = None  # of the prepared data
+    digest: str | None = None  # of prepared files, unless a checkpoint holds them
     warnings: tuple[str, ...] = ()  # about the data
     notes: tuple[str, ...] = ()  # on the data, for a run's log
     by_blocks: bool = False  # rows are read from disk, a block at a time
@@ -45,6 +48,10 @@ class TaskSpec:
         None  # the class that gave `tables` and `dense`, if they were not traced
     )
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
+
+    def for_pass(self, samples: int, *, on_cpu: bool) -> Self:
+        """For a rank with so many samples in a pass, among which work of a fixed size is shared."""
+        return self
 
 
 def prepared_fields(folder: Path) -> dict[str, Any]:

@@ -8,11 +8,10 @@ from typing import Any, Literal
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
+from shardwright.trainer.tasks.search_space import Point
 
 FILE = "tuning/search.json"
 FORMAT_VERSION = 1
-
-Point = dict[str, int | float | str]  # a value for each dimension of the search
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,16 @@ class Trial:
     overrides: list[str]  # what the point adds to the user's own
     state: Literal["complete", "pruned", "failed", "out of time", "repeated"]
     seconds: float = 0.0  # of building, training and scoring, without preparing the data
-    curve: list[float] = field(default_factory=list)  # the validation loss at each check on the way
+    curve: list[float] = field(default_factory=list)  # its cost at each check on the way
     scores: dict[str, float] = field(default_factory=dict)  # on the validation rows, at the end
     error: str | None = None
+    metric: str = "loss"  # the score by which trials are compared
+    higher_is_better: bool = False
+
+    def cost(self, scores: dict[str, Any] | None = None) -> float:
+        """The metric, among its own scores or these, with the sign that makes less better."""
+        score = float((scores or self.scores)[self.metric] or 0)
+        return -score if self.higher_is_better else score
 
 
 @dataclass
@@ -40,9 +46,9 @@ class Journal:
 
 
 def ranked(trials: list[Trial]) -> list[Trial]:
-    """The complete trials, from the lowest validation loss on."""
+    """The complete trials, from the best on."""
     complete = [trial for trial in trials if trial.state == "complete"]
-    return sorted(complete, key=lambda trial: (trial.scores["loss"], trial.number))
+    return sorted(complete, key=lambda trial: (trial.cost(), trial.number))
 
 
 def from_json(text: str, name: object = FILE) -> Journal:

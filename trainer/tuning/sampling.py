@@ -12,8 +12,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from shardwright.trainer.tuning.journal import Point, Trial, ranked
-from shardwright.trainer.tuning.space import Space
+from shardwright.trainer.tasks.search_space import Point, Space
+from shardwright.trainer.tuning.journal import Trial, ranked
 
 _ATTEMPTS = 50  # to find a point that has not been tried
 _PRUNED_PERCENTILE = 75.0  # a trial goes on while it beats the worst quarter of the complete ones
@@ -46,10 +46,10 @@ def propose(space: Space, seed: int, number: int, history: Sequence[Trial]) -> P
 
 
 def should_prune(space: Space, history: Sequence[Trial], curve: Sequence[float]) -> bool:
-    """Whether a trial is weak, given its validation loss at each check so far."""
+    """Whether a trial is weak, given its cost at each check so far."""
     trial = _study(space, history, {}, seed=0).ask()
-    for check, loss in enumerate(curve):
-        trial.report(loss, check)
+    for check, cost in enumerate(curve):
+        trial.report(cost, check)
     return bool(trial.should_prune())
 
 
@@ -87,7 +87,7 @@ def _frozen(space: Space, trial: Trial, distributions: dict[str, BaseDistributio
             places[name] = min(max(places[name], distribution.low), distribution.high)
     return optuna.trial.create_trial(
         state=TrialState.COMPLETE if trial.state == "complete" else TrialState.PRUNED,
-        value=trial.scores.get("loss"),
+        value=trial.cost() if trial.state == "complete" else None,
         params=places,
         distributions=distributions,
         intermediate_values=dict(enumerate(trial.curve)),

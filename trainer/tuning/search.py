@@ -32,10 +32,11 @@ class Budget:
     seconds: float  # of the whole command, over all its starts
 
     @classmethod
-    def of(cls, tune: Tune, rows: int) -> "Budget":
+    def of(cls, tune: Tune, rows: int, default: tuple[int, float] | None) -> "Budget":
         """A limit that is given lifts the other's default."""
         if tune.trials is None and tune.minutes is None:
-            return cls(_DEFAULT_TRIALS, max(_LEAST_SECONDS, rows * _SECONDS_PER_ROW))
+            usual = _DEFAULT_TRIALS, max(_LEAST_SECONDS, rows * _SECONDS_PER_ROW)
+            return cls(*(default or usual))
         return cls(tune.trials or _MOST_TRIALS, 60 * (tune.minutes or math.inf))
 
 
@@ -109,8 +110,7 @@ class Search:
         complete = ranked(self.journal.trials)
         if not complete:
             return Deadlines()
-        split = self.setup.split
-        growth = split.train_rows / (split.train_rows - split.validation_rows)
+        growth = self.setup.split.growth
         end = self.started + self.budget.seconds - self.preparing_seconds
         return Deadlines(end - _FINAL_RUN_MARGIN * growth * complete[0].seconds, end)
 
@@ -137,7 +137,7 @@ class Search:
         if complete and complete[0] is trial:
             best = "  the best so far"
         elif complete:
-            best = f"  best {complete[0].scores['loss']:.4f}"
+            best = f"  best {complete[0].scores[trial.metric]:.4f}"
         spent = timedelta(seconds=round(self.journal.seconds))
         return f"{spent}  trial {trial.number + 1}{total}  {outcome}{best}"
 
@@ -145,4 +145,4 @@ class Search:
 def describe_trial(trial: Trial) -> str:
     """As in `loss 0.4512, AUC 0.7803`."""
     auc = f", AUC {trial.scores['auc']:.4f}" if "auc" in trial.scores else ""
-    return f"loss {trial.scores['loss']:.4f}{auc}"
+    return f"{trial.metric} {trial.scores[trial.metric]:.4f}{auc}"

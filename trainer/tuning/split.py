@@ -11,7 +11,8 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardwright.conf.schema import ClickFiles, Config, FileData
+from shardwright.conf.data_schema import ClickFiles, FileData
+from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, counted
 from shardwright.file_io import file_errors
 from shardwright.host import cache_home
@@ -31,6 +32,17 @@ class Split:
     path: str | None  # the training files alone, if data.path has others too
     scratch: Path  # in the cache: the data of each treatment of the features that has been tried
 
+    @property
+    def growth(self) -> float:
+        """Of the training rows, from a trial to the final run."""
+        return self.train_rows / (self.train_rows - self.validation_rows)
+
+    def describe(self) -> str:
+        return (
+            f"Each trains on {self.train_rows - self.validation_rows:,} rows, and is scored on the "
+            f"next {self.validation_rows:,}."
+        )
+
     def load(self, config: Config) -> tuple[Config, TaskSpec]:
         """What a trial of this config trains on and is scored on."""
         data = replace(config.data, eval_fraction=self.eval_fraction)
@@ -49,13 +61,38 @@ class Split:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
+@dataclass(frozen=True)
+class TasksOwnSplit:
+    """For a task whose data has validation rows already."""
+
+    validation_rows: int
+    growth = 1.0
+
+    def describe(self) -> str:
+        return f"Each is scored on the {self.validation_rows:,} validation rows."
+
+    def load(self, config: Config) -> tuple[Config, TaskSpec]:
+        config = replace(config, run_dir=None)
+        return config, load_task_spec(config, quiet=True)
+
+    def remove_files(self) -> None:
+        """It has none."""
+
+
+AnySplit = Split | TasksOwnSplit
+
+
 def count_validation_rows(train_rows: int) -> int:
     """A fifth of small data, a tenth of large, and no more than a comparison needs."""
     return min(train_rows // 5, max(10_000, train_rows // 10), 200_000)
 
 
-def cut(config: Config, spec: TaskSpec, run: Path) -> Split:
+def cut(config: Config, spec: TaskSpec, run: Path) -> AnySplit:
     """The split of the search in the folder `run`, whose final run has the data of `spec`."""
+    if spec.validation_rows == 0:
+        raise ShardwrightError("`tune` needs validation rows: see data.validation_users")
+    if spec.validation_rows:
+        return TasksOwnSplit(spec.validation_rows)
     cache = Path(getattr(config.data, "cache_dir", None) or cache_home()).expanduser()
     scratch = cache / f"tuning-{hashlib.sha256(bytes(run.resolve())).hexdigest()[:16]}"
     rows = spec.train_rows

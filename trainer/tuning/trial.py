@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from shardwright.conf.compose import load_config
@@ -14,10 +15,10 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.checkpoint.warm_start import warm_start
+from shardwright.trainer.tasks.search_space import Space
 from shardwright.trainer.tuning import sampling
 from shardwright.trainer.tuning.journal import Trial
-from shardwright.trainer.tuning.space import Space
-from shardwright.trainer.tuning.split import Split
+from shardwright.trainer.tuning.split import AnySplit
 
 _CHECKS = (1 / 3, 2 / 3)  # the shares of its steps after which a trial may be pruned
 _STEPS_BETWEEN_POLLS = 16
@@ -38,7 +39,7 @@ class Setup:
     overrides: list[str]  # the user's
     own: OwnYaml
     space: Space
-    split: Split
+    split: AnySplit
     seed: int
     memory_share: int | None = None  # the bytes of one trial, where several run side by side
 
@@ -58,7 +59,9 @@ def run_trial(
     point = sampling.propose(setup.space, setup.seed, number, history)
     if point is None:
         return Trial(number, {}, [], "repeated")
-    trial = Trial(number, point, setup.space.overrides(point), "failed")
+    space = setup.space
+    trial = Trial(number, point, space.overrides(point), "failed")
+    trial = replace(trial, metric=space.metric, higher_is_better=space.higher_is_better)
     try:
         return _train(setup, trial, history, deadlines, comm, interrupted)
     except ShardwrightError as error:
@@ -84,7 +87,8 @@ def _train(
     warm_start(config.checkpoint, trainer.model, comm)
     steps = total_steps(config, trainer.sampler)
     checks = {math.ceil(share * steps) for share in _CHECKS} - {steps}
-    growth = setup.split.train_rows / spec.train_rows  # from this trial to its final run
+    growth = setup.split.growth
+    evaluate = partial(trainer.evaluate, validation=spec.validation_rows is not None)
     curve: list[float] = []
     first_step_time = time.time()
     for step in range(1, steps + 1):
@@ -101,12 +105,12 @@ def _train(
         if comm.on_any_rank([late or interrupted()])[0]:
             return replace(trial, state="out of time")
         if step in checks:
-            curve.append(float(trainer.evaluate()["loss"] or 0))
+            curve.append(trial.cost(evaluate()))
             if sampling.should_prune(setup.space, history, curve):
                 return replace(trial, state="pruned")
-    scores = {name: score for name, score in trainer.evaluate().items() if isinstance(score, float)}
-    if "loss" not in scores:
+    scores = {name: score for name, score in evaluate().items() if isinstance(score, float)}
+    if trial.metric not in scores:
         raise ShardwrightError(
-            "the task's evaluation gives no `loss`, by which trials are compared"
+            f"the task's evaluation gives no `{trial.metric}`, by which trials are compared"
         )
     return replace(trial, state="complete", seconds=time.time() - started, scores=scores)

@@ -25,16 +25,24 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.monitoring.run_folder import RunFolder, writing
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.run import train
+from shardwright.trainer.tasks.search_space import Space
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.tuning import journal as journals
 from shardwright.trainer.tuning.search import MOST_AT_ONCE, Budget, Search, describe_trial
-from shardwright.trainer.tuning.space import Space, space_for
+from shardwright.trainer.tuning.space import space_for
 from shardwright.trainer.tuning.split import cut
 from shardwright.trainer.tuning.trial import Setup
 from shardwright.trainer.tuning.workers import InTurn, SideBySide, Workers
 
 _DECIDING_KEYS = ("seed", "data.", "model.", "task.", "train.", "optim.")
-_MOVABLE_KEYS = ("data.path", "data.eval_path", "data.cache_dir")  # the content is compared
+# Files may move: their content is compared.
+_MOVABLE_KEYS = (
+    "data.path",
+    "data.eval_path",
+    "data.user_path",
+    "data.item_path",
+    "data.cache_dir",
+)
 _GO_ON = "The same command goes on from here."
 
 
@@ -42,12 +50,6 @@ def tune(
     config: Config, comm: Communicator, overrides: Sequence[str], own: OwnYaml, flags: Sequence[str]
 ) -> int:
     """Collective. `config` is what `overrides` and `own` give, and `flags` name `own`'s files."""
-    for key in ("target", "patience"):
-        if getattr(config.train, key) is not None:
-            raise ShardwrightError(
-                f"train.{key} would choose by the held-out rows, which `tune` scores only once. "
-                "Leave it out: the search chooses the epochs."
-            )
     with contextlib.ExitStack() as cleanup:
         folder = None
         with comm.raising_on_all_ranks():
@@ -97,6 +99,12 @@ def _set_up(
 ) -> Search:
     """Prepare the data, and begin the journal or read it. Only rank 0 has `folder`."""
     spec = load_task_spec(config, with_notes=False)
+    for key in ("target", "patience"):
+        if getattr(config.train, key) is not None and spec.validation_rows is None:
+            raise ShardwrightError(
+                f"train.{key} would choose by the held-out rows, which `tune` scores only once. "
+                "Leave it out: the search chooses the epochs."
+            )
     space = space_for(config, spec, given_keys(overrides, own))
     with comm.raising_on_all_ranks():
         text = ""
@@ -119,7 +127,7 @@ def _set_up(
     process_started = psutil.Process().create_time()
     return Search(
         setup=setup,
-        budget=Budget.of(config.tune, spec.train_rows),
+        budget=Budget.of(config.tune, spec.train_rows, space.budget),
         journal=journal,
         comm=comm,
         started=process_started - journal.seconds,
@@ -173,9 +181,7 @@ def _opening(search: Search, workers: Workers) -> str:
         limits.append(f"{search.budget.seconds / 60:.1f} minutes")
     text = (
         f"Searching {', '.join(search.setup.space.dimensions) or 'nothing, since all is set'}.\n"
-        f"Up to {' or '.join(limits)}, {workers.count} at a time. Each trains on "
-        f"{split.train_rows - split.validation_rows:,} rows, and is scored on the next "
-        f"{split.validation_rows:,}."
+        f"Up to {' or '.join(limits)}, {workers.count} at a time. {split.describe()}"
     )
     if search.journal.trials:
         text += f"\nResumed after {counted(len(search.journal.trials), 'trial')}."

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from shardwright.conf.schema import AnyClickFiles, ClickFiles
+from shardwright.conf.data_schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click import hiding

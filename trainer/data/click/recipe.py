@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwright.conf.schema import IdKind, Transform
+from shardwright.conf.field_types import IdKind, Transform
 from shardwright.planner.specs.job import Eviction
 from shardwright.trainer.data.click.rules import Rules
 

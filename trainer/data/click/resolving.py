@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from shardwright.conf.schema import ClickFiles, ColumnOverride, LabelOverride, TableData
+from shardwright.conf.data_schema import ClickFiles, ColumnOverride, LabelOverride, TableData
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.trainer.data.click.recipe import (
     IdColumn,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.conf.schema import SyntheticData
+from shardwright.conf.data_schema import SyntheticData
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.splitmix import Bits

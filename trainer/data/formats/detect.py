@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shardwright.conf.schema import ClickFiles, TableData
+from shardwright.conf.data_schema import ClickFiles, InteractionData, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats import criteo
 from shardwright.trainer.data.formats.columnar import Columnar, Delta, Feather, Parquet
@@ -26,7 +26,7 @@ _REFUSED = {
 
 def open_source(
     path: Path,
-    config: ClickFiles,
+    config: ClickFiles | InteractionData,
     expected_names: Sequence[str],
     partition: Mapping[str, str],
     *,
@@ -50,7 +50,9 @@ def open_source(
     return source
 
 
-def _open(path: Path, config: ClickFiles, expected_names: Sequence[str]) -> Source:
+def _open(
+    path: Path, config: ClickFiles | InteractionData, expected_names: Sequence[str]
+) -> Source:
     if config.name == "criteo" and path.name.endswith("_dense.npy"):
         return criteo.Arrays(path)
     if is_delta_commit(path):
@@ -74,9 +76,9 @@ def _open(path: Path, config: ClickFiles, expected_names: Sequence[str]) -> Sour
 
 
 def _open_delimited(
-    path: Path, head: str, config: ClickFiles, expected_names: Sequence[str]
+    path: Path, head: str, config: ClickFiles | InteractionData, expected_names: Sequence[str]
 ) -> Source:
-    table_config = config if isinstance(config, TableData) else None
+    table_config = config if isinstance(config, TableData | InteractionData) else None
     rows = first_rows(path, head, table_config.separator if table_config else None)
     if not rows:
         if head.replace(",", "").replace(";", "").strip():
@@ -88,9 +90,12 @@ def _open_delimited(
     if not (table_config and table_config.columns):
         return with_header
     names: Sequence[str] = table_config.columns
+    has_header = set(map(plain, expected_names)) <= set(map(plain, with_header.header))
+    if isinstance(table_config, InteractionData):  # a list of users may have a header of its own
+        return with_header if has_header else Delimited.with_names(path, rows, names)
     labels = table_config.labels
     if labels[0] not in expected_names:  # rows to score may have a header, or lack the labels
-        if set(map(plain, expected_names)) <= set(map(plain, with_header.header)):
+        if has_header:
             return with_header
         if len(with_header.header) < len(names):
             names = [name for name in names if name not in (*labels, table_config.weight)]

@@ -25,11 +25,12 @@ _BYTES_PER_WORKER = 2**23  # less input is done before another worker has starte
 _QUIET_SECONDS = 2  # before any progress is shown
 _SECONDS_BETWEEN_LINES = 10
 
-# A cache key holds its worker's name. These were once module paths, and must not follow the
-# modules: another name would orphan every cache.
+# A cache key holds its worker's name. Some look like module paths, but none may follow its
+# module: another name would orphan every cache.
 _NAME_IN_KEY = {
     "shardwright.trainer.data.click.encode.worker": "shardwright.trainer.data.encode",
     "shardwright.trainer.data.text.tokenizing": "shardwright.trainer.data.tokenizing",
+    "shardwright.trainer.data.interactions.prepare.worker": "interactions",
 }
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.conf.schema import TextData
+from shardwright.conf.data_schema import TextData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.files import Reuse, find_files, reuse_request
 from shardwright.trainer.data.prepare.array_file import ArrayFile

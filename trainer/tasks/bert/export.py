@@ -6,11 +6,9 @@ from pathlib import Path
 
 from safetensors.torch import save
 
-from shardwright.conf.schema import (
-    BertModel,
-    Config,
-    TextData,
-)
+from shardwright.conf.data_schema import TextData
+from shardwright.conf.model_schema import BertModel
+from shardwright.conf.schema import Config
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.tasks.bert import hub

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from shardwright.conf.schema import BertModel, Config, TextData, Train
+from shardwright.conf.data_schema import TextData
+from shardwright.conf.model_schema import BertModel
+from shardwright.conf.schema import Config, Train
 from shardwright.errors import ShardwrightError
 from shardwright.planner.cost.fsdp import linear_shapes
 from shardwright.planner.specs.job import DenseModel, TableSpec
@@ -15,6 +17,7 @@ from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_field
 from shardwright.units import MIB
 
 DATA = (TextData,)
+WRITTEN_BY = None
 
 
 class _Size(NamedTuple):

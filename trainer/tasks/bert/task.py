@@ -14,7 +14,7 @@ from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.bert import hub
 from shardwright.trainer.tasks.bert.model import build_bert, init_word_embeddings, load_weights
 from shardwright.trainer.tasks.bert.spec import BertSpec
-from shardwright.trainer.tasks.protocol import Scores
+from shardwright.trainer.tasks.protocol import Part, Scores
 
 
 class BertBatch(NamedTuple):
@@ -70,8 +70,8 @@ class BertTask:
             unrelated=torch.from_numpy(text.unrelated),
         )
 
-    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[Any]:
-        return [self.batch(rows, epoch) for rows, epoch in parts]
+    def batches(self, parts: Sequence[Part]) -> list[Any]:
+        return [self.batch(rows, epoch) for rows, epoch, _ in parts]
 
     def prefetch(self, model: nn.Module, batch: Any) -> None:
         """BERT's tables are never cached."""

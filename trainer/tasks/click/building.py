@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwright.conf.targets import Target
 from shardwright.errors import ShardwrightError
-from shardwright.sharding.modules.collection import EmbeddingBagCollection
+from shardwright.sharding.modules.collection_base import TableCollection
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.meta_tables import MetaTables
@@ -66,7 +66,7 @@ class ModelBuilder:
     def __init__(self, target: Target, features: ModelFeatures, *, use_extension: bool) -> None:
         self._build = functools.partial(build_model, target, features, use_extension=use_extension)
         self._meta_tables = MetaTables()
-        self._collections: list[EmbeddingBagCollection] = []
+        self._collections: list[TableCollection] = []
 
     def build_model(self, tables_device: str = "meta") -> nn.Module:
         self._meta_tables = MetaTables()
@@ -74,7 +74,7 @@ class ModelBuilder:
 
     def initialise(self, model: nn.Module) -> None:
         self._meta_tables.replay()
-        self._collections = [m for m in model.modules() if isinstance(m, EmbeddingBagCollection)]
+        self._collections = [m for m in model.modules() if isinstance(m, TableCollection)]
 
     def dense_blocks(self, model: nn.Module) -> list[nn.Module]:
         return dense_blocks(model)

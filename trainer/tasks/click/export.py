@@ -8,14 +8,9 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from shardwright.conf.schema import (
-    ClickFiles,
-    ClickModel,
-    Config,
-    SyntheticData,
-    TextData,
-    model_target,
-)
+from shardwright.conf.data_schema import ClickFiles, PublicData, SyntheticData, TableData
+from shardwright.conf.model_schema import ClickModel, model_target
+from shardwright.conf.schema import Config
 from shardwright.sharding.api.plan import find_tables
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import read_manifest
@@ -34,9 +29,9 @@ from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.custom_task import CustomTask, build_custom_task
 from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.click.program import trace_program
-from shardwright.trainer.tasks.click.table_file import write_table
 from shardwright.trainer.tasks.importing import users_code
 from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
+from shardwright.trainer.tasks.table_file import write_table
 
 _TRACING_ADVICE = (
     "Its forward() must not branch on a tensor's values, call tolist(), or loop over the samples. "
@@ -47,7 +42,7 @@ _TRACING_ADVICE = (
 def export(config: Config, checkpoint: Path, folder: Path) -> None:
     data = config.data
     assets = checkpoint / "assets"
-    assert not isinstance(data, TextData)
+    assert isinstance(data, SyntheticData | TableData | PublicData)
     if isinstance(data, SyntheticData):
         shape = SyntheticClicks(data, config.seed).shape
     else:

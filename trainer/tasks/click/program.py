@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwright.sharding.discovery import DiscoveredTable
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.sharding.modules.sequences import EmbeddingCollection, JaggedVectors
 from shardwright.trainer.tasks.click.calling import ModelBatch, as_outputs
 from shardwright.trainer.tasks.click.custom_task import CustomTask
 from shardwright.trainer.tasks.click.features import ModelFeatures
@@ -65,6 +66,8 @@ class _Scorer(nn.Module):
                     delattr(module, name)
             if isinstance(module, EmbeddingBagCollection):
                 module.forward = partial(self._pooled, module)  # type: ignore[method-assign]
+            elif isinstance(module, EmbeddingCollection):
+                module.forward = partial(self._sequences, module)  # type: ignore[method-assign]
 
     def forward(
         self,
@@ -113,13 +116,9 @@ class _Scorer(nn.Module):
         for name, config in zip(collection.feature_names, collection.feature_configs, strict=True):
             bags = batch[name]
             table = collection.bag(config.name).weight
-            rows = bags.values()
-            if (keys := self._keys.get(id(table))) is not None:
-                places = torch.searchsorted(keys, rows)
-                rows = torch.where(keys[places] == rows, places, table.shape[0] - 1)
             lengths = bags.lengths()
             vectors = F.embedding_bag(
-                rows,
+                self._rows(table, bags.values()),
                 table,
                 lengths.cumsum(0) - lengths,
                 mode=config.pooling,
@@ -127,6 +126,24 @@ class _Scorer(nn.Module):
             )
             pooled.append(vectors)
         return torch.cat(pooled, 1)
+
+    def _sequences(
+        self, collection: EmbeddingCollection, batch: JaggedBatch
+    ) -> dict[str, JaggedVectors]:
+        """As `_pooled`, for a collection of sequences."""
+        vectors = {}
+        for name, config in zip(collection.feature_names, collection.feature_configs, strict=True):
+            table = collection.embedding(config.name).weight
+            values = F.embedding(self._rows(table, batch[name].values()), table)
+            vectors[name] = JaggedVectors(values, batch[name].lengths())
+        return vectors
+
+    def _rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        keys = self._keys.get(id(table))
+        if keys is None:
+            return ids
+        places = torch.searchsorted(keys, ids)
+        return torch.where(keys[places] == ids, places, table.shape[0] - 1)
 
 
 def trace_program(

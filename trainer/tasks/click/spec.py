@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.conf.schema import ClickFiles, Config, SyntheticData, TextData, model_target
+from shardwright.conf.data_schema import ClickFiles, PublicData, SyntheticData, TableData
+from shardwright.conf.model_schema import model_target
+from shardwright.conf.schema import Config
 from shardwright.conf.targets import Target
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Skew, TableSpec
@@ -26,6 +28,7 @@ from shardwright.trainer.tasks.importing import construct, has_sibling, users_co
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_fields
 
 DATA = (SyntheticData, ClickFiles)
+WRITTEN_BY = "predict"
 
 _TRACER_BYTES = 10_000_000  # what a trace leaves in a rank, besides torch._dynamo; measured
 
@@ -116,7 +119,7 @@ def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
 def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) -> ClickSpec:
     model = model_target(config.model)
     source = config.data
-    assert not isinstance(source, TextData)
+    assert isinstance(source, SyntheticData | TableData | PublicData)
     data: ClickData
     if isinstance(source, SyntheticData):
         data = SyntheticClicks(source, config.seed)

@@ -19,7 +19,7 @@ from shardwright.trainer.tasks.click.custom_task import CustomObjectives
 from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.click.objectives import Answers, Objectives
 from shardwright.trainer.tasks.click.spec import ClickSpec
-from shardwright.trainer.tasks.protocol import Scores
+from shardwright.trainer.tasks.protocol import Part, Scores
 
 
 class ClickBatch(NamedTuple):
@@ -56,12 +56,12 @@ class ClickTask(ModelBuilder):
     def batch(self, rows: Integers, epoch: int) -> ClickBatch:
         return self._batch(self._data.take(rows, epoch))
 
-    def batches(self, parts: Sequence[tuple[Integers, int]]) -> list[ClickBatch]:
-        row_sets = [rows for rows, _ in parts]
+    def batches(self, parts: Sequence[Part]) -> list[ClickBatch]:
+        row_sets = [part.rows for part in parts]
         if len(row_sets) == 1 or len(row_sets[0]) >= _ROWS_WORTH_A_READ:
-            return [self.batch(rows, epoch) for rows, epoch in parts]
+            return [self.batch(rows, epoch) for rows, epoch, _ in parts]
         sizes = list(map(len, row_sets))
-        epochs = np.repeat([epoch for _, epoch in parts], sizes)
+        epochs = np.repeat([part.epoch for part in parts], sizes)
         together = self._data.take(np.concatenate(row_sets), epochs)
         return [self._batch(rows) for rows in together.split(sizes)]
 

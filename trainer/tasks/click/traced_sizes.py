@@ -150,6 +150,7 @@ class _Tracer:
             skew=skew_of([feature.name if feature else "" for feature in features]),
             dynamic=table.dynamic,
             may_pad=table.padded or table.pooled,
+            in_own_collection=table.in_own_collection,
         )
 
     def _feature_with(self, ids: Tensor, rows: int) -> IdFeature | None:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from shardwright.conf.schema import ClickFiles
+from shardwright.conf.data_schema import ClickFiles
 from shardwright.trainer.data.click.encode import parsing, suspects
 from shardwright.trainer.data.click.encode.survey import open_file
 from shardwright.trainer.data.click.recipe import Recipe

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.conf.schema import TableData
+from shardwright.conf.data_schema import TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import values
 from shardwright.trainer.data.click.encode.canonical import canonical, computable

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from shardwright.conf.schema import ClickFiles, TableData
+from shardwright.conf.data_schema import ClickFiles, TableData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import roles
 from shardwright.trainer.data.click.encode.list_forms import with_list_forms

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwright.conf.schema import ClickFiles, ColumnOverride
+from shardwright.conf.data_schema import ClickFiles, ColumnOverride
 from shardwright.trainer.data.click.encode.canonical import EMPTY, canonical, computable
 from shardwright.trainer.data.click.encode.lists import are_printed_lists, as_lists
 from shardwright.trainer.data.click.encode.parsing import Piece

@@ -1,0 +1,17 @@
+# @package _global_
+model:
+  name: sasrec
+  dim: 64
+  history: 50  # the most items in a sequence
+  layers: 2
+  heads: 2
+  negatives: auto  # all: a full softmax; a number: as for two_tower; auto: by the data's size
+  dropout: 0.5
+  init_std: 0.02
+train:
+  batch_size: 256
+  epochs: 60
+  patience: 5
+optim:
+  dense: {lr: 0.002}
+  tables: {lr: 0.02}

@@ -1,0 +1,1 @@
+"""Retrieval and next-item models, which rank a whole catalogue for each user."""
