@@ -21,7 +21,10 @@ SCORES = ("recall@10", "ndcg@10", "recall@20", "ndcg@20")
 
 def public_logs(root: Path) -> dict[str, list[str]]:
     beauty = [f"data.path={root}/amazon-beauty/interactions.csv.gz", "data.time=position"]
-    gowalla = [f"data.path={root}/gowalla/train.csv.gz", f"data.eval_path={root}/gowalla/test.csv.gz"]
+    gowalla = [
+        f"data.path={root}/gowalla/train.csv.gz",
+        f"data.eval_path={root}/gowalla/test.csv.gz",
+    ]
     return {"beauty": [*beauty, "model=sasrec"], "gowalla": [*gowalla, "model=two_tower"]}
 
 
@@ -31,7 +34,12 @@ def measure_recall(name: str, arguments: argparse.Namespace, folder: Path) -> li
     summary = json.loads((folder / "summary.json").read_text())
     scores = summary["validation" if arguments.validation else "eval"]
     shown = (f"{scores[key]:.4f}" if key in scores else "" for key in SCORES)
-    return [name, *shown, f"{summary['best_step']:,} of {summary['steps']:,}", f"{seconds / 60:.1f}"]
+    return [
+        name,
+        *shown,
+        f"{summary['best_step']:,} of {summary['steps']:,}",
+        f"{seconds / 60:.1f}",
+    ]
 
 
 def write_large_log(path: Path, items: int, users: int) -> None:
@@ -51,7 +59,9 @@ def measure_large(model: str, arguments: argparse.Namespace, folder: Path) -> li
     keys += [f"data.eval_fraction={200 / arguments.items}", "train.max_steps=100"]
     preparing, _ = run("prepare", keys, folder / model)
     training, _ = run("train", [*keys, "cluster.world_size=2", *arguments.set], folder / model)
-    recommending, _ = run("recommend", [f"input={folder}/users.csv", "cluster.world_size=2"], folder / model)
+    recommending, _ = run(
+        "recommend", [f"input={folder}/users.csv", "cluster.world_size=2"], folder / model
+    )
     summary = json.loads((folder / model / "summary.json").read_text())
     peaks = list(zip(summary["peak_rss_bytes"], summary["estimated_peak_bytes"], strict=True))
     return [
@@ -78,7 +88,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             harness.print_row(*measure_recall(name, arguments, Path(folder)))
     if "large" in arguments.parts:
-        titles = "prepare, s", "train, s", "recommend, s", "peak by rank, MiB", "the dry run's error"
+        titles = (
+            "prepare, s",
+            "train, s",
+            "recommend, s",
+            "peak by rank, MiB",
+            "the dry run's error",
+        )
         harness.print_row("model", *titles, header=True)
         with tempfile.TemporaryDirectory() as folder:
             write_large_log(Path(folder, "log.parquet"), arguments.items, arguments.items // 50)

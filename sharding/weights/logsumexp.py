@@ -6,6 +6,7 @@ block of logits. Backward computes the blocks again.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from shardwright.sharding.weights.storageless import StoragelessTensor
 # The inputs and the rows of a block. On a CPU, its logits stay in the cache.
 _CPU_BLOCK = 256, 1024
 _DEVICE_BLOCK = 2048, 8192
+# Logits and sums are in base 2: on a CPU, torch's exp2 is 4 to 20 times as fast as its exp.
+_LOG2_E = math.log2(math.e)
 
 
 @runs_eagerly
@@ -63,9 +66,9 @@ class _LogSumExp(torch.autograd.Function):
         local_sums = all_inputs.new_full((len(all_inputs), 1), -torch.inf)
         for _, samples, _, _, logits in _blocks(all_inputs, parts, bias):
             highest = logits.amax(1, keepdim=True)
-            block_sums = logits.sub_(highest).exp_().sum(1, keepdim=True).log_().add_(highest)
-            torch.logaddexp(local_sums[samples], block_sums, out=local_sums[samples])
-        sums = _to_sources(comm, counts, local_sums).logsumexp(0).view(-1)
+            block_sums = logits.sub_(highest).exp2_().sum(1, keepdim=True).log2_().add_(highest)
+            torch.logaddexp2(local_sums[samples], block_sums, out=local_sums[samples])
+        sums = _to_sources(comm, counts, local_sums / _LOG2_E).logsumexp(0).view(-1)
         ctx.comm = comm.named("the backward pass of a softmax over a table's rows")
         ctx.call = comm.calls
         ctx.counts = counts
@@ -77,13 +80,15 @@ class _LogSumExp(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stub, all_inputs, bias, sums, *parts = ctx.saved_tensors
         ctx.comm.agree(f"of call {ctx.call}")
-        announced = _from_all_ranks(ctx.comm, ctx.counts, torch.stack([sums, gradient], 1))
+        announced = _from_all_ranks(
+            ctx.comm, ctx.counts, torch.stack([sums * _LOG2_E, gradient], 1)
+        )
         all_sums, factors = announced.split(1, 1)
         scaled_inputs = all_inputs * factors
         grad_all_inputs = torch.zeros_like(all_inputs)
         grad_parts = [torch.zeros_like(part, dtype=torch.float32) for part in parts]
         for part, samples, rows, matrix, logits in _blocks(all_inputs, parts, bias):
-            probabilities = logits.sub_(all_sums[samples]).exp_()
+            probabilities = logits.sub_(all_sums[samples]).exp2_()
             grad_all_inputs[samples].addmm_(probabilities, matrix)
             grad_parts[part][rows].addmm_(probabilities.t(), scaled_inputs[samples])
         grad_inputs = _to_sources(ctx.comm, ctx.counts, grad_all_inputs.mul_(factors)).sum(0)
@@ -93,15 +98,16 @@ class _LogSumExp(torch.autograd.Function):
 def _blocks(
     inputs: Tensor, parts: Sequence[Tensor], bias: Tensor | None
 ) -> Iterator[tuple[int, slice, slice, Tensor, Tensor]]:
-    """A block's part, inputs and rows, those rows in fp32, and its logits [inputs, rows]."""
+    """A block's part, inputs and rows, those rows in fp32, and its logits in base 2."""
     input_step, row_step = _CPU_BLOCK if inputs.is_cpu else _DEVICE_BLOCK
+    inputs = inputs * _LOG2_E
     for number, part in enumerate(parts):
         for rows in _slices(len(part), row_step):
             matrix = part[rows].float()
             for samples in _slices(len(inputs), input_step):
                 logits = inputs[samples] @ matrix.t()
                 if bias is not None:
-                    logits += bias[rows]
+                    logits.add_(bias[rows], alpha=_LOG2_E)
                 yield number, samples, rows, matrix, logits
 
 

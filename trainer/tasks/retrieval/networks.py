@@ -46,33 +46,55 @@ class QueryTower(nn.Module):
         return queries / self.temperature
 
 
+class _Norm(nn.LayerNorm):
+    """Computes in fp32, also with bf16 weights."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        weight, bias = self.weight.float(), self.bias.float()
+        return F.layer_norm(values.float(), self.normalized_shape, weight, bias, self.eps)
+
+
 class _Block(nn.Module):
-    """A transformer's layer, with its norms first. Only attention sees padding."""
+    """A transformer's layer, with its norms first."""
 
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm = nn.LayerNorm(dim)
+        self.attention_norm = _Norm(dim)
         self.attention_in = nn.Linear(dim, 3 * dim)
         self.attention_out = nn.Linear(dim, dim)
-        self.feed_forward_norm = nn.LayerNorm(dim)
+        self.feed_forward_norm = _Norm(dim)
         self.feed_forward_in = nn.Linear(dim, 4 * dim)
         self.feed_forward_out = nn.Linear(4 * dim, dim)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, values: Tensor, slots: Tensor, sequences: int, length: int) -> Tensor:
-        """`values` [items, dim] have the `slots` [items] among [sequences * length]."""
+    def forward(self, values: Tensor, mask: Tensor) -> Tensor:
+        """`values` is [items, dim]. `mask` is from `_causal_mask`."""
+        spans, _, length, _ = mask.shape
         projected = self.attention_in(self.attention_norm(values))
-        padded = projected.new_zeros(sequences * length, projected.shape[1])
-        padded = padded.index_copy_(0, slots, projected).view(sequences, length, 3, self.heads, -1)
-        query, key, value = padded.permute(2, 0, 3, 1, 4)
-        # Padding comes last, so the causal mask hides it.
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        attended = attended.transpose(1, 2).reshape(sequences * length, -1).index_select(0, slots)
+        padded = F.pad(projected, (0, 0, length, spans * length - len(values)))
+        query, *others = padded.view(spans + 1, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        key, value = (torch.cat([each[:-1], each[1:]], 2) for each in others)
+        attended = F.scaled_dot_product_attention(query[1:], key, value, mask)
+        attended = attended.transpose(1, 2).reshape(spans * length, -1)[: len(values)]
         values = values + self.dropout(self.attention_out(attended))
         hidden = F.gelu(self.feed_forward_in(self.feed_forward_norm(values)))
         output: Tensor = values + self.dropout(self.feed_forward_out(hidden))
         return output
+
+
+def _causal_mask(positions: Tensor, length: int) -> Tensor:
+    """What each item may attend to, given its position [items] in a sequence of up to `length`.
+
+    The items of all sequences are cut into spans of `length`, so that short sequences need no
+    padding. An item's sequence began in its own span or the one before. The mask has both:
+    [spans, 1, length, 2 * length].
+    """
+    spans = len(positions) // length + 1
+    positions = F.pad(positions, (0, spans * length - len(positions))).view(spans, 1, length, 1)
+    places = torch.arange(2 * length, device=positions.device)
+    distances = places[length:, None] - places
+    return (distances >= 0) & (distances <= positions)
 
 
 class CausalEncoder(nn.Module):
@@ -83,10 +105,10 @@ class CausalEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.positions = nn.Parameter(torch.empty(history, dim))
-        self.input_norm = nn.LayerNorm(dim)
+        self.input_norm = _Norm(dim)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(layers))
-        self.output_norm = nn.LayerNorm(dim)
+        self.output_norm = _Norm(dim)
         for parameter in self.parameters():
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=init_std)
@@ -97,15 +119,14 @@ class CausalEncoder(nn.Module):
         `users` [sequences, dim] is added at every position. `items` [items, dim] runs through one
         sequence after another, whose `lengths` are [sequences].
         """
-        length, dim = self.positions.shape
-        shifts = torch.arange(len(lengths), device=lengths.device) * length
-        shifts = shifts - (lengths.cumsum(0) - lengths)
-        slots = shifts.repeat_interleave(lengths, output_size=len(items))
-        slots = slots + torch.arange(len(items), device=slots.device)
-        context = (users[:, None] + self.positions).view(-1, dim).index_select(0, slots)
+        owners = torch.repeat_interleave(lengths, output_size=len(items))
+        starts = (lengths.cumsum(0) - lengths).index_select(0, owners)
+        positions = torch.arange(len(items), device=items.device) - starts
+        context = users.index_select(0, owners) + self.positions.index_select(0, positions)
         values = self.dropout(self.input_norm(items + context))
+        mask = _causal_mask(positions, len(self.positions))
         for block in self.blocks:
-            values = block(values, slots, max(1, len(lengths)), length)
+            values = block(values, mask)
         queries: Tensor = self.output_norm(values)
         return queries
 

@@ -74,7 +74,8 @@ class Pairs(_ByUser):
 
     def targets(self, rows: Integers) -> Integers:
         _, place, starts, _ = self._locate(rows)
-        return self._log.events[starts + place].astype(np.int64)
+        targets: Integers = self._log.events[starts + place].astype(np.int64)
+        return targets
 
     def histories(self, rows: Integers, epoch: int) -> Histories:
         config = self._config

@@ -97,10 +97,9 @@ def dense_model(config: RetrievalModel, meta: Meta, load: Load) -> DenseModel:
         linear = linear_shapes([(dim, 3 * dim), (dim, dim), (dim, 4 * dim), (4 * dim, dim)])
         blocks = ((*linear, *norm, *norm),) * config.layers
         root += ((config.history, dim), *norm, *norm)
-        # Attention keeps its padded inputs and outputs, and one layer's gradients of them.
-        padded = config.history * dim * (4 * config.layers + 8)
-        values = padded + load.history * dim * (16 * config.layers + 12) + 2 * dim * load.pool_share
-        flops = 6 * config.layers * (12 * dim**2 * load.history + 2 * dim * config.history**2)
+        per_item = dim * (24 * config.layers + 20) + 2 * config.history * config.layers
+        values = load.history * per_item + 2 * dim * load.pool_share
+        flops = 6 * config.layers * load.history * dim * (12 * dim + 4 * config.history)
     return DenseModel(
         parameters=sum(map(math.prod, sum(blocks, root))),
         activation_bytes=4 * values,

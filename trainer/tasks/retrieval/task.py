@@ -152,7 +152,7 @@ class RetrievalTask:
         for ranked in self._rank(model, batches, k):
             local = ranked.members, ranked.items.ravel(), ranked.scores.view(np.int32).ravel()
             members, items, bits = (
-                np.concatenate(self._comm.all_gather_int_lists(a)) for a in local
+                np.concatenate(self._comm.all_gather_int_lists(a.astype(np.int64))) for a in local
             )
             if self._comm.rank:
                 continue

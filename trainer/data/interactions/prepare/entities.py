@@ -64,15 +64,15 @@ class EntityWriter:
         with pa.ipc.new_file(str(folder / f"{side}_ids.arrow"), schema) as id_file:
             for done, rows in self._runs.drain():
                 entities = latest_of_each(rows)
-                own_rows = np.count_nonzero(column(rows, "source") == FROM_OWN_FILE)
+                own_rows = _count_from_own_file(rows)
                 has_own_file |= bool(own_rows)
-                repeated += own_rows - np.count_nonzero(column(entities, "source") == FROM_OWN_FILE)
+                repeated += own_rows - _count_from_own_file(entities)
                 if side == "user":
                     entities = entities.filter(column(entities, "count") > 0)
                 else:
                     append(folder / "item_counts.bin", column(entities, "count"), "<i8")
                 count += len(entities)
-                described += np.count_nonzero(column(entities, "source") == FROM_OWN_FILE)
+                described += _count_from_own_file(entities)
                 _check_count(count, f"{side}s")
                 append(folder / f"{side}_keys.bin", column(entities, "key"), "<u8")
                 id_file.write_table(entities.select(["id"]))
@@ -140,6 +140,10 @@ class EntityWriter:
         for keys in read_chunks(self._scratch / f"{field}_keys", "<u8"):
             append(path, files.find_keys(vocabulary, keys), "<i4")
         return files.IdFeature(name, max(1, len(vocabulary)), self._id_counts[field] / entities)
+
+
+def _count_from_own_file(rows: pa.Table) -> int:
+    return int(np.count_nonzero(column(rows, "source") == FROM_OWN_FILE))
 
 
 def _check_count(count: int, what: str) -> None:

@@ -99,7 +99,7 @@ class _Preparation:
         outside = 0
         for keys in read_chunks(event_keys, "<u8"):
             events = files.find_keys(item_keys, keys)
-            outside += np.count_nonzero(events < 0)
+            outside += int(np.count_nonzero(events < 0))
             append(folder / "events.bin", events, "<i4")
         notes = files.Notes(
             _describe(meta, splitter, rows_by_part, users_by_part, outside),
