@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
@@ -83,7 +83,7 @@ class Run:
                 config,
                 folder,
                 self._plan,
-                train_rows=spec.train_rows,
+                samples=counted(spec.train_rows, spec.sample_name),
                 steps=self._steps,
                 resumed_step=resumed.step if resumed else None,
             )

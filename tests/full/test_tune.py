@@ -1,6 +1,7 @@
 """`shardwright tune`, which needs Optuna."""
 
 import json
+import math
 import shlex
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 from shardwright.conf.compose import given_keys, load_config
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.tuning import sampling
-from shardwright.trainer.tuning.journal import Trial, ranked
+from shardwright.trainer.tuning.journal import Trial, ranked, trials_shown
 from shardwright.trainer.tuning.space import space_for
 from tests.support import interactions
 from tests.support.commands import BIN, metrics, shardwright, summary
@@ -181,6 +182,21 @@ def test_the_sampler_improves_on_its_starts(space):
         history.append(Trial(number, point, [], "complete", scores={"loss": loss(point)}))
     assert len({json.dumps(trial.point) for trial in history}) == 50
     assert loss(ranked(history)[0].point) < min(map(loss, space.starts)) / 3
+
+
+@pytest.mark.parametrize("free", [["optim.tables.lr"], ["optim.dense.lr", "model.dim"]])
+def test_a_small_space_is_tried_once_and_in_full(space, free):
+    dimensions = {name: space.dimensions[name][:5] for name in free}
+    start = {name: values[0] for name, values in dimensions.items()}
+    space = replace(space, dimensions=dimensions, starts=[start])
+    history = []
+    for number in range(26):
+        point = sampling.propose(space, 0, number, history[: trials_shown(number, 1)])
+        if point is None:
+            break
+        history.append(Trial(number, point, [], "complete", scores={"loss": number % 3}))
+    points = {json.dumps(trial.point) for trial in history}
+    assert len(points) == len(history) == math.prod(map(len, dimensions.values()))
 
 
 def test_only_weak_trials_are_pruned(space):

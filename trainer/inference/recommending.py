@@ -10,13 +10,14 @@ from itertools import islice
 from typing import TextIO
 
 from shardwright.conf.schema import Config
-from shardwright.errors import counted
+from shardwright.errors import ShardwrightError, counted
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.inference.scoring import restore_trainer
 from shardwright.trainer.inference.source import destination
 from shardwright.trainer.tasks.protocol import Recommendations, Recommending
 
 _COLUMNS = ("user", "item", "rank", "score")
+_OTHER_FORMATS = (".parquet", ".feather", ".arrow", ".json", ".tsv", ".xlsx", ".gz", ".zst")
 # Text that a spreadsheet would run as a formula. A negative number is none.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
@@ -24,6 +25,8 @@ _Row = tuple[str, str, int, float | None]
 
 
 def recommend(config: Config, comm: Communicator) -> int:
+    if (config.to or "").lower().endswith(_OTHER_FORMATS):
+        raise ShardwrightError(f"to={config.to}: recommend writes CSV, or to=NAME.jsonl JSON Lines")
     with comm.raising_on_all_ranks():
         output = destination(config, "recommendations.csv") if comm.rank == 0 else None
     trainer = restore_trainer(config, comm, "recommend")

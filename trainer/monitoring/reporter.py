@@ -47,12 +47,13 @@ class Reporter(NullReporter):
         config: Config,
         folder: RunFolder,
         plan: Plan,
-        train_rows: int,
+        samples: str,
         steps: int,
         resumed_step: int | None,
     ) -> None:
         self._folder = folder
         self._steps = steps
+        self._saves = config.checkpoint.keep > 0
         self._display = Display(steps)
         self._cleanup = ExitStack()
         self._cleanup.callback(folder.unlock)
@@ -81,7 +82,7 @@ class Reporter(NullReporter):
         shardings = Counter(table.sharding for table in plan.tables)
         tables = ", ".join(f"{count} {sharding}" for sharding, count in shardings.items())
         self.say(
-            f"Training {model_title(config.model)} on {train_rows:,} rows, "
+            f"Training {model_title(config.model)} on {samples}, "
             f"on {counted(plan.world_size, 'rank')}. Tables: {tables}"
         )
         if resumed_step is not None:
@@ -133,11 +134,11 @@ class Reporter(NullReporter):
             self.say(f"The target, {target['metric']} {target['value']}, {outcome}.")
         if summary.get("stopped_early"):
             best = self._folder.path if "validation" in summary else self._folder.path / "best"
-            self.say(
-                f"Stopped early: no evaluation has beaten that of step {summary['best_step']:,}. "
-                f"run_dir={best} takes its checkpoint."
-            )
-        self.say(f"{summary['steps']:,} steps at {summary['samples_per_second']:,.0f} samples/s.")
+            advice = f" run_dir={best} takes its checkpoint." if self._saves else ""
+            step = summary["best_step"]
+            self.say(f"Stopped early: no evaluation has beaten that of step {step:,}.{advice}")
+        rate = summary["samples_per_second"]
+        self.say(f"{counted(summary['steps'], 'step')} at {rate:,.0f} samples/s.")
         if loader_rate := summary["loader_rows_per_second"]:
             self.say(f"The loader builds {loader_rate:,.0f} rows/s.")
         for line in describe_peaks(summary) + describe_usage(summary.get("tables", {})):

@@ -37,6 +37,7 @@ class TaskSpec:
     # Rows after the held-out ones. If the task has such a split, even an empty one, it alone picks
     # the best step, and the held-out rows are scored once, with that step's weights.
     validation_rows: int | None = None
+    sample_name: str = "row"  # what `train_rows` counts
     library_bytes: int = 0  # what the task's libraries add to the runtime
     assets: tuple[Path, ...] = ()  # vocabularies and scaling, which a checkpoint keeps
     digest: str | None = None  # of prepared files, unless a checkpoint holds them

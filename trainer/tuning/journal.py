@@ -10,6 +10,10 @@ from shardwright.errors import ShardwrightError, listing
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.tasks.search_space import Point
 
+# A trial is shown only those at least this far before it, so this many can run at once. What it
+# tries is then the same on any number of cores, and in whichever order trials end.
+MOST_AT_ONCE = 4
+
 FILE = "tuning/search.json"
 FORMAT_VERSION = 1
 
@@ -43,6 +47,11 @@ class Journal:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
+
+
+def trials_shown(number: int, starts: int) -> int:
+    """Trial `number` is shown the first so many, if it is not among the `starts`."""
+    return max(starts, number + 1 - MOST_AT_ONCE)
 
 
 def ranked(trials: list[Trial]) -> list[Trial]:

@@ -4,8 +4,9 @@ Each trial gets a new study, filled from the journal. So what it tries depends o
 its number and the trials that it is shown, and no state of Optuna's is ever stored.
 """
 
+import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import optuna
@@ -13,9 +14,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import FrozenTrial, TrialState
 
 from shardwright.trainer.tasks.search_space import Point, Space
-from shardwright.trainer.tuning.journal import Trial, ranked
+from shardwright.trainer.tuning.journal import Trial, ranked, trials_shown
 
-_ATTEMPTS = 50  # to find a point that has not been tried
+_ATTEMPTS = 20  # of TPE, to find a point that has not been tried
 _PRUNED_PERCENTILE = 75.0  # a trial goes on while it beats the worst quarter of the complete ones
 _CHANCES_BY_RANK = (0.7, 0.2, 0.1)  # that a trial varies the best point, the second or the third
 _MOST_VARIED = 4  # dimensions
@@ -25,12 +26,26 @@ _REACH = 2  # the most places that a value moves among its dimension's
 def propose(space: Space, seed: int, number: int, history: Sequence[Trial]) -> Point | None:
     """One of the starting points, or else a variation on a good trial. None if all are tried.
 
-    A few dozen trials are too few for TPE to model the whole space. So it picks a few values near
-    those of the good trial, and the others stay.
+    The trials between `history` and this one may still be running, so their points are worked
+    out again.
     """
-    if number < len(space.starts):
+    starts = len(space.starts)
+    if number < starts:
         return space.starts[number]
-    rng = np.random.default_rng([seed, number])
+    points: list[Point | None] = [trial.point for trial in history]
+    for each in range(len(history), number + 1):
+        shown = history[: trials_shown(each, starts)]
+        points.append(_new_point(space, np.random.default_rng([seed, each]), shown, points))
+    return points[-1]
+
+
+def _new_point(
+    space: Space, rng: np.random.Generator, history: Sequence[Trial], tried: list[Point | None]
+) -> Point | None:
+    """A few dozen trials are too few for TPE to model the whole space.
+
+    So it picks a few values near those of a good trial, and the others stay.
+    """
     best = ranked(list(history))[: len(_CHANCES_BY_RANK)]
     chances = np.array(_CHANCES_BY_RANK[: len(best)])
     for _ in range(_ATTEMPTS if space.dimensions else 0):
@@ -40,9 +55,19 @@ def propose(space: Space, seed: int, number: int, history: Sequence[Trial]) -> P
         near = {name: _places_near(space, name, parent) for name in varied}
         places = _study(space, history, near, int(rng.integers(2**31))).ask(near).params
         point = parent | {name: space.dimensions[name][places[name]] for name in varied}
-        if all(point != trial.point for trial in history):
+        if point not in tried:
             return point
-    return None
+    return next((point for point in _outwards(space, best[0].point) if point not in tried), None)
+
+
+def _outwards(space: Space, centre: Point) -> Iterator[Point]:
+    """All points, with each dimension's values in the order of their distance from `centre`."""
+    orders = []
+    for name, values in space.dimensions.items():
+        distances = np.abs(np.arange(len(values)) - values.index(centre[name]))
+        orders.append([values[place] for place in distances.argsort(kind="stable")])
+    for chosen in itertools.product(*orders):
+        yield centre | dict(zip(space.dimensions, chosen, strict=True))
 
 
 def should_prune(space: Space, history: Sequence[Trial], curve: Sequence[float]) -> bool:

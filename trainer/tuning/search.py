@@ -11,13 +11,9 @@ from datetime import timedelta
 from shardwright.conf.schema import Tune
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.trainer.tuning.journal import Journal, Trial, ranked
+from shardwright.trainer.tuning.journal import Journal, Trial, ranked, trials_shown
 from shardwright.trainer.tuning.trial import Deadlines, Setup
 from shardwright.trainer.tuning.workers import Workers
-
-# A trial is shown only those at least this far before it, so this many can run at once. What it
-# tries is then the same on any number of cores, and in whichever order trials end.
-MOST_AT_ONCE = 4
 
 _DEFAULT_TRIALS = 60
 _MOST_TRIALS = 1000
@@ -89,7 +85,7 @@ class Search:
         starts = len(self.setup.space.starts)
         if number < starts:
             return []
-        count = max(starts, number + 1 - MOST_AT_ONCE)
+        count = trials_shown(number, starts)
         history = [trial for trial in self.journal.trials if trial.number < count]
         if len(history) < count:
             return None
@@ -123,7 +119,10 @@ class Search:
         journal = self.journal
         journal.trials = sorted([*journal.trials, trial], key=lambda trial: trial.number)
         journal.seconds = time.time() - self.started
-        self.record("" if trial.state == "repeated" else self._line(trial))
+        if trial.state != "repeated":
+            self.record(self._line(trial))
+        elif sum(each.state == "repeated" for each in journal.trials) == 1:
+            self.record("No setting is left to try.")
 
     def _line(self, trial: Trial) -> str:
         total = f"/{self.budget.trials}" if self.budget.trials != _MOST_TRIALS else ""

@@ -28,7 +28,8 @@ from shardwright.trainer.run import train
 from shardwright.trainer.tasks.search_space import Space
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.tuning import journal as journals
-from shardwright.trainer.tuning.search import MOST_AT_ONCE, Budget, Search, describe_trial
+from shardwright.trainer.tuning.journal import MOST_AT_ONCE
+from shardwright.trainer.tuning.search import Budget, Search, describe_trial
 from shardwright.trainer.tuning.space import space_for
 from shardwright.trainer.tuning.split import cut
 from shardwright.trainer.tuning.trial import Setup
@@ -99,13 +100,16 @@ def _set_up(
 ) -> Search:
     """Prepare the data, and begin the journal or read it. Only rank 0 has `folder`."""
     spec = load_task_spec(config, with_notes=False)
+    given = given_keys(overrides, own)
     for key in ("target", "patience"):
-        if getattr(config.train, key) is not None and spec.validation_rows is None:
+        if getattr(config.train, key) is not None and f"train.{key}" in given:
+            effect = "choose by the held-out rows, which `tune` scores only once"
+            if spec.validation_rows is not None:
+                effect = "stop the final run, but no trial"
             raise ShardwrightError(
-                f"train.{key} would choose by the held-out rows, which `tune` scores only once. "
-                "Leave it out: the search chooses the epochs."
+                f"train.{key} would {effect}. Leave it out: the search chooses the epochs."
             )
-    space = space_for(config, spec, given_keys(overrides, own))
+    space = space_for(config, spec, given)
     with comm.raising_on_all_ranks():
         text = ""
         if folder:

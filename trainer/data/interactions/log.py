@@ -147,6 +147,10 @@ class Audience:
     def __len__(self) -> int:
         return len(self.users)
 
+    @property
+    def bytes(self) -> int:
+        return self.users.nbytes + self.starts.nbytes + self.stops.nbytes
+
     def wanted(self, members: Integers) -> Lists:
         """The items that should be found. One outside the catalogue is -1."""
         return Lists.of_spans(self.events, self.starts[members], self.stops[members])

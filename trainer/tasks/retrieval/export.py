@@ -25,7 +25,7 @@ from shardwright.trainer.tasks.retrieval import networks
 from shardwright.trainer.tasks.retrieval.batches import feature_batch
 from shardwright.trainer.tasks.retrieval.model import SasRec, TwoTower, build_model
 from shardwright.trainer.tasks.retrieval.standalone import FORMAT_VERSION
-from shardwright.trainer.tasks.retrieval.tables import ITEM, USER
+from shardwright.trainer.tasks.retrieval.tables import ITEM, USER, reads_user_ids
 from shardwright.trainer.tasks.table_file import write_table
 
 _ROWS_AT_ONCE = 2**16
@@ -40,7 +40,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
     scratch.mkdir()
     model = build_model(config.model, log.meta, "meta").eval()
     _load_weights(model, checkpoint, scratch)
-    item_inputs = _write_vectors(model, log, folder)
+    item_inputs = _write_vectors(model, log, folder, with_ids=reads_user_ids(config.model))
     shutil.rmtree(scratch)
     _write_seen(log, folder)
     for name, side in ((USER, log.meta.users), (ITEM, log.meta.items)):
@@ -73,7 +73,9 @@ def _load_weights(model: nn.Module, checkpoint: Path, scratch: Path) -> None:
     model.load_state_dict(state, assign=True)
 
 
-def _write_vectors(model: TwoTower | SasRec, log: InteractionLog, folder: Path) -> str:
+def _write_vectors(
+    model: TwoTower | SasRec, log: InteractionLog, folder: Path, *, with_ids: bool
+) -> str:
     """The items' vectors, and what a user and an item of a history bring to a query.
 
     Returns the name of the array that has the last of these.
@@ -82,7 +84,7 @@ def _write_vectors(model: TwoTower | SasRec, log: InteractionLog, folder: Path) 
     dim = table.shape[1]
 
     def users(numbers: Integers) -> Tensor:
-        if isinstance(model, TwoTower):
+        if isinstance(model, TwoTower) and with_ids:
             rows = model.ids.bag(USER).weight[numbers]
         else:
             rows = torch.zeros(len(numbers), dim)

@@ -138,6 +138,15 @@ def samples_for(log: InteractionLog, config: RetrievalModel, seed: int) -> Sampl
     return Sequences(log, config.history)
 
 
+def chances_to_miss(
+    log: InteractionLog, items: Integers, targets: float, draws: int
+) -> NDArray[np.float64]:
+    """That each item is among neither a step's `targets` nor its `draws` from the catalogue."""
+    shares = log.item_counts[items] / log.train_rows
+    chances: NDArray[np.float64] = (1 - shares) ** targets * (1 - 1 / log.meta.items.count) ** draws
+    return chances
+
+
 class NegativePool:
     """The items of a step's sampled softmax: all its targets, and some drawn from the catalogue.
 
@@ -157,7 +166,6 @@ class NegativePool:
 
     def log_chances(self, items: Integers, targets: int) -> NDArray[np.float32]:
         """The log of each item's chance to be in the pool of a step with so many targets."""
-        shares = self._log.item_counts[items] / self._log.train_rows
-        missed = (1 - shares) ** targets * (1 - 1 / self._log.meta.items.count) ** self._draws
+        missed = chances_to_miss(self._log, items, targets, self._draws)
         chances: NDArray[np.float32] = np.log1p(-missed).astype(np.float32)
         return chances

@@ -11,15 +11,15 @@ import numpy as np
 from shardwright.conf.data_schema import InteractionData
 from shardwright.conf.model_schema import RetrievalModel, SasRecModel, TwoTowerModel
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.planner.specs.job import DenseModel
 from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.data.interactions.files import read_meta
+from shardwright.trainer.data.interactions.files import TRAINING, read_meta
 from shardwright.trainer.data.interactions.log import Audience, InteractionLog
 from shardwright.trainer.data.interactions.opening import prepare_input, prepare_log
 from shardwright.trainer.tasks.retrieval import sizes
-from shardwright.trainer.tasks.retrieval.samples import Samples, samples_for
+from shardwright.trainer.tasks.retrieval.samples import Samples, chances_to_miss, samples_for
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec
 
 DATA = (InteractionData,)
@@ -82,6 +82,7 @@ def load_spec(config: Config, request: SpecRequest) -> RetrievalSpec:
     targets = min(config.train.batch_size, samples.count) * samples.targets_per_sample
     validation = log.validation_audience()
     warnings = () if is_saved_run else _warnings(config, log, len(validation))
+    warnings += _without_history(log, audience)
     notes = () if is_saved_run else tuple(log.notes.notes)
     if not request.quiet and os.environ.get("RANK", "0") == "0":
         for line in (*(notes if request.with_notes else ()), *(f"warning: {w}" for w in warnings)):
@@ -90,9 +91,10 @@ def load_spec(config: Config, request: SpecRequest) -> RetrievalSpec:
         tables=(),
         dense=DenseModel(),
         train_rows=samples.count,
+        sample_name="sequence" if isinstance(model, SasRecModel) else "row",
         eval_rows=len(audience),
         validation_rows=len(validation),
-        data_bytes=log.resident_bytes + samples.resident_bytes + 24 * len(audience),
+        data_bytes=log.resident_bytes + samples.resident_bytes + audience.bytes,
         assets=tuple(
             sorted(f for f in log.folder.iterdir() if f.suffix in (".json", ".arrow", ".bin"))
         ),
@@ -151,9 +153,19 @@ def _negatives(model: RetrievalModel, log: InteractionLog, samples: Samples) -> 
 def _expected_pool(log: InteractionLog, targets: float, negatives: int) -> float:
     """Items are in the order of their hashes, so the first are a fair sample."""
     items = log.meta.items.count
-    shares = log.item_counts[:_COUNTED_ITEMS] / log.train_rows
-    missed = (1 - shares) ** targets * (1 - 1 / items) ** negatives
+    missed = chances_to_miss(log, np.arange(min(items, _COUNTED_ITEMS)), targets, negatives)
     return float(items * (1 - missed).mean())
+
+
+def _without_history(log: InteractionLog, audience: Audience) -> tuple[str, ...]:
+    users = audience.users
+    is_new = (users < 0) | (log.starts(audience.seen_parts)[users] == log.starts(TRAINING)[users])
+    if not is_new.any():
+        return ()
+    return (
+        f"{is_new.sum():,} of {counted(len(users), 'user')} to rank for have no history in the "
+        "log, and get the most popular items",
+    )
 
 
 def _warnings(config: Config, log: InteractionLog, validation_rows: int) -> tuple[str, ...]:
@@ -161,6 +173,12 @@ def _warnings(config: Config, log: InteractionLog, validation_rows: int) -> tupl
     warnings = list(log.notes.warnings)
     if isinstance(config.model, SasRecModel) and not config.data.time:
         warnings.append("there is no data.time, so a user's items are in the order of the files")
+    if config.data.eval_fraction and not config.data.time:
+        warnings.append("there is no data.time, so data.eval_fraction takes the files' last rows")
     if config.data.validation_users and not validation_rows:
-        warnings.append("no user has the three items that validation needs, so nothing stops early")
+        warnings.append(
+            "nothing stops early: validation needs a user with three rows, the last of a new item"
+        )
+    if validation_rows and not config.checkpoint.keep:
+        warnings.append("under checkpoint.keep=0 the last weights are scored, not the best")
     return tuple(warnings)

@@ -1,11 +1,16 @@
 """The tables of a retrieval model. The dry run reads this, so it needs no torch."""
 
-from shardwright.conf.model_schema import RetrievalModel
+from shardwright.conf.model_schema import RetrievalModel, TwoTowerModel
 from shardwright.sharding.modules.table_config import TableConfig
 from shardwright.trainer.data.interactions.files import Side
 
 USER = "user"  # these two name a table, and the feature that reads it
 ITEM = "item"
+
+
+def reads_user_ids(model: RetrievalModel) -> bool:
+    """An id that training always leaves out has learnt nothing."""
+    return isinstance(model, TwoTowerModel) and model.id_dropout < 1
 
 
 def id_table(name: str, side: Side, model: RetrievalModel) -> TableConfig:

@@ -32,6 +32,7 @@ from shardwright.trainer.tasks.retrieval.model import build_model
 from shardwright.trainer.tasks.retrieval.samples import Histories, NegativePool
 from shardwright.trainer.tasks.retrieval.sizes import MAX_K, QUERIES_AT_ONCE, RANKED_AT_ONCE
 from shardwright.trainer.tasks.retrieval.spec import METRIC, RetrievalSpec
+from shardwright.trainer.tasks.retrieval.tables import reads_user_ids
 from shardwright.trainer.tasks.retrieval.top_k import Catalogue
 
 
@@ -102,7 +103,8 @@ class RetrievalTask:
         users = audience.users[members]
         items = self._log.items_before(users, audience.seen_parts).last(self._spec.model.history)
         # An unknown user has no history, so whatever is made of user 0 here is not used.
-        histories = Histories(np.maximum(users, 0), items.lengths > 0, items)
+        with_id = (items.lengths > 0) & reads_user_ids(self._spec.model)
+        histories = Histories(np.maximum(users, 0), with_id, items)
         return RankingBatch(self._inputs(histories, NONE), torch.from_numpy(rows))
 
     def _members(self, rows: Integers) -> tuple[Audience, Integers]:
@@ -141,7 +143,10 @@ class RetrievalTask:
             wanted = wanted.where((wanted.values < 0) | ~seen.holds(wanted.owners, wanted.values))
             hits = wanted.holds(np.arange(len(items))[:, None], items) & (items >= 0)
             metrics.update(hits, wanted.lengths)
-        return metrics.compute(self._comm) | {"loss": None, "auc": None}
+        scores = metrics.compute(self._comm)
+        if not scores["rows"]:
+            raise ShardwrightError("no row can be scored: each user has had their items before")
+        return scores | {"loss": None, "auc": None}
 
     def recommend(
         self, model: nn.Module, batches: Iterable[RankingBatch], k: int

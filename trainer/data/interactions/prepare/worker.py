@@ -211,7 +211,7 @@ def _describe(
     notes = [
         f"The log has {counted(meta.users.count, 'user')} and {counted(meta.items.count, 'item')}: "
         f"{counted(rows[TRAINING], 'row')} for training, {rows[VALIDATION]:,} for validation, and "
-        f"{rows[HELD_OUT]:,} of {counted(users[HELD_OUT], 'user')} held out."
+        f"{rows[HELD_OUT]:,} held out, from {counted(users[HELD_OUT], 'user')}."
     ]
     remarks = {
         "Left out, since they repeat an earlier row": splitter.duplicates,
