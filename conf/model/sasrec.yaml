@@ -10,8 +10,9 @@ model:
   init_std: 0.02
 train:
   batch_size: 256
-  epochs: 60
+  epochs: 20
   patience: 5
 optim:
-  dense: {lr: 0.002}
-  tables: {lr: 0.02}
+  dense: {lr: 0.003}
+  tables: {lr: 0.05}
+  schedule: {decay: polynomial}

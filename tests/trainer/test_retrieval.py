@@ -26,7 +26,7 @@ from tests.support.reference import RowwiseAdagrad, assert_same_state
 
 CPU = torch.device("cpu")
 MODELS = {
-    "two_tower": ["two_tower", "model.hidden=[6]", "model.negatives=5"],
+    "two_tower": ["two_tower", "model.hidden=[6]", "model.negatives=5", "model.id_dropout=0.5"],
     "full": ["sasrec", "model.dropout=0", "model.negatives=all"],
     "sampled": ["sasrec", "model.dropout=0", "model.negatives=5"],
 }

@@ -8,7 +8,7 @@ from shardwright.conf.model_schema import RetrievalModel, SasRecModel, TwoTowerM
 from shardwright.planner.cost.fsdp import linear_shapes
 from shardwright.planner.specs.job import DenseModel, Shape, TableSpec
 from shardwright.trainer.data.interactions.files import Meta, Side
-from shardwright.trainer.tasks.retrieval.tables import ITEM, USER, feature_tables
+from shardwright.trainer.tasks.retrieval.tables import ITEM, USER, feature_tables, id_table
 
 # The catalogue is gone through once for so many queries of all ranks, or fewer under a large k.
 QUERIES_AT_ONCE = 8192
@@ -46,8 +46,9 @@ def table_specs(config: RetrievalModel, meta: Meta, load: Load) -> tuple[TableSp
     if isinstance(config, TwoTowerModel):
         bags = math.ceil(1 + load.candidates)
         described = load.candidates
+        users = id_table(USER, meta.users, config).rows
         tables = [
-            TableSpec(USER, meta.users.count, config.dim, 1 - config.id_dropout, features=bags),
+            TableSpec(USER, users, config.dim, 1 - config.id_dropout, features=bags),
             TableSpec(ITEM, meta.items.count, config.dim, ids, features=bags),
         ]
     else:

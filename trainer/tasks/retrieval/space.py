@@ -17,7 +17,7 @@ _BUDGET = 30, 3600.0  # trials and seconds: on two cores, one trial can take man
 
 # The values of each dimension are in order, so that neighbours are alike.
 _COMMON: dict[str, _Values] = {
-    "train.epochs": (2, 4, 8, 12, 20, 30, 45),
+    "train.epochs": (1, 2, 4, 8, 12, 20, 30, 45),
     "model.dim": (16, 32, 64, 128, 256),
     "model.history": (10, 20, 50, 100, 200),
     "model.dropout": (0, 0.1, 0.3, 0.5, 0.7),
@@ -37,15 +37,15 @@ _DIMENSIONS: dict[str, dict[str, _Values]] = {
 # still has a winner, and the second is near the model's defaults.
 _STARTS: dict[str, tuple[_Values, ...]] = {
     "two_tower": (
-        (2, 64, 50, 0.3, 0.1, 0.001, 0.1, 0.5),
-        (12, 128, 100, 0.3, 0.05, 0.001, 0.1, 0.5),
-        (8, 64, 10, 0.1, 0.05, 0.001, 0.07, 1),  # for logs where the latest items tell the most
+        (1, 64, 50, 0.3, 0.05, 0.001, 0.1, 1),
+        (4, 128, 100, 0.3, 0.05, 0.001, 0.1, 1),
+        (4, 64, 10, 0.1, 0.05, 0.001, 0.07, 1),  # for logs where the latest items tell the most
         (8, 64, 200, 0.5, 0.05, 0.001, 0.14, 0.5),  # for small and dense ones
     ),
     "sasrec": (
         (4, 64, 20, 0.3, 0.05, 0.004, 1),
-        (30, 64, 50, 0.5, 0.02, 0.002, 2),
-        (20, 64, 100, 0.1, 0.02, 0.002, 2),  # for long histories, which overfit less
+        (20, 64, 50, 0.5, 0.05, 0.004, 2),
+        (20, 64, 100, 0.1, 0.05, 0.002, 2),  # for long histories, which overfit less
     ),
 }
 

@@ -14,7 +14,8 @@ def reads_user_ids(model: RetrievalModel) -> bool:
 
 
 def id_table(name: str, side: Side, model: RetrievalModel) -> TableConfig:
-    return TableConfig(name, side.count, model.dim, pooling="mean", init_std=model.init_std)
+    rows = side.count if name == ITEM or reads_user_ids(model) else 1
+    return TableConfig(name, rows, model.dim, pooling="mean", init_std=model.init_std)
 
 
 def feature_names(name: str, side: Side) -> list[str]:
