@@ -10,7 +10,7 @@ from dataclasses import replace
 from importlib import resources
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -27,6 +27,7 @@ from shardwright.conf.schema import Config
 from shardwright.conf.targets import CUSTOM, TARGET, built_in_targets, is_custom, with_free_keys
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
+from shardwright.urls import refuse_credentials
 
 GROUPS = ("data", "model", "experiment")
 
@@ -44,11 +45,24 @@ def load_config(overrides: Sequence[str] = (), own: OwnYaml = _NO_FILES) -> Conf
         raise ShardwrightError(f"{error.full_key} is needed: add {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise ShardwrightError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    for key, value in flat_fields(cast(dict[str, Any], fields)).items():
+        if isinstance(value, str):
+            refuse_credentials(key, value)
     try:
         config = _CONFIG.validate_python(fields)
     except ValidationError as error:
         raise _with_file(_explain_invalid(error), overrides, own) from None
+    config = _with_all_new_rows(config, overrides, own)
     return _with_table_names(_with_workload_batch(config, overrides))
+
+
+def _with_all_new_rows(config: Config, overrides: Sequence[str], own: OwnYaml) -> Config:
+    """A run that continues another holds no rows out unless it is told to."""
+    if not config.checkpoint.continue_from or not isinstance(config.data, ClickFiles):
+        return config
+    if "data.eval_fraction" in given_keys(overrides, own):
+        return config
+    return replace(config, data=replace(config.data, eval_fraction=0.0))
 
 
 def _with_file(error: ShardwrightError, overrides: Sequence[str], own: OwnYaml) -> ShardwrightError:

@@ -70,12 +70,19 @@ checkpoint:
   initial: false  # also save, and keep, one before step 1
   background: false  # write a copy while training goes on, for twice the memory
   warm_start: null  # a run or checkpoint whose weights and vocabularies to start from
+  continue_from: null  # a run to go on from, on new data: with its optimizer state, and new ids too
+  mirror: null  # a URL such as s3://bucket/run, which gets each checkpoint and is resumed from
   tables: {}  # first values from .npy or safetensors, as in +checkpoint.tables.user_id=users.npy
+
+export:
+  precision: null  # of tables: fp32, bf16 or int8; default: that of `since`, or fp32
+  since: null  # an earlier export: write only what has changed
 
 watch:
   tensorboard: true  # events in run_dir/tensorboard
   port: null  # serve /health, /status and /metrics from rank 0; 0 picks a free port
   host: 127.0.0.1
+  stall_seconds: null  # /health fails after so long without a step; default: from the steps so far
   trace_steps: 0  # write a torch.profiler trace of this many steps to run_dir/trace_RANK.json
 
 planner:

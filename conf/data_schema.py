@@ -55,6 +55,7 @@ class ColumnOverride:
     min_count: Count | None = None
     max_table_rows: Rows | None = None
     eviction: Eviction | None = None
+    expire_after: Count | None = None
     table: Text | None = None  # columns that name the same table share it
     value_separator: Text | None = None
     transform: Transform | None = None
@@ -71,6 +72,7 @@ class ClickFiles(FileData):
     min_count: Count
     max_table_rows: Rows | None
     eviction: Eviction | None
+    expire_after: Count | None
     transform: Transform
     buckets: Quantiles | None
     per_column: dict[str, ColumnOverride]

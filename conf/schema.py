@@ -125,7 +125,30 @@ class CheckpointConfig:
     initial: bool
     background: bool
     warm_start: str | None
+    continue_from: str | None
+    mirror: str | None
     tables: dict[str, str]
+
+    def __post_init__(self) -> None:
+        if self.warm_start and self.continue_from:
+            raise ShardwrightError(
+                "give checkpoint.warm_start or checkpoint.continue_from, not both"
+            )
+        if self.mirror and not self.keep:
+            raise ShardwrightError("checkpoint.mirror has nothing to copy under checkpoint.keep=0")
+
+    @property
+    def source(self) -> tuple[str, str] | None:
+        """The run that the first weights come from, if any, and the key that names it."""
+        if self.continue_from:
+            return self.continue_from, "checkpoint.continue_from"
+        return (self.warm_start, "checkpoint.warm_start") if self.warm_start else None
+
+
+@dataclass(frozen=True)
+class Export:
+    precision: Literal["fp32", "bf16", "int8"] | None
+    since: str | None
 
 
 @dataclass(frozen=True)
@@ -133,6 +156,7 @@ class Watch:
     tensorboard: bool
     port: Annotated[int, Field(ge=0, le=65535)] | None
     host: str
+    stall_seconds: Annotated[float, Field(gt=0)] | None
     trace_steps: Annotated[int, Field(ge=0, le=1000)]
 
 
@@ -184,6 +208,7 @@ class Config:
     optim: Optim
     tune: Tune
     checkpoint: CheckpointConfig
+    export: Export
     watch: Watch
     planner: Planner
     cluster: ClusterConfig

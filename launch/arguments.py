@@ -16,17 +16,13 @@ from shardwright.conf.own_yaml import OwnYaml, find_own_yaml
 from shardwright.conf.schema import Config
 from shardwright.conf.sweep import SweepPoint, expand
 from shardwright.errors import ShardwrightError
+from shardwright.urls import refuse_credentials
 
-_ON_A_RUN = (
-    "evaluate",
-    "predict",
-    "recommend",
-    "export",
-    "report",
-)  # commands that read a trained run
+# These commands read a trained run.
+_ON_A_RUN = ("evaluate", "predict", "recommend", "export", "report")
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ShardwrightError(f"{message}. Settings are given as key=value: see --help.")
 
@@ -36,6 +32,8 @@ class Arguments:
 
     def __init__(self, command: str, purpose: str, argv: Sequence[str]) -> None:
         self.command = command
+        for argument in argv:
+            refuse_credentials(re.split("[=:]", argument)[0], argument)
         self._parser = _make_parser(command, purpose)
         self._flags = flags = self._parser.parse_intermixed_args(argv)
         self.overrides: list[str] = flags.overrides
@@ -96,8 +94,8 @@ def read_config(
     return None
 
 
-def _make_parser(command: str, purpose: str) -> _Parser:
-    parser = _Parser(prog=f"shardwright {command}", description=purpose, add_help=False)
+def _make_parser(command: str, purpose: str) -> Parser:
+    parser = Parser(prog=f"shardwright {command}", description=purpose, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_argument(

@@ -20,6 +20,7 @@ COMMANDS = {
     "recommend": "write each user's best items",
     "export": "write a run's model as files that need no Shardwright",
     "report": "write one HTML page on a run",
+    "cache": "list the prepared data, or prune it",
     "doctor": "check the installation",
 }
 

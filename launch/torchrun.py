@@ -15,6 +15,7 @@ from shardwright.errors import ShardwrightError
 def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
     """Run `python -m module` on `count` ranks, and return the exit status."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # each rank then takes its share of the cores
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "120")  # to save after a signal
     logging.disable(logging.CRITICAL)
     try:
         # Loopback, so that it also works on a laptop whose own name does not resolve.

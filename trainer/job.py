@@ -52,7 +52,7 @@ def _library_bytes(config: Config, spec: TaskSpec, dense: DenseModel) -> int:
     split_master = config.train.dense_precision != "fp32"
     if spec.library_bytes or config.runtime != "native" or split_master or dense.sharded:
         return spec.library_bytes + COMPILER_BYTES
-    return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.warm_start else 0
+    return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.source else 0
 
 
 def _text_reader_bytes(config: Config) -> int:
@@ -138,8 +138,10 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
     spec = spec.for_pass(pass_samples, on_cpu=on_cpu)
     dense = _dense_model(config, spec, shard_group_size(world_size, replicas))
     library_bytes = _library_bytes(config, spec, dense)
+    tables = _table_specs(config, spec)
+    in_background = config.checkpoint.background and not any(table.remapped for table in tables)
     job = Job(
-        tables=_table_specs(config, spec),
+        tables=tables,
         batch_size=batch_size,
         accumulation_steps=train.accumulation_steps,
         dense=dense,
@@ -147,7 +149,7 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         library_bytes=library_bytes + _text_reader_bytes(config),
         ddp_library_bytes=max(0, spec.library_bytes + COMPILER_BYTES - library_bytes),
         fused_kernels=on_cpu and compiled and train.table_precision == "fp32",
-        saves_a_copy=config.checkpoint.background and config.checkpoint.keep > 0,
+        saves_a_copy=in_background and config.checkpoint.keep > 0,
         weighted_ids=spec.weighted_ids,
         wire_bytes=_BYTES_PER_VALUE[train.exchange_precision],
         reads_gradients=train.clip_norm is not None or train.precision == "fp16",

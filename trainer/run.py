@@ -3,28 +3,34 @@
 import gc
 import math
 import signal
+import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError, counted
+from shardwright.errors import ShardwrightError, counted, listing
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
+from shardwright.trainer.checkpoint.mirror import Mirror
+from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
 from shardwright.trainer.checkpoint.warm_start import warm_start
 from shardwright.trainer.monitoring.peak_memory import peak_memory
+from shardwright.trainer.monitoring.pulse import Pulse
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
-from shardwright.trainer.tasks.protocol import Scores
+from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
 
 _UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
@@ -47,32 +53,58 @@ class Run:
         self._report_failure: ShardwrightError | None = None  # see `_report`
         self._loss = math.nan  # of the last step whose loss has been read
         self._unread: list[tuple[int, float]] = []  # the samples and seconds of each later step
-        spec = load_task_spec(config, with_notes=False)
+        self._pulse = Pulse(config.watch.stall_seconds)
+        self._folder: RunFolder | None = None  # on rank 0
+        self._mirror: Mirror | None = None
+        try:
+            self._prepare(self._load_spec())
+        except BaseException:
+            if self._mirror:
+                self._mirror.discard_downloads()
+            if self._folder:
+                self._folder.unlock()
+            raise
+
+    def _load_spec(self) -> TaskSpec:
+        """A mirror's checkpoint comes first, since it tells how the data is to be read."""
+        if url := self._config.checkpoint.mirror:
+            self._config = replace(self._config, run_dir=str(self._open_folder()))
+            self._mirror = Mirror(url, self._open_folder(), self._comm)
+            self._mirror.restore()
+        spec = load_task_spec(self._config, with_notes=False)
         self._notes = spec.notes
         self._data_warnings = spec.warnings
         self._validates = spec.validation_rows is not None
-        _check_stopping_rules(config, spec)
-        folder = RunFolder(config.run_dir) if comm.rank == 0 else None  # before memory is taken
-        try:
-            self._prepare(spec, folder)
-        except BaseException:
-            if folder:
-                folder.unlock()
-            raise
+        _check_stopping_rules(self._config, spec)
+        return spec
 
-    def _prepare(self, spec: TaskSpec, folder: RunFolder | None) -> None:
-        """Build the trainer, load its weights and start reporting. Only rank 0 has `folder`."""
+    def _open_folder(self) -> Path:
+        """Rank 0 locks it, if it has not yet."""
+        with self._comm.raising_on_all_ranks():
+            if self._comm.rank == 0 and self._folder is None:
+                self._folder = RunFolder(self._config.run_dir)
+        return Path(self._comm.broadcast_text(str(self._folder.path) if self._folder else ""))
+
+    def _prepare(self, spec: TaskSpec) -> None:
+        """Build the trainer, load its weights and start reporting."""
         config = self._config
         comm = self._comm
+        self._run_dir = run_dir = self._open_folder()  # before memory is taken
+        folder = self._folder
         assets = folder.hold_assets(spec.assets) if folder and config.checkpoint.keep else []
         if config.train.uses_fsdp(comm.size // config.cluster.replicas):
             return_freed_memory()  # before the dense model is built whole
         self._trainer, self._plan = build_trainer(config, comm, spec)
-        run_dir = Path(comm.all_gather_json(str(folder.path) if folder else None)[0])
         self._steps = total_steps(config, self._trainer.sampler)
-        self._checkpoints = Checkpoints(config, run_dir, self._trainer, spec, assets)
+        self._checkpoints = Checkpoints(config, run_dir, self._trainer, spec, assets, self._mirror)
         resumed = self._checkpoints.resume()
+        if self._mirror:
+            self._mirror.keep_downloads()
         if resumed is None:
+            if earlier := config.checkpoint.continue_from:
+                self._checkpoints.continue_from(
+                    find_checkpoint(earlier, "checkpoint.continue_from")
+                )
             warm_start(config.checkpoint, self._trainer.model, comm)
         self._state = resumed or TrainState()
         self._trace_path = run_dir / f"trace_{comm.rank}.json"
@@ -83,6 +115,7 @@ class Run:
                 config,
                 folder,
                 self._plan,
+                self._pulse,
                 samples=counted(spec.train_rows, spec.sample_name),
                 steps=self._steps,
                 resumed_step=resumed.step if resumed else None,
@@ -95,6 +128,8 @@ class Run:
         with self._reporter:
             for note in self._notes:
                 self._reporter.say(note)
+            self._warn_if_not_in_background()
+            self._score_new_rows()
             if self._config.checkpoint.initial and state.step == 0:
                 self._checkpoints.save(state)
             run_started = time.perf_counter() - state.seconds
@@ -105,20 +140,53 @@ class Run:
             while not (self._done or stopping):
                 self._trace_if_due(state.step - first_step)
                 self._step()
+                self._pulse.beat()
                 scores = self._evaluate_if_due()
                 state.seconds = time.perf_counter() - run_started
                 self._track_best_and_target(scores)
                 self._log_if_due(scores)
                 stop_signal, stopping, any_writing = self._poll_signals()
                 self._checkpoint_if_due(stopping=stopping, any_writing=any_writing)
+            self._pulse.begin_other_work()
             self._checkpoints.finish()
             self._report(self._trainer.phases.end_trace, self._trace_path)
             self._comm.raise_first(self._report_failure)
             if not self._done:
                 self._report_stop()
                 return 128 + stop_signal
-            self._reporter.finish(self._summary(self._final_scores(scores)))
+            self._finish(self._final_scores(scores))
         return 0
+
+    def _finish(self, scores: Scores | None) -> None:
+        state = self._state
+        summary = self._summary(scores)
+        self._checkpoints.bring_home(state)
+        ships_the_last = self._config.checkpoint.keep and not self._validates
+        if ships_the_last and state.best_step is not None and state.best_step != state.step:
+            self._reporter.say(
+                describe_best(state.step, state.best_step, str(self._run_dir), "export")
+            )
+        self._reporter.finish(summary)
+        if self._mirror:
+            self._mirror.upload_summary()
+
+    def _warn_if_not_in_background(self) -> None:
+        tables = (parameter.table for parameter in table_parameters(self._trainer.model).values())
+        names = [f"'{table.name}'" for table in tables if table.remapped]
+        if names and self._config.checkpoint.background and self._comm.rank == 0:
+            print(
+                "warning: checkpoint.background is off, and training waits for each save: a "
+                f"dynamic or cached table cannot be copied ({listing(names)})",
+                file=sys.stderr,
+            )
+
+    def _score_new_rows(self) -> None:
+        """Before a run that continues another has taken a step."""
+        state = self._state
+        is_due = self._config.checkpoint.continue_from and not (state.step or state.scores_before)
+        if is_due and isinstance(self._trainer.task, Predicting):
+            state.scores_before = self._trainer.evaluate("train")
+            self._reporter.say(f"Before training on them, {describe_scores(state.scores_before)}")
 
     @property
     def _done(self) -> bool:
@@ -191,7 +259,8 @@ class Run:
         rows = trainer.validation_rows if self._validates else trainer.eval_rows
         if rows and (self._state.step % interval == 0 or self._done):
             self._read_losses()
-            return trainer.evaluate(validation=self._validates)
+            with self._pulse.other_work():
+                return trainer.evaluate("validation" if self._validates else "eval")
         return None
 
     def _final_scores(self, last: Scores | None) -> Scores | None:
@@ -237,9 +306,10 @@ class Run:
             self._read_losses()
         with self._trainer.phases("checkpoint"):
             if due or state.best_step == state.step:
-                self._checkpoints.save(state)
+                with self._pulse.other_work():
+                    self._checkpoints.save(state)
             elif not any_writing:
-                self._checkpoints.finish()
+                self._checkpoints.advance()
 
     def _trace_if_due(self, steps_since_start: int) -> None:
         trace_steps = self._config.watch.trace_steps
@@ -311,6 +381,8 @@ class Run:
             "best_step": state.best_step,
             "warnings": list(self._data_warnings),
         }
+        if state.scores_before:
+            summary["eval_before"] = state.scores_before
         if self._validates:
             summary["validation"] = {self._trainer.task.target_metric: state.best_score}
         if self._config.train.patience is not None:

@@ -34,6 +34,7 @@ def restrict(config: Config, job: Job, world_size: int) -> Job:
         "optim.tables.weight_decay": (bool(tables.weight_decay), unsupported),
         "optim.tables.momentum": (bool(tables.momentum), unsupported),
         "optim.per_table": (bool(config.optim.per_table), "all tables share one optimizer there"),
+        "checkpoint.continue_from": (bool(config.checkpoint.continue_from), "it saves nothing"),
         "checkpoint.warm_start": (
             bool(config.checkpoint.warm_start or config.checkpoint.tables),
             "checkpoints are of native tables",
@@ -54,6 +55,8 @@ def without_checkpoints(config: Config) -> Config:
     """Turn saving off under TorchRec, since checkpoints are of native tables."""
     if config.runtime != "torchrec":
         return config
+    if config.checkpoint.mirror:
+        raise _refusal("checkpoint.mirror", "it saves nothing")
     return replace(config, checkpoint=replace(config.checkpoint, keep=0))
 
 

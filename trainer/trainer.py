@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.runtime.precision import DTYPES, computing_in
 from shardwright.trainer.runtime.streams import OneStream
 from shardwright.trainer.tasks.protocol import Scores, Task, tensors_of
+
+Split = Literal["train", "eval", "validation"]  # eval: the held-out rows
 
 
 @dataclass
@@ -147,13 +149,15 @@ class Trainer:
         self.scheduler.step()
 
     @contextmanager
-    def scoring(self, *, validation: bool = False) -> Iterator[Iterator[Any]]:
-        """This rank's batches of the held-out or validation rows, with the model in eval mode."""
+    def scoring(self, split: Split = "eval") -> Iterator[Iterator[Any]]:
+        """This rank's batches of the rows of `split`, with the model in eval mode."""
         comm = self.comm
         train_rows = self.sampler.rows  # the held-out rows follow them, and may be all there is
         first, stop = train_rows, train_rows + self.eval_rows
-        if validation:
+        if split == "validation":
             first, stop = stop, stop + (self.validation_rows or 0)
+        elif split == "train":
+            first, stop = 0, train_rows
         batch_size = min(self.config.batch_size, train_rows or stop)
         pass_size = math.ceil(batch_size / self.config.accumulation_steps)
         row_sets = (
@@ -165,9 +169,9 @@ class Trainer:
             yield self.loader.evaluation_batches(row_sets)
         self.model.train()
 
-    def evaluate(self, *, validation: bool = False) -> Scores:
-        """Score each held-out row once, or each validation row."""
-        with self.phases("evaluation"), self.scoring(validation=validation) as batches:
+    def evaluate(self, split: Split = "eval") -> Scores:
+        """Score each row of `split` once. Training rows need a task that is `Predicting`."""
+        with self.phases("evaluation"), self.scoring(split) as batches:
             scores = self.task.evaluate(self.model, batches)
         check_finite(float(scores["loss"] or 0), "in evaluation")
         return scores

@@ -6,6 +6,7 @@ ids: vocabulary  # how ids become rows: vocabulary, hash, identity (as they are)
 min_count: 3  # a rarer id shares the row for unknown ids; in a dynamic table it has no row yet
 max_table_rows: null  # caps a vocabulary; the rows of a hash; the capacity of a dynamic table
 eviction: null  # lru or lfu: which key a full dynamic table drops; null: it is an error
+expire_after: null  # a dynamic table drops a key that so many steps have not seen
 transform: log  # of numbers, before they are standardised: log, sqrt or none
 buckets: null  # each number also enters as an id: which of so many quantiles it lies in
 per_column: {}  # exceptions, as in +data.per_column.cat_0={ids:hash,max_table_rows:100000}

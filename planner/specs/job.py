@@ -80,8 +80,11 @@ class Dynamic:
 
     admit_after: int = 1  # occurrences of a key
     eviction: Eviction | None = None
+    expire_after: int | None = None  # steps without a lookup
 
     def __post_init__(self) -> None:
+        if self.expire_after is not None and not 1 <= self.expire_after < 2**31:
+            raise ShardwrightError(f"expire_after must be 1 or more, not {self.expire_after}")
         if self.eviction not in (None, *get_args(Eviction)):
             raise ShardwrightError(f"eviction must be 'lru', 'lfu' or None, not {self.eviction!r}")
         if not 1 <= self.admit_after < 2**31:

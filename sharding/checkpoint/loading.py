@@ -35,13 +35,16 @@ def load_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any]) -> d
     return load(Path(path), state, communicator_of(state).named("load_checkpoint()"))
 
 
-def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str, Any]:
+def load(
+    folder: Path, state: Mapping[str, Any], comm: Communicator, *, growing: bool = False
+) -> dict[str, Any]:
+    """If the tables are `growing`, their rows beyond the stored ones stay as they are."""
     with comm.raising_on_all_ranks():
         manifest = read_manifest(folder)
         if comm.rank == 0:
             check_assets(folder, manifest)
         check_headers(folder, manifest, comm.rank, comm.size)
-        targets = _load_targets(folder, manifest, state)
+        targets = _load_targets(folder, manifest, state, growing=growing)
         setters = {}
         if manifest["world_size"] == comm.size:
             setters = random_state_setters(comm.rank, accelerator_of(targets.values(), comm))
@@ -62,7 +65,7 @@ def load(folder: Path, state: Mapping[str, Any], comm: Communicator) -> dict[str
 
 
 def _load_targets(
-    folder: Path, manifest: dict[str, Any], state: Mapping[str, Any]
+    folder: Path, manifest: dict[str, Any], state: Mapping[str, Any], *, growing: bool
 ) -> dict[str, Tensor]:
     """The tensor to read into, for each one that is stored under a key of `state`."""
     unknown_keys = state.keys() - manifest["state"].keys()
@@ -83,7 +86,10 @@ def _load_targets(
         owner = owners.get(key.rpartition("/")[0])
         if key not in present and is_dtensor(owner) and list(owner.shape) == stored[key]["shape"]:
             present[key] = torch.empty_like(owner, dtype=dtype_of(stored[key]))
-    return {key: _target(folder, key, stored[key], present.get(key)) for key in requested}
+    return {
+        key: _target(folder, key, stored[key], present.get(key), growing=growing)
+        for key in requested
+    }
 
 
 def _state_owners(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -120,7 +126,9 @@ def read_tensor(folder: Path, manifest: dict[str, Any], key: str) -> Tensor:
     return tensor
 
 
-def _target(folder: Path, key: str, stored: dict[str, Any], present: Tensor | None) -> Tensor:
+def _target(
+    folder: Path, key: str, stored: dict[str, Any], present: Tensor | None, *, growing: bool = False
+) -> Tensor:
     """Where a stored tensor goes. An optimizer that has not stepped has no place for its state."""
     shape = stored["shape"]
     dtype = dtype_of(stored)
@@ -130,7 +138,8 @@ def _target(folder: Path, key: str, stored: dict[str, Any], present: Tensor | No
     if dynamic != ("keys" in stored):
         raise ShardwrightError(f"{folder} does not fit: '{key}' is dynamic only there or only here")
     # A dynamic table is stored as the rows in use, so their number may differ.
-    first_dim = 1 if dynamic else 0
+    has_grown = growing and isinstance(present, ShardedTensor) and present.shape[0] >= shape[0]
+    first_dim = 1 if dynamic or has_grown else 0
     if list(present.shape)[first_dim:] != shape[first_dim:] or present.dtype != dtype:
         raise ShardwrightError(
             f"{folder} does not fit: '{key}' is {shape} {dtype} there, and "

@@ -88,6 +88,9 @@ class Saving:
 
     It is `busy` while this rank writes its files into a hidden folder. It then waits for `finish`,
     which adds the manifest and renames the folder, or removes the folder if a rank has failed.
+
+    `leaders` has the first rank of each group that sees the same `path`. With several groups, each
+    folder gets only its ranks' files, and rank 0's the assets and the manifest too.
     """
 
     def __init__(
@@ -98,10 +101,12 @@ class Saving:
         assets: Sequence[Path] = (),
         *,
         background: bool = False,
+        leaders: Sequence[int] = (0,),
     ) -> None:
         self._path = path
         self._comm = comm
         self._assets = assets
+        self._leaders = leaders
         self._partial = path.with_name(f".{path.name}.partial")
         tensors: dict[str, Tensor] = {}
         with comm.raising_on_all_ranks(), self._reporting_os_errors():
@@ -111,7 +116,7 @@ class Saving:
             if HEADER_METADATA in tensors:
                 raise ShardwrightError(f"safetensors reserves '{HEADER_METADATA}': rename that key")
             _check_meshes(tensors, comm)
-            if comm.rank == 0:
+            if comm.rank in leaders:
                 if path.exists():
                     raise ShardwrightError(
                         f"{path} exists already: save each checkpoint under a new name"
@@ -163,17 +168,22 @@ class Saving:
             written_by_rank = self._comm.all_gather_json({"tensors": local_entries, "files": files})
             with self._comm.raising_on_all_ranks(), self._reporting_os_errors():
                 if self._comm.rank == 0:
-                    self._commit(written_by_rank)
+                    self._write_manifest(written_by_rank)
+                if self._comm.rank in self._leaders:
+                    fsync(self._partial)
+                    self._partial.rename(self._path)
+                    fsync(self._path.parent)
         except ShardwrightError:
             shutil.rmtree(self._partial, ignore_errors=True)
             raise
 
-    def _commit(self, written_by_rank: list[dict[str, Any]]) -> None:
-        """On rank 0: write the assets and the manifest, and give the folder its final name."""
+    def _write_manifest(self, written_by_rank: list[dict[str, Any]]) -> None:
+        """On rank 0: write the assets and the manifest."""
         tensors: dict[str, Any] = {}
         files: dict[str, Any] = {}
         for rank, written in enumerate(written_by_rank):
-            if not all((self._partial / name).exists() for name in written["files"]):
+            is_here = all((self._partial / name).exists() for name in written["files"])
+            if not is_here and len(self._leaders) == 1:
                 raise ShardwrightError(f"rank {rank} does not share the folder {self._path.parent}")
             files |= written["files"]
             for key, entry in written["tensors"].items():
@@ -188,9 +198,6 @@ class Saving:
         assets = {asset.name: file_digest(asset) for asset in self._assets}
         content = {"world_size": self._comm.size, "state": self._outline, "assets": assets}
         write_manifest(self._partial, content | {"files": files, "tensors": tensors})
-        fsync(self._partial)
-        self._partial.rename(self._path)
-        fsync(self._path.parent)
 
     def _reporting_os_errors(self) -> AbstractContextManager[None]:
         return file_errors(

@@ -41,13 +41,15 @@ class DynamicTableConfig(TableConfig):
 
     `rows` is its capacity. `admit_after=3` gives a key a row at its third occurrence: exactly, once
     earlier steps have seen it `admit_after - 1` times. Until then the key counts as zeros. A full
-    table evicts by `lru` or `lfu`, or raises. Under `eval()` or `no_grad()` nothing is inserted.
+    table evicts by `lru` or `lfu`, or raises. `expire_after=1000` drops a key that so many steps
+    have not seen, within an eighth as many more. Under `eval()` or `no_grad()` nothing is inserted.
     The table works once `shard` has been called, also in a single process.
     """
 
     _: KW_ONLY
     admit_after: int = 1
     eviction: Eviction | None = None
+    expire_after: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,5 +59,5 @@ class DynamicTableConfig(TableConfig):
 def dynamic_of(table: TableConfig) -> Dynamic | None:
     """The admission and eviction settings of a dynamic table, or None for an ordinary one."""
     if isinstance(table, DynamicTableConfig):
-        return Dynamic(table.admit_after, table.eviction)
+        return Dynamic(table.admit_after, table.eviction, table.expire_after)
     return None

@@ -10,6 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.kernels.bags import BagsGradient, FusedUpdate
 from shardwright.sharding.optim.rules import RULES
+from shardwright.sharding.tables.expiry import expire_keys
 from shardwright.sharding.tables.joint import joint_gradients
 from shardwright.sharding.tables.reduction import by_communicator, reduce_replicated
 from shardwright.sharding.tables.table import Shard, Table
@@ -54,6 +55,9 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
         RULES[name](rule_tables, unfused_shards[name], comm)
     # A rank with no shard to update has not waited for what it sent.
     tables[0].comm.finish_messages()
+    for table in tables:
+        if table.dynamic and table.dynamic.expire_after:
+            expire_keys(table)
 
 
 def _check_settings(table: Table) -> None:

@@ -125,6 +125,15 @@ class KeyIndex:
         index.remove(victims)
         return victims
 
+    def expire(self, before: int, clock: int) -> None:
+        """Forget the admitted and the waiting keys that were last seen `before` a time."""
+        for index in (self.rows, self.index(clock, waiting=True)):
+            used = index.used()
+            stale = used[index.stamps[used] < before]
+            if len(stale) and index is self.rows:
+                self.newest_evicted = max(self.newest_evicted, int(index.stamps[stale].max()))
+            index.remove(stale)
+
     def undo(self) -> None:
         """Take back the rows that the last `admit` gave out, since its lookup has failed."""
         self.rows.remove(self._last_new)

@@ -157,12 +157,13 @@ def test_the_job_finishes_on_one_host_when_the_other_is_lost(hosts, tmp_path):
 
 
 def test_the_slurm_template_trains_under_stand_ins_for_slurm(tmp_path):
-    for name, script in (("scontrol", "echo 127.0.0.1"), ("srun", 'exec "$@"')):
+    for name, script in (("scontrol", "echo 127.0.0.1"), ("srun", 'shift 2; exec "$@"')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     slurm = {"SLURM_JOB_NODELIST": "n1", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
     ours = {
         "RANKS_PER_HOST": "1",
+        "DEVICE": "cpu",
         "RENDEZVOUS_PORT": "0",
         "PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}",
     }

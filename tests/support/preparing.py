@@ -12,8 +12,8 @@ from pydantic import TypeAdapter
 
 from shardwright.conf.compose import load_config
 from shardwright.conf.data_schema import AnyClickFiles
+from shardwright.trainer.data.click.encode.vocabulary import read_vocabulary
 from shardwright.trainer.data.click.encode.worker import encode
-from shardwright.trainer.data.click.encode.writing import read_vocabulary
 from shardwright.trainer.data.click.prepared import PreparedClicks, order_for
 from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.prepare import task_queue

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
 from shardwright.trainer.data.click import prepared
-from shardwright.trainer.data.click.encode import fitting
+from shardwright.trainer.data.click.encode import vocabulary
 from shardwright.trainer.data.click.encode.keys import keys_of
-from shardwright.trainer.data.click.encode.writing import read_vocabulary
+from shardwright.trainer.data.click.encode.vocabulary import read_vocabulary
 from shardwright.trainer.data.click.prepared import open_files
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.formats import lines
-from shardwright.trainer.tasks.click import standalone
+from shardwright.trainer.tasks.click.standalone.cells import key_of, scramble
 from tests.support.preparing import all_rows, prepare
 
 CLEAN = "label,user id,tags,price\n1,007,a|b,1.5\n0,7,,\n0,café,b,-2\n1,007,c|a|b,30\n1,new,z|a,4\n"
@@ -224,7 +224,7 @@ def test_64_bit_ids_stay_apart(form, tmp_path):
 )
 def test_keys_are_those_of_the_exported_script(words):
     keys, _ = keys_of(pa.array(["skipped", *words], pa.string())[1:])
-    assert keys.view(np.uint64).tolist() == list(map(standalone.key_of, words))
+    assert keys.view(np.uint64).tolist() == list(map(key_of, words))
 
 
 def test_each_way_to_make_a_feature(tmp_path):
@@ -254,7 +254,7 @@ def test_each_way_to_make_a_feature(tmp_path):
     assert found.weights == pytest.approx([2 / 3, 4 / 3] * 6)
     assert data.shape.labels[0].mean == pytest.approx(2 / 3)
     hashed = prepare(tmp_path, content, label="y", categorical="item", ids="hash", max_table_rows=7)
-    assert all_rows(hashed).ids.tolist() == [standalone.scramble(row[1]) % 7 for row in rows]
+    assert all_rows(hashed).ids.tolist() == [scramble(row[1]) % 7 for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -367,7 +367,7 @@ def test_the_result_does_not_depend_on_how_work_is_cut(tmp_path_factory, rows, d
     shape, whole = read(folder, content, min_count=2, max_table_rows=5)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lines, "BLOCK_BYTES", data.draw(st.integers(30, 200)))
-        patch.setattr(fitting, "KEYS_AT_ONCE", 9)
+        patch.setattr(vocabulary, "KEYS_AT_ONCE", 9)
         patch.setattr(prepared, "BLOCK_ROWS", 4)
         patch.setattr(prepared, "HELD_BLOCKS", 2)
         cut = prepare(

@@ -28,7 +28,9 @@ from shardwright.trainer.data.click.rules import LATEST, RULES
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
-from shardwright.trainer.tasks.click import standalone
+from shardwright.trainer.tasks.click.standalone.cells import split
+from shardwright.trainer.tasks.click.standalone.command import print_scores
+from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support import commands
 from tests.support.preparing import all_rows, prepare, said, vocabularies
 from tests.trainer.test_trainer import CPU
@@ -111,7 +113,7 @@ def test_printed_lists(cell, items):
 def test_the_exported_script_splits_cells_alike(cells):
     cells += [cell[1:-1] for cell in cells]
     ours = lists.as_lists(pa.array(cells, pa.string()), "|", RULES[LATEST]).to_pylist()
-    assert ours == [standalone.split(cell, "|", printed_lists=True) for cell in cells]
+    assert ours == [split(cell, "|", printed_lists=True) for cell in cells]
 
 
 # The values of each column, the Arrow types that can hold them, and ways to print them.
@@ -228,7 +230,7 @@ class Trained:
         )
         command = load_config([f"run_dir={folder}/run", f"input={folder}/rows.parquet"])
         self.trainer = scoring._restore_trainer(command, Communicator(CPU), labelled=False)
-        self.script = standalone.Model(export(command))
+        self.script = Model(export(command))
         self.assets = next(folder.glob("run/checkpoints/*/assets"))
 
     def encode(self, content):
@@ -242,7 +244,7 @@ class Trained:
 
     def scores_of_script(self, text, capsys):
         capsys.readouterr()
-        standalone.print_scores(self.script, io.StringIO(text, newline=None))
+        print_scores(self.script, io.StringIO(text, newline=None))
         return list(map(float, capsys.readouterr().out.split()[1:]))
 
 
@@ -313,7 +315,7 @@ def test_an_id_in_another_spelling_is_warned_of(trained, capsys):
     assert "Unknown ids in the scored rows: user_id 75.0%, hashed 0.0%, slot 0.0%," in said(data)
     [warning] = summary.warnings_of(data.folder)
     assert warning.startswith("75.0% of the ids in 'user_id' are unknown to the run, against 0.0%")
-    trained.script = standalone.Model(trained.folder / "run/export")
+    trained.script = Model(trained.folder / "run/export")
     trained.scores_of_script(text, capsys)
     shares, warning = trained.script.unknown_ids()
     assert "user_id 75.0%" in shares and "75.0% of the ids in 'user_id'" in warning

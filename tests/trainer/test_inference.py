@@ -22,7 +22,7 @@ from shardwright.launch import report
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
-from shardwright.trainer.tasks.click import standalone
+from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support.commands import ROOT, call, metrics, shardwright, summary
 from tests.trainer import test_bert
 from tests.trainer.test_resume import run
@@ -134,7 +134,7 @@ def test_an_export_makes_every_kind_of_feature_as_training_did(pool, tmp_path):
     pool.run(2, run, [*keys, *settings])
     folder = export(load_config(settings[-1:]))
     with (tmp_path / "rows.csv").open() as file:
-        theirs = standalone.Model(folder)(list(csv.DictReader(file)))
+        theirs = Model(folder)(list(csv.DictReader(file)))
     assert theirs == pytest.approx(predicted(pool, 3, tmp_path, "rows.csv"), abs=1e-6)
 
 

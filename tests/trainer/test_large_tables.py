@@ -22,7 +22,8 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import _skew
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.planning import describe_cluster, plan_for
-from shardwright.trainer.tasks.click import standalone
+from shardwright.trainer.tasks.click.standalone.cells import key_of
+from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support.commands import call, metrics, shardwright, summary
 from tests.support.forks import script
 from tests.support.reference import assert_same_state
@@ -116,14 +117,14 @@ def test_a_dynamic_run_fills_up_resumes_larger_and_exports_its_keys(pool, tmp_pa
     pool.run(3, run, [*keys, "data.max_table_rows=99", "planner.sharding=row_wise"])
     with (tmp_path / "rows.csv").open() as file:
         rows = list(csv.DictReader(file))
-    trained_on = {standalone.key_of(row["user"]) for row in rows[:901]}
+    trained_on = {key_of(row["user"]) for row in rows[:901]}
     assert summary(tmp_path / "run")["tables"]["user"] == {"rows": 99, "keys": len(trained_on)}
     folder = export(load_config([f"run_dir={tmp_path}/run"]))
     table = load_file(folder / "table_0.safetensors")
     assert {key % 2**64 for key in table["keys"].tolist()} == trained_on
-    assert trained_on < {standalone.key_of(row["user"]) for row in rows}
+    assert trained_on < {key_of(row["user"]) for row in rows}
     expected = predicted(pool, 2, tmp_path, "rows.csv")
-    assert standalone.Model(folder)(rows) == pytest.approx(expected, abs=1e-6)
+    assert Model(folder)(rows) == pytest.approx(expected, abs=1e-6)
 
 
 DIES_WHILE_WRITING = """

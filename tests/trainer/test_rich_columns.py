@@ -10,7 +10,8 @@ import pytest
 
 from shardwright.conf.compose import load_config
 from shardwright.trainer.inference.export import export
-from shardwright.trainer.tasks.click import standalone
+from shardwright.trainer.tasks.click.standalone.command import print_scores
+from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support import commands
 from tests.support.preparing import as_csv
 
@@ -52,7 +53,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def script(folder):
-    return standalone.Model(export(load_config([f"run_dir={folder}/run"])))
+    return Model(export(load_config([f"run_dir={folder}/run"])))
 
 
 def new_rows(**changes):
@@ -73,7 +74,7 @@ def test_predict_and_the_exported_script_agree_and_have_learnt(folder, script, c
     commands.shardwright("predict", "run_dir=run", "input=new.csv", "to=scores.csv", cwd=folder)
     ours = np.loadtxt(folder / "scores.csv", delimiter=",", skiprows=1)
     capsys.readouterr()
-    standalone.print_scores(script, io.StringIO(text))
+    print_scores(script, io.StringIO(text))
     theirs = np.loadtxt(io.StringIO(capsys.readouterr().out), delimiter=",", skiprows=1)
     np.testing.assert_allclose(theirs, ours, rtol=1e-5, atol=1e-6)
     liked, spend = (np.array(log()[name][:200], float) for name in ("liked", "spend"))
@@ -93,4 +94,4 @@ def test_predict_and_the_exported_script_agree_and_have_learnt(folder, script, c
 )
 def test_the_exported_script_refuses_bad_lists(script, changes, message):
     with pytest.raises(ValueError, match=f"line 3: {message}"):
-        standalone.print_scores(script, io.StringIO(new_rows(**changes)))
+        print_scores(script, io.StringIO(new_rows(**changes)))

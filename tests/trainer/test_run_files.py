@@ -14,7 +14,7 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, run_metadata, saved_steps
 from shardwright.trainer.inference.scoring import evaluate
 from shardwright.trainer.run import Run
-from shardwright.trainer.tasks.click import standalone
+from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support.commands import metrics, summary
 from tests.support.faults import ROWS, cut, outcome, read_only, remove, training, write_table
 from tests.trainer.test_trainer import CPU, SMALL
@@ -255,5 +255,5 @@ def test_the_exported_script_names_a_file_that_is_damaged(command, run):
         for harm in (cut, remove):
             harm(path)
             with pytest.raises(OSError, match=f"{name} is missing or cut short"):
-                standalone.Model(run / "export")
+                Model(run / "export")
         path.write_bytes(content)

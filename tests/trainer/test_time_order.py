@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from shardwright.errors import ShardwrightError
-from shardwright.trainer.data.click.encode import fitting, ordering
+from shardwright.trainer.data.click.encode import ordering, vocabulary
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.formats import lines
 from tests.support.preparing import all_rows, as_csv, prepare, vocabularies
@@ -44,7 +44,7 @@ def test_files_in_any_order_read_like_the_sorted_one(seed, tmp_path, monkeypatch
     monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
     monkeypatch.setattr(ordering, "BYTES_AT_ONCE", 1000)
     monkeypatch.setattr(ordering, "_CUTS_AT_ONCE", 5)
-    monkeypatch.setattr(fitting, "KEYS_AT_ONCE", 30)
+    monkeypatch.setattr(vocabulary, "KEYS_AT_ONCE", 30)
     data = prepare(tmp_path, tmp_path / "in", **keys)
 
     assert numbers(data) == order.tolist() and data.shape.eval_rows == 30

@@ -35,10 +35,20 @@ _FREE_KEYS = (
     "model.dropout",
 )
 # Of a dynamic table, these may change. Of any other, the rows or the digest then differ.
-_CAPACITY_SUFFIXES = ("max_table_rows", "eviction")
+_CAPACITY_SUFFIXES = ("max_table_rows", "eviction", "expire_after")
 
 
 def check_same_run(checkpoint: Path, config: Config, spec: TaskSpec, run: Path) -> None:
+    if changes := changes_since(checkpoint, config, spec):
+        raise ShardwrightError(
+            f"cannot resume {run}: {changes}. Undo that, or choose a new run_dir, where "
+            f"checkpoint.warm_start={run} starts from these weights, and "
+            f"checkpoint.continue_from={run} goes on with new data."
+        )
+
+
+def changes_since(checkpoint: Path, config: Config, spec: TaskSpec) -> str:
+    """What makes this another run than that of `checkpoint`, if anything."""
     saved = saved_config(checkpoint)
     changed = _changed_settings(saved, config)
     dynamic = any(table.dynamic for table in spec.tables)
@@ -51,11 +61,15 @@ def check_same_run(checkpoint: Path, config: Config, spec: TaskSpec, run: Path) 
         path = getattr(config.data, "path", None)
         changes = list(changed.values())  # the capacity of a table that is not dynamic
         changes = changes or [f"the data in data.path ({path}) or data.eval_path has changed"]
-    changes = changes or _changed_table_optimizers(saved, config, spec)
-    if changes:
+    return listing(changes or _changed_table_optimizers(saved, config, spec))
+
+
+def check_same_optimizers(checkpoint: Path, config: Config, spec: TaskSpec) -> None:
+    """For a run that continues that of `checkpoint`."""
+    if changes := _changed_table_optimizers(saved_config(checkpoint), config, spec):
         raise ShardwrightError(
-            f"cannot resume {run}: {listing(changes)}. Undo that, or choose a new run_dir, where "
-            f"checkpoint.warm_start={run} starts from these weights."
+            f"cannot continue {config.checkpoint.continue_from}: {listing(changes)}. Undo that, or "
+            "take the weights alone with checkpoint.warm_start."
         )
 
 
@@ -102,7 +116,7 @@ def _matches_format_1_data(checkpoint: Path, spec: TaskSpec) -> bool:
     """Whether the data is that of a run on format 1, whose digest is of files of another layout."""
     if not spec.by_blocks:
         return False
-    from shardwright.trainer.data.click.encode.writing import read_vocabulary  # it loads Arrow
+    from shardwright.trainer.data.click.encode.vocabulary import read_vocabulary  # loads Arrow
 
     check_assets(checkpoint, read_manifest(checkpoint))
     saved_folder = checkpoint / "assets"

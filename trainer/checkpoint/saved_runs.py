@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,19 @@ from shardwright.conf.schema import Config
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint.manifest import (
+    NAME,
     check_assets,
+    file_digest,
     read_manifest,
     refuse_stock_checkpoint,
 )
+from shardwright.trainer.checkpoint.stored_run import StoredRun, step_name
+from shardwright.trainer.remote.downloads import download_folder
+from shardwright.urls import is_url, join_url, split_options
 
 
 def step_folder(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step_{step:08d}"
+    return run / "checkpoints" / step_name(step)
 
 
 def saved_steps(run: Path) -> dict[int, Path]:
@@ -39,8 +46,10 @@ def find_checkpoint(name: str, key: str) -> Path:
     """A checkpoint folder itself, the last of a run folder, or for RUN/best the best.
 
     A run with a validation split stands for its best too. `key` is the setting that `name` came
-    from, for the error.
+    from, for the error. A mirror's checkpoint is downloaded into the cache.
     """
+    if is_url(name):
+        return _download_checkpoint(name, key)
     path = Path(name).expanduser()
     wants_best = path.name == "best" and not path.exists()
     steps = saved_steps(path.parent if wants_best else path)
@@ -64,6 +73,51 @@ def find_checkpoint(name: str, key: str) -> Path:
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")
 
 
+def split_run_name(name: str) -> tuple[str, str]:
+    """The run's folder or URL, and the rest of a name that ends in /best or in a checkpoint."""
+    place, options = split_options(name) if is_url(name) else (name, "")
+    parts = re.fullmatch(r"(?s)(.*?)(/best|/checkpoints/step_\d+)?/*", place)
+    assert parts is not None
+    return parts[1] + options, parts[2] or ""
+
+
+def _download_checkpoint(url: str, key: str) -> Path:
+    """It is chosen in a folder that has the manifests alone."""
+    run, choice = split_run_name(url)
+    stored = StoredRun(run, key)
+    steps = {step_name(step): step for step in stored.published()}
+    if not steps or (choice not in ("", "/best") and Path(choice).name not in steps):
+        raise ShardwrightError(f"{key}: there is no checkpoint in '{url}'")
+    with download_folder(run, None) as folder:
+        manifests = folder / "manifests"
+        shutil.rmtree(manifests, ignore_errors=True)
+        for step in steps.values():
+            stored.download_manifest(step, step_folder(manifests, step))
+        chosen = find_checkpoint(f"{manifests}{choice}", key)
+        copy = folder / file_digest(chosen / NAME) / chosen.name
+        if not copy.exists():
+            stored.download(steps[chosen.name], copy)
+    return copy
+
+
+def best_instead(checkpoint: Path, run: str, command: str) -> str | None:
+    """If the run's last `checkpoint` is not its best: that, and the command for the best."""
+    position = run_metadata(checkpoint)["position"]
+    if position["best_step"] in (None, position["step"]):
+        return None
+    return describe_best(position["step"], position["best_step"], run, command)
+
+
+def describe_best(step: int, best_step: int, run: str, command: str) -> str:
+    best = join_url(run, "best")
+    if not re.fullmatch(r"[\w./:-]+", best):  # for Hydra, whereas shlex quotes for the shell
+        best = "'" + best.replace("'", "\\'") + "'"
+    return (
+        f"The last checkpoint is of step {step:,}, but step {best_step:,} scored best. For that "
+        f"one: shardwright {command} {shlex.quote(f'run_dir={best}')}"
+    )
+
+
 def _has_validation_split(checkpoint: Path) -> bool:
     state = read_manifest(checkpoint)["state"]
     return "run" in state and bool(run_metadata(checkpoint).get("validation_rows"))
@@ -84,20 +138,6 @@ def own_assets(run_dir: str | None) -> Path | None:
             check_assets(checkpoint, read_manifest(checkpoint))
             return checkpoint / "assets"
     return None
-
-
-def warm_start_assets(config: Config) -> Path:
-    """The folder of the vocabularies that checkpoint.warm_start brings.
-
-    A run that has saved has copies of them, and so outlives the run that it started from.
-    """
-    try:
-        source = str(config.checkpoint.warm_start)
-        return verified_checkpoint(source, "checkpoint.warm_start") / "assets"
-    except ShardwrightError:
-        if assets := own_assets(config.run_dir):
-            return assets
-        raise
 
 
 def saved_config(checkpoint: Path) -> Config:

@@ -59,8 +59,8 @@ def check_sources(command: Config) -> None:
     try:
         if steps:
             checkpoint = steps[max(steps)]
-        elif command.checkpoint.warm_start:
-            checkpoint = find_checkpoint(command.checkpoint.warm_start, "checkpoint.warm_start")
+        elif command.checkpoint.source:
+            checkpoint = find_checkpoint(*command.checkpoint.source)
             sections = ["model"]  # the weights may be trained further with another loss
         else:
             return

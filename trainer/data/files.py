@@ -2,7 +2,7 @@
 
 import glob
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ class Reuse:
     scoring: bool = False  # all rows are evaluation rows
     labelled: bool = True
     held_out: bool = False  # the data is the run's own, and its held-out rows are to be scored
+    growing: bool = False  # new ids get rows
+    held_keys: dict[str, int] = field(default_factory=dict)  # by dynamic table, if `growing`
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
@@ -77,4 +79,6 @@ def reuse_request(reuse: Reuse | None) -> dict[str, Any]:
     }
     if reuse.held_out:  # the request is the cache's key, so a default stays out of it
         request["held_out"] = True
+    if reuse.growing:
+        request |= {"growing": True, "held_keys": reuse.held_keys}
     return request

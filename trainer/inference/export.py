@@ -1,18 +1,23 @@
 """A checkpoint as files that need no Shardwright. One process does it, a table at a time."""
 
+from functools import partial
 from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.trainer.catalogue import task_module
 from shardwright.trainer.checkpoint.trusted_code import trusted_config
+from shardwright.trainer.inference.scoring import rows_to_score, scoring_config
 from shardwright.trainer.inference.source import destination, source_checkpoint
+from shardwright.trainer.tasks.exporting import ExportRequest
 
 
-def export(command: Config) -> Path:
-    """Export the checkpoint that `command` names, and return the folder written."""
-    with source_checkpoint(command) as checkpoint:
-        config = trusted_config(checkpoint, command)
+def export(command: Config) -> Path | str:
+    """Export the checkpoint that `command` names, and return the folder or URL written."""
+    with source_checkpoint(command, "export") as checkpoint:
+        config = scoring_config(trusted_config(checkpoint, command), command, labelled=False)
+        load_rows = partial(rows_to_score, config, command, checkpoint, labelled=False)
         output = destination(command, "export")
         with output.folder() as folder:
-            task_module(config, "export").export(config, checkpoint, folder)
+            request = ExportRequest(config, checkpoint, folder, str(output.path), load_rows)
+            task_module(config, "export").export(request)
     return output.path

@@ -39,7 +39,7 @@ def recommend(config: Config, comm: Communicator) -> int:
                 pass
             return 0
         with output.file() as file:
-            write = _write_json_lines if output.path.suffix == ".jsonl" else _write_csv
+            write = _write_json_lines if str(output.path).endswith(".jsonl") else _write_csv
             write(rows, file)
     output.say(f"The best items for {counted(trainer.eval_rows, 'user')} are in {output.path}")
     return 0

@@ -63,20 +63,23 @@ def predict(config: Config, comm: Communicator) -> int:
 def restore_trainer(command: Config, comm: Communicator, name: str) -> Trainer:
     """The saved model for the command `name`. Its evaluation rows are `command.input`, if given."""
     labelled = name == "evaluate"
-    with source_checkpoint(command) as checkpoint:
-        config = _scoring_config(trusted_config(checkpoint, command), command, labelled=labelled)
+    with source_checkpoint(command, name, quiet=comm.rank != 0) as checkpoint:
+        config = scoring_config(trusted_config(checkpoint, command), command, labelled=labelled)
         if not labelled:
             _check_command(config, name)
-        if command.input is None:
-            spec = _held_out_rows(config, checkpoint, labelled=labelled)
-        else:
-            reuse = Reuse(checkpoint / "assets", scoring=True, labelled=labelled)
-            spec = load_task_spec(config, reuse)
+        spec = rows_to_score(config, command, checkpoint, labelled=labelled)
         if not spec.eval_rows:
             raise ShardwrightError("this run held no rows out: give input=FILE")
         trainer, _ = build_trainer(config, comm, spec)
         load(checkpoint, {"model": trainer.model}, comm)
     return trainer
+
+
+def rows_to_score(config: Config, command: Config, checkpoint: Path, *, labelled: bool) -> TaskSpec:
+    """Its evaluation rows are `command.input`, or the run's. `config` is from `scoring_config`."""
+    if command.input is None:
+        return _held_out_rows(config, checkpoint, labelled=labelled)
+    return load_task_spec(config, Reuse(checkpoint / "assets", scoring=True, labelled=labelled))
 
 
 def _check_command(config: Config, name: str) -> None:
@@ -110,7 +113,7 @@ def _held_out_rows(config: Config, checkpoint: Path, *, labelled: bool) -> TaskS
     return spec
 
 
-def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config:
+def scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config:
     """The saved run's config, with this command's input and cluster."""
     data = saved.data
     if isinstance(data, FileData) and command.input_cache_dir:
@@ -144,4 +147,6 @@ def _scoring_config(saved: Config, command: Config, *, labelled: bool) -> Config
         planner=command.planner,
         kernel=command.kernel,
         checkpoint=command.checkpoint,
+        export=command.export,
+        input=command.input,
     )

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from shardwright.errors import ShardwrightError
+from shardwright.trainer.monitoring.pulse import Pulse
 
 _GAUGES = {
     "step": "The last step taken",
@@ -24,7 +25,7 @@ _GAUGES = {
 class Endpoint(Collector):
     """Serves `status`, which the trainer replaces as a whole."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, pulse: Pulse) -> None:
         self.status: dict[str, Any] = {"ranks": []}
         endpoint = self  # for the handler, which has a `self` of its own
         registry = CollectorRegistry()
@@ -45,7 +46,11 @@ class Endpoint(Collector):
                     return
                 content_type, render = pages[path]
                 body = render()
-                self.send_response(200)
+                status = 200
+                if path == "/health" and (seconds := pulse.stalled_for()):
+                    status = 503
+                    body = f"stalled: no step for {seconds:.0f} s\n".encode()
+                self.send_response(status)
                 self.send_header("Content-Type", content_type)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()

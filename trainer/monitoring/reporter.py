@@ -14,6 +14,7 @@ from shardwright.errors import counted
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
 from shardwright.trainer.monitoring.progress import Display
+from shardwright.trainer.monitoring.pulse import Pulse
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import by_label, describe_scores, numbers_of
 from shardwright.trainer.monitoring.table_usage import describe_usage
@@ -47,6 +48,7 @@ class Reporter(NullReporter):
         config: Config,
         folder: RunFolder,
         plan: Plan,
+        pulse: Pulse,
         samples: str,
         steps: int,
         resumed_step: int | None,
@@ -62,7 +64,7 @@ class Reporter(NullReporter):
         if config.watch.port is not None:
             from shardwright.trainer.monitoring.endpoint import Endpoint
 
-            self._endpoint = Endpoint(config.watch.host, config.watch.port)
+            self._endpoint = Endpoint(config.watch.host, config.watch.port, pulse)
             self._cleanup.callback(self._endpoint.close)
             self.say(f"Status at {self._endpoint.url}/status")
         if resumed_step is None:

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors, replacing
+from shardwright.urls import is_url
 
 RUN_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "tensorboard")
 _LOCK_SECONDS = 3  # the rank of a restarted job may still be dying
@@ -42,6 +43,10 @@ class RunFolder:
     """Locked until `unlock`, or until the process ends."""
 
     def __init__(self, run_dir: str | None) -> None:
+        if is_url(run_dir):
+            raise ShardwrightError(
+                f"run_dir must be a folder. For a copy in a store: checkpoint.mirror={run_dir}"
+            )
         self.path = Path(run_dir or time.strftime("runs/%Y%m%d-%H%M%S")).expanduser()
         self._assets = self.path / "checkpoints" / ".assets"
         with file_errors(f"run_dir: cannot write {self.path}", "run_dir=FOLDER names another."):

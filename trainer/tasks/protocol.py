@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.randomness import Integers
 
-EXPORT_FORMAT_VERSION = 3  # of click models and of BERT
-
 Batch = TypeVar("Batch")  # a named tuple of tensors, `JaggedBatch`es and None
 
 Scores = dict[str, Any]  # as JSON takes them

@@ -15,10 +15,11 @@ from shardwright.conf.data_schema import ClickFiles, FileData
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, counted
 from shardwright.file_io import file_errors
-from shardwright.host import cache_home
+from shardwright.trainer.cache_entries import cache_folder, hold
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.prepared import order_for
 from shardwright.trainer.data.formats.folders import find_tables
+from shardwright.trainer.remote.downloads import with_local_data
 from shardwright.trainer.tasks.spec import TaskSpec
 
 _FEWEST_ROWS = 20
@@ -93,8 +94,10 @@ def cut(config: Config, spec: TaskSpec, run: Path) -> AnySplit:
         raise ShardwrightError("`tune` needs validation rows: see data.validation_users")
     if spec.validation_rows:
         return TasksOwnSplit(spec.validation_rows)
-    cache = Path(getattr(config.data, "cache_dir", None) or cache_home()).expanduser()
+    cache = cache_folder(getattr(config.data, "cache_dir", None))
     scratch = cache / f"tuning-{hashlib.sha256(bytes(run.resolve())).hexdigest()[:16]}"
+    hold(scratch, f"the search in {run}")
+    config = with_local_data(config)
     rows = spec.train_rows
     if rows < _FEWEST_ROWS:
         raise ShardwrightError(f"{counted(rows, 'training row')} are too few to tune on")

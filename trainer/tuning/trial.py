@@ -88,7 +88,7 @@ def _train(
     steps = total_steps(config, trainer.sampler)
     checks = {math.ceil(share * steps) for share in _CHECKS} - {steps}
     growth = setup.split.growth
-    evaluate = partial(trainer.evaluate, validation=spec.validation_rows is not None)
+    evaluate = partial(trainer.evaluate, "eval" if spec.validation_rows is None else "validation")
     curve: list[float] = []
     first_step_time = time.time()
     for step in range(1, steps + 1):

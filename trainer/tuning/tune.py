@@ -99,6 +99,10 @@ def _set_up(
     signals: list[int],
 ) -> Search:
     """Prepare the data, and begin the journal or read it. Only rank 0 has `folder`."""
+    if config.checkpoint.continue_from:
+        raise ShardwrightError(
+            "`tune` starts each trial anew: give checkpoint.warm_start, not continue_from"
+        )
     spec = load_task_spec(config, with_notes=False)
     given = given_keys(overrides, own)
     for key in ("target", "patience"):

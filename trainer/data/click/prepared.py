@@ -4,6 +4,7 @@ meta.json           format_version, and the `Encoding`
 rows.bin            a record for each row: see `Encoding.record`, and hiding.py for negative ids
 bags.bin            the ids of multi-valued features, row after row: see `Encoding.bag_item`
 vocabulary_K.arrow  the id of each row of table K from 1 on; row 0 is for unknown ids
+tally_K.arrow       how often the ids below min_count have occurred: see encode/vocabulary.py
 seen.arrow          a sample of the training keys of the other tables: see encode/unknown.py
 unknown.json        by column, the share of unknown ids in the run's held-out rows
 summary.txt         what was found in the files, and a line for each warning
@@ -42,8 +43,9 @@ _LATER_KEYS: dict[str, Any] = {
     "per_label": {},
     "group": None,
     "time": None,
+    "expire_after": None,
 }
-_LATER_COLUMN_KEYS = ("keep_value", "weighted", "weights")
+_LATER_COLUMN_KEYS = ("keep_value", "weighted", "weights", "expire_after")
 
 MAX_DEVIATIONS = 10  # a numeric feature is clipped this far from its mean
 HELD_BLOCKS = 2 * WINDOW_BLOCKS  # a batch may lie across two windows, or two blocks of each stream
@@ -63,6 +65,8 @@ class Encoding:
     mean_weight: float | None = None
     meanings: dict[str, str] | None = None  # see `Recipe.meanings`
     rules: int = 1  # the version of those for ids and roles: see rules.py
+    # In a run that continues another, the rows that each vocabulary's table had there.
+    earlier_rows: dict[str, int] = field(default_factory=dict)
 
     def roles_under(self, config: ClickFiles) -> Roles:
         """Format 1 leaves the roles to the config."""
@@ -195,6 +199,15 @@ class PreparedClicks:
             block_rows=BLOCK_ROWS,
             held_blocks=HELD_BLOCKS,
         )
+
+    def as_earlier_run(self, rows: ClickRows) -> ClickRows:
+        """As the run that this one continues would read them: the ids that it lacks are unknown."""
+        known = self.encoding.earlier_rows
+        features = self.shape.features
+        counts = rows.lengths.sum(1)
+        has_grown = np.repeat([feature.table_name in known for feature in features], counts)
+        limits = np.repeat([known.get(feature.table_name, 0) for feature in features], counts)
+        return rows._replace(ids=np.where(has_grown & (rows.ids >= limits), 0, rows.ids))
 
     def take(self, rows: Integers, epochs: Integers | int | None = None) -> ClickRows:
         records, bags = self._reader.read(rows)

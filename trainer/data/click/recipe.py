@@ -55,6 +55,7 @@ class IdTable:
     min_count: int = 1
     max_rows: int | None = None
     eviction: Eviction | None = None
+    expire_after: int | None = None
     buckets: int | tuple[float, ...] | None = None  # how many quantiles, or their edges
 
 

@@ -160,6 +160,9 @@ def _id_columns(
     if not features:
         raise ShardwrightError("name at least one column in data.categorical or data.multi_valued")
     _check_names(features)
+    expiring = {feature.table.ids for feature in features if feature.table.expire_after}
+    if expiring and "dynamic" not in expiring:
+        raise ShardwrightError("data.expire_after is for dynamic tables: add data.ids=dynamic")
     return tuple(features)
 
 
@@ -210,7 +213,7 @@ def _tables(config: ClickFiles, overrides: dict[str, ColumnOverride]) -> dict[st
     for name in dict.fromkeys(table_names.values()):
         sharing = [overrides[column] for column in overrides if table_names[column] == name]
         settings = {}
-        for key in ("ids", "min_count", "max_table_rows", "eviction"):
+        for key in ("ids", "min_count", "max_table_rows", "eviction", "expire_after"):
             requested = {getattr(override, key) for override in sharing} - {None}
             if len(requested) > 1:
                 raise ShardwrightError(f"the columns that share table '{name}' differ in {key}")
@@ -221,6 +224,7 @@ def _tables(config: ClickFiles, overrides: dict[str, ColumnOverride]) -> dict[st
             min_count=settings["min_count"],
             max_rows=settings["max_table_rows"],
             eviction=settings["eviction"],
+            expire_after=settings["expire_after"],
         )
         if table.ids == "hash" and table.max_rows is None:
             raise ShardwrightError(f"to hash '{name}', give its rows: data.max_table_rows=N")

@@ -11,6 +11,7 @@ from shardwright.trainer.data.click.recipe import LabelColumn, Recipe
 
 _WARNING = "warning: "
 _UNKNOWN = "Unknown ids in the "
+_GROWTH = "Ids of table "
 _LEFT_OUT = "Left out: "
 _TAKEN = "Taken for "
 _INFERRED = "The roles were inferred."
@@ -25,6 +26,7 @@ def describe(
     *,
     label_means: dict[str, float],
     unknown_ids: str,
+    growth: list[str],
     warnings: list[str],
 ) -> str:
     """The text of summary.txt: a table of the columns, the row counts, and the warnings.
@@ -47,6 +49,7 @@ def describe(
     for reason in dict.fromkeys(left_out.values()):
         names = [name for name, why in left_out.items() if why == reason]
         lines.append(f"{_LEFT_OUT}{listing(names, 20)} ({reason})")
+    lines += [_GROWTH + line for line in growth]
     if unknown_ids:
         lines.append(_UNKNOWN + unknown_ids)
     if shape.train_rows:
@@ -179,9 +182,9 @@ def warnings_of(folder: Path) -> tuple[str, ...]:
 
 
 def notes_of(folder: Path) -> tuple[str, ...]:
-    """The unknown ids, and what we chose or left out unless the table of all columns is shown."""
+    """The new and unknown ids, and what we chose or left out unless all columns are shown."""
     text = (folder / "summary.txt").read_text(encoding="utf-8")
-    starts = _UNKNOWN if _INFERRED in text else (_UNKNOWN, _LEFT_OUT, _TAKEN)
+    starts = (_UNKNOWN, _GROWTH, *(() if _INFERRED in text else (_LEFT_OUT, _TAKEN)))
     return tuple(line for line in text.splitlines() if line.startswith(starts))
 
 
@@ -201,7 +204,7 @@ def show(folder: Path, *, in_full: bool = False, with_notes: bool = True) -> Non
         elif line.startswith(_LEFT_OUT):
             if with_notes and not with_table:  # which lists them too
                 print(line, file=sys.stderr)
-        elif line.startswith(_UNKNOWN):
+        elif line.startswith((_UNKNOWN, _GROWTH)):
             if with_notes:
                 print(line, file=stream, flush=True)
         elif with_table or (with_notes and line.startswith(_TAKEN)):

@@ -1,6 +1,5 @@
 """The cache of prepared data. Workers fill it, so that their memory is no part of a rank's."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -15,9 +14,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from shardwright.errors import ShardwrightError, error_from_json
+from shardwright.errors import ShardwrightError, error_from_json, listing
 from shardwright.file_io import file_errors
-from shardwright.host import cache_home, own_cores
+from shardwright.host import own_cores
+from shardwright.trainer.cache_entries import cache_folder, hold, key_of
 from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.data.prepare.task_queue import REFUSED, FileTaskQueue, cannot_write
 
@@ -42,14 +42,15 @@ def prepared(
     The module calls `task_queue.serve`. If its work can be `shared`, up to one worker runs on each
     of this process's cores.
     """
-    cache = Path(cache_dir or cache_home()).expanduser()
+    cache = cache_folder(cache_dir)
     identity = {
         "module": _NAME_IN_KEY[module],
         "request": request,
         "paths": [str(path.resolve()) for path in files],
     }
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    folder = cache / f"{_key(identity)}-{_key(stamps)}"
+    folder = cache / f"{key_of(identity)}-{key_of(stamps)}"
+    hold(folder, listing(map(str, files), 1))
     with file_errors(f"data.cache_dir: cannot read {folder}", "Another data.cache_dir will do."):
         if entry.is_whole(folder):
             return folder
@@ -58,7 +59,7 @@ def prepared(
     if shared:
         worker_count += sum(size for size, _ in stamps) // _BYTES_PER_WORKER
     try:
-        for scratch in cache.glob(f"{_key(identity)}-*.partial"):
+        for scratch in cache.glob(f"{key_of(identity)}-*.partial"):
             if scratch != queue.scratch:  # begun on files that have changed since
                 shutil.rmtree(scratch, ignore_errors=True)
         queue.recover()
@@ -68,10 +69,6 @@ def prepared(
         if not entry.is_whole(folder):  # else another job has finished, and has cleared up
             raise cannot_write(cache, error) from None
     return folder
-
-
-def _key(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _run_workers(queue: FileTaskQueue, module: str, job: object, count: int) -> None:

@@ -2,21 +2,23 @@
 
 import json
 import shutil
-from pathlib import Path
 
 from safetensors.torch import save
 
 from shardwright.conf.data_schema import TextData
 from shardwright.conf.model_schema import BertModel
-from shardwright.conf.schema import Config
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.tasks.bert import hub
 from shardwright.trainer.tasks.bert.spec import architecture_of
-from shardwright.trainer.tasks.protocol import EXPORT_FORMAT_VERSION
+from shardwright.trainer.tasks.exporting import ExportRequest
+
+FORMAT_VERSION = 3
 
 
-def export(config: Config, checkpoint: Path, folder: Path) -> None:
+def export(request: ExportRequest) -> None:
+    request.refuse_small_exports()
+    config, checkpoint, folder = request.config, request.checkpoint, request.folder
     hub.require_transformers()
     from transformers import BertConfig
 
@@ -32,7 +34,7 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
     sizes = {"vocab_size": len(weights["cls.predictions.bias"]), "pad_token_id": special["pad"]}
     architecture = architecture_of(config.model, config.data.sequence_length) | sizes
     BertConfig(**architecture | {"architectures": ["BertForPreTraining"]}).save_pretrained(folder)
-    metadata = {"format": "pt", "format_version": str(EXPORT_FORMAT_VERSION)}
+    metadata = {"format": "pt", "format_version": str(FORMAT_VERSION)}
     (folder / "model.safetensors").write_bytes(save(weights, metadata))
     shutil.copyfile(assets / "tokenizer.json", folder / "tokenizer.json")
     tokenizer = json.loads((assets / "tokenizer.json").read_text(encoding="utf-8"))

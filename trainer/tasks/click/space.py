@@ -129,7 +129,7 @@ def _inapplicable(config: Config, spec: ClickSpec, given: set[str]) -> set[str]:
             keys.add("data.buckets")
         if data.ids in ("hash", "identity"):
             keys.add("data.min_count")
-    if config.checkpoint.warm_start or config.planner.plan:
+    if config.checkpoint.source or config.planner.plan:
         keys |= of_model | of_data
     if config.checkpoint.tables:
         keys |= {"model.dim", "data.min_count"}

@@ -11,6 +11,7 @@ from shardwright.conf.schema import Config
 from shardwright.conf.targets import Target
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.modules.jagged import JaggedBatch
+from shardwright.trainer.data.click.prepared import PreparedClicks
 from shardwright.trainer.data.click.rows import ClickRows
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.click.building import ModelBuilder
@@ -58,12 +59,22 @@ class ClickTask(ModelBuilder):
 
     def batches(self, parts: Sequence[Part]) -> list[ClickBatch]:
         row_sets = [part.rows for part in parts]
+        if parts[0].step_rows is None:
+            return list(map(self._evaluation_batch, row_sets))
         if len(row_sets) == 1 or len(row_sets[0]) >= _ROWS_WORTH_A_READ:
             return [self.batch(rows, epoch) for rows, epoch, _ in parts]
         sizes = list(map(len, row_sets))
         epochs = np.repeat([part.epoch for part in parts], sizes)
         together = self._data.take(np.concatenate(row_sets), epochs)
         return [self._batch(rows) for rows in together.split(sizes)]
+
+    def _evaluation_batch(self, rows: Integers) -> ClickBatch:
+        """Training rows are scored only before a run continues another, and as that one would."""
+        data = self._data
+        taken = data.take(rows)
+        if isinstance(data, PreparedClicks) and len(rows) and rows[0] < data.shape.train_rows:
+            taken = data.as_earlier_run(taken)
+        return self._batch(taken)
 
     def _batch(self, rows: ClickRows) -> ClickBatch:
         labels, numeric, ids, lengths, weights, id_weights, groups = rows

@@ -4,7 +4,6 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from importlib import resources
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,18 +13,19 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import RetrievalModel
-from shardwright.conf.schema import Config
 from shardwright.sharding.api.plan import find_tables
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.data.interactions.files import read_ids
 from shardwright.trainer.data.interactions.log import InteractionLog
 from shardwright.trainer.randomness import Integers
-from shardwright.trainer.tasks.retrieval import networks
+from shardwright.trainer.tasks.exporting import ExportRequest
+from shardwright.trainer.tasks.retrieval import networks, standalone
 from shardwright.trainer.tasks.retrieval.batches import feature_batch
 from shardwright.trainer.tasks.retrieval.model import SasRec, TwoTower, build_model
 from shardwright.trainer.tasks.retrieval.standalone import FORMAT_VERSION
 from shardwright.trainer.tasks.retrieval.tables import ITEM, USER, reads_user_ids
+from shardwright.trainer.tasks.script import joined_script
 from shardwright.trainer.tasks.table_file import write_table
 
 _ROWS_AT_ONCE = 2**16
@@ -33,7 +33,9 @@ _POPULAR_ITEMS = 100
 
 
 @torch.no_grad()
-def export(config: Config, checkpoint: Path, folder: Path) -> None:
+def export(request: ExportRequest) -> None:
+    request.refuse_small_exports()
+    config, checkpoint, folder = request.config, request.checkpoint, request.folder
     assert isinstance(config.model, RetrievalModel)
     log = InteractionLog(checkpoint / "assets")
     scratch = folder / "tables"
@@ -46,7 +48,9 @@ def export(config: Config, checkpoint: Path, folder: Path) -> None:
     for name, side in ((USER, log.meta.users), (ITEM, log.meta.items)):
         _write_ids(log.folder / f"{name}_ids.arrow", side.count, folder / f"{name}_ids.json")
     (folder / "query.safetensors").write_bytes(save(model.query.state_dict()))
-    (folder / "query.py").write_text(_script())
+    (folder / "query.py").write_text(
+        joined_script([networks.__name__, standalone.__name__], str(standalone.__doc__))
+    )
     description = {
         "format_version": FORMAT_VERSION,
         "model": asdict(config.model),
@@ -148,11 +152,3 @@ def _write_ids(source: Path, count: int, path: Path) -> None:
 def _blocks(count: int) -> Iterator[Integers]:
     for start in range(0, count, _ROWS_AT_ONCE):
         yield np.arange(start, min(start + _ROWS_AT_ONCE, count))
-
-
-def _script() -> str:
-    """standalone.py, with the code of networks.py in place of its import."""
-    folder = resources.files(__package__)
-    _, _, code = folder.joinpath("networks.py").read_text().partition("\n")
-    script = folder.joinpath("standalone.py").read_text()
-    return script.replace(f"from {networks.__name__} import query_network\n", code.lstrip())

@@ -54,7 +54,7 @@ def space_for(config: Config, spec: RetrievalSpec, given: set[str], load_spec: L
     """The space without the `given` keys, which the user has set, and those that do not apply."""
     dimensions = _DIMENSIONS[config.model.name]
     held = set(given)
-    if config.checkpoint.warm_start or config.planner.plan:
+    if config.checkpoint.source or config.planner.plan:
         held |= {"model.dim", "model.history", "model.layers"}
     if config.checkpoint.tables or any(
         int(dim) % getattr(config.model, "heads", 1) for dim in dimensions["model.dim"]

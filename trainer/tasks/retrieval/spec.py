@@ -131,8 +131,8 @@ def _check_same_entities(log: InteractionLog, assets: Path) -> None:
     ):
         if now.side != before.side or not np.array_equal(now.keys, before.keys):
             raise ShardwrightError(
-                f"checkpoint.warm_start: that run has other {name}, or other features of them, so "
-                "its rows would mean nothing here"
+                f"the earlier run has other {name}, or other features of them, so its rows would "
+                "mean nothing here. A retrieval model's tables do not grow: train it anew."
             )
 
 

@@ -1,33 +1,18 @@
-"""What is learnt from the training rows of all pieces: vocabularies, buckets and scaling."""
+"""What is learnt from the training rows of all pieces: counts, buckets and scaling."""
 
 import math
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwright.trainer.data.click.encode.parsing import SKETCH_KEYS
-from shardwright.trainer.data.click.recipe import IdTable
-from shardwright.trainer.data.prepare.arrays import SavedArrays, save_arrays
-from shardwright.trainer.randomness import permute
-
-KEYS_AT_ONCE = 2**22  # more are summed in groups, and those merged on disk
+from shardwright.trainer.data.prepare.arrays import SavedArrays
 
 _VALUES_FOR_QUANTILES = 2**20
-
-
-class Tally(NamedTuple):
-    """How often ids occur. Each array is [ids], in the order of the keys."""
-
-    keys: NDArray[Any]  # scrambled
-    counts: NDArray[Any]
-    first_seen: NDArray[Any]  # the id's first index in all pieces' words_K, laid end to end
 
 
 @dataclass(frozen=True)
@@ -79,88 +64,6 @@ def rows_of(keys: NDArray[Any], known_keys: NDArray[Any], rows: NDArray[Any]) ->
     """Each key's entry in `rows`, or 0. `known_keys` rise, and end with the largest there is."""
     positions = known_keys.searchsorted(keys)
     return np.where(known_keys[positions] == keys, rows[positions], 0)
-
-
-def vocabulary(spans: Sequence[PieceSpan], features: dict[int, bool], table: IdTable) -> pa.Array:
-    """The id of each row of the table from 1 on.
-
-    `features` has the index of each feature that reads the table, and whether it is multi-valued.
-    Ids rank by their count, and then by their first appearance. Under data.time, where a piece's
-    rows are no run of the final order, they rank by their keys instead.
-    """
-    sources = [(span, feature) for span in spans if span.train_rows for feature in features]
-    sizes = [len(SavedArrays(span.path)[f"keys_{feature}"]) for span, feature in sources]
-    starts = np.cumsum([0, *sizes])
-
-    def tally(span: PieceSpan, feature: int, start: int) -> Tally:
-        piece = SavedArrays(span.path)
-        counts = train_counts(span, piece, feature, features[feature]).astype(np.int64)
-        places = piece[f"order_{feature}"] + np.int64(start)
-        return Tally(piece[f"keys_{feature}"].copy(), counts, places)
-
-    def group_tallies() -> Iterator[Tally]:
-        """One sum for each group of consecutive sources with about `KEYS_AT_ONCE` keys."""
-        for _, group in groupby(range(len(sources)), key=lambda n: starts[n] // KEYS_AT_ONCE):
-            yield _summed([tally(*sources[n], start=int(starts[n])) for n in group])
-
-    totals = group_tallies()
-    if starts[-1] >= KEYS_AT_ONCE:
-        totals = _merged(totals, spans[0].path.parent)
-    by_key = spans[0].timed
-    counts = first_seen = np.empty(0, np.int64)  # in the order of the keys, if `by_key`
-    for total in totals:
-        frequent = total.counts >= table.min_count
-        counts = np.concatenate([counts, total.counts[frequent]])
-        first_seen = np.concatenate([first_seen, total.first_seen[frequent]])
-        if table.max_rows and len(counts) >= table.max_rows:
-            ties = np.arange(len(counts)) if by_key else first_seen
-            best = np.sort(np.lexsort((ties, -counts))[: table.max_rows - 1])
-            counts = counts[best]
-            first_seen = first_seen[best]
-    order = np.argsort(np.argsort(first_seen)) if by_key else None
-    first_seen.sort()
-    by_source = np.split(first_seen, first_seen.searchsorted(starts[1:-1]))
-    ids = [
-        SavedArrays(span.path)[f"words_{feature}"].take(indices - start).cast(pa.large_string())
-        for (span, feature), start, indices in zip(sources, starts, by_source, strict=False)
-    ]
-    if order is None:
-        # Frequent ids appear first. Shuffled, they spread over the stripes of a row-wise table.
-        order = permute(np.arange(len(first_seen)), len(first_seen), 0)
-    return pa.concat_arrays(ids).take(order)
-
-
-def _merged(runs: Iterable[Tally], scratch: Path) -> Iterator[Tally]:
-    """The sum of sorted tallies, by way of files, in as many ranges of keys as tallies."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        paths = []
-        for number, run in enumerate(runs):
-            paths.append(Path(folder, str(number)))
-            save_arrays(run._asdict(), paths[-1])
-        for number in range(len(paths)):
-            lowest = np.uint64(2**64 * number // len(paths))
-            highest = np.uint64(2**64 * (number + 1) // len(paths) - 1)
-            tallies = []
-            for saved in map(SavedArrays, paths):
-                start = saved["keys"].searchsorted(lowest)
-                stop = saved["keys"].searchsorted(highest, "right")
-                tallies.append(Tally(*(saved[name][start:stop].copy() for name in Tally._fields)))
-            yield _summed(tallies)
-
-
-def _summed(tallies: list[Tally]) -> Tally:
-    """One tally in which each key occurs once."""
-    keys, counts, first_seen = map(np.concatenate, zip(*tallies, strict=True))
-    if not len(keys):
-        return Tally(keys, counts, first_seen)
-    order = np.argsort(keys)
-    keys = keys[order]
-    run_starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-    return Tally(
-        keys=keys[run_starts],
-        counts=np.add.reduceat(counts[order], run_starts),
-        first_seen=np.minimum.reduceat(first_seen[order], run_starts),
-    )
 
 
 def distinct(spans: Sequence[PieceSpan], features: Sequence[int]) -> int:

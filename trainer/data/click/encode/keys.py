@@ -1,4 +1,4 @@
-"""Ids as 64-bit keys. `tasks/click/standalone.py` does the same in plain Python."""
+"""Ids as 64-bit keys. `tasks/click/standalone/` does the same in plain Python."""
 
 import numpy as np
 import pyarrow as pa

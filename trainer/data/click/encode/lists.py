@@ -1,4 +1,4 @@
-"""Cells with several ids. `tasks/click/standalone.py` splits them alike, in plain Python."""
+"""Cells with several ids. `tasks/click/standalone/` splits them alike, in plain Python."""
 
 import ast
 import json

@@ -1,6 +1,6 @@
 """Cells with several numbers: vectors, and the weights of ids.
 
-`tasks/click/standalone.py` reads them alike, in plain Python.
+`tasks/click/standalone/` reads them alike, in plain Python.
 """
 
 from typing import Any, NamedTuple

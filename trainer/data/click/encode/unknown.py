@@ -28,6 +28,10 @@ class Seen(NamedTuple):
     keys: NDArray[np.uint64]  # scrambled, sorted and distinct
     limit: int  # all training keys up to this one are in the sample
 
+    @property
+    def is_whole(self) -> bool:
+        return self.limit == 2**64 - 1
+
 
 NOTHING_SEEN = Seen(np.empty(0, np.uint64), limit=2**64 - 1)
 
@@ -59,6 +63,12 @@ def training_keys(spans: Sequence[PieceSpan], features: dict[int, bool], earlier
             if len(sample) == SKETCH_KEYS:
                 limit = min(limit, int(sample[-1]))
     return Seen(sample, limit)
+
+
+def count_new_keys(before: Seen, now: Seen) -> tuple[int, int]:
+    """How many keys are in the later sample's table alone, and how many in the earlier one's."""
+    new = np.count_nonzero(~np.isin(now.keys, before.keys))
+    return int(new) * 2**64 // (now.limit + 1), len(before.keys) * 2**64 // (before.limit + 1)
 
 
 def count_in_vocabulary(rows: NDArray[Any]) -> list[int]:
@@ -115,18 +125,24 @@ def usual_shares(assets: Path) -> dict[str, float]:
     return dict(json.loads(path.read_text())) if path.exists() else {}
 
 
-def report(found: Shares, path: Path, assets: Path | None) -> tuple[str, list[str]]:
+def report(
+    found: Shares, path: Path, assets: Path | None, *, growing: bool
+) -> tuple[str, list[str]]:
     """Write unknown.json to `path`, and return the shares in words and the warnings about them.
 
     With the `assets` of an earlier run, its shares are kept, and are what these are compared with.
+    If its tables are `growing`, new ids are no cause for a warning.
     """
     usual = usual_shares(assets) if assets else found.evaluation
+    if growing:
+        usual |= found.evaluation
+        assets = None
     path.write_text(json.dumps(usual))
     if found.training:
         rows = "training"
         remedy = (
             "A warm start keeps the earlier vocabulary, so they all share one row. To learn new "
-            "ids, train anew, with data.ids=dynamic or data.ids=hash if warm starts are to follow."
+            "ids, give checkpoint.continue_from in its place."
         )
     else:
         rows = "scored" if assets else "held-out"

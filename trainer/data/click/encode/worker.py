@@ -18,12 +18,14 @@ from shardwright.trainer.data.click.encode import labels, ordering, unknown
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.reading import Reader
 from shardwright.trainer.data.click.encode.survey import recipe_of_files, survey_files
+from shardwright.trainer.data.click.encode.vocabulary import tally_file
 from shardwright.trainer.data.click.encode.writing import Writer
 from shardwright.trainer.data.click.prepared import config_of, read_encoding
 from shardwright.trainer.data.click.recipe import Recipe, Roles
 from shardwright.trainer.data.click.resolving import recipe_for
 from shardwright.trainer.data.click.rows import held_out
 from shardwright.trainer.data.click.rules import RULES
+from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue, serve
 
 
@@ -32,6 +34,7 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
     config = config_of(request)
     rules = RULES[request.get("rules", 1)]
     assets = Path(request["assets"]) if "assets" in request else None
+    growing = request.get("growing", False)
     labelled = request.get("labelled", True)
     train_key = "input" if request.get("scoring") else "data.path"
     groups = {  # the files, by the config key that names them
@@ -44,7 +47,7 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
     column_roles = TypeAdapter(Roles).validate_python(survey["roles"])
     recipe = recipe_for(config, column_roles, rules, labelled=labelled)
     recipe = recipe_of_files(recipe, train_key, grouped=survey["grouped"])
-    if assets:
+    if assets and not growing:
         shape = read_encoding(assets).shape
         table_rows = {feature.table_name: feature.rows for feature in shape.features}
         recipe = _limit_identity_tables(recipe, table_rows)
@@ -67,14 +70,17 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
     else:
         eval_rows = held_out(rows, config.eval_fraction)
     spans = list(_spans(queue, pieces, train_rows=rows - eval_rows))
-    written = Writer(recipe, spans, queue, assets).write()
+    reuse = None
+    if assets:
+        reuse = Reuse(assets, growing=growing, held_keys=request.get("held_keys", {}))
+    written = Writer(recipe, spans, queue, reuse).write()
 
     def write_summary() -> None:
         shares_file = queue.writes(queue.output / unknown.SHARES_FILE)
         found = written.unknown
         if request.get("held_out"):  # the training rows are read only to see that they are the same
             found = found._replace(training={})
-        line, warnings = unknown.report(found, shares_file, assets)
+        line, warnings = unknown.report(found, shares_file, assets, growing=growing)
         text = summary.describe(
             recipe,
             written.encoding,
@@ -83,12 +89,20 @@ def encode(request: dict[str, Any], files: list[Path], queue: FileTaskQueue) -> 
             survey,
             label_means=written.label_means,
             unknown_ids=line,
+            growth=written.growth,
             warnings=label_warnings + warnings,
         )
         queue.writes(queue.output / "summary.txt").write_text(text, encoding="utf-8")
 
     queue.once("summary", write_summary)
-    queue.undigested = ("meta.json", "summary.txt", unknown.SEEN_FILE, unknown.SHARES_FILE)
+    tallies = map(tally_file, range(len(recipe.tables)))
+    queue.undigested = (
+        "meta.json",
+        "summary.txt",
+        unknown.SEEN_FILE,
+        unknown.SHARES_FILE,
+        *tallies,
+    )
 
 
 def _check_rows(

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +11,9 @@ import pyarrow as pa
 
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
-from shardwright.splitmix import splitmix
 from shardwright.trainer.data.click import hiding
-from shardwright.trainer.data.click.encode import fitting, ordering, unknown
-from shardwright.trainer.data.click.encode.canonical import canonical
+from shardwright.trainer.data.click.encode import fitting, ordering, unknown, vocabulary
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
-from shardwright.trainer.data.click.encode.keys import keys_of
 from shardwright.trainer.data.click.encode.records import RecordWriter
 from shardwright.trainer.data.click.encode.statistics import row_statistics
 from shardwright.trainer.data.click.prepared import (
@@ -28,18 +24,12 @@ from shardwright.trainer.data.click.prepared import (
 )
 from shardwright.trainer.data.click.recipe import IdTable, Recipe
 from shardwright.trainer.data.click.rows import ClickShape, IdFeature, Label
+from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.prepare.arrays import SavedArrays, save_arrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 from shardwright.trainer.data.sampler import BLOCK_ROWS
 
 _ROOM_TO_GROW = 1.25  # of a dynamic table without a given capacity, over the keys that were seen
-_IDS_AT_ONCE = 2**18  # of a vocabulary, when their keys are computed
-
-
-def read_vocabulary(folder: Path, table: int) -> pa.Array:
-    """The id of each row of table number `table`, from row 1 on."""
-    with pa.ipc.open_file(folder / f"vocabulary_{table}.arrow") as file:
-        return file.read_all()["id"].combine_chunks()
 
 
 def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
@@ -71,13 +61,14 @@ class Written(NamedTuple):
     encoding: Encoding
     label_means: dict[str, float]  # by label, of those that the rows have
     distinct: dict[str, int]  # ids, by table
+    growth: list[str]  # a line for each table of a run that continues another
     unknown: unknown.Shares
 
 
 class Writer:
     """Learns vocabularies, buckets and scaling from the pieces, and then writes the records.
 
-    With `assets`, nothing is learnt: all three are those of the earlier run that left the assets.
+    With `reuse`, all three are an earlier run's, though its tables may be growing.
     """
 
     def __init__(
@@ -85,13 +76,17 @@ class Writer:
         recipe: Recipe,
         spans: Sequence[PieceSpan],
         queue: FileTaskQueue,
-        assets: Path | None,
+        reuse: Reuse | None,
     ) -> None:
         self._recipe = recipe
         self._spans = spans
         self._queue = queue
-        self._assets = assets
-        self._earlier = read_encoding(assets) if assets else None
+        self._assets = reuse.assets if reuse else None
+        self._growing = reuse is not None and reuse.growing
+        self._held_keys = reuse.held_keys if reuse else {}
+        self._earlier = read_encoding(reuse.assets) if reuse else None
+        features = self._earlier.shape.features if self._earlier else ()
+        self._earlier_rows = {feature.table_name: feature.rows for feature in features}
         self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
             _check_same_meanings(self._earlier, recipe)
@@ -107,7 +102,10 @@ class Writer:
         queue.once("seen", self._write_seen)
         encoding = read_encoding(queue.output)
         records = RecordWriter(
-            self._recipe, encoding, queue, reuses_vocabularies=self._assets is not None
+            self._recipe,
+            encoding,
+            queue,
+            reuses_vocabularies=bool(self._assets) and not self._growing,
         )
         writes = {f"{span.task}_written": partial(records.write, span) for span in self._spans}
         queue.share("writing", writes)
@@ -118,11 +116,32 @@ class Writer:
             encoding,
             label_means=queue.result("rows")["found"],
             distinct={name: metadata["distinct"] for name, metadata in tables.items()},
+            growth=self._growth(tables) if self._growing else [],
             unknown=unknown.Shares(
                 training=unknown.shares([piece["training"] for piece in counts]),
                 evaluation=unknown.shares([piece["evaluation"] for piece in counts]),
             ),
         )
+
+    def _growth(self, tables: dict[str, Any]) -> list[str]:
+        """Each table's new and kept ids. Only a vocabulary has them all: others have a sample."""
+        assert self._assets is not None
+        before = unknown.read_seen(self._assets)
+        now = unknown.read_seen(self._queue.output)
+        lines = []
+        for table in self._recipe.tables:
+            name = table.name
+            if table.ids == "vocabulary":
+                kept = self._earlier_rows[name] - 1
+                counts = f"{tables[name]['rows'] - 1 - kept:,} new, {kept:,} kept"
+            elif name in before:
+                new, kept = unknown.count_new_keys(before[name], now[name])
+                about = "" if now[name].is_whole else "about "
+                counts = f"{about}{new:,} new, {self._held_keys.get(name, kept):,} kept"
+            else:
+                continue
+            lines.append(f"'{name}': {counts}")
+        return lines
 
     def _readers(self, table: IdTable) -> dict[int, bool]:
         """Whether each feature that reads the table is multi-valued, by its index."""
@@ -156,39 +175,60 @@ class Writer:
                 edges = fitting.bucket_edges(self._spans, next(iter(readers)), edges)
             return {"rows": len(edges) + 2, "distinct": len(edges) + 1, "edges": sorted(edges)}
         distinct = fitting.distinct(self._spans, list(readers))
-        rows = table.max_rows
-        if table.ids == "vocabulary":
-            rows = self._write_vocabulary(table, readers) + 1
-        elif table.ids == "identity" and rows is None:
-            pieces = (SavedArrays(span.path) for span in self._spans)
-            rows = 1 + max(
-                int(piece[f"ids_{index}"].max(initial=0)) for piece in pieces for index in readers
-            )
-        return {"rows": rows or int(distinct * _ROOM_TO_GROW) + 64, "distinct": distinct}
+        return {"rows": self._rows_of(table, readers, distinct), "distinct": distinct}
 
-    def _write_vocabulary(self, table: IdTable, readers: dict[int, bool]) -> int:
-        """Write the vocabulary, and a scratch index from keys to rows. Returns how many ids."""
+    def _rows_of(self, table: IdTable, readers: dict[int, bool], distinct: int) -> int:
+        """An earlier run's tables keep their rows unless they are growing, or are dynamic."""
+        earlier = self._earlier_rows.get(table.name, 0)
+        if table.ids == "vocabulary":
+            return self._write_vocabulary(table, readers) + 1
+        if table.ids == "dynamic" and table.max_rows:
+            return table.max_rows
+        if earlier and not self._growing:
+            return earlier
+        if table.max_rows:
+            return max(earlier, table.max_rows)
+        if table.ids == "identity":
+            pieces = (SavedArrays(span.path) for span in self._spans)
+            ids = (piece[f"ids_{index}"] for piece in pieces for index in readers)
+            return max(earlier, 1 + max(int(each.max(initial=0)) for each in ids))
+        keys = self._held_keys.get(table.name, earlier) + distinct
+        return max(earlier, int(keys * _ROOM_TO_GROW) + 64)
+
+    def _vocabulary_of(self, table: IdTable, readers: dict[int, bool]) -> pa.Array:
+        """The id of each row from 1 on. It writes them, and the tally of rare ones."""
         number = self._table_numbers[table]
         queue = self._queue
-        file = queue.writes(queue.output / f"vocabulary_{number}.arrow")
+        file = queue.writes(queue.output / vocabulary.vocabulary_file(number))
+        ids = pa.array([], pa.large_string())
+        rare = vocabulary.NO_RARE_IDS
         if self._assets:
             if not (self._assets / file.name).exists():
                 raise ShardwrightError(
                     f"data.ids: the earlier run has no vocabulary for '{table.name}'"
                 )
+            ids = vocabulary.read_vocabulary(self._assets, number)
+            rare = vocabulary.read_rare_ids(self._assets, number)
+        if self._assets and not self._growing:
             shutil.copyfile(self._assets / file.name, file)
-            vocabulary = read_vocabulary(self._assets, number)
         else:
-            vocabulary = fitting.vocabulary(self._spans, readers, table)
-            with pa.ipc.new_file(str(file), pa.schema({"id": vocabulary.type})) as writer:
-                writer.write_table(pa.table({"id": vocabulary}))
-        keys = np.full(len(vocabulary) + 1, 2**64 - 1, np.uint64)  # the last ends every search
-        for start in range(0, len(vocabulary), _IDS_AT_ONCE):
-            ids = vocabulary[start : start + _IDS_AT_ONCE]
-            if not self._recipe.rules.by_value:  # format 1 stored ids as they were spelled
-                ids = canonical(ids, self._recipe.rules)
-            chunk, _ = keys_of(ids)
-            keys[start : start + len(chunk)] = splitmix(chunk)
+            known = np.sort(vocabulary.scrambled_keys(ids, self._recipe.rules))
+            new, rare = vocabulary.new_ids(self._spans, readers, table, known, rare)
+            ids = pa.concat_arrays([ids.cast(new.type), new]) if len(ids) else new
+            vocabulary.write_vocabulary(file, ids)
+        if len(rare.keys):
+            vocabulary.write_rare_ids(
+                queue.writes(queue.output / vocabulary.tally_file(number)), rare
+            )
+        return ids
+
+    def _write_vocabulary(self, table: IdTable, readers: dict[int, bool]) -> int:
+        """Write the vocabulary, and a scratch index from keys to rows. Returns how many ids."""
+        number = self._table_numbers[table]
+        queue = self._queue
+        ids = self._vocabulary_of(table, readers)
+        keys = vocabulary.scrambled_keys(ids, self._recipe.rules)
+        keys = np.append(keys, np.uint64(2**64 - 1))  # which ends every search
         order = np.argsort(keys)
         index = {"keys": keys[order], "rows": (order + 1) % len(keys)}
         if self._recipe.rules.hides_ids:
@@ -196,29 +236,21 @@ class Writer:
             counts = fitting.row_counts(training, readers, index)
             index["counts"] = counts.clip(max=hiding.RAREST_MARK).astype(np.int16)
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
-        return len(vocabulary)
+        return len(ids)
 
     def _id_features(
         self, ids_per_sample: list[float], tables: dict[str, Any]
     ) -> tuple[IdFeature, ...]:
-        """Tables keep an earlier run's rows, except dynamic ones whose capacity is given."""
-        recipe = self._recipe
-        table_rows = {name: metadata["rows"] for name, metadata in tables.items()}
-        if self._earlier:
-            resized = {
-                table.name for table in recipe.tables if table.ids == "dynamic" and table.max_rows
-            }
-            for earlier in self._earlier.shape.features:
-                if earlier.table_name not in resized:
-                    table_rows[earlier.table_name] = earlier.rows
         features = []
-        for column, mean_length in zip(recipe.features, ids_per_sample, strict=True):
+        for column, mean_length in zip(self._recipe.features, ids_per_sample, strict=True):
             table = column.table
-            dynamic = Dynamic(table.min_count, table.eviction) if table.ids == "dynamic" else None
+            dynamic = None
+            if table.ids == "dynamic":
+                dynamic = Dynamic(table.min_count, table.eviction, table.expire_after)
             features.append(
                 IdFeature(
                     name=column.name,
-                    rows=table_rows[table.name],
+                    rows=tables[table.name]["rows"],
                     ids_per_sample=mean_length,
                     table=table.name if table.name != column.name else None,
                     dynamic=dynamic,
@@ -253,6 +285,11 @@ class Writer:
             edges=edges,
             meanings=recipe.meanings,
             rules=recipe.rules.version,
+            earlier_rows={
+                table.name: self._earlier_rows[table.name]
+                for table in recipe.tables
+                if self._growing and table.ids == "vocabulary"
+            },
             **scaling,
         )
         bag_ids_per_row = sum(

@@ -1,0 +1,82 @@
+"""What the data takes from the run in checkpoint.warm_start or continue_from, without torch."""
+
+from pathlib import Path
+
+from shardwright.conf.compose import flat_fields, to_fields
+from shardwright.conf.schema import Config
+from shardwright.errors import ShardwrightError, listing
+from shardwright.sharding.checkpoint.manifest import read_manifest
+from shardwright.trainer.checkpoint.saved_runs import (
+    own_assets,
+    saved_config,
+    split_run_name,
+    verified_checkpoint,
+)
+from shardwright.trainer.data.files import Reuse
+
+# These decide what the weights and the optimizer's state are.
+_CONTINUED_PREFIXES = (
+    "model.",
+    "data.name",
+    "train.table_precision",
+    "train.dense_precision",
+    "optim.dense.name",
+    "optim.tables.name",
+)
+_FREE_KEYS = ("model.dropout", "model.init_std")
+
+
+def reuse_for(config: Config) -> Reuse | None:
+    """A run that has saved has its own assets, and so outlives the run that it started from."""
+    if config.checkpoint.source is None:
+        return None
+    try:
+        checkpoint = verified_checkpoint(*config.checkpoint.source)
+    except ShardwrightError:
+        if assets := own_assets(config.run_dir):
+            return Reuse(assets)
+        raise
+    if not config.checkpoint.continue_from:
+        return Reuse(checkpoint / "assets")
+    _check_can_continue(config, checkpoint)
+    return Reuse(checkpoint / "assets", growing=True, held_keys=_held_keys(checkpoint))
+
+
+def _check_can_continue(config: Config, checkpoint: Path) -> None:
+    source, _ = split_run_name(str(config.checkpoint.continue_from))
+    if source == (config.checkpoint.mirror or "").rstrip("/"):
+        raise ShardwrightError(
+            "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
+            f"give another checkpoint.mirror than {source}"
+        )
+    if config.run_dir and Path(config.run_dir).expanduser().resolve() in (
+        checkpoint.resolve(),
+        checkpoint.resolve().parent.parent if checkpoint.parent.name == "checkpoints" else None,
+    ):
+        raise ShardwrightError(
+            "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
+            f"give another run_dir than {config.run_dir}"
+        )
+    before, now = (flat_fields(to_fields(each)) for each in (saved_config(checkpoint), config))
+    keys = [key for key in before | now if key.startswith(_CONTINUED_PREFIXES)]
+    if before["model.name"] != now["model.name"]:
+        keys = ["model.name"]
+    changes = [
+        f"{key} was {before.get(key)} and is now {now.get(key)}"
+        for key in keys
+        if key not in _FREE_KEYS and (before.get(key) or None) != (now.get(key) or None)
+    ]
+    if changes:
+        raise ShardwrightError(
+            f"cannot continue {config.checkpoint.continue_from}: {listing(changes)}. Give that "
+            "run's settings. With another optimizer, checkpoint.warm_start takes the weights alone."
+        )
+
+
+def _held_keys(checkpoint: Path) -> dict[str, int]:
+    """By dynamic table. A collection has table NAME under `tables.NAME.weight`."""
+    return {
+        path.split(".")[-2]: stored["shape"][0]
+        for path, stored in read_manifest(checkpoint)["tensors"].items()
+        if path.startswith("model/") and "keys" in stored
+    }

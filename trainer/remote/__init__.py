@@ -1,0 +1,1 @@
+"""Object storage: data to read, checkpoints to mirror, and outputs to write."""
