@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 EXTRAS := $(VENV)/extras
+PROGRAMS := $(abspath $(VENV))/programs
 OLDEST := $(abspath $(VENV))/oldest
 
 .PHONY: setup demo test test-full test-oldest lint bench
@@ -25,15 +26,21 @@ test: $(READY)
 
 # The extras are heavy, and change what torch imports, so they stay out of the environment.
 # That has most of what the others import, and pip would add a second torch for them.
-test-full: $(READY) $(EXTRAS)
-	PYTHONPATH=$(abspath $(EXTRAS)) $(BIN)/pytest -n 2 tests/full
+test-full: $(READY) $(EXTRAS) $(PROGRAMS)
+	PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH=$(abspath $(EXTRAS)) $(BIN)/pytest -n 2 tests/full
 	$(MAKE) test-oldest
 
 $(EXTRAS): pyproject.toml | $(READY)
 	rm -rf $@
 	$(BIN)/pip install --quiet --target $@ 'triton==3.6.*'
 	$(BIN)/pip install --quiet --target $@ --no-deps 'accelerate==1.16.*' 'lightning==2.6.*' \
-		'optuna==5.1.*' alembic colorlog mako sqlalchemy
+		'optuna==5.1.*' alembic colorlog mako sqlalchemy 'kubeflow-trainer-api==2.3.*' \
+		'onnx==1.24.*' 'onnxruntime==1.32.*' 'onnxscript==0.7.*' 'onnx-ir==1.2.*' ml_dtypes \
+		flatbuffers pandas python-dateutil six
+
+# A real S3 server. Without micromamba, its tests run only if `minio` is on the PATH.
+$(PROGRAMS): | $(READY)
+	if command -v micromamba; then micromamba create --quiet --yes -p $@ -c conda-forge minio-server; fi
 
 # The core tests on the oldest torch, installed as on a host that has its own: with no FBGEMM.
 # They run in a copy of the tree, which lacks the C extensions and has no compiler to build them.

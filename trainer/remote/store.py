@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.file_io import explain, fsync, replacing
 from shardwright.urls import is_url, split_options
 
@@ -129,7 +129,7 @@ class Store:
                 if _is_lasting(error):
                     raise explain(error, action) from None
                 if time.monotonic() + pause > deadline:
-                    raise explain(error, f"{action} in {attempt + 1} attempts") from None
+                    raise explain(error, f"{action} in {counted(attempt + 1, 'attempt')}") from None
                 time.sleep(pause)
         raise AssertionError
 
