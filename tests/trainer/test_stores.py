@@ -111,6 +111,8 @@ def test_a_store_that_stays_down_loses_no_step(mirrored, unbroken, monkeypatch, 
     attempts = []
 
     def fail(source, target, size):
+        if not source.read(1):  # the empty file by which a run tries its mirror
+            return
         attempts.append(source)
         raise OSError("Couldn't connect to server")
 

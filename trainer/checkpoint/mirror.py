@@ -60,6 +60,8 @@ class Mirror:
                 self._stored = StoredRun(url, _KEY)
                 self._remove_parts()
             if comm.rank == 0:
+                with tempfile.NamedTemporaryFile() as empty:  # to be refused now, if at all
+                    self._stored.store.upload(Path(empty.name), ".writable")
                 published = self._stored.published()
         self.published: list[int] = comm.all_gather_json(published)[0]
 
