@@ -20,6 +20,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from benchmarks.object_store import BUCKET, ObjectStore
+from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
 from shardwright.trainer.remote.downloads import local_copy
@@ -30,7 +31,7 @@ ROOT = f"s3://{BUCKET}"
 SETTINGS = [
     *("data=table", "data.label=y", "data.categorical=[user,item]", "data.min_count=2"),
     *("+data.per_column.user={ids:dynamic,expire_after:32}", "optim.tables.name=adam"),
-    *("train.batch_size=100", "checkpoint.every_steps=8", "watch.tensorboard=false"),
+    *("train.batch_size=100", "checkpoint.every_steps=12", "watch.tensorboard=false"),
     *("planner.sharding=row_wise", "cluster.timeout_seconds=120", "run_dir=run"),
 ]
 ROWS = [{"user": 7 * number, "item": number} for number in range(400)]
@@ -41,7 +42,7 @@ _FORKS.set_forkserver_preload(
     [
         "shardwright.trainer.run",
         "shardwright.trainer.inference.export",
-        "torch._dynamo",
+        "torch._dynamo", "torch.export._trace", "torch._export.serde.serialize",
         "pyarrow.fs",
     ]
 )
@@ -88,10 +89,18 @@ def day_commands(name: str, export_to: str) -> dict[str, list[str]]:
     }
 
 
-def weights_of(mirror: str) -> dict[str, list[str]]:
-    """The digest of each chunk of the last weights and optimizer state."""
-    tensors = read_manifest(find_checkpoint(mirror, "mirror"))["tensors"]
-    return {key: [chunk["digest"] for chunk in each["chunks"]] for key, each in tensors.items()}
+def weights_of(mirror: str) -> dict[str, bytes]:
+    """The last weights and optimizer state. A dynamic table's rows are in the order of its keys."""
+    checkpoint = find_checkpoint(mirror, "mirror")
+    manifest = read_manifest(checkpoint)
+    stored = manifest["tensors"]
+    tensors = {key: read_tensor(checkpoint, manifest, key) for key in stored}
+    weights = {}
+    for key, tensor in tensors.items():
+        keys = key if key.startswith("/keys/") else stored[key].get("keys")
+        in_order = tensor[tensors[keys][:, 0].argsort()] if keys else tensor
+        weights[key] = in_order.numpy().tobytes()
+    return weights
 
 
 def scores_of(delta: str) -> list[float] | None:
@@ -124,20 +133,25 @@ def soak(folder: Path, store: ObjectStore, kills: int, seed: int) -> Counter[str
         started = time.monotonic()
         run(words, hosts[command])
         seconds[command] = time.monotonic() - started
-    expected = weights_of(f"{ROOT}/unbroken"), scores_of(f"{ROOT}/delta")
+        print(f"Unbroken, {command} takes {seconds[command]:.1f} s", file=sys.stderr)
+    expected_weights = weights_of(f"{ROOT}/unbroken")
+    expected_scores = scores_of(f"{ROOT}/delta")
     counts: Counter[str] = Counter()
     while counts["train"] + counts["export"] < kills:
         name = f"day_{counts['days']}"
         delta = rng.choice([f"{ROOT}/{name}_delta", str(folder / f"{name}_delta")])
         shutil.rmtree(folder / "hosts")
         for command, words in day_commands(name, delta).items():
+            patience = 0.6 * seconds[command]
             while scores_of(delta) is None:
                 outage = None
                 if rng.random() < 0.1:
                     outage = threading.Timer(rng.uniform(0, seconds[command]), _restart, [store])
                     outage.start()
-                limit = rng.uniform(0.01, 1.05 * seconds[command]) + (4 if outage else 0)
-                ended = run(words, hosts[command], limit if rng.random() < 0.9 else None)
+                ended = run(
+                    words, hosts[command], rng.uniform(0.01, patience) + (2 if outage else 0)
+                )
+                patience *= 1.1  # so that the command ends in time, also on a busy machine
                 if outage:
                     outage.join()
                     counts["outages"] += 1
@@ -147,8 +161,11 @@ def soak(folder: Path, store: ObjectStore, kills: int, seed: int) -> Counter[str
                 if rng.random() < 0.2:
                     shutil.rmtree(rng.choice(hosts[command]), ignore_errors=True)
                     counts["lost disks"] += 1
-        assert (weights_of(f"{ROOT}/{name}"), scores_of(delta)) == expected, f"{name} differs"
+        weights = weights_of(f"{ROOT}/{name}")
+        differing = [key for key, values in expected_weights.items() if weights[key] != values]
+        assert not differing and scores_of(delta) == expected_scores, f"{name}: {differing}"
         counts["days"] += 1
+        print(dict(counts), file=sys.stderr)
     return counts
 
 
