@@ -42,7 +42,9 @@ _FORKS.set_forkserver_preload(
     [
         "shardwright.trainer.run",
         "shardwright.trainer.inference.export",
-        "torch._dynamo", "torch.export._trace", "torch._export.serde.serialize",
+        "torch._dynamo",
+        "torch.export._trace",
+        "torch._export.serde.serialize",
         "pyarrow.fs",
     ]
 )

@@ -31,8 +31,12 @@ def folder(tmp_path_factory, corpus):
         (rng.randrange(40), rng.randrange(30), rng.randrange(11), 1980 + n % 40) for n in range(600)
     ]
     text = "".join(f"{int(r > 7)},{u},{m},a|g{m % 4},{year}\n" for u, m, r, year in rows)
-    for name in ("ratings.csv", "new.csv"):
+    (folder / "days").mkdir()
+    for name in ("ratings.csv", "new.csv", "days/monday.csv"):
         (folder / name).write_text("label,user_id,movie_id,genres,year\n" + text)
+    (folder / "days/tuesday.csv").write_text(
+        "label,user_id,movie_id,genres,year\n" + text.replace(",a|", "0,a|")
+    )
     (folder / "ratings.dat").write_text(
         "".join(f"{u}::{m}::{r}::{10**9 + y}\n" for u, m, r, y in rows)
     )
@@ -62,11 +66,15 @@ def test_every_command_runs(folder):
         else:
             call(BIN / words[0], *words[1:], cwd=folder)
     assert number > 15 and len((folder / "scores.csv").read_text().splitlines()) == 601
+    service = re.search(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    call(BIN / "python", "-c", f"{service[1]}assert 0 < score < 1", cwd=folder)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        if target.startswith("https://"):
+            continue
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
