@@ -14,5 +14,5 @@ train:
   patience: 5
 optim:
   dense: {lr: 0.003}
-  tables: {lr: 0.05}
+  tables: {lr: 0.1}
   schedule: {decay: polynomial}

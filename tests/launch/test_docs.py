@@ -73,8 +73,6 @@ def test_every_command_runs(folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        if target.startswith("https://"):
-            continue
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
