@@ -89,14 +89,17 @@ planner:
   sharding: auto  # auto, table_wise, row_wise, column_wise, grid or replicated
   constraints: {}  # by table, as in +planner.constraints.user_id={sharding:row_wise,ranks:[0,1]}
   plan: null  # a saved plan to use
-  tables: null  # for `plan`: a JSON, YAML or CSV file of tables, in place of the model
+  tables: null  # for `plan`: a JSON, YAML or CSV file of tables, in place of the model's
   batch_per_rank: null  # for `plan`, in place of train.batch_size; default with `tables`: 512
+  dense: null  # with `tables`: count the dense part of the model too; default: if a model is given
+  explain: null  # for `plan`: a table whose layout to show beside the runners-up
 
 cluster:
-  world_size: null  # default: torchrun's, or 1; auto: the least that fits; [2,4,8]: compare plans
+  world_size: null  # default: torchrun's, or 1; auto: the least that fits, in whole hosts; [2,4,8]: compare plans
   replicas: 1  # copies of the tables, each sharded over world_size / replicas consecutive ranks
   ranks_per_host: null  # default: torchrun's, or all ranks
   memory_per_rank: null  # as 16GiB, bytes, or a list by rank; default: the device's, or a share of the host's
+  reserve: null  # the share of it that a plan leaves free if it can; default: 0.1 on a GPU, else 0
   host_memory_per_rank: null  # behind an accelerator, for tables too large for it; default: 90% of a share
   disk_per_rank: null  # as 200GiB: tables that do not fit in memory may then lie on disk
   disk_dir: null  # a folder on local disk for them; default: ~/.cache/shardwright

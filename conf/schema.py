@@ -167,6 +167,8 @@ class Planner:
     plan: str | None
     tables: str | None
     batch_per_rank: Annotated[int, Field(ge=1, le=2**30)] | None
+    dense: bool | None
+    explain: str | None
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ class ClusterConfig:
     memory_per_rank: (
         Annotated[tuple[Size, ...], BeforeValidator(as_list), Field(min_length=1)] | None
     )
+    reserve: Annotated[float, Field(ge=0, lt=1)] | None
     host_memory_per_rank: Size | None
     disk_per_rank: Size | None
     disk_dir: str | None

@@ -1,10 +1,11 @@
 """The ways to lay a table out, priced for the search, and its choices turned back into shards."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from shardwright.planner import constraints
 from shardwright.planner.cost import memory
@@ -57,10 +58,30 @@ class Layouts:
             self._units.append(_Unit(tables, layouts, item))
 
     def problem(self, rank_memory: tuple[int, ...] | None = None) -> Problem:
+        """Within the cluster's memory less its reserve, or within `rank_memory`."""
         common = sum(self._account.common_memory(self._job, self._cluster).values())
-        room = tuple(size - common for size in rank_memory or self._cluster.memory)
+        room = tuple(size - common for size in rank_memory or self._cluster.fillable)
         items = tuple(unit.item for unit in self._units)
-        return Problem(items, room, self._cluster.ranks_per_host, self._costs.base_seconds())
+        return Problem(items, room, self._cluster.ranks_per_host, self._costs.base_time().total)
+
+    def of_table(self, name: str) -> list[Layout]:
+        """The layouts that are open to a table."""
+        return self._units[self._position(name)].layouts
+
+    def narrowed(self, name: str, allowed: Collection[Layout]) -> Self:
+        """These, with one table held to some of its layouts."""
+        position = self._position(name)
+        tables, layouts, item = self._units[position]
+        options = dict(zip(layouts, item.options, strict=True))
+        item = Item(tuple(options[layout] for layout in allowed), None, item.ranks)
+        narrowed = copy.copy(self)
+        narrowed._units = list(self._units)
+        narrowed._units[position] = _Unit(tables, list(allowed), item)
+        return narrowed
+
+    def _position(self, name: str) -> int:
+        names = ([table.name for table in unit.tables] for unit in self._units)
+        return next(position for position, members in enumerate(names) if name in members)
 
     def tables(self, choices: list[Choice]) -> list[TablePlan]:
         """The shards that the search's choices stand for, in the order of the job's tables."""
@@ -167,7 +188,7 @@ class Layouts:
                 count=0,
                 seconds=0,
                 size=0,
-                common_seconds=self._costs.owner_seconds(shard),
+                common_seconds=self._costs.owner_time(shard).total,
                 common_size=self._size(shard),
             )
         height = -(-table.rows // layout.stripes)
@@ -189,9 +210,9 @@ class Layouts:
         """The costs of one shard."""
         return Option(
             count=1,
-            seconds=self._costs.owner_seconds(shard, one_host=one_host),
+            seconds=self._costs.owner_time(shard, one_host=one_host).total,
             size=self._size(shard),
-            common_seconds=self._costs.source_seconds(shard),
+            common_seconds=self._costs.source_time(shard).total,
             common_size=self._account.source_memory(self._job, self._cluster, shard),
         )
 

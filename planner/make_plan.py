@@ -1,6 +1,6 @@
 """Makes a plan for a job, or adopts a given one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shardwright.errors import ShardwrightError, listing
@@ -10,16 +10,16 @@ from shardwright.planner.cost.estimate import estimate
 from shardwright.planner.cost.memory import table_bytes
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
-from shardwright.planner.plan import Plan
+from shardwright.planner.plan import Plan, TablePlan
 from shardwright.planner.remedies import fits, no_fit
+from shardwright.planner.search.even_memory import evener_solutions
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
-from shardwright.planner.spilling import fillable_memory, holding_most, spilled
+from shardwright.planner.spilling import holding_most, spilled, with_room_to_spare
 from shardwright.units import format_size
 
-_WORTH_OF_EVEN_MEMORY = 1.01  # the step may take this much longer for it
-_SMALL_ENOUGH_TO_REPEAT = 1024  # tables times ranks
+_WORTH_OF_EVEN_MEMORY = 0.01  # the step may take this share longer for it
 
 
 def find_plan(
@@ -117,41 +117,59 @@ def _refuse_disk(job: Job, cluster: Cluster) -> None:
 
 def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel]) -> Plan | None:
     costs = model(job, cluster)
-    layouts = Layouts(job, cluster, costs)
+    return best_plan(job, cluster, costs, Layouts(job, cluster, costs))
+
+
+def best_plan(job: Job, cluster: Cluster, costs: CostModel, layouts: Layouts) -> Plan | None:
+    """Of the plans within a percent of the fastest found, that with the most even memory."""
     # Caches were sized to leave some memory spare, which the search must not spend on speed.
-    solution = solve(layouts.problem(fillable_memory(cluster))) if job.cached else None
-    solution = solution or solve(layouts.problem())
-    if solution is None:
+    limits = [with_room_to_spare(cluster).fillable] if job.cached else []
+    for limit in dict.fromkeys([*limits, cluster.fillable]):
+        problem = layouts.problem(limit)
+        if fastest := solve(problem):
+            break
+    else:
         return None
-    plan = estimate(job, cluster, costs, layouts.tables(solution.choices))
-    if len(job.tables) * cluster.world_size <= _SMALL_ENOUGH_TO_REPEAT:
-        for memory in _evener_memory(plan):
-            if other := solve(layouts.problem(memory)):
-                evener = estimate(job, cluster, costs, layouts.tables(other.choices))
-                if evener.step_seconds <= plan.step_seconds * _WORTH_OF_EVEN_MEMORY:
-                    plan = evener
-                    break
+    plan = estimate(job, cluster, costs, layouts.tables(fastest.choices))
+    slack = _WORTH_OF_EVEN_MEMORY * plan.step_seconds
+    # The search adds up all times, and knows nothing of those that a plan hides.
+    for solution in reversed(list(evener_solutions(problem, limit, fastest, slack))):
+        evener = estimate(job, cluster, costs, layouts.tables(solution.choices))
+        if evener.step_seconds <= plan.step_seconds + slack:
+            plan = evener
+            break
     assert all(rank.peak_bytes <= rank.memory_bytes for rank in plan.ranks)
-    # The search adds up all times, of which a plan may hide this much behind the dense model.
-    bound = solution.lower_bound - costs.overlap_seconds()
+    bound = fastest.lower_bound - costs.most_hidden_seconds()
     return replace(plan, lower_bound_seconds=min(bound, plan.step_seconds))
 
 
-def _evener_memory(plan: Plan) -> list[tuple[int, ...]]:
-    """Limits between the ranks' mean fullness and the fullest's, if those are far apart."""
-    shares = [rank.peak_bytes / rank.memory_bytes for rank in plan.ranks]
-    mean = sum(shares) / len(shares)
-    most = max(shares)
-    limits = [mean * 1.05, (mean + most) / 2] if most > 1.15 * mean else []
-    return [tuple(int(rank.memory_bytes * limit) for rank in plan.ranks) for limit in limits]
-
-
 def make_plan(job: Job, cluster: Cluster, lighter: Callable[[], Mapping[str, Job]] = dict) -> Plan:
-    """As `find_plan`, but an error says why nothing fits, and which `lighter` job would."""
-    plan = find_plan(job, cluster)
+    """As `find_plan_or_tight`, but an error says why nothing fits, and which `lighter` job would."""
+    plan = find_plan_or_tight(job, cluster)
     if plan is None:
         raise no_fit(job, cluster, lighter(), find_plan)
     return plan
+
+
+def find_plan_or_tight(job: Job, cluster: Cluster) -> Plan | None:
+    """As `find_plan`, but where nothing else fits, a plan may use the reserve."""
+    plan = find_plan(job, cluster)
+    if plan is not None or not cluster.reserve:
+        return plan
+    plan = find_plan(job, replace(cluster, reserve=0))
+    if plan is None:
+        return None
+    ranks = (replace(r, reserve_bytes=int(r.memory_bytes * cluster.reserve)) for r in plan.ranks)
+    return replace(plan, ranks=tuple(ranks))
+
+
+def with_caches_of(job: Job, tables: Sequence[TablePlan]) -> Job:
+    """The job with the caches that a plan gives its tables, which are in the job's order."""
+    specs = (
+        replace(spec, cache_rows=t.cache_rows, backing=t.backing if t.cache_rows else None)
+        for spec, t in zip(job.tables, tables, strict=True)
+    )
+    return replace(job, tables=tuple(specs))
 
 
 def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
@@ -159,11 +177,7 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     shapes = {table.name: (table.rows, table.dim) for table in job.tables}
     tables = given.for_tables(shapes, cluster.all_ranks, cluster.replicas)
     constraints.check_honoured(job.tables, tables)
-    specs = (
-        replace(spec, cache_rows=t.cache_rows, backing=t.backing if t.cache_rows else None)
-        for spec, t in zip(job.tables, tables, strict=True)
-    )
-    job = replace(job, tables=tuple(specs))
+    job = with_caches_of(job, tables)
     plan = estimate(job, cluster, CostModel(job, cluster), tables)
     disk = max(rank.disk_bytes for rank in plan.ranks)
     if disk > cluster.disk:

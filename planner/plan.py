@@ -126,6 +126,9 @@ class RankPlan:
     host_items: dict[str, int] = field(default_factory=dict)  # they sum to host_bytes
     host_memory_bytes: int = 0  # what it may use
     replica_bytes: int = 0  # of its shards' gradients, sent to their replicas in the mean step
+    reserve_bytes: int = 0  # of memory_bytes, which the planner was to leave free
+    step_items: dict[str, float] = field(default_factory=dict)  # they sum to step_seconds
+    hidden_items: dict[str, float] = field(default_factory=dict)  # more, during dense compute
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,7 @@ class Plan:
     ranks: tuple[RankPlan, ...] = ()
     lower_bound_seconds: float | None = None  # of the step, over all layouts that were searched
     replicas: int = 1
+    ranks_per_host: int | None = None  # that `ranks` was worked out for
 
     @property
     def group_size(self) -> int:
@@ -154,6 +158,14 @@ class Plan:
     def step_seconds(self) -> float:
         """The slowest rank's step time, as the cost model has it."""
         return max((rank.step_seconds for rank in self.ranks), default=0.0)
+
+    @property
+    def slowest(self) -> RankPlan:
+        return max(self.ranks, key=lambda rank: rank.step_seconds)
+
+    @property
+    def fullest(self) -> RankPlan:
+        return max(self.ranks, key=lambda rank: rank.peak_bytes / rank.memory_bytes)
 
     @property
     def accelerated(self) -> bool:
@@ -232,6 +244,8 @@ class Plan:
         if not 1 <= plan.world_size <= MAX_RANKS:
             raise ShardwrightError(f"the plan's world_size must be from 1 to {MAX_RANKS:,}")
         shard_group_size(plan.world_size, plan.replicas)
+        if plan.ranks_per_host is not None and plan.ranks_per_host < 1:
+            raise ShardwrightError("the plan's ranks_per_host must be 1 or more")
         for table in plan.tables:
             table.check(plan.group_size)
         return plan

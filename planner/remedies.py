@@ -31,12 +31,25 @@ def fits(job: Job, cluster: Cluster) -> bool:
 def smallest_world_size(
     at: Callable[[int], tuple[Job, Cluster]], enough: Callable[[Job, Cluster], bool] = fits
 ) -> int | None:
-    """A shard group's size that fits where one rank fewer does not. `at` describes each size."""
+    """A shard group's size that fits where the next smaller does not. `at` describes each size.
+
+    Beyond one host, all ranks together fill whole hosts.
+    """
     job, cluster = at(1)
+    replicas = cluster.replicas
+    most = MAX_RANKS // replicas
     pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
     room = max(cluster.memory) + cluster.host_memory + cluster.disk
     least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / room))
-    return _first_that_holds(lambda size: enough(*at(size)), least, MAX_RANKS // cluster.replicas)
+    size = _first_that_holds(lambda size: enough(*at(size)), least, most)
+    if size is None:
+        return None
+    per_host = at(size)[1].host_ranks
+    unit = math.lcm(per_host, replicas) // replicas
+    if size % unit == 0:
+        return size
+    units = _first_that_holds(lambda n: enough(*at(n * unit)), -(-size // unit), most // unit)
+    return units and units * unit
 
 
 def smallest_memory(job: Job, cluster: Cluster) -> int:
@@ -49,7 +62,8 @@ def smallest_memory(job: Job, cluster: Cluster) -> int:
     step = MIB * max(1, least // MIB // 1000)
 
     def enough(steps: int) -> bool:
-        return solve(layouts.problem((steps * step,) * ranks), any_will_do=True) is not None
+        fillable = _with_memory(cluster, steps * step).fillable
+        return solve(layouts.problem(fillable), any_will_do=True) is not None
 
     step_count = _first_that_holds(enough, max(1, least // step), 2**80)
     assert step_count is not None
@@ -132,6 +146,8 @@ def no_fit(
         total_needed = cluster.world_size * needed
         missing = max(sum(common.values()) - available, total_needed - sum(cluster.memory), 1)
         shortfall = f"they are about {format_size(missing)} short"
+    if cluster.reserve:
+        shortfall += f", with a reserve of {cluster.reserve:.0%}"
     if cluster.accelerated:
         span += f", each with {format_size(cluster.host_memory)} of host memory"
     if cluster.replicas > 1:

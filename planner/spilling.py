@@ -9,12 +9,11 @@ from shardwright.planner.cost import host_memory
 from shardwright.planner.cost.hit_rates import hit_rate, popularity
 from shardwright.planner.cost.memory import SLOT_BYTES, row_bytes, table_bytes
 from shardwright.planner.cost.traffic import traffic
-from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.cluster import SAFE_MARGIN, Cluster
 from shardwright.planner.specs.job import Job, TableSpec, Tier
 
 Fits = Callable[[Job, Cluster], bool]
 
-_FILLED = 0.95  # of the memory: caches take what is left, and the estimate of the rest may be off
 _PRICES = -70.0, 10.0  # the range of log2(lookups a sample that a byte of cache must catch)
 
 
@@ -27,7 +26,7 @@ def spilled(job: Job, cluster: Cluster, fits: Fits) -> Job | None:
     low, high = _PRICES
     if not fits(with_least_caches(job, cluster), cluster):
         return None
-    roomy = replace(cluster, memory=fillable_memory(cluster))
+    roomy = with_room_to_spare(cluster)
     for _ in range(16):
         middle = (low + high) / 2
         if fits(_at_price(job, cluster, middle), roomy):
@@ -56,7 +55,7 @@ def holding_most(job: Job, cluster: Cluster, fits: Fits) -> Job:
         tables = (replace(t, backing="device") if t.name in held else t for t in job.tables)
         return replace(job, tables=tuple(tables))
 
-    roomy = replace(cluster, memory=fillable_memory(cluster))
+    roomy = with_room_to_spare(cluster)
 
     def enough(count: int) -> bool:
         return fits(with_least_caches(spilling(count), cluster), roomy)
@@ -64,9 +63,9 @@ def holding_most(job: Job, cluster: Cluster, fits: Fits) -> Job:
     return spilling(bisect_left(range(len(free)), True, key=enough))
 
 
-def fillable_memory(cluster: Cluster) -> tuple[int, ...]:
-    """The bytes of each rank that a plan with caches should keep within."""
-    return tuple(int(size * _FILLED) for size in cluster.memory)
+def with_room_to_spare(cluster: Cluster) -> Cluster:
+    """With a reserve, since caches take what is left and the estimate of the rest may be off."""
+    return replace(cluster, reserve=max(cluster.reserve, SAFE_MARGIN))
 
 
 def least_cache(job: Job, table: TableSpec) -> int:

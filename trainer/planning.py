@@ -11,7 +11,7 @@ from shardwright.host import host_memory
 from shardwright.planner.make_plan import adopt_plan, find_plan, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.planner.remedies import fits, smallest_world_size
-from shardwright.planner.specs.cluster import Cluster, usable_host_memory
+from shardwright.planner.specs.cluster import ACCELERATOR_RESERVE, Cluster, usable_host_memory
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import Job
 from shardwright.trainer.job import describe_job
@@ -35,7 +35,9 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
             f"cluster.memory_per_rank lists {len(memory)} sizes, for {world_size} ranks"
         )
     host = 0
+    reserve = 0.0
     if hardware.device != "cpu":
+        reserve = ACCELERATOR_RESERVE
         share = hardware.host_memory_bytes or host_memory() // per_host
         found = detected.host_memory if detected else 0
         host = settings.host_memory_per_rank or found or usable_host_memory(share)
@@ -46,6 +48,7 @@ def describe_cluster(config: Config, world_size: int, detected: Cluster | None =
         disk=settings.disk_per_rank or 0,
         host_memory=host,
         nccl=settings.backend != "gloo" and (detected is None or detected.nccl),
+        reserve=reserve if settings.reserve is None else settings.reserve,
     )
     if world_size % settings.replicas:
         raise ShardwrightError(

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.planner.cost import host_memory, memory
 from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.hit_rates import hit_rate
+from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.cost.replicas import exchange_of
 from shardwright.planner.cost.requests import parts_per_bag
 from shardwright.planner.cost.step_time import CostModel
@@ -21,10 +24,10 @@ from shardwright.planner.specs.job import Job, TableSpec
 class _ShardCost(NamedTuple):
     owner_memory: dict[str, int]
     host_memory: dict[str, int]
-    owner_seconds: float
+    owner_time: StepTime
     source_bytes: int  # on every rank
-    source_seconds: float
-    link_seconds: float  # of `owner_seconds`
+    source_time: StepTime
+    link_time: StepTime  # of `owner_time`
     returned_bytes: dict[int, float]  # of results for another rank, by that rank's samples
     replica_bytes: float
 
@@ -37,15 +40,15 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
     common_bytes = account.common_memory(job, cluster)
     common_host_bytes = host_memory.common_memory(job, cluster)
     source_bytes = 0
-    common_seconds = costs.base_seconds()
+    common_time = costs.base_time()
     samples = [stop - start for start, stop in even_ranges(job.group_batch, world_size)]
     ranks_by_samples = Counter(samples)
     # These six are by rank.
     held = [Counter(common_bytes) for _ in range(world_size)]
     on_host = [Counter(common_host_bytes) for _ in range(world_size)]
-    seconds = [0.0] * world_size
+    seconds = np.zeros((world_size, len(common_time)))  # and by part
     disk = [0] * world_size
-    on_link = [0.0] * world_size
+    on_link = np.zeros_like(seconds)
     to_replicas = [0.0] * world_size
     # By a number of samples, then by owner: the bytes of results for a rank that has so many.
     served = {count: [0.0] * world_size for count in ranks_by_samples}
@@ -65,10 +68,10 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         return _ShardCost(
             owner_memory=_nonzero(account.shard_memory(job, cluster, shard)),
             host_memory=_nonzero(host_memory.shard_memory(job, shard)),
-            owner_seconds=costs.owner_seconds(shard, one_host=one_host),
+            owner_time=costs.owner_time(shard, one_host=one_host),
             source_bytes=account.source_memory(job, cluster, shard),
-            source_seconds=costs.source_seconds(shard),
-            link_seconds=costs.link_seconds(shard),
+            source_time=costs.source_time(shard),
+            link_time=costs.link_time(shard),
             returned_bytes=returned_bytes,
             replica_bytes=exchange_of(job, shard).sent_bytes(job.replicas),
         )
@@ -85,7 +88,9 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         for (height, width), owners in owners_by_shape.items():
             cost = price(spec, height, width, parts, replicated, one_host)
             source_bytes += len(owners) * cost.source_bytes
-            common_seconds += len(owners) * cost.source_seconds
+            common_time = common_time.plus(cost.source_time.times(len(owners)))
+            np.add.at(seconds, owners, cost.owner_time)
+            np.add.at(on_link, owners, cost.link_time)
             for rank in owners:
                 parts_held = held[rank]
                 for part, size in cost.owner_memory.items():
@@ -96,8 +101,6 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 disk[rank] += memory.backing_bytes(spec, height, "disk")
                 if cost.host_memory:
                     on_host[rank].update(cost.host_memory)
-                seconds[rank] += cost.owner_seconds
-                on_link[rank] += cost.link_seconds
                 to_replicas[rank] += cost.replica_bytes
                 for count, returned in cost.returned_bytes.items():
                     served[count][rank] += returned
@@ -111,20 +114,24 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         sent = sum(served[count][rank] * sources for count, sources in ranks_by_samples.items())
         sent += all_served[samples[rank]]
         sent -= 2 * served[samples[rank]][rank]  # what it asks of itself does not leave
-        hidden = min(on_link[rank], costs.overlap_seconds())
+        hidden = costs.hidden_time(StepTime(*on_link[rank].tolist()))
+        time = common_time.plus(StepTime(*seconds[rank].tolist())).plus(hidden.times(-1))
         ranks.append(
             RankPlan(
                 rank=rank,
                 peak_bytes=sum(items.values()),
                 items=items,
                 memory_bytes=cluster.memory[rank],
-                step_seconds=common_seconds + seconds[rank] - hidden,
+                step_seconds=time.total,
                 exchange_bytes=round(sent),
                 disk_bytes=disk[rank],
                 host_bytes=sum(on_host[rank][item] for item in host_items),
                 host_items={item: on_host[rank][item] for item in host_items},
                 host_memory_bytes=cluster.host_memory,
                 replica_bytes=round(to_replicas[rank]),
+                reserve_bytes=cluster.memory[rank] - cluster.fillable[rank],
+                step_items=time._asdict(),
+                hidden_items={part: time for part, time in hidden._asdict().items() if time},
             )
         )
     with_hit_rates = tuple(
@@ -132,7 +139,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
         for spec, table in zip(job.tables, tables, strict=True)
     )
     ranks += [replace(ranks[r % world_size], rank=r) for r in range(world_size, cluster.all_ranks)]
-    return Plan(cluster.all_ranks, with_hit_rates, tuple(ranks), replicas=cluster.replicas)
+    return Plan(cluster.all_ranks, with_hit_rates, tuple(ranks), replicas=cluster.replicas, ranks_per_host=cluster.host_ranks)
 
 
 def _nonzero(sizes: dict[str, int]) -> dict[str, int]:

@@ -5,17 +5,19 @@ Its effort is counted in moves and never in seconds, so every run gives the same
 
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.planner.search.exact import BranchAndBound
 from shardwright.planner.search.greedy import construct, strategies
 from shardwright.planner.search.idle_ranks import occupy_idle_ranks
 from shardwright.planner.search.level_fill import level_fill
 from shardwright.planner.search.local_search import relayout, swap_search
 from shardwright.planner.search.option_matrix import OptionMatrix
-from shardwright.planner.search.packing import Packing
+from shardwright.planner.search.packing import Floats, Packing
 from shardwright.planner.search.problem import Choice, Problem
 
 _CLOSE_ENOUGH = 1.002  # to the lower bound of the step
-_SLACK_FOR_MEMORY = 0.003  # of the step: the time that evener memory may cost
+_FEW_ITEMS = 200
 _LEVEL_PLACEMENTS = 700
 _SMALL_ITEMS, _SMALL_RANKS = 12, 8
 _BRANCHES, _BRANCHES_FOR_ANY_PLAN = 20_000, 100_000
@@ -25,21 +27,32 @@ class Solution(NamedTuple):
     choices: list[Choice]
     seconds: float
     lower_bound: float
+    used: Floats  # bytes of each rank's room
 
 
-def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
-    """The best solution found, or None. `any_will_do` is quicker, and finds one just as often."""
+def solve(
+    problem: Problem, *, any_will_do: bool = False, deadline: float | None = None
+) -> Solution | None:
+    """The best solution found, or None. `any_will_do` is quicker, and finds one just as often.
+
+    With a `deadline` in seconds, any solution that meets it will do, and no other.
+    """
     if min(problem.room) < 0:
         return None
     if not problem.items:
-        return Solution([], problem.base_seconds, problem.base_seconds)
+        return Solution([], problem.base_seconds, problem.base_seconds, np.zeros(len(problem.room)))
     matrix = OptionMatrix(problem)
     if _least_total_size(problem, matrix) > sum(problem.room):
         return None
     bound = 0.0 if any_will_do else matrix.lower_bound()
     base = problem.base_seconds
     goal = (base + bound) * _CLOSE_ENOUGH - base
-    packings = _first_solutions(problem, matrix, bound, any_will_do)
+    good_enough = bound * (_CLOSE_ENOUGH if len(problem.items) <= _FEW_ITEMS else 1.02)
+    if deadline is not None:
+        goal = good_enough = deadline - base
+        if bound > goal:
+            return None
+    packings = _first_solutions(problem, matrix, np.inf if any_will_do else good_enough)
     if packings and not any_will_do:
         levels = min(12, _LEVEL_PLACEMENTS // len(problem.items))
         if packings[0].seconds > goal and levels > 3:
@@ -50,14 +63,14 @@ def solve(problem: Problem, *, any_will_do: bool = False) -> Solution | None:
     settled = best is not None and (any_will_do or best.seconds <= goal)
     if not settled and len(problem.items) <= _SMALL_ITEMS and len(problem.room) <= _SMALL_RANKS:
         best = _exact(problem, best)
-    if best is None:
+    if best is None or (deadline is not None and best.seconds > goal):
         return None
     if not any_will_do:
-        slack = _SLACK_FOR_MEMORY * (best.seconds + base)
+        slack = 0 if deadline is None else goal - best.seconds
         swap_search(best, 2 * best.ranks, deadline=best.seconds + slack)
         occupy_idle_ranks(best)
     choices = [choice for choice in best.choices if choice is not None]
-    return Solution(choices, base + best.seconds, base + min(bound, best.seconds))
+    return Solution(choices, base + best.seconds, base + min(bound, best.seconds), best.room - best.free)
 
 
 def _least_total_size(problem: Problem, matrix: OptionMatrix) -> float:
@@ -70,19 +83,16 @@ def _least_total_size(problem: Problem, matrix: OptionMatrix) -> float:
     return float(sum(sizes))
 
 
-def _first_solutions(
-    problem: Problem, matrix: OptionMatrix, bound: float, any_will_do: bool
-) -> list[Packing]:
-    """The few best of the greedy solutions."""
-    few_items = len(problem.items) <= 200
+def _first_solutions(problem: Problem, matrix: OptionMatrix, good_enough: float) -> list[Packing]:
+    """The few best of the greedy solutions. It stops at one that takes `good_enough` seconds."""
+    few_items = len(problem.items) <= _FEW_ITEMS
     keep = 3 if few_items else 1
-    good_enough = bound * (_CLOSE_ENOUGH if few_items else 1.02)
     packings: list[Packing] = []
     tried = set()
     crowded = False  # some strategy has run out of memory, or nearly
     for strategy in strategies(problem, matrix, 13 if few_items else 5):
         best = packings[0].seconds if packings else None
-        if best is not None and (any_will_do or best <= good_enough):
+        if best is not None and best <= good_enough:
             break
         key = (strategy.chosen.tobytes(), strategy.memory_weight, strategy.cold_last)
         needless = best is not None and (

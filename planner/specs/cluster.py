@@ -7,6 +7,8 @@ from shardwright.errors import ShardwrightError, counted
 from shardwright.planner.specs.hardware import Hardware
 
 _USABLE_HOST_MEMORY = 0.9  # pinned memory cannot be swapped out, so the system keeps the rest
+SAFE_MARGIN = 0.05  # of a rank's memory: a plan that leaves less free is tight
+ACCELERATOR_RESERVE = 0.1  # a card has no swap, and what lies outside our tensors is not measured
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,17 @@ class Cluster:
     host_memory: int = 0  # bytes that each rank on an accelerator may use of its host's
     nccl: bool = True  # whether accelerators talk through NCCL
     replicas: int = 1
+    reserve: float = 0  # the share of `memory` that a plan leaves free
 
     @cached_property
     def accelerated(self) -> bool:
         """Whether `memory` is that of accelerators."""
         return self.hardware.device != "cpu"
+
+    @cached_property
+    def fillable(self) -> tuple[int, ...]:
+        """The bytes of each rank, without the reserve."""
+        return tuple(size - int(size * self.reserve) for size in self.memory)
 
     @property
     def world_size(self) -> int:

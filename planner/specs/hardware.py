@@ -36,12 +36,31 @@ class Hardware:
     runtime_bytes: Count  # Python and the libraries, with a tiny model, in the host's memory
     memory_bytes: Count | None = None  # of a device
     ranks_per_host: Count | None = None
-    # The rest is for accelerators, and new in version 2. The defaults are those of an A100.
+    # All that follows is new in version 2. A speed that is missing is that of fp32, or of rows.
+    bf16_flops: Positive | None = None
+    fp16_flops: Positive | None = None
+    tf32_flops: Positive | None = None
+    mlp_flops: Positive | None = None  # of our MLP kernels, with the zeros that they skip
+    bf16_mlp_flops: Positive | None = None
+    stream_bandwidth: Positive | None = None  # at which an elementwise op reads and writes
+    # The rest is for accelerators. The defaults are those of an A100.
     host_memory_bytes: Count | None = None  # a device's share of its host's
     pcie_bandwidth: Positive = 32e9  # between a device and its host, in each direction
     context_bytes: Count = 400_000_000  # the driver's state and the kernels that are loaded
     workspace_bytes: Count = 8_519_680  # of a cuBLAS handle
     peer_channels: Count = 32  # that NCCL opens to each other rank, on a single host
+
+    @property
+    def sweep_bandwidth(self) -> float:
+        return self.stream_bandwidth or self.memory_bandwidth
+
+    def flops_in(self, precision: str) -> float:
+        narrow = {"bf16": self.bf16_flops, "fp16": self.fp16_flops, "tf32": self.tf32_flops}
+        return narrow.get(precision) or self.flops
+
+    def mlp_flops_in(self, precision: str) -> float:
+        ours = {"fp32": self.mlp_flops, "bf16": self.bf16_mlp_flops}
+        return ours.get(precision) or self.flops_in(precision)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"

@@ -182,6 +182,11 @@ class DenseModel:
     activation_bytes: float = 0  # a sample
     flops: float = 0  # a sample, forward and backward
     overlapped_flops: float = 0  # those of them that run while vectors and gradients travel
+    mlp_flops: float = 0  # those of them that our MLP kernels compute
+    precision: str = "fp32"  # of its matrix products
+    moved_values: float = 0  # a sample: read or written, beyond what its activations suggest
+    update_sweeps: float = 8  # the optimizer's reads and writes of each parameter
+    update_calls: float = 1  # the optimizer's torch ops for each parameter tensor
     # These four are for accelerators, where a freed tensor makes room for the next.
     live_bytes: float = 0  # a sample: the most that is alive at once, with the lookups' output
     waiting_bytes: float = 0  # a sample: what is alive while vectors and gradients travel
@@ -191,6 +196,11 @@ class DenseModel:
     sharded: bool = False
     blocks: tuple[tuple[Shape, ...], ...] = ()  # the parameters of each, in the order of forward
     root: tuple[Shape, ...] = ()  # those in no block
+
+    @property
+    def tensors(self) -> int:
+        """The number of its parameter tensors."""
+        return len(self.root) + sum(map(len, self.blocks))
 
 
 # What a process holds of torch's larger packages, once it has used them. Measured.
@@ -208,6 +218,7 @@ class Job:
     accumulation_steps: int = 1
     dense: DenseModel = field(default_factory=DenseModel)
     data_bytes: int = 0
+    loading_calls: float = 0  # building a sample takes as long as so many small torch ops
     library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
     ddp_library_bytes: int = 0  # more of those, where DistributedDataParallel is used
     fused_kernels: bool = True  # whether they serve the tables that they can

@@ -15,7 +15,7 @@ from shardwright.host import host_memory
 from shardwright.planner.constraints import Constraint, constrained
 from shardwright.planner.make_plan import make_plan
 from shardwright.planner.plan import Plan
-from shardwright.planner.specs.cluster import Cluster, usable_host_memory
+from shardwright.planner.specs.cluster import ACCELERATOR_RESERVE, Cluster, usable_host_memory
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import (
     COMPILER_BYTES,
@@ -57,6 +57,7 @@ def plan(
     constraints: Mapping[str, Mapping[str, Any]] | None = None,
     exclude: Exclusions = (),
     replicas: int = 1,
+    reserve: float | None = None,
 ) -> Plan:
     """Plan an unsharded model, which may be on the meta device. Needs no process group.
 
@@ -67,6 +68,7 @@ def plan(
     `batch_size` is global. Without `memory_per_rank`, the ranks share this host's memory.
     With `host_memory_per_rank` the plan is for GPUs of `memory_per_rank` each, and tables that do
     not fit them go to the host. With `disk_per_rank`, tables that fit nowhere else go to disk.
+    `reserve` is the share of a rank's memory to leave free: by default 0.1 on GPUs, and else 0.
 
     `constraints` may give a table's allowed `sharding` kinds, its `ranks`, a `group`, its `backing`
     (device, host or disk) and its `cache_rows`, as in `{"user": {"ranks": [1]}}`. The plan does not
@@ -80,6 +82,10 @@ def plan(
     if batch_size is not None and batch_size < 1:
         raise ShardwrightError(f"batch_size must be 1 or more, not {batch_size}")
     on_gpus = host_memory_per_rank is not None
+    if reserve is None:
+        reserve = ACCELERATOR_RESERVE if on_gpus else 0
+    if not 0 <= reserve < 1:
+        raise ShardwrightError(f"reserve must be 0 or more, and less than 1, not {reserve}")
     if on_gpus and memory_per_rank is None:
         raise ShardwrightError("host_memory_per_rank needs memory_per_rank, the memory of a GPU")
     memory = host_memory() // world_size if memory_per_rank is None else parse_size(memory_per_rank)
@@ -100,6 +106,7 @@ def plan(
         hardware=hardware,
         disk=disk,
         host_memory=0 if host_memory_per_rank is None else parse_size(host_memory_per_rank),
+        reserve=reserve,
     )
     return make_plan(job, cluster.in_replicas(replicas))
 
@@ -196,4 +203,5 @@ def detect_cluster(comm: Communicator) -> Cluster:
         hardware=load_hardware(None, comm.device.type),
         host_memory=usable_host_memory(host_share) if accelerated else 0,
         nccl=max(ranks_on_device.values()) == 1,  # it refuses two ranks on one device
+        reserve=ACCELERATOR_RESERVE if accelerated else 0,
     )
