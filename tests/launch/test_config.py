@@ -14,7 +14,7 @@ from shardwright.trainer.optim import rate_factor
         ("optim.tabels.lr=1", "Did you mean 'optim.tables.lr'"),
         ("+train.epoch=2", "Did you mean 'train.epochs'"),
         ("batch_size=2", "Did you mean 'train.batch_size'"),
-        ("data.path=x", "only with data=avazu or data=criteo or data=table"),
+        ("data.path=x", "only with data=avazu or data=criteo or data=interactions or data=table"),
         ("model=bert", "model=bert and data=text go together"),
         ("train.dense_precision=bf16", "needs train.precision=bf16"),
         ("data=tabel", "Did you mean 'table'"),

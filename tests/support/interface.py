@@ -69,7 +69,7 @@ def _signature(name, function):
 
 
 def _printed(command, *arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
         importlib.import_module(f"shardwright.launch.{command}").main(list(arguments))
     return printed.getvalue()
 
