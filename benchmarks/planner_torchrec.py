@@ -39,7 +39,7 @@ def as_option(theirs) -> Option:
 
 def compare(path: Path, ranks: int) -> tuple[float, float, float]:
     """TorchRec's cost, ours on the same options, and the seconds that its planner took."""
-    tables, _ = read_workload(str(path))
+    tables = read_workload(str(path)).tables
     configs = [torchrec.EmbeddingBagConfig(t.rows, t.dim, t.name) for t in tables]
     model = torch.nn.ModuleDict({"bags": torchrec.EmbeddingBagCollection(configs, device="meta")})
     wishes = {t.name: ParameterConstraints(pooling_factors=[t.pooling]) for t in tables}

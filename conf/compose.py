@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from shardwright.conf.data_schema import ClickFiles
+from shardwright.conf.data_schema import ClickFiles, SyntheticData
 from shardwright.conf.overrides import BY_NAME, for_hydra, key_of, restore_names, unescaped
 from shardwright.conf.own_yaml import OwnYaml, chosen_group, explain_yaml_error, read_yaml
 from shardwright.conf.schema import Config
@@ -53,6 +53,7 @@ def load_config(overrides: Sequence[str] = (), own: OwnYaml = _NO_FILES) -> Conf
     except ValidationError as error:
         raise _with_file(_explain_invalid(error), overrides, own) from None
     config = _with_all_new_rows(config, overrides, own)
+    config = _with_workload_model(config, overrides, own)
     return _with_table_names(_with_workload_batch(config, overrides))
 
 
@@ -130,6 +131,16 @@ def _explain_invalid(error: ValidationError) -> ShardwrightError:
     if isinstance(first["input"], dict) and first["type"] == "value_error":
         return ShardwrightError(reason)  # about several keys, which it names
     return ShardwrightError(f"{key}={first['input']} is not valid: {reason}")
+
+
+def _with_workload_model(config: Config, overrides: Sequence[str], own: OwnYaml) -> Config:
+    """A file of tables is joined with a click model if the user has said anything of one."""
+    planner = config.planner
+    if planner.tables is None or planner.dense is not None:
+        return config
+    is_given = any(key.partition(".")[0] == "model" for key in given_keys(overrides, own))
+    takes_tables = isinstance(config.data, SyntheticData | ClickFiles)
+    return replace(config, planner=replace(planner, dense=is_given and takes_tables))
 
 
 def _with_workload_batch(config: Config, overrides: Sequence[str]) -> Config:

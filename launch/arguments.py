@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.conf.compose import GROUPS, compose_yaml, load_config
+from shardwright.conf.effects import idle_overrides
 from shardwright.conf.overrides import key_of
 from shardwright.conf.own_yaml import OwnYaml, find_own_yaml
 from shardwright.conf.schema import Config
@@ -55,6 +56,10 @@ class Arguments:
         if self.command in _ON_A_RUN:
             overrides = _overrides_for_a_run(overrides)
         return load_config(overrides, self.own)
+
+    def warn_of_idle_overrides(self, config: Config) -> None:
+        for sentence in idle_overrides(self.command, self.overrides, config):
+            print(f"warning: {sentence}", file=sys.stderr)
 
     def sweep(self) -> list[SweepPoint]:
         """Each run of `--multirun`, over the command line and the files' hydra.sweeper.params."""

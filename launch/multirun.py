@@ -55,7 +55,10 @@ def run_or_sweep(
     if arguments.is_multirun:
         return multirun(arguments)
     config = read_config(command, purpose, argv)
-    return work(config) if config else 0
+    if config is None:
+        return 0
+    arguments.warn_of_idle_overrides(config)
+    return work(config)
 
 
 def multirun(arguments: Arguments, store: Store | None = None) -> int:

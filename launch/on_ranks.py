@@ -50,6 +50,8 @@ def run_on_ranks(
                 from shardwright.launch.torchrun import start_ranks
 
                 return start_ranks(f"shardwright.launch.{command}", count, argv)
+        if not launched or os.environ["RANK"] == "0":
+            arguments.warn_of_idle_overrides(config)
         from shardwright.trainer.runtime import devices
 
         function = pkgutil.resolve_name(work) if isinstance(work, str) else work

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from shardwright.errors import ShardwrightError, listing
+from shardwright.errors import NoFitError, ShardwrightError, listing
 from shardwright.planner import constraints
 from shardwright.planner.cost import host_memory
 from shardwright.planner.cost.estimate import estimate
@@ -181,12 +181,12 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     plan = estimate(job, cluster, CostModel(job, cluster), tables)
     disk = max(rank.disk_bytes for rank in plan.ranks)
     if disk > cluster.disk:
-        raise ShardwrightError(
+        raise NoFitError(
             f"the plan puts {format_size(disk)} on a rank's disk: raise cluster.disk_per_rank"
         )
     host = max(rank.host_bytes for rank in plan.ranks)
     if host > cluster.host_memory:
-        raise ShardwrightError(
+        raise NoFitError(
             f"the plan needs {format_size(host)} of host memory for a rank, which has "
             f"{format_size(cluster.host_memory)}: raise cluster.host_memory_per_rank"
         )
@@ -198,7 +198,7 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
         }
         held = [name for name, count in values.items() if count]
         largest = sorted(held, key=lambda name: -values[name])
-        raise ShardwrightError(
+        raise NoFitError(
             f"the plan does not fit: rank {worst.rank} needs {format_size(worst.peak_bytes)} "
             f"and is {format_size(worst.peak_bytes - worst.memory_bytes)} short. It holds "
             f"{listing(largest) or 'no table'}. Move a shard, or raise cluster.memory_per_rank."

@@ -48,6 +48,7 @@ class TablePlan:
     cache_rows: int | None = None  # its shards share a cache of so many rows, on the device
     hit_rate: float | None = None  # expected of that cache, once it is warm
     backing: Tier = "disk"  # where all rows of a cached table lie
+    size_bytes: int | None = field(default=None, compare=False)  # of one copy, with optimizer state
 
     def stripes(self) -> list[list[ShardPlan]]:
         """The shards, cut at every row and column boundary and grouped by rows, left to right.
@@ -130,6 +131,18 @@ class RankPlan:
     step_items: dict[str, float] = field(default_factory=dict)  # they sum to step_seconds
     hidden_items: dict[str, float] = field(default_factory=dict)  # more, during dense compute
 
+    @property
+    def free_bytes(self) -> int:
+        return self.memory_bytes - self.peak_bytes
+
+    @property
+    def fullness(self) -> float:
+        return self.peak_bytes / self.memory_bytes
+
+    @property
+    def host_fullness(self) -> float:
+        return self.host_bytes / self.host_memory_bytes
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -165,12 +178,19 @@ class Plan:
 
     @property
     def fullest(self) -> RankPlan:
-        return max(self.ranks, key=lambda rank: rank.peak_bytes / rank.memory_bytes)
+        return max(self.ranks, key=lambda rank: rank.fullness)
+
+    @property
+    def uses_reserve(self) -> bool:
+        return any(rank.free_bytes < rank.reserve_bytes for rank in self.ranks)
 
     @property
     def accelerated(self) -> bool:
         """Whether it was made for ranks on accelerators, which have two memories."""
         return any(rank.host_items for rank in self.ranks)
+
+    def table(self, name: str) -> TablePlan:
+        return next(table for table in self.tables if table.name == name)
 
     def for_tables(
         self, shapes: dict[str, tuple[int, int]], world_size: int, replicas: int = 1

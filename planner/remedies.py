@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from shardwright.errors import ShardwrightError, counted, listing
+from shardwright.errors import NoFitError, counted, listing
 from shardwright.planner.cost import host_memory, memory
 from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.step_time import CostModel
@@ -92,13 +92,13 @@ def _first_that_holds(holds: Callable[[int], bool], least: int, most: int) -> in
 
 def no_fit(
     job: Job, cluster: Cluster, lighter: Mapping[str, Job], find_plan: FindPlan
-) -> ShardwrightError:
+) -> NoFitError:
     """The error for a job that does not fit. `lighter` maps an override to the job it gives."""
     disk = _least_disk(job, cluster, find_plan)
     host = _least_host_memory(job, cluster, find_plan)
     disk_remedy = f"cluster.disk_per_rank={disk // MIB}MiB"
     if disk and cluster.disk and not host:
-        return ShardwrightError(
+        return NoFitError(
             f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: {disk_remedy}"
         )
 
@@ -154,7 +154,7 @@ def no_fit(
         span += f", in {cluster.replicas} replicas"
     if host:
         shortfall = f"a rank is {format_size(host - cluster.host_memory)} of host memory short"
-    return ShardwrightError(
+    return NoFitError(
         f"no plan fits {counted(cluster.all_ranks, 'rank')} of {span}: {shortfall}.\n"
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
         + listing(f"{name} {format_size(tables[name])}" for name in largest)

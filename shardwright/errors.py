@@ -12,6 +12,10 @@ class DamagedCheckpointError(ShardwrightError):
     """A checkpoint's file is missing, cut short or changed. An older checkpoint may be whole."""
 
 
+class NoFitError(ShardwrightError):
+    """A job needs more memory or disk than its ranks have."""
+
+
 class CommunicationError(RuntimeError):
     """A rank has stalled or exited. It is no bad input: the ranks cannot go on together."""
 

@@ -31,3 +31,13 @@ def format_size(size: float) -> str:
     else:
         decimals = 2
     return f"{size:.{decimals}f} {unit}"
+
+
+def format_milliseconds(seconds: float) -> str:
+    if seconds >= 0.1:
+        decimals = 0
+    elif seconds >= 0.01:
+        decimals = 1
+    else:
+        decimals = 2
+    return f"{seconds * 1e3:,.{decimals}f} ms"

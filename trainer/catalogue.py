@@ -1,16 +1,19 @@
 """Finds the task that a config asks for, among the folders of trainer/tasks/.
 
 A folder's `spec` has `DATA`, the kinds of data that it trains on, `WRITTEN_BY`, the command that
-writes its outputs, and `load_spec`. Its `task` has `build_task`, its `export` has `export`, and
-its `space`, if it can be tuned, has `space_for`. Only `spec` must do without torch.
+writes its outputs, `load_spec`, and `spec_over_tables` if its models take the tables of a file. Its
+`task` has `build_task`, its `export` has `export`, and its `space`, if it can be tuned, has
+`space_for`. Only `spec` must do without torch.
 """
 
 import importlib
 import importlib.util
 import pkgutil
+from dataclasses import replace
 from types import ModuleType
 
 from shardwright.conf.schema import Config
+from shardwright.errors import ShardwrightError
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
 from shardwright.trainer import tasks
@@ -45,15 +48,7 @@ def load_task_spec(
 ) -> TaskSpec:
     """Prepares the data if need be, and unless `quiet` says what it holds."""
     if config.planner.tables is not None:
-        tables, constraints = read_workload(config.planner.tables)
-        return TaskSpec(
-            tables,
-            DenseModel(),
-            train_rows=config.train.batch_size,
-            eval_rows=0,
-            data_bytes=0,
-            constraints=constraints,
-        )
+        return _workload_spec(config, config.planner.tables)
     if reuse is None:
         check_sources(config)
         reuse = reuse_for(config)
@@ -62,3 +57,17 @@ def load_task_spec(
     request = SpecRequest(reuse, resumed_assets, quiet=quiet, with_notes=with_notes)
     spec: TaskSpec = task_module(config, "spec").load_spec(config, request)
     return spec
+
+
+def _workload_spec(config: Config, path: str) -> TaskSpec:
+    """The tables of a file, alone or under the dense part of the config's model."""
+    workload = read_workload(path)
+    spec = TaskSpec((), DenseModel(), train_rows=0, eval_rows=0, data_bytes=0)
+    if config.planner.dense:
+        over_tables = getattr(task_module(config, "spec"), "spec_over_tables", None)
+        if over_tables is None:
+            raise ShardwrightError(
+                f"model={config.model.name} cannot take the tables of a file: set planner.dense=false"
+            )
+        spec = over_tables(config, workload.tables)
+    return replace(spec, train_rows=config.train.batch_size, **workload._asdict())

@@ -1,7 +1,7 @@
 """From the config to the job that the planner sees. The dry run and the trainer share this."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,16 +32,22 @@ _BUNDLE_VALUES = 2**22  # that Lamb and SplitMaster work on at once
 _BYTES_PER_VALUE = {"fp32": 4, "bf16": 2}
 
 
-def table_optimizers(config: Config, names: Sequence[str]) -> dict[str, TableOptimizer]:
-    """Each table's optimizer: optim.tables, with its override from optim.per_table."""
+def table_optimizers(
+    config: Config, names: Sequence[str], stated: Mapping[str, str] | None = None
+) -> dict[str, TableOptimizer]:
+    """Each table's optimizer: optim.tables, or the rule `stated` for it, under optim.per_table."""
     common = given_settings(config.optim.tables)
     optimizers = dict.fromkeys(names, TableOptimizer(**common))
+    overrides = {name: {"name": rule} for name, rule in (stated or {}).items()}
     for name, override in config.optim.per_table.items():
         if name not in optimizers:
             raise ShardwrightError(f"optim.per_table: '{name}' is no table. {suggest(name, names)}")
+        overrides[name] = overrides.get(name, {}) | given_settings(override)
+    for name, settings in overrides.items():
         # From an optimizer of another kind, only the rate carries over.
-        inherited = common if override.name in (None, common["name"]) else {"lr": common["lr"]}
-        optimizers[name] = TableOptimizer(**inherited | given_settings(override))
+        same_kind = settings.get("name") in (None, common["name"])
+        inherited = common if same_kind else {"lr": common["lr"]}
+        optimizers[name] = TableOptimizer(**inherited | settings)
     return optimizers
 
 
@@ -83,12 +89,14 @@ def _activation_share(config: Config) -> float:
 def _table_specs(config: Config, spec: TaskSpec) -> tuple[TableSpec, ...]:
     """The task's tables, with the config's optimizers, precision and constraints."""
     kinds = allowed_kinds(config.planner.sharding)
-    optimizers = table_optimizers(config, [table.name for table in spec.tables])
+    optimizers = table_optimizers(config, [table.name for table in spec.tables], spec.optimizers)
     tables = tuple(
         replace(
             table,
             update=table.update and optimizers[table.name].for_planner(),
-            weight_bytes=_BYTES_PER_VALUE[config.train.table_precision],
+            weight_bytes=_BYTES_PER_VALUE[
+                spec.precisions.get(table.name, config.train.table_precision)
+            ],
             kinds=kinds,
         )
         for table in spec.tables

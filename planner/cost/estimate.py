@@ -134,12 +134,22 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 hidden_items={part: time for part, time in hidden._asdict().items() if time},
             )
         )
-    with_hit_rates = tuple(
-        replace(table, hit_rate=None if spec.cache_rows is None else hit_rate(spec))
+    estimated_tables = tuple(
+        replace(
+            table,
+            hit_rate=None if spec.cache_rows is None else hit_rate(spec),
+            size_bytes=memory.table_bytes(spec),
+        )
         for spec, table in zip(job.tables, tables, strict=True)
     )
     ranks += [replace(ranks[r % world_size], rank=r) for r in range(world_size, cluster.all_ranks)]
-    return Plan(cluster.all_ranks, with_hit_rates, tuple(ranks), replicas=cluster.replicas, ranks_per_host=cluster.host_ranks)
+    return Plan(
+        cluster.all_ranks,
+        estimated_tables,
+        tuple(ranks),
+        replicas=cluster.replicas,
+        ranks_per_host=cluster.host_ranks,
+    )
 
 
 def _nonzero(sizes: dict[str, int]) -> dict[str, int]:

@@ -5,20 +5,43 @@ import difflib
 import io
 import json
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from shardwright.documents import read_text, validated
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import Constraint
+from shardwright.planner.cost.hit_rates import MAX_EXPONENT, zipf_skew
 from shardwright.planner.specs.job import MAX_TABLES, TableSpec
+from shardwright.planner.specs.optimizer import OPTIMIZERS
 
 _REQUIRED = ("name", "rows", "dim")
 _CONSTRAINTS = ("sharding", "ranks", "group")
-_FIELDS = (*_REQUIRED, "pooling", *_CONSTRAINTS)
+_WITHOUT_NOTES = (*_REQUIRED, "pooling", *_CONSTRAINTS)  # a key that begins with one is a slip
+_FIELDS = (*_WITHOUT_NOTES, "skew", "optimizer", "precision")
 _LINES_BEFORE_HEADER = 20
+_OPTIMIZERS = {name: name for name in OPTIMIZERS}
+_PRECISIONS = {"fp32": "fp32", "bf16": "bf16", "float32": "fp32", "bfloat16": "bf16"}
+
+
+class Workload(NamedTuple):
+    """The tables of a file, and by name what it states for some of them."""
+
+    tables: tuple[TableSpec, ...]
+    constraints: dict[str, Constraint]
+    optimizers: dict[str, str]
+    precisions: dict[str, str]
+
+
+class _Entry(NamedTuple):
+    table: TableSpec
+    constraint: Constraint | None
+    optimizer: str | None
+    precision: str | None
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -30,8 +53,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-def read_workload(path: str) -> tuple[tuple[TableSpec, ...], dict[str, Constraint]]:
-    """The tables, and the constraints that the file puts on them."""
+def read_workload(path: str) -> Workload:
     text = read_text(path, "planner.tables")
     try:
         entries = _entries(text, path)
@@ -42,11 +64,16 @@ def read_workload(path: str) -> tuple[tuple[TableSpec, ...], dict[str, Constrain
                 f"{len(entries):,} tables are more than the limit of {MAX_TABLES:,}"
             )
         parsed = [_parse_table(entry, number) for number, entry in enumerate(entries, 1)]
-        tables = tuple(table for table, _ in parsed)
+        tables = tuple(entry.table for entry in parsed)
         _refuse_total_row(tables)
     except ShardwrightError as error:
         raise ShardwrightError(f"planner.tables: {path}: {error}") from None
-    return tables, {table.name: constraint for table, constraint in parsed if constraint}
+    return Workload(
+        tables,
+        constraints={each.table.name: each.constraint for each in parsed if each.constraint},
+        optimizers={each.table.name: each.optimizer for each in parsed if each.optimizer},
+        precisions={each.table.name: each.precision for each in parsed if each.precision},
+    )
 
 
 def _refuse_total_row(tables: tuple[TableSpec, ...]) -> None:
@@ -105,12 +132,13 @@ def _csv_entry(header: list[str], row: list[str], delimiter: str) -> dict[str, s
             f"the row {delimiter.join(row)[:80]!r} has more fields than the header"
         )
     entry = {title: cell.strip() for title, cell in zip(header, row, strict=False) if cell.strip()}
-    if delimiter == ";" and "pooling" in entry:
-        entry["pooling"] = entry["pooling"].replace(",", ".")
+    if delimiter == ";":
+        for title in entry.keys() & {"pooling", "skew"}:
+            entry[title] = entry[title].replace(",", ".")
     return entry
 
 
-def _parse_table(entry: object, number: int) -> tuple[TableSpec, Constraint | None]:
+def _parse_table(entry: object, number: int) -> _Entry:
     if not isinstance(entry, dict):
         raise ShardwrightError(f"table {number} must have a name, rows and dim")
     fields = {str(key).strip().lower(): value for key, value in entry.items() if value is not None}
@@ -123,7 +151,7 @@ def _parse_table(entry: object, number: int) -> tuple[TableSpec, Constraint | No
         unused = [field for field in _FIELDS if field not in fields]
         near = difflib.get_close_matches(key, unused, n=1, cutoff=0.8)
         if not near:
-            near = [field for field in unused if key.startswith(field)]
+            near = [field for field in unused if field in _WITHOUT_NOTES and key.startswith(field)]
         if near:
             raise ShardwrightError(
                 f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
@@ -136,7 +164,31 @@ def _parse_table(entry: object, number: int) -> tuple[TableSpec, Constraint | No
         if isinstance(placement[key], str):
             placement[key] = re.split(r"[\s,;|]+", placement[key].strip())
     constraint = validated(Constraint, placement, f"{label} is malformed") if placement else None
-    return TableSpec(str(name).strip(), int(rows), int(dim), float(pooling)), constraint
+    table = TableSpec(str(name).strip(), int(rows), int(dim), float(pooling))
+    exponent = _parse_number(fields.get("skew", 0), f"{label}: skew", whole=False)
+    if not 0 <= exponent <= MAX_EXPONENT:
+        raise ShardwrightError(
+            f"{label}: skew is the exponent of Zipf's law, from 0 to {MAX_EXPONENT}, not {exponent}"
+        )
+    if exponent:
+        table = replace(table, skew=zipf_skew(table.rows, float(exponent)))
+    return _Entry(
+        table,
+        constraint,
+        optimizer=_parse_choice(fields.get("optimizer"), f"{label}: optimizer", _OPTIMIZERS),
+        precision=_parse_choice(fields.get("precision"), f"{label}: precision", _PRECISIONS),
+    )
+
+
+def _parse_choice(value: object, label: str, choices: Mapping[str, str]) -> str | None:
+    """Case, spaces and hyphens are free, so `Row-wise Adagrad` is rowwise_adagrad."""
+    if value is None:
+        return None
+    text = value[:40] if isinstance(value, str) else type(value).__name__
+    for name, choice in choices.items():
+        if re.sub(r"[\s_-]", "", text.lower()) == name.replace("_", ""):
+            return choice
+    raise ShardwrightError(f"{label} cannot be {text!r}. {suggest(text, choices)}")
 
 
 def _parse_number(value: object, label: str, *, whole: bool) -> Decimal:

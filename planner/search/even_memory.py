@@ -30,7 +30,9 @@ def evener_solutions(
 
     high = fullest(fastest)
     low = max((taken + fastest.used).sum() / sizes.sum(), (taken / sizes).max())
-    searches = np.clip(_MOST_PLACEMENTS // max(1, len(problem.items)), _FEWEST_SEARCHES, _MOST_SEARCHES)
+    searches = np.clip(
+        _MOST_PLACEMENTS // max(1, len(problem.items)), _FEWEST_SEARCHES, _MOST_SEARCHES
+    )
     step = 0.1  # most jobs can be all but level, so that is tried first
     for _ in range(searches):
         if high - low < _EVEN_ENOUGH * high:

@@ -70,7 +70,9 @@ def solve(
         swap_search(best, 2 * best.ranks, deadline=best.seconds + slack)
         occupy_idle_ranks(best)
     choices = [choice for choice in best.choices if choice is not None]
-    return Solution(choices, base + best.seconds, base + min(bound, best.seconds), best.room - best.free)
+    return Solution(
+        choices, base + best.seconds, base + min(bound, best.seconds), best.room - best.free
+    )
 
 
 def _least_total_size(problem: Problem, matrix: OptionMatrix) -> float:

@@ -59,6 +59,7 @@ class Skew:
     growth: float
     hottest: float  # the most frequent id's share
     thinned: tuple[float, ...] = ()  # the rows that 1, 2, 4 and so on of those ids touch
+    exponent: float | None = None  # of Zipf's law, where that was stated and no sample was taken
 
     def distinct(self, ids: float) -> float:
         """The rows that this many ids touch: a power law between the sizes that are known."""

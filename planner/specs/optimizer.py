@@ -19,6 +19,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "lamb": {"betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0},
 }
+OPTIMIZERS = tuple(_DEFAULTS)
 
 
 class TableOptimizer:

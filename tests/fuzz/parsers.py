@@ -116,7 +116,7 @@ def workload(rng, folder):
     text = rng.choice((_delimited(tables, ","), json.dumps({"tables": tables}), yaml.dump(tables)))
     (folder / "tables").write_bytes(damaged(rng, text.encode()))
     with contextlib.suppress(sw.ShardwrightError):
-        specs, _ = read_workload(str(folder / "tables"))
+        specs = read_workload(str(folder / "tables")).tables
         assert all(spec.rows > 0 and spec.dim > 0 for spec in specs)
 
 

@@ -343,7 +343,7 @@ WORKLOADS = {
 def test_workload_formats(name, tmp_path):
     (tmp_path / name).write_text(WORKLOADS[name], encoding="utf-8")
     expected = (TableSpec("007", 10**6, 8, 2.5),), {"007": Constraint(ranks=(0,))}
-    assert read_workload(str(tmp_path / name)) == expected
+    assert read_workload(str(tmp_path / name))[:2] == expected
 
 
 @pytest.mark.parametrize(

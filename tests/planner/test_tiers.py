@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 import shardwright as sw
-from shardwright.planner.io.page import plan_page
+from shardwright.planner.io.plan_page import plan_page
 from shardwright.planner.io.terminal import describe
 from shardwright.planner.make_plan import adopt_plan, find_plan
 from shardwright.planner.remedies import smallest_memory

@@ -14,7 +14,7 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.memory import SLOT_BYTES
-from shardwright.planner.io.terminal import headlines
+from shardwright.planner.io.verdict import headlines
 from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.hash_index import HashIndex

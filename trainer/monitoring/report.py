@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError
-from shardwright.planner.io import page
+from shardwright.planner.io.markup import page
+from shardwright.planner.io.memory_section import memory_section
+from shardwright.planner.io.shard_section import shard_section
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.charts import calibration_chart, step_chart
 from shardwright.trainer.monitoring.run_folder import read_metrics
@@ -62,11 +64,11 @@ def report_page(run: Path) -> str:
         _label_section(last.get("tasks", {})),
     ]
     if summary:
-        memory = page.memory_section(plan, summary.peak_rss_bytes, summary.peak_device_bytes)
+        memory = memory_section(plan, summary.peak_rss_bytes, summary.peak_device_bytes)
     else:
-        memory = page.memory_section(plan)
+        memory = memory_section(plan)
     sections.append(memory)
-    return page.page(f"Shardwright run {run.resolve().name}", *sections, page.shard_section(plan))
+    return page(f"Shardwright run {run.resolve().name}", *sections, shard_section(plan))
 
 
 def _read(path: Path, parse: Callable[[str], _T]) -> _T:

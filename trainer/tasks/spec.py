@@ -48,7 +48,10 @@ class TaskSpec:
     stated_by: str | None = (
         None  # the class that gave `tables` and `dense`, if they were not traced
     )
+    # What a file of tables states for some of them, by name.
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    optimizers: Mapping[str, str] = field(default_factory=dict)
+    precisions: Mapping[str, str] = field(default_factory=dict)
 
     def for_pass(self, samples: int, *, on_cpu: bool) -> Self:
         """For a rank with so many samples in a pass, among which work of a fixed size is shared."""

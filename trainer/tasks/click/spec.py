@@ -12,7 +12,7 @@ from typing import Any
 from shardwright.conf.data_schema import ClickFiles, PublicData, SyntheticData, TableData
 from shardwright.conf.model_schema import model_target
 from shardwright.conf.schema import Config
-from shardwright.conf.targets import Target
+from shardwright.conf.targets import CUSTOM, Target
 from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Skew, TableSpec
 from shardwright.sharding.modules.table_config import TableConfig, dynamic_of
@@ -114,6 +114,33 @@ def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
         for warning in spec.model_warnings:
             print(warning, file=sys.stderr)
     return spec
+
+
+def spec_over_tables(config: Config, tables: Sequence[TableSpec]) -> TaskSpec:
+    """The model's sizes, if it has one feature for each of these tables."""
+    numeric = config.data.numeric_features if isinstance(config.data, SyntheticData) else 0
+    source = SyntheticData(
+        name="synthetic",
+        rows=1,
+        eval_fraction=0,
+        numeric_features=numeric,
+        table_rows=tuple(table.rows for table in tables),
+        max_table_rows=None,
+        ids="identity",
+        ids_per_sample=(1,),
+    )
+    data = SyntheticClicks(source, config.seed)
+    model = model_target(config.model)
+    if config.model.name != CUSTOM:  # a user's class chooses its own widths
+        dims = {name: table.dim for name, table in zip(data.shape.tables, tables, strict=True)}
+        model = Target(model.path, model.keys | {"dims": dims})
+    fields = _model_fields(model, data, config.train.precision)
+    return TaskSpec(
+        train_rows=0,
+        eval_rows=0,
+        data_bytes=0,
+        **{key: value for key, value in fields.items() if key != "model_warnings"},
+    )
 
 
 def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) -> ClickSpec:
