@@ -37,7 +37,9 @@ def idle_overrides(command: str, overrides: Sequence[str], config: Config) -> li
     reasons = dict(_overruled(config))
     for key, readers in _READERS.items():
         if command not in readers:
-            users = "a training job" if readers == _FOR_A_JOB else listing(readers, most=9)
+            jobs = ["training"] if "train" in readers else []
+            others = (f"`{name}`" for name in readers if not (jobs and name in _FOR_A_JOB))
+            users = listing([*jobs, *others])
             reasons[key] = f"on `{command}`: it is for {users}"
     sentences = []
     for key in dict.fromkeys(map(key_of, overrides)):

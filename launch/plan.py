@@ -61,8 +61,9 @@ def _sweep(config: Config, spec: TaskSpec, sizes: tuple[int, ...]) -> None:
         rows.append(_sweep_row(config, spec, size, config.cluster.replicas))
         if config.output == "text" and _may_try_meshes(config):
             for replicas in replica_counts(describe_cluster(config, size)):
-                if rows[-1].plan is None:  # a smaller shard group has still less memory
-                    break
+                last = rows[-1].plan
+                if last is None or any(table.cache_rows for table in last.tables):
+                    break  # memory is short already, and a smaller shard group has less
                 rows.append(_sweep_row(config, spec, size, replicas))
     if config.output == "text":
         source = describe_cluster(config, sizes[0]).hardware.source

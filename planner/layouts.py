@@ -37,10 +37,19 @@ class _Unit(NamedTuple):
     item: Item
 
 
-class Layouts:
-    """The search problem of a job, with an item for each table or group."""
+Prices = dict[tuple[object, ...], tuple[list[Layout], Item]]
 
-    def __init__(self, job: Job, cluster: Cluster, costs: CostModel) -> None:
+
+class Layouts:
+    """The search problem of a job, with an item for each table or group.
+
+    `prices` keeps what has been priced. Jobs may share it if they differ only in their tables'
+    caches and kinds, and their clusters only in memory.
+    """
+
+    def __init__(
+        self, job: Job, cluster: Cluster, costs: CostModel, prices: Prices | None = None
+    ) -> None:
         self._job = job
         self._cluster = cluster
         self._costs = costs
@@ -48,10 +57,15 @@ class Layouts:
         self._column_unit = _TORCHREC_WIDTH if job.uniform_shards else 1
         self._column_wise_tables = sum(table.kinds == ("column_wise",) for table in job.tables)
         self._units: list[_Unit] = []
-        priced: dict[tuple[object, ...], tuple[list[Layout], Item]] = {}  # many tables are alike
+        priced = {} if prices is None else prices  # many tables are alike
         for members, ranks in constraints.units(job.tables, cluster.world_size):
             tables = [replace(t, kinds=t.open_kinds) if t.remapped else t for t in members]
-            key = (ranks, *(replace(table, name="") for table in tables))
+            key = (
+                job.cached,
+                self._column_wise_tables,
+                ranks,
+                *(replace(table, name="") for table in tables),
+            )
             if key not in priced:
                 priced[key] = self._price(tables, ranks)
             layouts, item = priced[key]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from shardwright.errors import NoFitError, ShardwrightError, listing
 from shardwright.planner import constraints
@@ -16,7 +17,7 @@ from shardwright.planner.search.even_memory import evener_solutions
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
-from shardwright.planner.spilling import holding_most, spilled, with_room_to_spare
+from shardwright.planner.spilling import Fits, holding_most, spilled, with_room_to_spare
 from shardwright.units import format_size
 
 _WORTH_OF_EVEN_MEMORY = 0.01  # the step may take this share longer for it
@@ -48,10 +49,12 @@ def _rounds(job: Job, cluster: Cluster) -> Iterator[list[Iterator[Job]]]:
     """
     if all(table.cache_rows or table.tier is None for table in job.tables):
         yield [_as_it_is(job)]
+    variant_fits = partial(fits, prices={})
     if cluster.accelerated:
-        yield [_spilling(other, cluster) for other in (holding_most(job, cluster, fits), job)]
+        others = holding_most(job, cluster, variant_fits), job
+        yield [_spilling(other, cluster, variant_fits) for other in others]
     elif cluster.disk or any(table.tier for table in job.tables):
-        yield [_spilling(job, cluster)]
+        yield [_spilling(job, cluster, variant_fits)]
 
 
 def _as_it_is(job: Job) -> Iterator[Job]:
@@ -62,7 +65,7 @@ def _as_it_is(job: Job) -> Iterator[Job]:
         yield striped
 
 
-def _spilling(job: Job, cluster: Cluster) -> Iterator[Job]:
+def _spilling(job: Job, cluster: Cluster, fits: Fits) -> Iterator[Job]:
     cached = spilled(job, cluster, fits)
     if cached is None:
         return
@@ -144,7 +147,7 @@ def best_plan(job: Job, cluster: Cluster, costs: CostModel, layouts: Layouts) ->
 
 
 def make_plan(job: Job, cluster: Cluster, lighter: Callable[[], Mapping[str, Job]] = dict) -> Plan:
-    """As `find_plan_or_tight`, but an error says why nothing fits, and which `lighter` job would."""
+    """As `find_plan_or_tight`, but an error says why none fits, and which `lighter` job does."""
     plan = find_plan_or_tight(job, cluster)
     if plan is None:
         raise no_fit(job, cluster, lighter(), find_plan)

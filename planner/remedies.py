@@ -9,7 +9,7 @@ from shardwright.errors import NoFitError, counted, listing
 from shardwright.planner.cost import host_memory, memory
 from shardwright.planner.cost.account import account_of
 from shardwright.planner.cost.step_time import CostModel
-from shardwright.planner.layouts import Layouts
+from shardwright.planner.layouts import Layouts, Prices
 from shardwright.planner.plan import Plan
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
@@ -23,8 +23,8 @@ _UNLIMITED = 2**80
 _HOST_TRIES = 3
 
 
-def fits(job: Job, cluster: Cluster) -> bool:
-    problem = Layouts(job, cluster, CostModel(job, cluster)).problem()
+def fits(job: Job, cluster: Cluster, prices: Prices | None = None) -> bool:
+    problem = Layouts(job, cluster, CostModel(job, cluster), prices).problem()
     return solve(problem, any_will_do=True) is not None
 
 

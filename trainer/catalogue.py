@@ -67,7 +67,7 @@ def _workload_spec(config: Config, path: str) -> TaskSpec:
         over_tables = getattr(task_module(config, "spec"), "spec_over_tables", None)
         if over_tables is None:
             raise ShardwrightError(
-                f"model={config.model.name} cannot take the tables of a file: set planner.dense=false"
+                f"model={config.model.name} cannot take tables from a file: set planner.dense=false"
             )
         spec = over_tables(config, workload.tables)
     return replace(spec, train_rows=config.train.batch_size, **workload._asdict())

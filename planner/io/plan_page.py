@@ -76,4 +76,5 @@ def _step_section(plan: Plan) -> str:
             ]
         )
     titles = ["part", "", "time", "share", "more, during dense compute"]
-    return f"<h2>Predicted step of the slowest rank, {plan.slowest.rank}</h2>{grid(titles, rows, wide=1)}"
+    heading = f"<h2>Predicted step of rank {plan.slowest.rank}, the slowest</h2>"
+    return heading + grid(titles, rows, wide=1)

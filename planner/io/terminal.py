@@ -129,6 +129,7 @@ def compare(rows: Sequence[SweepRow], source: str) -> Group:
 
 def _step(plan: Plan) -> Table:
     parts = step_parts(plan)
+    parts = [part._replace(hidden_seconds=round(part.hidden_seconds, 5)) for part in parts]
     overlaps = any(part.hidden_seconds for part in parts)
     title = f"predicted step of rank {plan.slowest.rank}"
     hidden_title = ["more, during dense compute"] if overlaps else []
