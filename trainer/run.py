@@ -23,17 +23,17 @@ from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
 from shardwright.trainer.checkpoint.warm_start import warm_start
-from shardwright.trainer.monitoring.peak_memory import peak_memory
+from shardwright.trainer.monitoring.phase_timer import UNTYPICAL_STEPS
 from shardwright.trainer.monitoring.pulse import Pulse
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
+from shardwright.trainer.summary import summarise
 from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
 
-_UNTRACED_STEPS = 3  # the first ones allocate, and are not typical
 _STOP_CHECKS = 20  # evaluations in a run that may stop early, but has no train.eval_every
 _MOST_UNREAD_STEPS = 100  # on an accelerator, however seldom the run logs
 
@@ -159,7 +159,12 @@ class Run:
 
     def _finish(self, scores: Scores | None) -> None:
         state = self._state
-        summary = self._summary(scores)
+        summary = summarise(self._config, state, self._trainer, self._plan, scores)
+        summary["warnings"] = list(self._data_warnings)
+        if self._config.train.patience is not None:
+            summary["stopped_early"] = self._out_of_patience and state.step < self._steps
+        if usage := self._usage.summary(self._plan):
+            summary["tables"] = usage
         self._checkpoints.bring_home(state)
         ships_the_last = self._config.checkpoint.keep and not self._validates
         if ships_the_last and state.best_step is not None and state.best_step != state.step:
@@ -315,9 +320,9 @@ class Run:
         trace_steps = self._config.watch.trace_steps
         if not trace_steps:
             return
-        if steps_since_start == min(_UNTRACED_STEPS, self._steps - 1):
+        if steps_since_start == min(UNTYPICAL_STEPS, self._steps - 1):
             self._trainer.phases.start_trace()
-        elif steps_since_start == _UNTRACED_STEPS + trace_steps:
+        elif steps_since_start == UNTYPICAL_STEPS + trace_steps:
             self._report(self._trainer.phases.end_trace, self._trace_path)
 
     def _report(self, write: Callable[..., None], *arguments: Any) -> None:
@@ -361,42 +366,6 @@ class Run:
         else:
             saved = "Nothing is saved"
         self._reporter.say(f"Stopped at step {self._state.step:,}. {saved}.")
-
-    def _loader_rate(self) -> float | None:
-        """The rows a second that all ranks' loaders can build, or None if they have built none."""
-        loader = self._trainer.loader
-        rows, seconds = zip(*self._comm.all_gather_json([loader.rows, loader.seconds]), strict=True)
-        return float(sum(rows) / max(seconds)) if any(rows) else None
-
-    def _summary(self, scores: Scores | None) -> dict[str, Any]:
-        """The contents of summary.json."""
-        state = self._state
-        target = self._config.train.target
-        summary: dict[str, Any] = {
-            "steps": state.step,
-            "samples_per_second": state.samples / state.train_seconds,
-            "loader_rows_per_second": self._loader_rate(),
-            **peak_memory(self._plan, self._comm),
-            "eval": scores or {"rows": 0, "loss": None, "auc": None},
-            "best_step": state.best_step,
-            "warnings": list(self._data_warnings),
-        }
-        if state.scores_before:
-            summary["eval_before"] = state.scores_before
-        if self._validates:
-            summary["validation"] = {self._trainer.task.target_metric: state.best_score}
-        if self._config.train.patience is not None:
-            summary["stopped_early"] = self._out_of_patience and state.step < self._steps
-        if usage := self._usage.summary(self._plan):
-            summary["tables"] = usage
-        if target is not None:
-            metric = self._trainer.task.target_metric
-            summary["target"] = {
-                "metric": metric,
-                "value": target,
-                "seconds_to_reach": state.reached_seconds,
-            }
-        return summary
 
 
 def _check_stopping_rules(config: Config, spec: TaskSpec) -> None:

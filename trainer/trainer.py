@@ -64,6 +64,10 @@ class Trainer:
 
         The loss stays on the device, so `read_losses` must come before the weights are trusted.
         """
+        with self.phases.new_step():
+            return self._take_step(step)
+
+    def _take_step(self, step: int) -> int:
         comm = self.comm
         with self.phases("data"):
             batches, samples = self.batches(step)
@@ -92,10 +96,11 @@ class Trainer:
         It raises on all ranks if one is not finite.
         """
         steps = self._unread_steps
-        by_pass = torch.stack(self._unread_losses).view(len(steps), -1).tolist()
-        self._unread_steps = []
-        self._unread_losses = []
-        sums = self.comm.all_reduce_floats([sum(passes) for passes in by_pass])
+        with self.phases.within_step():
+            by_pass = torch.stack(self._unread_losses).view(len(steps), -1).tolist()
+            self._unread_steps = []
+            self._unread_losses = []
+            sums = self.comm.all_reduce_floats([sum(passes) for passes in by_pass])
         for step, loss in zip(steps, sums, strict=True):
             check_finite(loss, f"at step {step}")
         return [loss / self.comm.size for loss in sums]

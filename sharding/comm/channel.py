@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwright import stopwatch
 from shardwright.errors import CommunicationError, ShardwrightError, listing
 from shardwright.sharding import torch_private
 from shardwright.sharding.comm import shared_memory
@@ -153,10 +154,12 @@ class Channel:
     def __enter__(self) -> None:
         if self._failure is not None:
             raise CommunicationError(f"the ranks cannot go on after this failure: {self._failure}")
+        stopwatch.EXCHANGE.__enter__()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        stopwatch.EXCHANGE.__exit__()
         if error is None:
             return
         cause = self._describe_lost_rank(error)

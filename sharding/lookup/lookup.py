@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shardwright import stopwatch
 from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.kernels.bags import Bags, BagsGradient
 from shardwright.sharding.kernels.choice import make_kernel
@@ -95,19 +96,21 @@ class Lookup:
             targets = self._source.gradient_targets()  # it may raise, on this rank alone
             return read_batch()
 
-        features, delivery = self._input_dist(read)
-        assert targets is not None
-        number = self.comm.calls
-        bags, vectors = self._compute(delivery.bags, targets, training=training)
-        receive = self._output_dist.send_vectors(delivery, vectors)
+        with stopwatch.LOOKUPS:
+            features, delivery = self._input_dist(read)
+            assert targets is not None
+            number = self.comm.calls
+            bags, vectors = self._compute(delivery.bags, targets, training=training)
+            receive = self._output_dist.send_vectors(delivery, vectors)
         clocks = {table: table.clock for table in self._locator.tables}
         return Pending(self, Call(number, delivery, bags, targets, clocks), features, receive)
 
     def prefetch(self, read_batch: ReadBatch) -> None:
         """Run `input_dist` for a later call, and have the owners start to read its cached rows."""
-        delivery = self._input_dist.prefetch(read_batch)
-        if delivery is not None and self._any_cached:
-            self._locator.prefetch(delivery.bags)
+        with stopwatch.LOOKUPS:
+            delivery = self._input_dist.prefetch(read_batch)
+            if delivery is not None and self._any_cached:
+                self._locator.prefetch(delivery.bags)
 
     def _compute(
         self, bags: Bags, targets: GradientTargets, *, training: bool
@@ -119,10 +122,11 @@ class Lookup:
 
     def backward(self, call: Call, gradient: Tensor) -> None:
         """Send the output's gradient to the owners, which keep it until the step. Collective."""
-        message = call.delivery.buckets.scatter_gradient(gradient, self._gradient_scale)
-        details = f"of call {call.number}, for the learning tables {call.targets.digest:08x}"
-        on_sent = functools.partial(self._keep_gradient, call)
-        self._output_dist.send_gradient(call.delivery, message, details, on_sent)
+        with stopwatch.LOOKUPS:
+            message = call.delivery.buckets.scatter_gradient(gradient, self._gradient_scale)
+            details = f"of call {call.number}, for the learning tables {call.targets.digest:08x}"
+            on_sent = functools.partial(self._keep_gradient, call)
+            self._output_dist.send_gradient(call.delivery, message, details, on_sent)
 
     def _keep_gradient(self, call: Call, receive: Receive) -> None:
         kernel = self._kernel
@@ -174,7 +178,8 @@ class _Assemble(torch.autograd.Function):
         ctx.lookup = lookup
         ctx.call = call
         ctx.fetched_rows = None if weights is None else vectors
-        return call.delivery.buckets.assemble(vectors)
+        with stopwatch.LOOKUPS:
+            return call.delivery.buckets.assemble(vectors)
 
     @staticmethod
     @once_differentiable

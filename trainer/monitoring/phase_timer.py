@@ -3,14 +3,18 @@
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+from shardwright import stopwatch
 from shardwright.trainer.monitoring.run_folder import writing
 
 PHASES = ("data", "forward", "backward", "reduction", "optimizer", "evaluation", "checkpoint")
+UNTYPICAL_STEPS = 3  # the first ones of a process allocate
+
+_PARTS = {"data": stopwatch.DATA, "reduction": stopwatch.DENSE_SYNC, "optimizer": stopwatch.UPDATES}
 
 
 class PhaseTimer:
@@ -18,14 +22,31 @@ class PhaseTimer:
 
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
+        self._steps = 0
+        self._stopwatch = stopwatch.Stopwatch(undivided=frozenset({"dense_sync"}))
         self._profile: torch.profiler.profile | None = None
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
         with torch.profiler.record_function(phase) if self._profile else nullcontext():
-            yield
+            with _PARTS.get(phase) or nullcontext():
+                yield
         self.seconds[phase] += time.perf_counter() - started
+
+    def new_step(self) -> AbstractContextManager[None]:
+        if self._steps == UNTYPICAL_STEPS:
+            self._stopwatch.seconds.clear()
+        self._steps += 1
+        return self.within_step()
+
+    def within_step(self) -> AbstractContextManager[None]:
+        return self._stopwatch.running(rest="dense_compute")
+
+    def parts(self) -> tuple[dict[str, float], int]:
+        """The seconds of training steps, by the planner's parts, and the number of those steps."""
+        skipped = UNTYPICAL_STEPS if self._steps > UNTYPICAL_STEPS else 0
+        return dict(self._stopwatch.seconds), self._steps - skipped
 
     def start_trace(self) -> None:
         self._profile = torch.profiler.profile()

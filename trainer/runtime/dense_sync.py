@@ -34,6 +34,11 @@ class DenseGradSync:
             # Torch 2.13 renamed the argument for this, but every version has the attribute.
             self.model.broadcast_buffers = False
 
+    @property
+    def in_backward(self) -> bool:
+        """Whether gradients are averaged during backward, and not by `finish`."""
+        return self._comm.size > 1 and (self._comm.asynchronous or not self._parameters)
+
     def during(self, *, last: bool) -> AbstractContextManager[object]:
         if isinstance(self.model, DistributedDataParallel) and not last:
             return self.model.no_sync()
