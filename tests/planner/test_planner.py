@@ -12,6 +12,7 @@ from benchmarks import planner_oracle, planner_scale
 from shardwright.conf.compose import load_config
 from shardwright.host import host_memory
 from shardwright.planner.constraints import Constraint, constrained
+from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.make_plan import adopt_plan, find_plan
@@ -271,8 +272,8 @@ def test_a_slow_network_makes_small_tables_replicated():
 
 def test_another_cost_model_can_be_plugged_in():
     class FreeCopies(CostModel):
-        def owner_seconds(self, shard, **options):
-            return 0 if shard.replicated else super().owner_seconds(shard, **options)
+        def owner_time(self, shard, **options):
+            return StepTime() if shard.replicated else super().owner_time(shard, **options)
 
     job, cluster = Job((TableSpec("a", 10**5, 8),), 64), Cluster((2**32,) * 2, 2, preset("cpu"))
     assert find_plan(job, cluster).tables[0].sharding != "replicated"

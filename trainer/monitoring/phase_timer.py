@@ -29,9 +29,9 @@ class PhaseTimer:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
-        with torch.profiler.record_function(phase) if self._profile else nullcontext():
-            with _PARTS.get(phase) or nullcontext():
-                yield
+        traced = torch.profiler.record_function(phase) if self._profile else nullcontext()
+        with traced, _PARTS.get(phase) or nullcontext():
+            yield
         self.seconds[phase] += time.perf_counter() - started
 
     def new_step(self) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""A run as one HTML page: curves, scores, estimated against measured memory, and the shard map."""
+"""A run as one HTML page: curves, scores, predicted beside measured costs, and the shard map."""
 
 import json
 import sys
@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError
-from shardwright.planner.io.markup import page
+from shardwright.planner.io.markup import grid, page
 from shardwright.planner.io.memory_section import memory_section
 from shardwright.planner.io.shard_section import shard_section
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.charts import calibration_chart, step_chart
 from shardwright.trainer.monitoring.run_folder import read_metrics
 from shardwright.trainer.monitoring.scores import describe_scores, numbers_of, other_keys, title_of
+from shardwright.trainer.monitoring.step_times import StepTimes
 
 _T = TypeVar("_T")
 
@@ -30,6 +31,7 @@ class _Summary:
     peak_rss_bytes: list[int]
     peak_device_bytes: list[int] | None = None
     eval: dict[str, Any] | None = None
+    step_seconds: StepTimes | None = None
 
 
 def report_page(run: Path) -> str:
@@ -63,6 +65,12 @@ def report_page(run: Path) -> str:
         f"<div class=charts>{losses}{''.join(charts)}</div>",
         _label_section(last.get("tasks", {})),
     ]
+    if summary and (times := summary.step_seconds):
+        table = grid(
+            ["part", "measured", "predicted", "error"],
+            [list(map(escape, row)) for row in times.rows()],
+        )
+        sections.append(f"<h2>The mean step of rank {times.rank}</h2>{table}")
     if summary:
         memory = memory_section(plan, summary.peak_rss_bytes, summary.peak_device_bytes)
     else:

@@ -17,6 +17,7 @@ from shardwright.trainer.monitoring.progress import Display
 from shardwright.trainer.monitoring.pulse import Pulse
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import by_label, describe_scores, numbers_of
+from shardwright.trainer.monitoring.step_times import StepTimes
 from shardwright.trainer.monitoring.table_usage import describe_usage
 from shardwright.trainer.tasks.protocol import Scores
 
@@ -143,6 +144,8 @@ class Reporter(NullReporter):
         self.say(f"{counted(summary['steps'], 'step')} at {rate:,.0f} samples/s.")
         if loader_rate := summary["loader_rows_per_second"]:
             self.say(f"The loader builds {loader_rate:,.0f} rows/s.")
+        if times := summary.get("step_seconds"):
+            self.say("\n".join(StepTimes(**times).describe()))
         for line in describe_peaks(summary) + describe_usage(summary.get("tables", {})):
             self.say(line)
         self.say(f"Results are in {self._folder.path}")

@@ -26,7 +26,7 @@ class StepTimes:
         """Each part's name, its two times, and the prediction's error."""
         rows = []
         for part, measured in self.measured.items():
-            predicted = self.predicted[part]
+            predicted = self.predicted.get(part, 0)
             error = f"{predicted / measured - 1:+.0%}" if measured else ""
             times = format_milliseconds(measured), format_milliseconds(predicted)
             rows.append((PART_NAMES.get(part, part), *times, error))
