@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.criteo_text import write_criteo
 from shardwright.conf.compose import load_config
+from shardwright.planner.specs.job import rows_built_at_once
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.sampler import Sampler
@@ -25,7 +26,9 @@ def rows_per_second(overrides: list[str], batch_size: int, rows: int) -> float:
     spec = load_task_spec(config, quiet=True)
     comm = Communicator(torch.device("cpu"))
     sampler = Sampler(spec.train_rows, batch_size, config.seed, True, spec.by_blocks)
-    loader = Loader(ClickTask(spec, comm), comm, passes=1)
+    loader = Loader(
+        ClickTask(spec, comm), comm, passes=1, rows_at_once=rows_built_at_once(spec.tables)
+    )
     started = time.thread_time()
     for step in range(1, rows // batch_size + 2):
         loader.training_batches(sampler, step)

@@ -13,6 +13,7 @@ from shardwright.conf.schema import Config, Train
 from shardwright.errors import ShardwrightError, listing
 from shardwright.planner.plan import Plan
 from shardwright.planner.specs.hardware import load_hardware
+from shardwright.planner.specs.job import rows_built_at_once
 from shardwright.sharding import torch_private
 from shardwright.sharding.api.optimizers import get_fused_optimizers
 from shardwright.sharding.api.plan import detect_cluster, find_tables, plan_on_first_rank
@@ -85,7 +86,7 @@ def build_trainer(
         eval_rows=spec.eval_rows,
         validation_rows=spec.validation_rows,
         comm=comm,
-        loader=Loader(task, comm, train.accumulation_steps),
+        loader=Loader(task, comm, train.accumulation_steps, rows_built_at_once(spec.tables)),
         streams=streams,
         prefetches=_prefetch_pays(plan, _shard_group(model, comm), streams),
     )

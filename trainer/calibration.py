@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
@@ -22,12 +23,17 @@ from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.sharding.modules.table_config import TableConfig
 from shardwright.sharding.transfer import pins_memory
 from shardwright.trainer.build import build_trainer
+from shardwright.trainer.models.mlp import Mlp
+from shardwright.trainer.runtime.precision import allow_tf32, computing_in
 from shardwright.trainer.runtime.process import peak_rss_bytes
 
 _IDS = 2**15  # the ids that a rank looks up in a timed step
 _TABLE_VALUES = 2**24  # of a table that is too large for the CPU's caches
 _MESSAGE_BYTES = 2**22  # that a rank sends in all, to measure bandwidth
 _UPLOAD_BYTES = 2**25
+_CPU_MATRIX = 768  # rows and columns
+_DEVICE_MATRIX = 4096
+_MLP_WIDTHS = (512, 512, 256, 128)
 _REPEATS = 9
 _NARROW_DIM = 16
 _WIDE_DIM = 128
@@ -38,14 +44,11 @@ def calibrate(comm: Communicator, kernel: str) -> Hardware:
     device = comm.device
     preset = load_hardware(None, device.type)
     runtime_bytes = _runtime_bytes(comm, preset)
-    matrix = torch.randn(768, 768, device=device)
     small = torch.ones(8, device=device)
-    flops = 2 * len(matrix) ** 3 / _seconds(comm, lambda: matrix @ matrix)
     call_seconds = _seconds(comm, lambda: [small[1:5].add(1) for _ in range(200)]) / 200
     hardware = replace(
         preset,
         device=device.type,
-        flops=flops,
         call_seconds=call_seconds,
         runtime_bytes=runtime_bytes,
         memory_bytes=None,
@@ -53,6 +56,7 @@ def calibrate(comm: Communicator, kernel: str) -> Hardware:
     )
     if device.type != "cpu":
         hardware = with_device_memory(hardware, comm)
+    hardware = _with_dense_speeds(hardware, comm)
     hardware = _with_lookup_costs(hardware, comm, kernel)
     hardware, unmeasured = _with_links(hardware, comm)
     source = f"measured on {counted(comm.size, f'{device.type} rank')}"
@@ -77,6 +81,46 @@ def with_device_memory(hardware: Hardware, comm: Communicator) -> Hardware:
         host_memory_bytes=host_memory() // cluster.ranks_per_host,
         pcie_bandwidth=_UPLOAD_BYTES / _seconds(comm, lambda: on_device.copy_(on_host)),
     )
+
+
+def _with_dense_speeds(hardware: Hardware, comm: Communicator) -> Hardware:
+    values = torch.zeros(2, _TABLE_VALUES // 4, device=comm.device)
+    on_cpu = comm.device.type == "cpu"
+    allow_tf32(not on_cpu)
+    tf32_flops = None if on_cpu else _matmul_flops(comm, torch.float32)
+    allow_tf32(False)
+    return replace(
+        hardware,
+        flops=_matmul_flops(comm, torch.float32),
+        bf16_flops=_matmul_flops(comm, torch.bfloat16),
+        fp16_flops=_matmul_flops(comm, torch.float16),
+        tf32_flops=tf32_flops,
+        mlp_flops=_mlp_flops(comm, torch.float32) if on_cpu else None,
+        bf16_mlp_flops=_mlp_flops(comm, torch.bfloat16) if on_cpu else None,
+        stream_bandwidth=3 * values[0].nbytes / _seconds(comm, lambda: values[0].add_(values[1])),
+    )
+
+
+def _matmul_flops(comm: Communicator, dtype: torch.dtype) -> float:
+    """As the trainer computes in `dtype`, which on some CPUs it emulates."""
+    size = _CPU_MATRIX if comm.device.type == "cpu" else _DEVICE_MATRIX
+    matrix = torch.randn(size, size, device=comm.device)
+    with computing_in(dtype, comm.device):
+        return 2 * size**3 / _seconds(comm, lambda: torch.nn.functional.linear(matrix, matrix))
+
+
+def _mlp_flops(comm: Communicator, dtype: torch.dtype) -> float:
+    """Forward and backward."""
+    mlp = Mlp(_MLP_WIDTHS)
+    inputs = torch.randn(_CPU_MATRIX, _MLP_WIDTHS[0], requires_grad=True)
+
+    def train() -> None:
+        with computing_in(dtype, comm.device):
+            outputs = mlp(inputs)
+        outputs.sum().backward()
+
+    products = sum(inputs * outputs for inputs, outputs in pairwise(_MLP_WIDTHS))
+    return 6 * _CPU_MATRIX * products / _seconds(comm, train)
 
 
 def _with_lookup_costs(hardware: Hardware, comm: Communicator, kernel: str) -> Hardware:

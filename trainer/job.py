@@ -112,8 +112,12 @@ def _dense_model(config: Config, spec: TaskSpec, group_size: int) -> DenseModel:
         states += 1
     gradient_bytes = _BYTES_PER_VALUE[train.dense_precision]
     dense = replace(spec.dense, sharded=train.uses_fsdp(group_size))
+    on_cpu = _on_cpu(config)
+    uses_tf32 = train.tf32 and train.precision == "fp32" and not on_cpu
     return replace(
         dense,
+        precision="tf32" if uses_tf32 else train.precision,
+        mlp_flops=dense.mlp_flops if on_cpu and config.kernel != "portable" else 0,
         activation_bytes=spec.dense.activation_bytes * _activation_share(config),
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,

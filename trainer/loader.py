@@ -17,7 +17,6 @@ from shardwright.trainer.data.sampler import Sampler, part
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.protocol import Part, Task, map_tensors
 
-_ROWS_AT_ONCE = 1024  # a job builds the batches of as many steps as fit in this many rows
 _JOBS_AHEAD = 2  # a job that reads new blocks from disk takes longer than a step
 
 _Result = TypeVar("_Result")
@@ -33,12 +32,13 @@ class Loader:
     error is raised when its batches are asked for.
     """
 
-    def __init__(self, task: Task[Any], comm: Communicator, passes: int) -> None:
+    def __init__(self, task: Task[Any], comm: Communicator, passes: int, rows_at_once: int) -> None:
         self.rows = 0  # the training rows built so far
         self.seconds = 0.0  # the time that they took
         self._task = task
         self._comm = comm
         self._passes = passes
+        self._rows_at_once = rows_at_once
         self._thread = None
         if comm.device.type != "cpu":
             self._thread = ThreadPoolExecutor(1, "loader", _set_up_thread, (comm.device,))
@@ -78,7 +78,7 @@ class Loader:
         self, sampler: Sampler, first_step: int
     ) -> Iterator[Callable[[], dict[int, list[Any]]]]:
         """Small batches are built for several steps at once, since most of their cost is fixed."""
-        step_count = max(1, _ROWS_AT_ONCE * self._comm.size // sampler.batch_size)
+        step_count = max(1, self._rows_at_once * self._comm.size // sampler.batch_size)
         for start in itertools.count(first_step, step_count):
             yield partial(self._build_steps, sampler, range(start, start + step_count))
 

@@ -1,6 +1,7 @@
 """What is to be trained, as far as planning needs to know."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
@@ -22,6 +23,8 @@ MAX_TABLES = 100_000
 MAX_RANKS = 2**14
 
 SAMPLES_PER_RANK = 512  # assumed where no batch size is given
+_ROWS_AT_ONCE = 1024
+_IDS_AT_ONCE = 2**18
 
 # Tables of up to this many rows sum their gradients in a dense buffer: see docs/optimizers.md.
 DENSE_ROWS = 4096
@@ -267,6 +270,12 @@ class Job:
     def micro_batch(self) -> int:
         """Samples in one forward pass, over the ranks of one shard group."""
         return math.ceil(self.group_batch / self.accumulation_steps)
+
+
+def rows_built_at_once(tables: Iterable[TableSpec]) -> int:
+    """A rank's loader builds the batches of as many steps as fit in this many rows."""
+    ids = sum(table.pooling for table in tables)
+    return int(min(_ROWS_AT_ONCE, _IDS_AT_ONCE / max(ids, 1)))
 
 
 def allowed_kinds(sharding: str) -> tuple[Kind, ...]:

@@ -43,6 +43,7 @@ class _ClickModel(ModelSizes):
         self._blocks: list[tuple[Shape, ...]] = []  # as `dense_blocks` finds them
         self._root: list[Shape] = []
         self._widest = 0
+        self._mlp_flops = 0
         self._linear_values = 0
         if linear:
             tables += linear_tables(tables, self._labels)
@@ -69,8 +70,12 @@ class _ClickModel(ModelSizes):
         if layers:
             self._blocks.append(tuple(self._counted(layers, bias=bias)))
 
-    def _add_mlp(self, widths: Sequence[int]) -> None:
+    def _add_mlp_block(self, widths: Sequence[int]) -> None:
         self._add_block(list(pairwise(widths)))
+        self._mlp_flops += 6 * sum(inputs * outputs for inputs, outputs in pairwise(widths))
+
+    def _add_mlp(self, widths: Sequence[int]) -> None:
+        self._add_mlp_block(widths)
         self._add_values(*widths)
 
     def _add_top(self, widths: Sequence[int]) -> None:
@@ -91,7 +96,7 @@ class _ClickModel(ModelSizes):
     def _add_towers(self, widths: Sequence[int]) -> None:
         self._tower = [*widths, 1]
         for _ in range(self._labels):
-            self._add_block(list(pairwise(self._tower)))
+            self._add_mlp_block(self._tower)
             self._add_values(*self._tower[1:])
 
     def _live_values(self, narrow: float) -> float:
@@ -109,6 +114,7 @@ class _ClickModel(ModelSizes):
             activation_bytes=self.activation_bytes + 8 * self._widest,  # two gradients at a time
             overlapped_flops=6
             * sum(inputs * outputs for inputs, outputs in pairwise(self._bottom)),
+            mlp_flops=self._mlp_flops,
             live_bytes=4 * (waiting + live),
             waiting_bytes=4 * (waiting + 2 * narrow * self._dim),  # and its output's gradients
             blocks=tuple(self._blocks),
@@ -211,7 +217,7 @@ class Mmoe(_ClickModel):
         super().__init__(features, **common)
         self._add_values(self._vectors)
         for _ in range(experts):
-            self._add_block(list(pairwise([self._vectors, *shared])))
+            self._add_mlp_block([self._vectors, *shared])
             self._add_values(*shared)
         gates = self._labels * experts
         self._root += self._counted([(self._vectors, gates)])
