@@ -29,7 +29,7 @@ from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
-from shardwright.trainer.runtime.process import HeapTrimmer, keep_freed_memory, return_freed_memory
+from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
 from shardwright.trainer.summary import summarise
 from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
@@ -137,12 +137,10 @@ class Run:
             scores = None
             stop_signal = 0
             stopping = False
-            heap = HeapTrimmer()
             while not (self._done or stopping):
                 self._trace_if_due(state.step - first_step)
                 self._step()
                 self._pulse.beat()
-                heap.after_step()
                 scores = self._evaluate_if_due()
                 state.seconds = time.perf_counter() - run_started
                 self._track_best_and_target(scores)

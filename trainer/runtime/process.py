@@ -5,17 +5,11 @@ import ctypes
 import re
 import resource
 import sys
-import time
 from pathlib import Path
-
-import psutil
 
 # Parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-
-_ALLOWED_GROWTH = 0.01
-_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 def keep_freed_memory() -> None:
@@ -35,33 +29,6 @@ def return_freed_memory() -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 2**18)
-
-
-class HeapTrimmer:
-    """Keeps a process near what one step touches. Call `after_step`.
-
-    glibc serves an aligned block from a hole that is a little larger than the block. So a tensor
-    often misses the hole that it left in the step before, and the heap grows while its holes stay
-    resident. Giving them back costs the next step its page faults, so it is done only on growth.
-    """
-
-    def __init__(self) -> None:
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-        self._process = psutil.Process()
-        self._limit: float | None = None  # None: the step after a trim sets it
-        self._next_look = 0.0
-
-    def after_step(self) -> None:
-        now = time.monotonic()
-        if self._trim is None or (self._limit and now < self._next_look):
-            return
-        self._next_look = now + _SECONDS_BETWEEN_LOOKS
-        resident = self._process.memory_info().rss
-        if self._limit is None:
-            self._limit = resident * (1 + _ALLOWED_GROWTH)
-        elif resident > self._limit:
-            self._trim(0)
-            self._limit = None
 
 
 def forget_peak_rss() -> None:
