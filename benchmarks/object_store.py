@@ -1,6 +1,7 @@
 """A MinIO server on loopback, for the tests and the soak. `minio` must be on the PATH."""
 
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -54,6 +55,11 @@ class ObjectStore:
                 assert self._process.poll() is None, "MinIO has exited"
                 time.sleep(0.1)
         raise TimeoutError("MinIO did not start")
+
+    def freeze(self) -> None:
+        """It then takes connections, and answers none."""
+        assert self._process
+        self._process.send_signal(signal.SIGSTOP)
 
     def stop(self) -> None:
         if self._process:

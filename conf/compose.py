@@ -27,7 +27,7 @@ from shardwright.conf.schema import Config
 from shardwright.conf.targets import CUSTOM, TARGET, built_in_targets, is_custom, with_free_keys
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
-from shardwright.urls import refuse_credentials
+from shardwright.urls import refuse_broken_url, refuse_credentials
 
 GROUPS = ("data", "model", "experiment")
 
@@ -48,6 +48,7 @@ def load_config(overrides: Sequence[str] = (), own: OwnYaml = _NO_FILES) -> Conf
     for key, value in flat_fields(cast(dict[str, Any], fields)).items():
         if isinstance(value, str):
             refuse_credentials(key, value)
+            refuse_broken_url(key, value)
     try:
         config = _CONFIG.validate_python(fields)
     except ValidationError as error:

@@ -23,6 +23,7 @@ from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
 from shardwright.launch.arguments import Arguments, read_config
 from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.urls import join_url
 
 Store = Any  # torch.distributed's, which the dry run must not import
 
@@ -123,14 +124,31 @@ def _make_jobs(arguments: Arguments, cleanup: contextlib.ExitStack) -> list[_Job
         folders = list(_number_folders(parent, [point.swept for point in points]))
     elif None in folders or len(set(folders)) < len(folders):
         raise ShardwrightError("give one run_dir for the whole sweep, or another for each run")
-    return [
-        _Job([*arguments.yaml_flags, *point.overrides, _run_dir(str(folder))], point.swept, folder)
-        for point, folder in zip(points, folders, strict=True)
-    ]
+    jobs = []
+    for point, folder, mirror in zip(points, folders, _mirrors(configs, folders), strict=True):
+        places = [_quoted("run_dir", str(folder))]
+        if mirror:
+            places.append(_quoted("checkpoint.mirror", mirror))
+        jobs.append(_Job([*arguments.yaml_flags, *point.overrides, *places], point.swept, folder))
+    return jobs
 
 
-def _run_dir(folder: str) -> str:
-    return "run_dir='" + folder.replace("'", r"\'") + "'"
+def _mirrors(configs: Sequence[Config], folders: Sequence[str | None]) -> list[str | None]:
+    """One mirror for a sweep is divided as its run_dir is. Runs that shared it would be one."""
+    mirrors = [config.checkpoint.mirror for config in configs]
+    if len({(config.checkpoint.mirror, config.run_dir) for config in configs}) == 1 and mirrors[0]:
+        return [join_url(mirrors[0], Path(str(folder)).name) for folder in folders]
+    given = list(filter(None, mirrors))
+    if len(set(given)) < len(given):
+        raise ShardwrightError(
+            "give one checkpoint.mirror and one run_dir for the whole sweep, or another mirror for "
+            "each run"
+        )
+    return mirrors
+
+
+def _quoted(key: str, value: str) -> str:
+    return f"{key}='" + value.replace("'", r"\'") + "'"
 
 
 def _number_folders(parent: RunFolder, points: Sequence[list[str]]) -> list[str]:

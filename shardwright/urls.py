@@ -6,6 +6,7 @@ from shardwright.errors import ShardwrightError
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
 _PASSWORD = re.compile(r"\b[a-z][a-z0-9+]+://[^/@:\s]*:(?!\d+/)[^@\s]*@")
+_BROKEN_URL = re.compile(r"(s3|gs|gcs|abfss?|hdfs|file):/(?!/)", re.IGNORECASE)
 _OPTION = re.compile(r"[?&](\w+)=")
 _HARMLESS_OPTIONS = ("region", "scheme", "endpoint_override")
 
@@ -23,6 +24,12 @@ def split_options(url: str) -> tuple[str, str]:
 def join_url(url: str, name: str) -> str:
     place, options = split_options(url)
     return f"{place.rstrip('/')}/{name}{options}"
+
+
+def refuse_broken_url(key: str, text: str) -> None:
+    """It would pass for a local path, and `pathlib` makes such a one of any URL."""
+    if broken := _BROKEN_URL.match(text):
+        raise ShardwrightError(f"{key}: a URL begins with {broken[1].lower()}://, not {broken[0]}")
 
 
 def refuse_credentials(key: str, text: str) -> None:

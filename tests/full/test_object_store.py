@@ -77,6 +77,15 @@ def test_a_request_outlasts_an_outage_but_not_its_bound(server, tmp_path, monkey
     assert (tmp_path / "copy").read_bytes() == (tmp_path / "file").read_bytes()
 
 
+def test_a_store_that_never_answers_is_an_error(server, monkeypatch):
+    monkeypatch.setattr(stores, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(stores, "SILENCE_SECONDS", 1)
+    store = Store(URL, "to")
+    server.freeze()
+    with pytest.raises(ShardwrightError, match=f"to: cannot read {URL}/a in 1 attempt"):
+        store.file("a")
+
+
 def test_a_short_soak():
     shown = call(sys.executable, "-m", "benchmarks.daily_soak", "--kills=3", cwd=ROOT, timeout=600)
     assert "ended bit-equal" in shown.stdout

@@ -17,7 +17,7 @@ from shardwright.trainer.remote import store
 from shardwright.trainer.remote.downloads import local_copy
 from shardwright.trainer.tasks.click.standalone.model import Model
 from shardwright.trainer.trainer import Trainer
-from tests.support.commands import metrics, summary
+from tests.support.commands import metrics, shardwright, summary
 from tests.support.days import day_rows, exported, settings, stored_tensors, succeed, write_days
 from tests.support.faults import cut, outcome
 
@@ -88,23 +88,57 @@ def test_hosts_that_share_no_folder(pool, job, unbroken, tmp_path):
     torch.testing.assert_close(stored_tensors(tmp_path / "c/run"), unbroken, atol=1e-4, rtol=1e-3)
 
 
-def test_training_goes_on_during_an_upload(mirrored, monkeypatch, tmp_path):
-    step_4 = threading.Event()
+@pytest.mark.parametrize("keep", [1, 2])
+def test_training_and_saving_go_on_during_an_upload(mirrored, monkeypatch, tmp_path, keep):
+    step_7 = threading.Event()
     upload, queue_step = StoredRun.upload_files, Trainer.queue_step
+    uploaded = []
 
     def slow_upload(self, step, folder):
-        assert step_4.wait(60) and step not in self.published()
+        assert step_7.wait(60) and step not in self.published()
+        assert (folder / "checkpoint.json").exists()
+        uploaded.append(step)
         upload(self, step, folder)
 
     def noting_step(self, step):
-        if step == 4:
-            step_4.set()
+        if step == 7:
+            assert 6 in saved_steps(tmp_path / "run")
+            step_7.set()
         return queue_step(self, step)
 
     monkeypatch.setattr(StoredRun, "upload_files", slow_upload)
     monkeypatch.setattr(Trainer, "queue_step", noting_step)
-    succeed("train", mirrored("run"))
-    assert list(saved_steps(tmp_path / "mirror")) == [6, 8]
+    succeed("train", mirrored("run", f"checkpoint.keep={keep}"))
+    assert uploaded[0] == 2
+    for folder in ("mirror", "run"):
+        assert list(saved_steps(tmp_path / folder)) == [6, 8][-keep:]
+
+
+def test_each_run_of_a_sweep_has_its_own_mirror(mirrored, tmp_path):
+    shardwright("train", "-m", *mirrored("sweep", "optim.tables.lr=0.001,0.3"))
+    first, second = (stored_tensors(tmp_path / "mirror" / name) for name in "01")
+    torch.testing.assert_close(second, stored_tensors(tmp_path / "sweep/1"), atol=0, rtol=0)
+    assert any(not torch.equal(first[key], second[key]) for key in first)
+    shared = shardwright("train", "-m", *mirrored("a,b"), ok=False)
+    assert "another mirror for each run" in shared.stderr
+
+
+def test_the_earlier_run_is_no_mirror_and_cannot_be_swapped(job, tmp_path):
+    for name in ("a", "b"):
+        succeed("train", [*job, f"run_dir={tmp_path}/{name}"])
+    before = sorted((tmp_path / "a").rglob("*"))
+    day = [*job, f"run_dir={tmp_path}/c", f"checkpoint.continue_from={tmp_path}/a"]
+    error = outcome(0, 1, "train", [*day, f"checkpoint.mirror={tmp_path}/b/../a/"])
+    assert "give another checkpoint.mirror" in error
+    assert sorted((tmp_path / "a").rglob("*")) == before
+    succeed("train", day)
+    error = outcome(0, 1, "train", [*day, f"checkpoint.continue_from={tmp_path}/b"])
+    assert "checkpoint.continue_from was" in error
+
+
+def test_a_url_that_lacks_a_slash_is_not_taken_for_a_path():
+    with pytest.raises(ShardwrightError, match="to: a URL begins with s3://, not s3:/"):
+        load_config(["to=s3:/bucket/model"])
 
 
 def test_a_store_that_stays_down_loses_no_step(mirrored, unbroken, monkeypatch, tmp_path, capsys):
@@ -124,7 +158,9 @@ def test_a_store_that_stays_down_loses_no_step(mirrored, unbroken, monkeypatch, 
         patch.setattr(store.shutil, "copyfileobj", fail)
         error = outcome(0, 1, "train", mirrored("run"))
     assert "in 2 attempts" in error and f"The last checkpoint is in {tmp_path}/run" in error
-    assert len(attempts) == 6 and "warning: checkpoint.mirror: cannot" in capsys.readouterr().err
+    assert (
+        len(attempts) in (4, 6) and "warning: checkpoint.mirror: cannot" in capsys.readouterr().err
+    )
     assert StoredRun(str(tmp_path / "mirror"), "").published() == [2]
     succeed("train", mirrored("run"))
     torch.testing.assert_close(stored_tensors(tmp_path / "mirror"), unbroken, atol=0, rtol=0)

@@ -13,6 +13,7 @@ from shardwright.trainer.checkpoint.saved_runs import (
     verified_checkpoint,
 )
 from shardwright.trainer.data.files import Reuse
+from shardwright.urls import is_url, split_options
 
 # These decide what the weights and the optimizer's state are.
 _CONTINUED_PREFIXES = (
@@ -30,6 +31,7 @@ def reuse_for(config: Config) -> Reuse | None:
     """A run that has saved has its own assets, and so outlives the run that it started from."""
     if config.checkpoint.source is None:
         return None
+    check_other_places(config)
     try:
         checkpoint = verified_checkpoint(*config.checkpoint.source)
     except ShardwrightError:
@@ -42,21 +44,31 @@ def reuse_for(config: Config) -> Reuse | None:
     return Reuse(checkpoint / "assets", growing=True, held_keys=_held_keys(checkpoint))
 
 
-def _check_can_continue(config: Config, checkpoint: Path) -> None:
-    source, _ = split_run_name(str(config.checkpoint.continue_from))
-    if source == (config.checkpoint.mirror or "").rstrip("/"):
-        raise ShardwrightError(
-            "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
-            f"give another checkpoint.mirror than {source}"
-        )
-    if config.run_dir and Path(config.run_dir).expanduser().resolve() in (
-        checkpoint.resolve(),
-        checkpoint.resolve().parent.parent if checkpoint.parent.name == "checkpoints" else None,
+def check_other_places(config: Config) -> None:
+    """A run must write to neither the folder nor the mirror that it continues."""
+    if not config.checkpoint.continue_from:
+        return
+    given = _resolved(config.checkpoint.continue_from)
+    source, _ = split_run_name(given)
+    for key, place in (
+        ("checkpoint.mirror", config.checkpoint.mirror),
+        ("run_dir", config.run_dir),
     ):
-        raise ShardwrightError(
-            "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
-            f"give another run_dir than {config.run_dir}"
-        )
+        if place and _resolved(place) in (_resolved(source), given):
+            raise ShardwrightError(
+                "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
+                f"give another {key} than {place}"
+            )
+
+
+def _resolved(place: str) -> str:
+    place = place.removeprefix("file://")
+    if is_url(place):
+        return split_options(place)[0].rstrip("/")
+    return str(Path(place).expanduser().resolve())
+
+
+def _check_can_continue(config: Config, checkpoint: Path) -> None:
     before, now = (flat_fields(to_fields(each)) for each in (saved_config(checkpoint), config))
     keys = [key for key in before | now if key.startswith(_CONTINUED_PREFIXES)]
     if before["model.name"] != now["model.name"]:

@@ -70,6 +70,7 @@ class Checkpoints:
         self._comm = trainer.comm
         self._pending: _PendingSave | None = None
         self._last_step: int | None = None  # the step that was last saved or loaded
+        self._best_step: int | None = None  # as the last complete save had it
 
     @property
     def busy(self) -> bool:
@@ -93,7 +94,8 @@ class Checkpoints:
                     if self._mirror:
                         self._mirror.withdraw(damaged_step)
             self._last_step = step
-            self._start_mirroring(train_state.best_step)
+            self._best_step = train_state.best_step
+            self._start_mirroring()
             return train_state
         if damaged:
             newest_error = next(iter(damaged.values()))
@@ -199,8 +201,6 @@ class Checkpoints:
         if not self._config.checkpoint.keep or train_state.step == self._last_step:
             return
         self._complete_save()
-        if self._mirror:  # it may be reading a checkpoint that this save will remove
-            self._mirror.wait()
         trainer = self._trainer
         background = self._config.checkpoint.background
         metadata = {
@@ -240,6 +240,7 @@ class Checkpoints:
         self._complete_save()
         if self._mirror:
             self._mirror.wait()
+            self._remove_old()  # those that it was reading
             self._mirror.raise_if_behind()
 
     def bring_home(self, train_state: TrainState) -> None:
@@ -256,13 +257,13 @@ class Checkpoints:
             return
         self._pending = None
         pending.saving.finish()
-        if self._comm.rank in self._leaders:
-            self._remove_old(pending.best_step)
-        self._start_mirroring(pending.best_step)
+        self._best_step = pending.best_step
+        self._remove_old()
+        self._start_mirroring()
 
-    def _start_mirroring(self, best_step: int | None) -> None:
+    def _start_mirroring(self) -> None:
         if self._mirror:
-            self._mirror.start(partial(self._kept, best_step))
+            self._mirror.start(partial(self._kept, self._best_step))
 
     def _kept(self, best_step: int | None, steps: list[int]) -> set[int]:
         """The newest `checkpoint.keep`, the best, and the initial one if it was asked for."""
@@ -270,9 +271,13 @@ class Checkpoints:
         others = (best_step, 0 if settings.initial else None)
         return {*steps[-settings.keep :], *(step for step in steps if step in others)}
 
-    def _remove_old(self, best_step: int | None) -> None:
+    def _remove_old(self) -> None:
+        if self._comm.rank not in self._leaders:
+            return
         paths = saved_steps(self._run_dir)
-        kept = self._kept(best_step, list(paths))
+        kept = self._kept(self._best_step, list(paths))
+        if self._mirror:
+            kept.update(self._mirror.reading)
         for step, path in paths.items():
             if step not in kept:
                 with file_errors(f"cannot remove {path}", "The new checkpoint is saved."):

@@ -32,12 +32,15 @@ _PART = ".part"
 _POLL_SECONDS = 0.02
 _LOG = "metrics.jsonl"
 
+Kept = Callable[[list[int]], Collection[int]]  # chooses, of all steps, those that are to stay
+
 
 class Mirror:
     """Every method but `busy` is collective.
 
     It is idle, or the leaders are uploading files, or rank 0 is publishing them and removing old
-    ones. Threads do both, and `advance` goes from each state to the next.
+    ones. Threads do both, and `advance` goes from each state to the next. Training never waits for
+    it: a checkpoint that is saved meanwhile is uploaded next, unless newer ones have replaced it.
     """
 
     def __init__(self, url: str, run_dir: Path, comm: Communicator) -> None:
@@ -46,7 +49,8 @@ class Mirror:
         self._state: Literal["idle", "uploading", "publishing"] = "idle"
         self._work: Future[None] | None = None
         self._uploads: list[int] = []
-        self._kept: Callable[[list[int]], Collection[int]] = list
+        self._kept: Kept = list
+        self._next_kept: Kept | None = None  # of a `start` that came during an upload
         self._downloaded: list[Path] = []
         self._downloaded_log = run_dir / f".mirror_{_LOG}"
         self._failure: ShardwrightError | None = None  # of the last upload
@@ -73,6 +77,11 @@ class Mirror:
     @property
     def busy(self) -> bool:
         return self._work is not None and not self._work.done()
+
+    @property
+    def reading(self) -> Collection[int]:
+        """The steps whose folders must stay for now. Not collective."""
+        return () if self._state == "idle" else self._uploads
 
     def folder_for(self, step: int) -> Path:
         """Where this rank is to save."""
@@ -139,11 +148,14 @@ class Mirror:
                 if self._comm.rank == 0:
                     self._stored.withdraw(step)
 
-    def start(self, kept: Callable[[list[int]], Collection[int]]) -> None:
-        """Upload what the mirror lacks. `kept` chooses those of all its steps that are to stay."""
-        self.wait()
+    def start(self, kept: Kept) -> None:
+        """Upload what the mirror lacks: now, or once the present upload has ended."""
         local = self._comm.all_gather_json(list(self._local_folders()))[0]
         staying = kept(sorted({*self.published, *local}))
+        self._remove_parts(but={*staying, *self.reading})
+        if self._state != "idle":
+            self._next_kept = kept
+            return
         self._uploads = [step for step in local if step in staying and step not in self.published]
         if not self._uploads:
             self._failure = None
@@ -155,8 +167,13 @@ class Mirror:
 
     def advance(self) -> None:
         """For when no rank is `busy`. A failure is a warning: the next `start` tries again."""
-        if self._state == "idle":
-            return
+        if self._state != "idle":
+            self._end_state()
+        if self._state == "idle" and (kept := self._next_kept):
+            self._next_kept = None
+            self.start(kept)
+
+    def _end_state(self) -> None:
         try:
             self._end_work()
         except ShardwrightError as error:
@@ -176,7 +193,7 @@ class Mirror:
             self._failure = None
             self.published = kept
             if self.apart and self.leads:
-                self._remove_parts()
+                self._remove_parts(but=self._parts().keys() - set(all_steps))
                 for folder in saved_steps(self._run_dir).values():  # they would pass for the last
                     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
 
@@ -198,13 +215,18 @@ class Mirror:
                 self._upload_run_files()
 
     def _local_folders(self) -> dict[int, Path]:
-        parts = (self._run_dir / "checkpoints").glob(f"step_*{_PART}")
-        folders = {int(part.stem.removeprefix("step_")): part for part in parts}
-        return dict(sorted((folders | saved_steps(self._run_dir)).items()))
+        return dict(sorted((self._parts() | saved_steps(self._run_dir)).items()))
 
-    def _remove_parts(self) -> None:
-        for part in (self._run_dir / "checkpoints").glob(f"step_*{_PART}"):
-            shutil.rmtree(part, ignore_errors=True)
+    def _parts(self) -> dict[int, Path]:
+        parts = (self._run_dir / "checkpoints").glob(f"step_*{_PART}")
+        return {int(part.stem.removeprefix("step_")): part for part in parts}
+
+    def _remove_parts(self, but: Collection[int] = ()) -> None:
+        if not self.leads:
+            return
+        for step, folder in self._parts().items():
+            if step not in but:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _upload(self) -> None:
         for step, folder in self._local_folders().items():

@@ -1,7 +1,7 @@
 """What must stay the same for a run to be resumed, or for its held-out rows to be scored."""
 
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from shardwright.conf.compose import flat_fields, to_fields
 from shardwright.conf.schema import Config
@@ -57,6 +57,9 @@ def changes_since(checkpoint: Path, config: Config, spec: TaskSpec) -> str:
         for key, change in changed.items()
         if not (dynamic and key.endswith(_CAPACITY_SUFFIXES))
     ]
+    before, now = saved.checkpoint.continue_from, config.checkpoint.continue_from
+    if before and now and PurePath(before) != PurePath(now):
+        changes.append(f"checkpoint.continue_from was {before} and is now {now}")
     if not changes and not is_same_data(checkpoint, spec):
         path = getattr(config.data, "path", None)
         changes = list(changed.values())  # the capacity of a table that is not dynamic

@@ -17,6 +17,7 @@ from shardwright.file_io import explain, fsync, replacing
 from shardwright.urls import is_url, split_options
 
 RETRY_SECONDS = 60  # after the first failure, no attempt starts later than this
+SILENCE_SECONDS = 10  # after which a request to S3 has failed
 
 _LONGEST_PAUSE = 8
 _BLOCK_BYTES = 2**23
@@ -47,6 +48,9 @@ class Store:
             if isinstance(error, ShardwrightError):
                 raise
             raise ShardwrightError(f"{key}: cannot open {self.url}: {error}") from None
+        if self._files.type_name == "s3":  # a URL has no option for this, and the default is never
+            rebuild, (options,) = self._files.__reduce__()
+            self._files = rebuild(options | {"request_timeout": SILENCE_SECONDS})
         self._root: str = root.rstrip("/")
         self._has_folders = self._files.type_name in ("local", "hdfs")
 

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"}
@@ -89,8 +89,10 @@ def text_of(value: Any) -> str:
                 return value.decode()
             except UnicodeDecodeError:
                 return value.hex()
-        case list() | tuple() | set() | dict():
+        case Iterable() if not isinstance(value, str):
             raise ValueError("several values where one is expected")
+        case _ if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+            raise ValueError("an object that has no text")
     return str(value)
 
 
@@ -99,7 +101,8 @@ def several(value: Any) -> list[Any] | None:
     value = value if isinstance(value, str) else builtin(value)
     if isinstance(value, Mapping):
         return list(value.items())
-    return list(value) if isinstance(value, list | tuple | set | frozenset) else None
+    is_one = isinstance(value, str | bytes) or not isinstance(value, Iterable)
+    return None if is_one else list(value)
 
 
 def number(cell: Any) -> float:
@@ -180,7 +183,12 @@ def unquoted(item: str) -> str:
 def converted(rows: Sequence[Row], column: str, convert: Callable[[Any], Any]) -> list[Any]:
     values = []
     for index, row in enumerate(rows):
-        cell = cell_of(row, column)
+        try:
+            cell = cell_of(row, column)
+        except ValueError as error:
+            if not index:  # as a rule all rows lack it
+                raise
+            raise BadRowError(index, str(error)) from None
         try:
             values.append(convert(cell))
         except ValueError as error:

@@ -44,8 +44,11 @@ class Table:
         self.kind = about["ids"]
         self._rows: dict[object, int] = base._rows if base else {}
         self._added: dict[object, int] = {}  # by deltas, so that none copies the whole vocabulary
+        self._padded_widths: list[int] = base._padded_widths if base else []  # of ids such as 007
         if "vocabulary" in about:
             words = json.loads((folder / about["vocabulary"]).read_text())
+            widths = {len(word) for word in words if word and word[0] == "0" and word.isdigit()}
+            self._padded_widths = sorted(widths.union(self._padded_widths))
             rows = {word: row for row, word in enumerate(words, self._height - len(words))}
             if base:
                 self._added = base._added | rows
@@ -55,7 +58,15 @@ class Table:
     def bucket(self, value: float) -> int:
         return 0 if math.isnan(value) else bisect(self._about["edges"], value) + 1
 
-    def row(self, word: str) -> int:
+    def row(self, word: str, value: Any) -> int:
+        """`word` is the id of `value`. A number that is no known id may have lost its zeros."""
+        row = self._row(word)
+        if not row and not isinstance(value, str) and word.isdigit():
+            padded = (self._row(word.zfill(width)) for width in self._padded_widths)
+            return next(filter(None, padded), 0)
+        return row
+
+    def _row(self, word: str) -> int:
         match self.kind:
             case "hash":
                 return scramble(key_of(word)) % self._height
@@ -101,10 +112,9 @@ class Features:
         if table.kind == "buckets":
             return [table.bucket(number(cell))]
         if feature["separator"]:
-            words = list(filter(None, map(self._id_of, self._items(feature, cell))))
-        else:
-            words = [self._id_of(cell)[-(feature["last_characters"] or 0) :]]
-        return list(map(table.row, words))
+            items = self._items(feature, cell)
+            return [table.row(word, item) for item in items if (word := self._id_of(item))]
+        return [table.row(self._id_of(cell)[-(feature["last_characters"] or 0) :], cell)]
 
     def _items(self, feature: dict[str, Any], cell: Any) -> list[Any]:
         items = several(cell)
@@ -139,7 +149,7 @@ class Features:
                 if word := self._id_of(item):
                     if not abs(weight) <= LARGEST:
                         raise ValueError("with a weight that is no number")
-                    found.append(table.row(word))
+                    found.append(table.row(word, item))
                     all_weights.append(weight)
             return found
 
