@@ -34,7 +34,7 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or cache_home()).expanduser()
 
 
-def key_of(value: object) -> str:
+def short_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 

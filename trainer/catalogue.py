@@ -14,7 +14,7 @@ from shardwright.conf.schema import Config
 from shardwright.planner.io.workload import read_workload
 from shardwright.planner.specs.job import DenseModel
 from shardwright.trainer import tasks
-from shardwright.trainer.checkpoint.earlier_run import reuse_for
+from shardwright.trainer.checkpoint.earlier_run import reuse_for, with_earlier_roles
 from shardwright.trainer.checkpoint.saved_runs import own_assets
 from shardwright.trainer.checkpoint.trusted_code import check_sources
 from shardwright.trainer.data.files import Reuse
@@ -57,6 +57,7 @@ def load_task_spec(
     if reuse is None:
         check_sources(config)
         reuse = reuse_for(config)
+        config = with_earlier_roles(config, reuse)
     config = with_local_data(config, "input" if reuse and reuse.scoring else "data.path")
     resumed_assets = None if reuse else own_assets(config.run_dir)
     request = SpecRequest(reuse, resumed_assets, quiet=quiet, with_notes=with_notes)

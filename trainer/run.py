@@ -19,7 +19,7 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
-from shardwright.trainer.checkpoint.earlier_run import check_other_places
+from shardwright.trainer.checkpoint.earlier_run import check_other_places, describe_start
 from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
@@ -104,9 +104,9 @@ class Run:
             self._mirror.keep_downloads()
         if resumed is None:
             if earlier := config.checkpoint.continue_from:
-                self._checkpoints.continue_from(
-                    find_checkpoint(earlier, "checkpoint.continue_from")
-                )
+                checkpoint = find_checkpoint(earlier, "checkpoint.continue_from")
+                self._checkpoints.continue_from(checkpoint)
+                self._notes = (*describe_start(earlier, checkpoint), *self._notes)
             warm_start(config.checkpoint, self._trainer.model, comm)
         self._state = resumed or TrainState()
         self._trace_path = run_dir / f"trace_{comm.rank}.json"
@@ -162,11 +162,11 @@ class Run:
     def _finish(self, scores: Scores | None) -> None:
         state = self._state
         summary = self._summary(scores)
-        self._checkpoints.bring_home(state)
+        self._checkpoints.download_final(state)
         ships_the_last = self._config.checkpoint.keep and not self._validates
         if ships_the_last and state.best_step is not None and state.best_step != state.step:
             self._reporter.say(
-                describe_best(state.step, state.best_step, str(self._run_dir), "export")
+                describe_best(state.step, state.best_step, str(self._run_dir), "export", {})
             )
         self._reporter.finish(summary)
         if self._mirror:
@@ -303,6 +303,7 @@ class Run:
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
         state = self._state
+        state.finished = self._done
         due = self._done or stopping or state.step % self._config.checkpoint.every_steps == 0
         if due:
             self._read_losses()

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,12 @@ from hypothesis import strategies as st
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
+from shardwright.sharding.comm.communicator import Communicator
+from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, saved_config
 from shardwright.trainer.data.click.encode import vocabulary
 from shardwright.trainer.data.files import Reuse
-from tests.support.commands import summary
+from shardwright.trainer.run import train
+from tests.support.commands import ROOT, summary
 from tests.support.days import DAY_ROWS, day_rows, settings, stored_tensors, succeed, write_days
 from tests.support.faults import outcome
 from tests.support.preparing import as_csv, prepare, said, vocabularies
@@ -153,6 +157,38 @@ def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, tmp_path):
 def test_what_cannot_be_continued(first, tmp_path, key, message):
     given = second_day(tmp_path, first, key.replace("{first}", str(first)))
     assert message in outcome(0, 1, "train", given)
+
+
+@pytest.mark.parametrize(
+    ("run", "rows"),
+    [("format_1/run", "format_1/rows.csv"), ("format_2/dynamic/run", "format_2/rows.csv")],
+)
+def test_a_released_run_is_continued_with_its_own_roles(run, rows, tmp_path, capsys):
+    earlier = ROOT / "tests/stored" / run
+    saved = saved_config(find_checkpoint(str(earlier), ""))
+    data = replace(saved.data, path=str(ROOT / "tests/stored" / rows), cache_dir=str(tmp_path))
+    data = replace(data, categorical=(), multi_valued=(), numeric=(), eval_fraction=0)
+    config = replace(
+        saved,
+        data=data,
+        run_dir=str(tmp_path / "run"),
+        checkpoint=replace(saved.checkpoint, continue_from=str(earlier)),
+        cluster=load_config([]).cluster,
+    )
+    assert train(config, Communicator(torch.device("cpu"))) == 0
+    shown = capsys.readouterr().out
+    for table in json.loads((tmp_path / "run/plan.json").read_text())["tables"]:
+        assert f"Ids of table '{table['name']}'" in shown
+    assert summary(tmp_path / "run")["eval_before"]["rows"] > 0
+
+
+def test_it_says_which_checkpoint_it_takes(first, tmp_path, capsys):
+    succeed("train", second_day(tmp_path, first, "checkpoint.every_steps=2", "checkpoint.keep=3"))
+    shown = capsys.readouterr().out
+    assert f"Continuing {first} from its step 5." in shown and "not finished" not in shown
+    shutil.rmtree(tmp_path / "run/checkpoints/step_00000005")
+    succeed("train", second_day(tmp_path, tmp_path / "run", f"run_dir={tmp_path}/third"))
+    assert "step 4.\nwarning: that run had not finished" in capsys.readouterr().out
 
 
 def test_rows_are_held_out_only_on_request():

@@ -224,6 +224,23 @@ def test_the_bytes_of_narrow_tables_and_of_deltas(tmp_path, dynamic):
     assert sizes["int8"] <= 0.3 * sizes["fp32"]
 
 
+def test_a_number_finds_the_id_whose_zeros_it_has_lost(tmp_path):
+    rows = "".join(f"{n % 2},{['007', '010', '10'][n % 3]},01|02,1\n" for n in range(24))
+    (tmp_path / "rows.csv").write_text("y,user,tags,x\n" + rows)
+    succeed("train", [*settings(tmp_path / "rows.csv"), f"run_dir={tmp_path}/run"])
+    model = Model(exported(tmp_path / "run", tmp_path / "model"))
+
+    def score(user, tags="01|02"):
+        return model({"user": user, "tags": tags})
+
+    assert score(7, {1: 0, 2: 0}.keys()) == score("007") != score("7") == score(8)
+    assert score(10) == score("10") != score("010")
+    with pytest.raises(ValueError, match=r"row 1: 'user' is <object.*no text"):
+        score(object())
+    with pytest.raises(ValueError, match="row 2: there is no column 'tags'"):
+        model([{"user": 7, "tags": ""}, {"user": 7}])
+
+
 def test_a_table_is_mapped_and_not_read(tmp_path):
     save_file({"weight": torch.ones(2**17, 128)}, tmp_path / "table")
     before = psutil.Process().memory_info().rss

@@ -186,7 +186,10 @@ def test_a_day_that_has_nothing_but_the_store(mirrored, tmp_path):
     day = settings(f"{url}/1.*", f"checkpoint.continue_from={url}/mirror")
     write_days(tmp_path / "1.csv", 1)
     succeed("train", [*day, f"run_dir={tmp_path}/second"])
-    exported(tmp_path / "second", f"{url}/delta", f"export.since={url}/base")
+    for _ in range(2):  # as a scheduler retries
+        exported(tmp_path / "second", f"{url}/delta", f"export.since={url}/base")
+    with pytest.raises(ShardwrightError, match="exists already"):
+        exported(f"{url}/mirror", f"{url}/delta", f"export.since={url}/base")
     exported(tmp_path / "second", f"{url}/none", f"export.since={url}/delta")
     succeed("predict", [f"run_dir={tmp_path}/second", f"input={url}/1.csv", f"to={url}/scores"])
     scores = list(map(float, (tmp_path / "scores").read_text().split()[1:]))

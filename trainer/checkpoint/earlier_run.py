@@ -1,19 +1,24 @@
 """What the data takes from the run in checkpoint.warm_start or continue_from, without torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from shardwright.conf.compose import flat_fields, to_fields
+from shardwright.conf.data_schema import TableData
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.checkpoint.saved_runs import (
     own_assets,
+    run_metadata,
     saved_config,
     split_run_name,
     verified_checkpoint,
 )
+from shardwright.trainer.data.click.prepared import read_encoding
+from shardwright.trainer.data.click.resolving import given_roles
 from shardwright.trainer.data.files import Reuse
-from shardwright.urls import is_url, split_options
+from shardwright.urls import is_url, join_url, split_options
 
 # These decide what the weights and the optimizer's state are.
 _CONTINUED_PREFIXES = (
@@ -42,6 +47,35 @@ def reuse_for(config: Config) -> Reuse | None:
         return Reuse(checkpoint / "assets")
     _check_can_continue(config, checkpoint)
     return Reuse(checkpoint / "assets", growing=True, held_keys=_held_keys(checkpoint))
+
+
+def with_earlier_roles(config: Config, reuse: Reuse | None) -> Config:
+    """Prepared data of format 1 has no roles, so those of a continued run come from its config."""
+    data = config.data
+    if not (reuse and reuse.growing and isinstance(data, TableData)):
+        return config
+    if given_roles(data) or read_encoding(reuse.assets).roles:
+        return config
+    earlier = saved_config(reuse.assets.parent).data
+    roles = {key: getattr(earlier, key) for key in ("categorical", "multi_valued", "numeric")}
+    return replace(config, data=replace(data, **roles))
+
+
+def describe_start(source: str, checkpoint: Path) -> list[str]:
+    """Lines on the `checkpoint` that checkpoint.continue_from=`source` has led to."""
+    position = run_metadata(checkpoint)["position"]
+    step, best_step = position["step"], position["best_step"]
+    lines = [f"Continuing {source} from its step {step:,}."]
+    if split_run_name(source)[1]:  # the user has chosen it
+        return lines
+    if position.get("finished") is False and step != best_step:
+        lines.append("warning: that run had not finished, so it may not have seen all its rows.")
+    if best_step not in (None, step):
+        best = join_url(source, "best")
+        lines.append(
+            f"Its step {best_step:,} scored best: checkpoint.continue_from={best} takes it."
+        )
+    return lines
 
 
 def check_other_places(config: Config) -> None:

@@ -36,6 +36,7 @@ class TrainState:
     evaluations_since_best: int = 0
     reached_seconds: float | None = None  # when train.target was reached
     scores_before: dict[str, Any] | None = None  # of the new rows, by the run that this continues
+    finished: bool = False
 
 
 class _PendingSave(NamedTuple):
@@ -114,7 +115,7 @@ class Checkpoints:
         local = self._local_steps()
         if mirror:
             mirror.check_same_run(self._config, self._spec)
-        if mirror and mirror.apart and set(local) - set(mirror.published):
+        if mirror and mirror.shares_no_folder and set(local) - set(mirror.published):
             with self._comm.raising_on_all_ranks():  # the other hosts need what rank 0 has
                 if self._comm.rank == 0:
                     newest = step_folder(self._run_dir, local[-1])
@@ -243,7 +244,7 @@ class Checkpoints:
             self._remove_old()  # those that it was reading
             self._mirror.raise_if_behind()
 
-    def bring_home(self, train_state: TrainState) -> None:
+    def download_final(self, train_state: TrainState) -> None:
         """At the end of a run, give rank 0's folder the last and the best, if it lacks them."""
         if self._mirror:
             for step in (train_state.best_step, train_state.step):

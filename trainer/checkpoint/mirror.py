@@ -70,7 +70,7 @@ class Mirror:
         self.published: list[int] = comm.all_gather_json(published)[0]
 
     @property
-    def apart(self) -> bool:
+    def shares_no_folder(self) -> bool:
         """Whether the ranks share no folder."""
         return len(self.leaders) > 1
 
@@ -86,7 +86,7 @@ class Mirror:
     def folder_for(self, step: int) -> Path:
         """Where this rank is to save."""
         folder = step_folder(self._run_dir, step)
-        return folder.with_suffix(_PART) if self.apart else folder
+        return folder.with_suffix(_PART) if self.shares_no_folder else folder
 
     def check_same_run(self, config: Config, spec: TaskSpec) -> None:
         """Another run's checkpoints must be neither resumed nor replaced."""
@@ -109,7 +109,7 @@ class Mirror:
     def restore(self) -> None:
         """Bring back the newest checkpoint, and the run's log, where they are lacking."""
         newest_here = self._comm.all_gather_json(max(saved_steps(self._run_dir), default=-1))[0]
-        if not self.published or (self.published[-1] <= newest_here and not self.apart):
+        if not self.published or (self.published[-1] <= newest_here and not self.shares_no_folder):
             return
         self.download(self.published[-1])
         with self._comm.raising_on_all_ranks():
@@ -192,7 +192,7 @@ class Mirror:
             self._state = "idle"
             self._failure = None
             self.published = kept
-            if self.apart and self.leads:
+            if self.shares_no_folder and self.leads:
                 self._remove_parts(but=self._parts().keys() - set(all_steps))
                 for folder in saved_steps(self._run_dir).values():  # they would pass for the last
                     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
@@ -204,7 +204,7 @@ class Mirror:
 
     def raise_if_behind(self) -> None:
         if self._failure:
-            state = "is lost" if self.apart else f"is in {self._run_dir}"
+            state = "is lost" if self.shares_no_folder else f"is in {self._run_dir}"
             raise ShardwrightError(
                 f"{self._failure} The last checkpoint {state}. The same command goes on from here."
             )

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -100,21 +101,29 @@ def _download_checkpoint(url: str, key: str) -> Path:
     return copy
 
 
-def best_instead(checkpoint: Path, run: str, command: str) -> str | None:
+def best_instead(
+    checkpoint: Path, run: str, command: str, keys: Mapping[str, str | None]
+) -> str | None:
     """If the run's last `checkpoint` is not its best: that, and the command for the best."""
     position = run_metadata(checkpoint)["position"]
     if position["best_step"] in (None, position["step"]):
         return None
-    return describe_best(position["step"], position["best_step"], run, command)
+    return describe_best(position["step"], position["best_step"], run, command, keys)
 
 
-def describe_best(step: int, best_step: int, run: str, command: str) -> str:
-    best = join_url(run, "best")
-    if not re.fullmatch(r"[\w./:-]+", best):  # for Hydra, whereas shlex quotes for the shell
-        best = "'" + best.replace("'", "\\'") + "'"
+def describe_best(
+    step: int, best_step: int, run: str, command: str, keys: Mapping[str, str | None]
+) -> str:
+    """The command repeats those of `keys` that have a value."""
+    words = ["shardwright", command]
+    for key, value in {"run_dir": join_url(run, "best"), **keys}.items():
+        if value and not re.fullmatch(r"[\w./:-]+", value):  # for Hydra; shlex is for the shell
+            value = "'" + value.replace("'", "\\'") + "'"
+        if value:
+            words.append(f"{key}={value}")
     return (
         f"The last checkpoint is of step {step:,}, but step {best_step:,} scored best. For that "
-        f"one: shardwright {command} {shlex.quote(f'run_dir={best}')}"
+        f"one: {shlex.join(words)}"
     )
 
 

@@ -17,7 +17,11 @@ def export(command: Config) -> Path | str:
         config = scoring_config(trusted_config(checkpoint, command), command, labelled=False)
         load_rows = partial(rows_to_score, config, command, checkpoint, labelled=False)
         output = destination(command, "export")
+        exporter = task_module(config, "export")
+        may_be_retry = config.export.since and hasattr(exporter, "has_delta")
+        if may_be_retry and exporter.has_delta(config, checkpoint, command.to or str(output.path)):
+            return output.path
         with output.folder() as folder:
             request = ExportRequest(config, checkpoint, folder, str(output.path), load_rows)
-            task_module(config, "export").export(request)
+            exporter.export(request)
     return output.path

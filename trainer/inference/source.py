@@ -46,7 +46,9 @@ def source_checkpoint(command: Config, name: str, *, quiet: bool = False) -> Ite
     try:
         checkpoint = verified_checkpoint(given, "run_dir")
         is_whole_run = not split_run_name(given)[1] and checkpoint != Path(given).expanduser()
-        if is_whole_run and not quiet and (note := best_instead(checkpoint, given, name)):
+        keys = {"input": command.input, "to": command.to}
+        keys |= {f"export.{key}": value for key, value in vars(command.export).items()}
+        if is_whole_run and not quiet and (note := best_instead(checkpoint, given, name, keys)):
             print(note, file=sys.stderr)
         yield checkpoint
     except DamagedCheckpointError as error:

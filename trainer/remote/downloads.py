@@ -13,7 +13,7 @@ from filelock import FileLock
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors
-from shardwright.trainer.cache_entries import cache_folder, hold, key_of
+from shardwright.trainer.cache_entries import cache_folder, hold, short_digest
 from shardwright.trainer.remote.store import Store, StoredFile, download_changed
 from shardwright.urls import is_url, split_options
 
@@ -24,7 +24,7 @@ PATH_KEYS = ("path", "eval_path", "user_path", "item_path")  # of the config's `
 def download_folder(url: str, cache_dir: str | None) -> Iterator[Path]:
     """The cache's entry for `url`. One process at a time gets it, so ranks download it once."""
     cache = cache_folder(cache_dir)
-    folder = cache / f"download-{key_of(url)}"
+    folder = cache / f"download-{short_digest(url)}"
     hold(folder, url)
     with file_errors(f"cannot download into {cache}"):
         folder.mkdir(parents=True, exist_ok=True)

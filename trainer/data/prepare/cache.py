@@ -17,7 +17,7 @@ from rich.progress import Progress
 from shardwright.errors import ShardwrightError, error_from_json, listing
 from shardwright.file_io import file_errors
 from shardwright.host import own_cores
-from shardwright.trainer.cache_entries import cache_folder, hold, key_of
+from shardwright.trainer.cache_entries import cache_folder, hold, short_digest
 from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.data.prepare.task_queue import REFUSED, FileTaskQueue, cannot_write
 
@@ -49,7 +49,7 @@ def prepared(
         "paths": [str(path.resolve()) for path in files],
     }
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    folder = cache / f"{key_of(identity)}-{key_of(stamps)}"
+    folder = cache / f"{short_digest(identity)}-{short_digest(stamps)}"
     hold(folder, listing(map(str, files), 1))
     with file_errors(f"data.cache_dir: cannot read {folder}", "Another data.cache_dir will do."):
         if entry.is_whole(folder):
@@ -59,7 +59,7 @@ def prepared(
     if shared:
         worker_count += sum(size for size, _ in stamps) // _BYTES_PER_WORKER
     try:
-        for scratch in cache.glob(f"{key_of(identity)}-*.partial"):
+        for scratch in cache.glob(f"{short_digest(identity)}-*.partial"):
             if scratch != queue.scratch:  # begun on files that have changed since
                 shutil.rmtree(scratch, ignore_errors=True)
         queue.recover()

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from shardwright.conf.data_schema import ClickFiles, PublicData, SyntheticData, TableData
 from shardwright.conf.model_schema import ClickModel, model_target
+from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.api.plan import find_tables
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import NAME, file_digest, read_manifest
 from shardwright.sharding.discovery import DiscoveredTable
 from shardwright.sharding.modules.collection import EmbeddingBagCollection
-from shardwright.trainer.cache_entries import key_of
+from shardwright.trainer.cache_entries import short_digest
 from shardwright.trainer.data.click.encode.canonical import canonical
 from shardwright.trainer.data.click.encode.unknown import usual_shares
 from shardwright.trainer.data.click.encode.vocabulary import read_vocabulary
@@ -30,7 +31,13 @@ from shardwright.trainer.models.meta_tables import MetaTables
 from shardwright.trainer.tasks.click import standalone
 from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.custom_task import CustomTask, build_custom_task
-from shardwright.trainer.tasks.click.export_base import Base, read_base, refusal, relative_location
+from shardwright.trainer.tasks.click.export_base import (
+    Base,
+    read_base,
+    read_export,
+    refusal,
+    relative_location,
+)
 from shardwright.trainer.tasks.click.export_tables import SourceTable
 from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.click.program import trace_program
@@ -74,7 +81,7 @@ def export(request: ExportRequest) -> None:
     if base and base.about["precision"] != precision:
         raise refusal(f"its tables are in {base.about['precision']}, not {precision}")
     about, model_tables = _write_model(request, base)
-    about["id"] = key_of([file_digest(request.checkpoint / NAME), precision])
+    about["id"] = _export_id(request.checkpoint, precision)
     about["precision"] = precision
     about["base"] = None
     if base:
@@ -89,6 +96,23 @@ def export(request: ExportRequest) -> None:
     files = sorted(set(folder.iterdir()) - {folder / "predict.py"})  # users may edit the script
     about["file_bytes"] = {file.name: file.stat().st_size for file in files}
     (folder / "model.json").write_text(json.dumps(about, indent=1) + "\n")
+
+
+def has_delta(config: Config, checkpoint: Path, location: str) -> bool:
+    """Whether `location` holds the very delta that this export would write there."""
+    assert config.export.since is not None
+    try:
+        _, about = read_export(location)
+    except ShardwrightError:
+        return False
+    precision = config.export.precision or about["precision"]
+    if not about["base"] or about["id"] != _export_id(checkpoint, precision):
+        return False
+    return bool(about["base"]["id"] == read_export(config.export.since)[1]["id"])
+
+
+def _export_id(checkpoint: Path, precision: str) -> str:
+    return short_digest([file_digest(checkpoint / NAME), precision])
 
 
 class _ModelTable(NamedTuple):

@@ -36,10 +36,10 @@ class Base(NamedTuple):
 
 def read_base(location: str) -> Base:
     """Each delta says where its own base lay. All must still be there."""
-    chain = [_read(location)]
+    chain = [read_export(location)]
     while wanted := chain[0][1]["base"]:
         location = _resolved(wanted["location"], location)
-        chain.insert(0, _read(location))
+        chain.insert(0, read_export(location))
         if chain[0][1]["id"] != wanted["id"] or len(chain) > _LONGEST_CHAIN:
             raise refusal(f"{location} is not the export that the next delta was made from")
     tables = None
@@ -73,7 +73,8 @@ def _resolved(base: str, delta: str) -> str:
     return f"{scheme}://{posixpath.normpath(posixpath.join(path, base))}{options}"
 
 
-def _read(location: str) -> tuple[Path, dict[str, Any]]:
+def read_export(location: str) -> tuple[Path, dict[str, Any]]:
+    """Its folder, which for a URL is a copy, and its model.json."""
     folder = Path(local_copy(location, _KEY, None) if is_url(location) else location).expanduser()
     if not (folder / "model.json").is_file():
         raise refusal(f"there is no export in {location}")

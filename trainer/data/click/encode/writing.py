@@ -53,7 +53,8 @@ def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
     for name, meaning in recipe.meanings.items():
         if earlier.meanings and earlier.meanings[name] != meaning:
             raise ShardwrightError(
-                f"'{name}' is {meaning}, and in the earlier run {earlier.meanings[name]}"
+                f"'{name}' is {meaning}, and in the earlier run {earlier.meanings[name]}. Give "
+                "that run's data keys, such as data.ids and data.per_column."
             )
 
 
@@ -138,8 +139,11 @@ class Writer:
                 new, kept = unknown.count_new_keys(before[name], now[name])
                 about = "" if now[name].is_whole else "about "
                 counts = f"{about}{new:,} new, {self._held_keys.get(name, kept):,} kept"
-            else:
+            elif table.ids == "buckets":
                 continue
+            else:
+                kept_keys = f"{self._held_keys[name]:,} kept; " if name in self._held_keys else ""
+                counts = f"{kept_keys}the earlier run has no record by which to count the new"
             lines.append(f"'{name}': {counts}")
         return lines
 
