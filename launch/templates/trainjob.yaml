@@ -30,7 +30,9 @@ spec:
                   containers:
                     - name: node
                       image: YOUR_IMAGE
-                      env:  # else torchrun kills the ranks 30 s after SIGTERM
+                      env:
+                        - {name: XDG_CACHE_HOME, value: /scratch}  # for downloaded checkpoints
+                        # Else torchrun kills the ranks 30 s after SIGTERM.
                         - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "120"}
                       envFrom:  # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION
                         - secretRef: {name: YOUR_SECRET}

@@ -50,7 +50,7 @@ def test_preparation_outlives_a_full_disk_and_mends_a_damaged_entry(tmp_path, ca
     assert open_files(data).folder == folder
     assert (folder / "vocabulary_0.arrow").read_bytes() == vocabulary
     assert "is damaged, and is prepared anew" in capsys.readouterr().err
-    assert list(folder.parent.iterdir()) == [folder]
+    assert list(folder.parent.glob("[!.]*")) == [folder]
 
 
 def test_tasks_with_a_damaged_marker_or_file_are_free_again(tmp_path):

@@ -286,7 +286,7 @@ def test_each_rank_gets_its_devices_random_state_back(device_pool, tmp_path):
 def predict_and_evaluate(rank, size, overrides):
     config, comm = training.config_and_ranks(overrides)
     scoring.predict(config, comm)
-    return scoring._restore_trainer(config, comm, labelled=True).evaluate()
+    return scoring.restore_trainer(config, comm, "evaluate").evaluate()
 
 
 def test_a_devices_run_is_scored_on_either(device_pool, tmp_path):

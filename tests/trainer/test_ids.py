@@ -229,7 +229,7 @@ class Trained:
             "train", *self.overrides, "data.path=rows.parquet", "run_dir=run", cwd=folder
         )
         command = load_config([f"run_dir={folder}/run", f"input={folder}/rows.parquet"])
-        self.trainer = scoring._restore_trainer(command, Communicator(CPU), labelled=False)
+        self.trainer = scoring.restore_trainer(command, Communicator(CPU), "predict")
         self.script = Model(export(command))
         self.assets = next(folder.glob("run/checkpoints/*/assets"))
 

@@ -161,8 +161,8 @@ def test_transformers_loads_an_exported_bert(pool, corpus, tmp_path, capsys):
         folder, output_loading_info=True
     )
     assert not any(loading.values())
-    ours = scoring._restore_trainer(
-        load_config([f"run_dir={tmp_path}"]), Communicator(CPU), labelled=True
+    ours = scoring.restore_trainer(
+        load_config([f"run_dir={tmp_path}"]), Communicator(CPU), "evaluate"
     )
     held, expected = (
         ours.task.batch(np.arange(ours.eval_rows) + ours.sampler.rows, 0),

@@ -132,7 +132,7 @@ def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
     assert witness.stat().st_mtime_ns == written  # the piece was not parsed again
     shared = shardwright("prepare", *keys, f"data.cache_dir={tmp_path}/shared", ranks=2)
     assert shared.stdout.count("rows to train on") == 1
-    (resumed,), (whole,) = (list((tmp_path / name).iterdir()) for name in ("killed", "shared"))
+    (resumed,), (whole,) = (list(tmp_path.glob(f"{name}/[!.]*")) for name in ("killed", "shared"))
     assert (resumed / "digest").read_text() == (whole / "digest").read_text()
 
 

@@ -167,7 +167,7 @@ def test_a_resumed_run_takes_its_rates_from_the_new_config(pool, finished):
 def run_with_aucs(rank, size, overrides, aucs):
     job = Run(load_config(overrides), Communicator(CPU))
     evaluate, remaining = job._trainer.evaluate, iter(aucs)
-    job._trainer.evaluate = lambda: evaluate() | {"auc": next(remaining)}
+    job._trainer.evaluate = lambda *split: evaluate(*split) | {"auc": next(remaining)}
     job.train()
 
 

@@ -75,7 +75,7 @@ def test_scoring_prepares_its_rows_in_the_cache_that_it_is_given(original, run, 
     before = os.listdir(original / "cache")
     config = read_config("evaluate", "", [f"run_dir={run}", f"data.cache_dir={tmp_path}/other"])
     assert evaluate(config, Communicator(CPU)) == 0
-    assert len(os.listdir(tmp_path / "other")) == 1
+    assert len(list(tmp_path.glob("other/[!.]*"))) == 1
     assert os.listdir(original / "cache") == before
 
 

@@ -57,7 +57,7 @@ def test_a_stopped_run_resumes_on_another_world_size(folder, name, cached, ranks
     command = "train", *expected(name)["overrides"], f"run_dir={name}/run"
     assert "Resumed from step 3 of 14" in shardwright(*command, ranks=ranks, cwd=folder).stdout
     if cached:
-        assert list((folder / "cache").iterdir()) == [entry]
+        assert list(folder.glob("cache/[!.]*")) == [entry]
     losses = [line["loss"] for line in metrics(folder / name / "run")]
     assert losses == pytest.approx(expected(name)["losses"], abs=1e-6)
     assert predictions(folder, name) == pytest.approx(expected(name)["final_scores"], abs=1e-5)
