@@ -327,7 +327,7 @@ def test_a_warm_start_on_new_users_warns_with_the_remedy(trained):
     settings = ["data.path=next.csv", "checkpoint.warm_start=run", "run_dir=next"]
     done = commands.shardwright("train", *trained.overrides, *settings, cwd=trained.folder)
     [warning] = commands.summary(trained.folder / "next")["warnings"]
-    assert "100.0% of the ids in 'user_id'" in warning and "data.ids=dynamic" in warning
+    assert "100.0% of the ids in 'user_id'" in warning and "checkpoint.continue_from" in warning
     assert f"warning: {warning}" in done.stderr
     assert "training rows: user_id 100.0%, mobile 0.0%" in done.stdout
     assert commands.summary(trained.folder / "run")["warnings"] == []
