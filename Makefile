@@ -36,7 +36,7 @@ $(EXTRAS): pyproject.toml | $(READY)
 	$(BIN)/pip install --quiet --target $@ --no-deps 'accelerate==1.16.*' 'lightning==2.6.*' \
 		'optuna==5.1.*' alembic colorlog mako sqlalchemy 'kubeflow-trainer-api==2.3.*' \
 		'onnx==1.24.*' 'onnxruntime==1.32.*' 'onnxscript==0.7.*' 'onnx-ir==1.2.*' ml_dtypes \
-		flatbuffers pandas python-dateutil six
+		flatbuffers pandas python-dateutil six playwright greenlet pyee
 
 # A real S3 server. Without micromamba, its tests run only if `minio` is on the PATH.
 $(PROGRAMS): | $(READY)

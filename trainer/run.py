@@ -19,6 +19,7 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.checkpoint.earlier_run import check_other_places, describe_start
 from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
@@ -68,6 +69,7 @@ class Run:
     def _load_spec(self) -> TaskSpec:
         """A mirror's checkpoint comes first, since it tells how the data is to be read."""
         if url := self._config.checkpoint.mirror:
+            check_other_places(self._config)
             self._config = replace(self._config, run_dir=str(self._open_folder()))
             self._mirror = Mirror(url, self._open_folder(), self._comm)
             self._mirror.restore()
@@ -102,9 +104,9 @@ class Run:
             self._mirror.keep_downloads()
         if resumed is None:
             if earlier := config.checkpoint.continue_from:
-                self._checkpoints.continue_from(
-                    find_checkpoint(earlier, "checkpoint.continue_from")
-                )
+                checkpoint = find_checkpoint(earlier, "checkpoint.continue_from")
+                self._checkpoints.continue_from(checkpoint)
+                self._notes = (*describe_start(earlier, checkpoint), *self._notes)
             warm_start(config.checkpoint, self._trainer.model, comm)
         self._state = resumed or TrainState()
         self._trace_path = run_dir / f"trace_{comm.rank}.json"
@@ -165,11 +167,11 @@ class Run:
             summary["stopped_early"] = self._out_of_patience and state.step < self._steps
         if usage := self._usage.summary(self._plan):
             summary["tables"] = usage
-        self._checkpoints.bring_home(state)
+        self._checkpoints.download_final(state)
         ships_the_last = self._config.checkpoint.keep and not self._validates
         if ships_the_last and state.best_step is not None and state.best_step != state.step:
             self._reporter.say(
-                describe_best(state.step, state.best_step, str(self._run_dir), "export")
+                describe_best(state.step, state.best_step, str(self._run_dir), "export", {})
             )
         self._reporter.finish(summary)
         if self._mirror:
@@ -306,6 +308,7 @@ class Run:
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
         state = self._state
+        state.finished = self._done
         due = self._done or stopping or state.step % self._config.checkpoint.every_steps == 0
         if due:
             self._read_losses()

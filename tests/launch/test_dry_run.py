@@ -144,7 +144,7 @@ def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
     done = call(command, "train", *overrides, *cluster, "run_dir=run", cwd=tmp_path)
     result = summary(tmp_path / "run")
     assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
-    assert done.stdout.count("estimated") == 2
+    assert done.stdout.count("estimated") == 2 and "predicted" in done.stdout
 
 
 @pytest.mark.parametrize("name", presets())
@@ -156,8 +156,8 @@ def test_a_sweep_prints_one_table(capsys):
     plan_command.main(
         ["+experiment=bench_kaggle", "cluster.world_size=1,4,16", "cluster.memory_per_rank=1GiB"]
     )
-    _, _, one, four, sixteen = capsys.readouterr().out.splitlines()
-    assert "does not fit" in one and "█" in four and sixteen.split()[0] == "16"
+    rows = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()[2:] if line}
+    assert "does not fit" in rows["1x1"] and "100%" in rows["1x4"] and " ms " in rows["1x16"]
 
 
 def test_names_stay_text(tmp_path, capsys):
@@ -166,8 +166,8 @@ def test_names_stay_text(tmp_path, capsys):
     plan_command.main([f"planner.tables={tmp_path}/t.json"])
     assert name in capsys.readouterr().out
     plan_command.main([f"planner.tables={tmp_path}/t.json", "output=html"])
-    parser, texts, attributes = HTMLParser(), [], set()
+    parser, texts, attributes = HTMLParser(), [], []
     parser.handle_data = texts.append
-    parser.handle_starttag = lambda tag, pairs: attributes.update([tag, *dict(pairs)])
+    parser.handle_starttag = lambda tag, pairs: attributes.extend([tag, *dict(pairs)])
     parser.feed(capsys.readouterr().out)
-    assert name in texts and not attributes & {"script", "src", "href"}
+    assert name in texts and attributes.count("script") == 1 and not {"src", "href"} & {*attributes}

@@ -1,18 +1,24 @@
 """What the data takes from the run in checkpoint.warm_start or continue_from, without torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from shardwright.conf.compose import flat_fields, to_fields
+from shardwright.conf.data_schema import TableData
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.checkpoint.saved_runs import (
     own_assets,
+    run_metadata,
     saved_config,
     split_run_name,
     verified_checkpoint,
 )
+from shardwright.trainer.data.click.prepared import read_encoding
+from shardwright.trainer.data.click.resolving import given_roles
 from shardwright.trainer.data.files import Reuse
+from shardwright.urls import is_url, join_url, split_options
 
 # These decide what the weights and the optimizer's state are.
 _CONTINUED_PREFIXES = (
@@ -30,6 +36,7 @@ def reuse_for(config: Config) -> Reuse | None:
     """A run that has saved has its own assets, and so outlives the run that it started from."""
     if config.checkpoint.source is None:
         return None
+    check_other_places(config)
     try:
         checkpoint = verified_checkpoint(*config.checkpoint.source)
     except ShardwrightError:
@@ -42,21 +49,60 @@ def reuse_for(config: Config) -> Reuse | None:
     return Reuse(checkpoint / "assets", growing=True, held_keys=_held_keys(checkpoint))
 
 
-def _check_can_continue(config: Config, checkpoint: Path) -> None:
-    source, _ = split_run_name(str(config.checkpoint.continue_from))
-    if source == (config.checkpoint.mirror or "").rstrip("/"):
-        raise ShardwrightError(
-            "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
-            f"give another checkpoint.mirror than {source}"
+def with_earlier_roles(config: Config, reuse: Reuse | None) -> Config:
+    """Prepared data of format 1 has no roles, so those of a continued run come from its config."""
+    data = config.data
+    if not (reuse and reuse.growing and isinstance(data, TableData)):
+        return config
+    if given_roles(data) or read_encoding(reuse.assets).roles:
+        return config
+    earlier = saved_config(reuse.assets.parent).data
+    roles = {key: getattr(earlier, key) for key in ("categorical", "multi_valued", "numeric")}
+    return replace(config, data=replace(data, **roles))
+
+
+def describe_start(source: str, checkpoint: Path) -> list[str]:
+    """Lines on the `checkpoint` that checkpoint.continue_from=`source` has led to."""
+    position = run_metadata(checkpoint)["position"]
+    step, best_step = position["step"], position["best_step"]
+    lines = [f"Continuing {source} from its step {step:,}."]
+    if split_run_name(source)[1]:  # the user has chosen it
+        return lines
+    if position.get("finished") is False and step != best_step:
+        lines.append("warning: that run had not finished, so it may not have seen all its rows.")
+    if best_step not in (None, step):
+        best = join_url(source, "best")
+        lines.append(
+            f"Its step {best_step:,} scored best: checkpoint.continue_from={best} takes it."
         )
-    if config.run_dir and Path(config.run_dir).expanduser().resolve() in (
-        checkpoint.resolve(),
-        checkpoint.resolve().parent.parent if checkpoint.parent.name == "checkpoints" else None,
+    return lines
+
+
+def check_other_places(config: Config) -> None:
+    """A run must write to neither the folder nor the mirror that it continues."""
+    if not config.checkpoint.continue_from:
+        return
+    given = _resolved(config.checkpoint.continue_from)
+    source, _ = split_run_name(given)
+    for key, place in (
+        ("checkpoint.mirror", config.checkpoint.mirror),
+        ("run_dir", config.run_dir),
     ):
-        raise ShardwrightError(
-            "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
-            f"give another run_dir than {config.run_dir}"
-        )
+        if place and _resolved(place) in (_resolved(source), given):
+            raise ShardwrightError(
+                "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
+                f"give another {key} than {place}"
+            )
+
+
+def _resolved(place: str) -> str:
+    place = place.removeprefix("file://")
+    if is_url(place):
+        return split_options(place)[0].rstrip("/")
+    return str(Path(place).expanduser().resolve())
+
+
+def _check_can_continue(config: Config, checkpoint: Path) -> None:
     before, now = (flat_fields(to_fields(each)) for each in (saved_config(checkpoint), config))
     keys = [key for key in before | now if key.startswith(_CONTINUED_PREFIXES)]
     if before["model.name"] != now["model.name"]:
