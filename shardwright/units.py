@@ -5,6 +5,7 @@ import re
 from shardwright.errors import ShardwrightError
 
 MIB = 2**20
+GIB = 2**30
 _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
 

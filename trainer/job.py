@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shardwright.conf.schema import Config, given_settings
 from shardwright.errors import ShardwrightError, suggest
@@ -38,7 +39,9 @@ def table_optimizers(
     """Each table's optimizer: optim.tables, or the rule `stated` for it, under optim.per_table."""
     common = given_settings(config.optim.tables)
     optimizers = dict.fromkeys(names, TableOptimizer(**common))
-    overrides = {name: {"name": rule} for name, rule in (stated or {}).items()}
+    overrides: dict[str, dict[str, Any]] = {
+        name: {"name": rule} for name, rule in (stated or {}).items()
+    }
     for name, override in config.optim.per_table.items():
         if name not in optimizers:
             raise ShardwrightError(f"optim.per_table: '{name}' is no table. {suggest(name, names)}")

@@ -24,10 +24,10 @@ class StepTime(NamedTuple):
         return self.exchange_in_hosts + self.exchange_between_hosts
 
     def plus(self, other: "StepTime") -> "StepTime":
-        return self._make(map(operator.add, self, other))
+        return StepTime(*map(operator.add, self, other))
 
     def times(self, factor: float) -> "StepTime":
-        return self._make([seconds * factor for seconds in self])
+        return StepTime(*[seconds * factor for seconds in self])
 
 
 PART_NAMES = {

@@ -270,7 +270,7 @@ class CostModel:
         ranks = self._cluster.all_ranks
         if table.update is None or ranks == 1:
             return StepTime()
-        size = 4 * shard.rows * shard.width
+        size: float = 4 * shard.rows * shard.width
         calls = _CALLS_TO_REDUCE * hardware.call_seconds
         if shard.rows <= table.update.dense_rows or table.projected:
             summing = 6 * size / hardware.memory_bandwidth + calls
