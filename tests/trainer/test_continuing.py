@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -52,6 +53,13 @@ def test_an_id_keeps_its_row_and_gets_one_once_all_days_have_it_often_enough(
         line = f"Ids of table 'user': {len(ids) - len(known)} new, {len(known)} kept"
         assert (line in said(data)) == (number > 0)
         known = ids
+
+
+def test_only_new_ids_are_often_hidden_behind_the_row_for_unknown_ones(tmp_path):
+    known, new = ([f"{kind}{number}" for number in range(200)] for kind in "kn")
+    data = prepare_day(tmp_path, known + new, prepare_day(tmp_path, known))
+    hidden = sum(data.take(np.arange(400), epoch).ids == 0 for epoch in range(4))
+    assert hidden[:200].sum() < 5 and hidden[200:].sum() == 200
 
 
 def test_the_tally_keeps_the_highest_counts_within_its_bound(tmp_path, monkeypatch):

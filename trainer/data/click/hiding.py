@@ -3,7 +3,8 @@
 Preparation marks about one occurrence of each id in the training rows, so that the marked ones are
 a sample of ids, in which a rare id counts as much as a frequent one. A marked occurrence reads as
 unknown in one epoch out of four. Neither choice depends on the ranks. A marked id is stored as its
-complement, which is negative.
+complement, which is negative. A run that continues another marks its new ids so, and the known ones
+as seldom as the most frequent.
 """
 
 from typing import Any

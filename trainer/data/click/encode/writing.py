@@ -238,6 +238,8 @@ class Writer:
         if self._recipe.rules.hides_ids:
             training = [span for span in self._spans if span.train_rows]
             counts = fitting.row_counts(training, readers, index)
+            if self._growing:  # the earlier run has marked the ids that it knew
+                counts[1 : self._earlier_rows[table.name]] = hiding.RAREST_MARK
             index["counts"] = counts.clip(max=hiding.RAREST_MARK).astype(np.int16)
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(ids)
