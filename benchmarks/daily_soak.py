@@ -150,13 +150,14 @@ def soak(folder: Path, store: ObjectStore, kills: int, seed: int) -> Counter[str
                 if rng.random() < 0.1:
                     outage = threading.Timer(rng.uniform(0, seconds[command]), _restart, [store])
                     outage.start()
-                ended = run(
-                    words, hosts[command], rng.uniform(0.01, patience) + (2 if outage else 0)
-                )
+                try:
+                    limit = rng.uniform(0.01, patience) + (2 if outage else 0)
+                    ended = run(words, hosts[command], limit)
+                finally:
+                    if outage:
+                        outage.join()
+                        counts["outages"] += 1
                 patience *= 1.1  # so that the command ends in time, also on a busy machine
-                if outage:
-                    outage.join()
-                    counts["outages"] += 1
                 if ended:
                     break
                 counts[command] += 1

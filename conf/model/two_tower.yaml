@@ -1,7 +1,7 @@
 # @package _global_
 model:
   name: two_tower
-  dim: 128  # of every table, and of the vectors that are compared
+  dim: 256  # of every table, and of the vectors that are compared
   history: 100  # the most items of a user that a query is made from
   hidden: []  # layers of an MLP that each tower adds to its sum of vectors
   temperature: 0.09  # a logit is a cosine divided by this

@@ -38,7 +38,7 @@ _DIMENSIONS: dict[str, dict[str, _Values]] = {
 _STARTS: dict[str, tuple[_Values, ...]] = {
     "two_tower": (
         (1, 64, 50, 0.3, 0.05, 0.001, 0.1, 1),
-        (4, 128, 100, 0.3, 0.05, 0.001, 0.1, 1),
+        (4, 256, 100, 0.3, 0.05, 0.001, 0.1, 1),
         (4, 64, 10, 0.1, 0.05, 0.001, 0.07, 1),  # for logs where the latest items tell the most
         (8, 64, 200, 0.5, 0.05, 0.001, 0.14, 0.5),  # for small and dense ones
     ),
