@@ -88,6 +88,11 @@ class Writer:
         self._earlier = read_encoding(reuse.assets) if reuse else None
         features = self._earlier.shape.features if self._earlier else ()
         self._earlier_rows = {feature.table_name: feature.rows for feature in features}
+        # Earlier runs have marked the ids of so many rows. This passes on with the vocabularies,
+        # so that a run's data is marked alike when it is prepared again from its checkpoint.
+        self._marked_rows = self._earlier.earlier_rows if self._earlier else {}
+        if self._growing:
+            self._marked_rows = self._earlier_rows
         self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
             _check_same_meanings(self._earlier, recipe)
@@ -238,8 +243,7 @@ class Writer:
         if self._recipe.rules.hides_ids:
             training = [span for span in self._spans if span.train_rows]
             counts = fitting.row_counts(training, readers, index)
-            if self._growing:  # the earlier run has marked the ids that it knew
-                counts[1 : self._earlier_rows[table.name]] = hiding.RAREST_MARK
+            counts[1 : self._marked_rows.get(table.name, 0)] = hiding.RAREST_MARK
             index["counts"] = counts.clip(max=hiding.RAREST_MARK).astype(np.int16)
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(ids)
@@ -292,9 +296,9 @@ class Writer:
             meanings=recipe.meanings,
             rules=recipe.rules.version,
             earlier_rows={
-                table.name: self._earlier_rows[table.name]
+                table.name: self._marked_rows[table.name]
                 for table in recipe.tables
-                if self._growing and table.ids == "vocabulary"
+                if table.ids == "vocabulary" and table.name in self._marked_rows
             },
             **scaling,
         )
