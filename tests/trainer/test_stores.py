@@ -10,6 +10,7 @@ import torch
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
 from shardwright.launch.arguments import Arguments
+from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.checkpoint.stored_run import StoredRun
 from shardwright.trainer.data.files import find_files
@@ -150,17 +151,21 @@ def test_a_store_that_stays_down_loses_no_step(mirrored, unbroken, monkeypatch, 
         attempts.append(source)
         raise OSError("Couldn't connect to server")
 
+    def start_after_the_last_upload(mirror, kept, start=Mirror.start):
+        """Else the number of uploads would depend on how fast the steps are."""
+        mirror.wait()
+        start(mirror, kept)
+
     succeed("train", mirrored("run", "train.max_steps=2"))
     with monkeypatch.context() as patch:
         patch.setattr(store, "RETRY_SECONDS", 0.3)
         patch.setattr(StoredRun, "download_manifest", lambda *_: None)
         patch.setattr("shardwright.trainer.checkpoint.resume_checks.changes_since", lambda *_: "")
         patch.setattr(store.shutil, "copyfileobj", fail)
+        patch.setattr(Mirror, "start", start_after_the_last_upload)
         error = outcome(0, 1, "train", mirrored("run"))
     assert "in 2 attempts" in error and f"The last checkpoint is in {tmp_path}/run" in error
-    assert (
-        len(attempts) in (4, 6) and "warning: checkpoint.mirror: cannot" in capsys.readouterr().err
-    )
+    assert len(attempts) == 6 and "warning: checkpoint.mirror: cannot" in capsys.readouterr().err
     assert StoredRun(str(tmp_path / "mirror"), "").published() == [2]
     succeed("train", mirrored("run"))
     torch.testing.assert_close(stored_tensors(tmp_path / "mirror"), unbroken, atol=0, rtol=0)
