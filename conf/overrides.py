@@ -49,6 +49,11 @@ def restore_names(config: DictConfig) -> None:
                 entries[unescaped(str(escaped))] = entry
 
 
+def hydra_string(text: str) -> str:
+    """`text` as a quoted value of an override."""
+    return "'" + text.replace("'", r"\'") + "'"
+
+
 def unescaped(key: str) -> str:
     return re.sub(_ESCAPED, lambda code: chr(int(code[1], 16)), key)
 

@@ -14,6 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from shardwright.conf.overrides import hydra_string
 from shardwright.documents import read_text
 from shardwright.errors import ShardwrightError, suggest
 
@@ -46,7 +47,7 @@ class OwnYaml:
         """The name of the primary config, and the overrides that let Hydra find the files."""
         if not self.folders:
             return _OURS, []
-        paths = ",".join("'file://" + str(path).replace("'", r"\'") + "'" for path in self.folders)
+        paths = ",".join(hydra_string(f"file://{path}") for path in self.folders)
         overrides = [f"hydra.searchpath=[{paths}]"]
         if self.primary is None:
             return _OURS, overrides

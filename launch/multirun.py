@@ -18,6 +18,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.table import Table
 
+from shardwright.conf.overrides import hydra_string
 from shardwright.conf.schema import Config
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
@@ -126,17 +127,18 @@ def _make_jobs(arguments: Arguments, cleanup: contextlib.ExitStack) -> list[_Job
         raise ShardwrightError("give one run_dir for the whole sweep, or another for each run")
     jobs = []
     for point, folder, mirror in zip(points, folders, _mirrors(configs, folders), strict=True):
-        places = [_quoted("run_dir", str(folder))]
+        places = [f"run_dir={hydra_string(str(folder))}"]
         if mirror:
-            places.append(_quoted("checkpoint.mirror", mirror))
+            places.append(f"checkpoint.mirror={hydra_string(mirror)}")
         jobs.append(_Job([*arguments.yaml_flags, *point.overrides, *places], point.swept, folder))
     return jobs
 
 
 def _mirrors(configs: Sequence[Config], folders: Sequence[str | None]) -> list[str | None]:
-    """One mirror for a sweep is divided as its run_dir is. Runs that shared it would be one."""
+    """Each run's checkpoint.mirror. Runs that shared one would resume each other's checkpoints."""
     mirrors = [config.checkpoint.mirror for config in configs]
-    if len({(config.checkpoint.mirror, config.run_dir) for config in configs}) == 1 and mirrors[0]:
+    one_run_dir = len({config.run_dir for config in configs}) == 1
+    if one_run_dir and len(set(mirrors)) == 1 and mirrors[0]:  # RUN_DIR/N goes to MIRROR/N
         return [join_url(mirrors[0], Path(str(folder)).name) for folder in folders]
     given = list(filter(None, mirrors))
     if len(set(given)) < len(given):
@@ -145,10 +147,6 @@ def _mirrors(configs: Sequence[Config], folders: Sequence[str | None]) -> list[s
             "each run"
         )
     return mirrors
-
-
-def _quoted(key: str, value: str) -> str:
-    return f"{key}='" + value.replace("'", r"\'") + "'"
 
 
 def _number_folders(parent: RunFolder, points: Sequence[list[str]]) -> list[str]:

@@ -19,7 +19,7 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
-from shardwright.trainer.checkpoint.earlier_run import check_other_places, describe_start
+from shardwright.trainer.checkpoint.earlier_run import describe_start, refuse_writing_to_earlier_run
 from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
@@ -69,7 +69,7 @@ class Run:
     def _load_spec(self) -> TaskSpec:
         """A mirror's checkpoint comes first, since it tells how the data is to be read."""
         if url := self._config.checkpoint.mirror:
-            check_other_places(self._config)
+            refuse_writing_to_earlier_run(self._config)
             self._config = replace(self._config, run_dir=str(self._open_folder()))
             self._mirror = Mirror(url, self._open_folder(), self._comm)
             self._mirror.restore()

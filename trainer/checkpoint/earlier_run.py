@@ -36,7 +36,7 @@ def reuse_for(config: Config) -> Reuse | None:
     """A run that has saved has its own assets, and so outlives the run that it started from."""
     if config.checkpoint.source is None:
         return None
-    check_other_places(config)
+    refuse_writing_to_earlier_run(config)
     try:
         checkpoint = verified_checkpoint(*config.checkpoint.source)
     except ShardwrightError:
@@ -78,7 +78,7 @@ def describe_start(source: str, checkpoint: Path) -> list[str]:
     return lines
 
 
-def check_other_places(config: Config) -> None:
+def refuse_writing_to_earlier_run(config: Config) -> None:
     """A run must write to neither the folder nor the mirror that it continues."""
     if not config.checkpoint.continue_from:
         return
@@ -88,7 +88,7 @@ def check_other_places(config: Config) -> None:
         ("checkpoint.mirror", config.checkpoint.mirror),
         ("run_dir", config.run_dir),
     ):
-        if place and _resolved(place) in (_resolved(source), given):
+        if place and _resolved(place) in (source, given):
             raise ShardwrightError(
                 "checkpoint.continue_from starts a new run, and leaves the earlier one as it is: "
                 f"give another {key} than {place}"

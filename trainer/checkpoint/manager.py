@@ -36,7 +36,7 @@ class TrainState:
     evaluations_since_best: int = 0
     reached_seconds: float | None = None  # when train.target was reached
     scores_before: dict[str, Any] | None = None  # of the new rows, by the run that this continues
-    finished: bool = False
+    finished: bool = False  # no step is left to take
 
 
 class _PendingSave(NamedTuple):
@@ -241,7 +241,7 @@ class Checkpoints:
         self._complete_save()
         if self._mirror:
             self._mirror.wait()
-            self._remove_old()  # those that it was reading
+            self._remove_old()  # a checkpoint is spared while it is being uploaded
             self._mirror.raise_if_behind()
 
     def download_final(self, train_state: TrainState) -> None:
@@ -278,7 +278,7 @@ class Checkpoints:
         paths = saved_steps(self._run_dir)
         kept = self._kept(self._best_step, list(paths))
         if self._mirror:
-            kept.update(self._mirror.reading)
+            kept.update(self._mirror.uploading_steps)
         for step, path in paths.items():
             if step not in kept:
                 with file_errors(f"cannot remove {path}", "The new checkpoint is saved."):

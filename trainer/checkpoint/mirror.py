@@ -79,7 +79,7 @@ class Mirror:
         return self._work is not None and not self._work.done()
 
     @property
-    def reading(self) -> Collection[int]:
+    def uploading_steps(self) -> Collection[int]:
         """The steps whose folders must stay for now. Not collective."""
         return () if self._state == "idle" else self._uploads
 
@@ -152,7 +152,7 @@ class Mirror:
         """Upload what the mirror lacks: now, or once the present upload has ended."""
         local = self._comm.all_gather_json(list(self._local_folders()))[0]
         staying = kept(sorted({*self.published, *local}))
-        self._remove_parts(but={*staying, *self.reading})
+        self._remove_parts(but={*staying, *self.uploading_steps})
         if self._state != "idle":
             self._next_kept = kept
             return
@@ -168,12 +168,12 @@ class Mirror:
     def advance(self) -> None:
         """For when no rank is `busy`. A failure is a warning: the next `start` tries again."""
         if self._state != "idle":
-            self._end_state()
+            self._go_to_next_state()
         if self._state == "idle" and (kept := self._next_kept):
             self._next_kept = None
             self.start(kept)
 
-    def _end_state(self) -> None:
+    def _go_to_next_state(self) -> None:
         try:
             self._end_work()
         except ShardwrightError as error:

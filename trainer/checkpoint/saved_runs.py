@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from shardwright.conf.compose import from_fields
+from shardwright.conf.overrides import hydra_string
 from shardwright.conf.schema import Config
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
@@ -117,10 +118,9 @@ def describe_best(
     """The command repeats those of `keys` that have a value."""
     words = ["shardwright", command]
     for key, value in {"run_dir": join_url(run, "best"), **keys}.items():
-        if value and not re.fullmatch(r"[\w./:-]+", value):  # for Hydra; shlex is for the shell
-            value = "'" + value.replace("'", "\\'") + "'"
         if value:
-            words.append(f"{key}={value}")
+            is_plain = re.fullmatch(r"[\w./:-]+", value)
+            words.append(f"{key}={value if is_plain else hydra_string(value)}")
     return (
         f"The last checkpoint is of step {step:,}, but step {best_step:,} scored best. For that "
         f"one: {shlex.join(words)}"
