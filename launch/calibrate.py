@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.launch.on_ranks import run_on_ranks
+from shardwright.launch.restart import restart_with_compact_heap
 from shardwright.planner.specs.hardware import presets
 from shardwright.trainer.inference.destination import Destination
 
@@ -39,4 +40,5 @@ def write_file(config: Config, comm: "Communicator") -> int:
 
 
 if __name__ == "__main__":
+    restart_with_compact_heap()
     sys.exit(main(sys.argv[1:]))

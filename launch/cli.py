@@ -8,6 +8,7 @@ from importlib import metadata
 
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.launch import failure
+from shardwright.launch.restart import restart_with_compact_heap
 
 COMMANDS = {
     "train": "train a model, on cluster.world_size ranks of this host",
@@ -27,6 +28,8 @@ COMMANDS = {
 
 def main() -> int:
     command, *argv = sys.argv[1:] or ["--help"]
+    if command in ("train", "tune", "calibrate"):
+        restart_with_compact_heap()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a locale may lack the bars, or a table's name
     try:

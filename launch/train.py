@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from shardwright.launch.on_ranks import run_on_ranks
+from shardwright.launch.restart import restart_with_compact_heap
 
 
 def main(argv: Sequence[str]) -> int:
@@ -11,4 +12,5 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
+    restart_with_compact_heap()
     sys.exit(main(sys.argv[1:]))

@@ -9,6 +9,7 @@ from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.launch.arguments import Arguments
 from shardwright.launch.on_ranks import run_on_ranks
+from shardwright.launch.restart import restart_with_compact_heap
 
 if TYPE_CHECKING:
     from shardwright.sharding.comm.communicator import Communicator
@@ -27,4 +28,5 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
+    restart_with_compact_heap()
     sys.exit(main(sys.argv[1:]))

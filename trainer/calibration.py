@@ -25,12 +25,13 @@ from shardwright.sharding.transfer import pins_memory
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.models.mlp import Mlp
 from shardwright.trainer.runtime.precision import allow_tf32, computing_in
-from shardwright.trainer.runtime.process import peak_rss_bytes
+from shardwright.trainer.runtime.process import keep_freed_memory, peak_rss_bytes
 
 _IDS = 2**15  # the ids that a rank looks up in a timed step
 _TABLE_VALUES = 2**24  # of a table that is too large for the CPU's caches
 _MESSAGE_BYTES = 2**22  # that a rank sends in all, to measure bandwidth
 _UPLOAD_BYTES = 2**25
+_NEW_BYTES = 2**26  # of a block that malloc maps
 _CPU_MATRIX = 768  # rows and columns
 _DEVICE_MATRIX = 4096
 _MLP_WIDTHS = (512, 512, 256, 128)
@@ -43,6 +44,7 @@ def calibrate(comm: Communicator, kernel: str) -> Hardware:
     """Collective. A link that this job does not have keeps the preset's figures."""
     device = comm.device
     preset = load_hardware(None, device.type)
+    keep_freed_memory()
     runtime_bytes = _runtime_bytes(comm, preset)
     small = torch.ones(8, device=device)
     call_seconds = _seconds(comm, lambda: [small[1:5].add(1) for _ in range(200)]) / 200
@@ -50,6 +52,7 @@ def calibrate(comm: Communicator, kernel: str) -> Hardware:
         preset,
         device=device.type,
         call_seconds=call_seconds,
+        fault_bandwidth=_NEW_BYTES / _seconds(comm, lambda: torch.ones(_NEW_BYTES // 4)),
         runtime_bytes=runtime_bytes,
         memory_bytes=None,
         ranks_per_host=None,

@@ -12,15 +12,8 @@ from shardwright.planner.constraints import constrained
 from shardwright.planner.cost.fsdp import local_values
 from shardwright.planner.specs.cluster import shard_group_size
 from shardwright.planner.specs.hardware import load_hardware, presets
-from shardwright.planner.specs.job import (
-    CHECKPOINTING_BYTES,
-    COMPILER_BYTES,
-    INDUCTOR_BYTES,
-    DenseModel,
-    Job,
-    TableSpec,
-    allowed_kinds,
-)
+from shardwright.planner.specs.job import DenseModel, Job, TableSpec, allowed_kinds
+from shardwright.planner.specs.libraries import CHECKPOINTING_BYTES, INDUCTOR_BYTES, compiler_bytes
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.text_encoding import DETECTOR_BYTES
 from shardwright.trainer import torchrec_limits
@@ -28,6 +21,14 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 # Tensors of optimizer state for each dense parameter, without momentum.
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
+# An update's reads and writes of each parameter, and its torch ops for each parameter tensor.
+_DENSE_UPDATES = {
+    "sgd": (3, 1),
+    "adagrad": (5, 2),
+    "adam": (7, 2),
+    "adamw": (7, 2),
+    "lamb": (30, 8),
+}
 _DENSE_TEMPORARIES = {"adagrad": 2, "lamb": 1}
 _BUNDLE_VALUES = 2**22  # that Lamb and SplitMaster work on at once
 _BYTES_PER_VALUE = {"fp32": 4, "bf16": 2}
@@ -57,10 +58,10 @@ def table_optimizers(
 def _library_bytes(config: Config, spec: TaskSpec, dense: DenseModel) -> int:
     """The memory of the libraries that this run will import, beyond the bare runtime."""
     if config.train.compile:
-        return spec.library_bytes + COMPILER_BYTES + INDUCTOR_BYTES
+        return spec.library_bytes + compiler_bytes() + INDUCTOR_BYTES
     split_master = config.train.dense_precision != "fp32"
     if spec.library_bytes or config.runtime != "native" or split_master or dense.sharded:
-        return spec.library_bytes + COMPILER_BYTES
+        return spec.library_bytes + compiler_bytes()
     return CHECKPOINTING_BYTES if config.checkpoint.keep or config.checkpoint.source else 0
 
 
@@ -117,11 +118,18 @@ def _dense_model(config: Config, spec: TaskSpec, group_size: int) -> DenseModel:
     dense = replace(spec.dense, sharded=train.uses_fsdp(group_size))
     on_cpu = _on_cpu(config)
     uses_tf32 = train.tf32 and train.precision == "fp32" and not on_cpu
+    has_kernels = on_cpu and config.kernel != "portable"
+    activation_bytes = dense.activation_bytes * _activation_share(config)
+    if has_kernels and dense.kernel_activation_bytes is not None:
+        activation_bytes = dense.kernel_activation_bytes
+    sweeps, calls = _DENSE_UPDATES[config.optim.dense.name]
     return replace(
         dense,
+        update_sweeps=sweeps,
+        update_calls=calls,
         precision="tf32" if uses_tf32 else train.precision,
-        mlp_flops=dense.mlp_flops if on_cpu and config.kernel != "portable" else 0,
-        activation_bytes=spec.dense.activation_bytes * _activation_share(config),
+        mlp_flops=dense.mlp_flops if has_kernels else 0,
+        activation_bytes=activation_bytes,
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,
         cast_bytes=0 if train.precision == train.dense_precision else 2,
@@ -161,8 +169,9 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         accumulation_steps=train.accumulation_steps,
         dense=dense,
         data_bytes=spec.data_bytes,
+        loading=spec.loading,
         library_bytes=library_bytes + _text_reader_bytes(config),
-        ddp_library_bytes=max(0, spec.library_bytes + COMPILER_BYTES - library_bytes),
+        ddp_library_bytes=max(0, spec.library_bytes + compiler_bytes() - library_bytes),
         fused_kernels=on_cpu and compiled and train.table_precision == "fp32",
         saves_a_copy=in_background and config.checkpoint.keep > 0,
         weighted_ids=spec.weighted_ids,

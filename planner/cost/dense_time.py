@@ -1,6 +1,6 @@
 """Seconds that the dense model takes in a step: to compute, to sum gradients, and to update."""
 
-from shardwright.planner.cost import fsdp, links
+from shardwright.planner.cost import fsdp, heap, links
 from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
@@ -9,6 +9,14 @@ _CALLS_PER_PASS = 100  # for the loss and autograd, however small the model is
 _CALLS_PER_PARAMETER = 5  # tensor, in a pass
 _CALLS_TO_UPDATE = 50
 _ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, outside matrix products
+_BUFFER_SWEEPS = 2.0
+_PAIR_SWEEPS = 4.0
+_CAST_SWEEPS = 1.0
+_PRODUCT_COST = 1.0
+_MLP_COST = 1.0
+_FAULT_COST = 1.0
+_UC = 1.0
+_US = 1.0
 _WEIGHT_SWEEPS = 4  # in a pass, to read each weight twice and to add up its gradient
 _BACKWARD_SHARE = 2 / 3
 _LAST_BUCKET_BYTES = 25 * 2**20  # of DistributedDataParallel, which leaves when backward has ended
@@ -19,8 +27,8 @@ _FSDP_CPU_SWEEPS = 20  # FSDP2's copy and gloo's, each into new pages that must 
 def dense_time(job: Job, cluster: Cluster) -> StepTime:
     dense = job.dense
     hardware = cluster.hardware
-    update_bytes = 4 * dense.update_sweeps * fsdp.local_values(dense, cluster.world_size)
-    update_calls = _CALLS_TO_UPDATE + dense.update_calls * dense.tensors
+    update_bytes = _US * 4 * dense.update_sweeps * fsdp.local_values(dense, cluster.world_size)
+    update_calls = _CALLS_TO_UPDATE + _UC * dense.update_calls * len(dense.sizes)
     return StepTime(
         dense_compute=_compute_seconds(job, cluster),
         dense_sync=_sync_seconds(job, cluster),
@@ -48,12 +56,23 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     hardware = cluster.hardware
     samples = job.group_batch / cluster.world_size
     passes = job.accumulation_steps
-    products = (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
-    products += dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
-    moved = samples * (_ACTIVATION_SWEEPS * dense.activation_bytes + 4 * dense.moved_values)
-    moved += passes * 4 * _WEIGHT_SWEEPS * dense.parameters
-    calls = passes * (_CALLS_PER_PASS + _CALLS_PER_PARAMETER * dense.tensors)
-    return samples * products + moved / hardware.sweep_bandwidth + calls * hardware.call_seconds
+    seconds = _PRODUCT_COST * (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
+    seconds += _MLP_COST * dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
+    moved = _BUFFER_SWEEPS * sum(dense.buffers) or _ACTIVATION_SWEEPS * dense.activation_bytes
+    moved += 4 * _PAIR_SWEEPS * dense.pairs
+    if dense.precision in ("bf16", "fp16"):
+        moved += _CAST_SWEEPS * sum(dense.buffers)
+    moved = samples * moved + passes * 4 * _WEIGHT_SWEEPS * dense.parameters
+    calls = passes * (_CALLS_PER_PASS + _CALLS_PER_PARAMETER * len(dense.sizes))
+    seconds = samples * seconds + moved / hardware.sweep_bandwidth + calls * hardware.call_seconds
+    if not cluster.accelerated:
+        seconds += (
+            _FAULT_COST
+            * passes
+            * heap.mapped_bytes(job, samples / passes)
+            / hardware.fault_bandwidth
+        )
+    return seconds
 
 
 def _sync_seconds(job: Job, cluster: Cluster) -> float:

@@ -7,13 +7,13 @@ reuse, and one size seldom fits the hole that another left.
 import math
 from collections import Counter
 
-from shardwright.planner.cost import fsdp
+from shardwright.planner.cost import fsdp, heap
 from shardwright.planner.cost.replicas import exchange_of
 from shardwright.planner.cost.requests import Requests
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.plan import cached_rows
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
-from shardwright.planner.specs.job import Job, TableSpec, Tier
+from shardwright.planner.specs.job import Job, TableSpec, Tier, rows_built_at_once
 
 ITEMS = (
     "weights",
@@ -37,7 +37,6 @@ REUSED: tuple[str, ...] = (
 SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached row
 
 _EVICTION_BYTES = 8  # a slot, while victims are chosen, or a checkpoint lists the keys
-_MAPPED_FROM = 2**25  # bytes from which malloc maps a block, and does not put it on the heap
 _GROUPING_BYTES = 40  # an id: its row, group and gradient's place, and a hash table or a sort
 _ROUTE_BYTES = 750  # on every rank, for each shard: its place in the plan and in the route's arrays
 _TERM_BYTES = 8  # for each id of a batch, with the compiled router
@@ -217,20 +216,6 @@ def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Reque
     return int((messages + requests.vectors * vector) / job.accumulation_steps)
 
 
-def _heap_holes(job: Job, samples: int, world_size: int) -> float:
-    """Blocks too small to be mapped leave holes in the heap, logits most, as their size varies."""
-    tied = [table for table in job.tables if not table.summed_logits]
-    logit_bytes = [4 * samples * table.projected * table.rows for table in tied]
-    holes = [5.0 * size for size in logit_bytes if size < _MAPPED_FROM]
-    # Once the outputs are half the size that is mapped, the wider layers' blocks are mapped.
-    output_bytes = 4 * samples * job.outputs
-    if output_bytes < _MAPPED_FROM // 2:
-        holes.append(2.5 * output_bytes)
-    if world_size > 1:  # messages vary in size with the distinct ids, and seldom exceed the output
-        holes.append(min(output_bytes, _MAPPED_FROM))
-    return sum(holes)
-
-
 def _gradient_copies(cluster: Cluster) -> int:
     """The copies of the dense gradients that summing them takes."""
     if cluster.uses_ddp:
@@ -248,10 +233,12 @@ def micro_batch(job: Job, cluster: Cluster) -> tuple[int, float, int]:
 
 def batch_bytes(job: Job, cluster: Cluster) -> int:
     """Of the batches that a rank holds at once."""
-    _, ids, bags = micro_batch(job, cluster)
+    samples, ids, bags = micro_batch(job, cluster)
     batches = job.accumulation_steps  # those of a step are built together
     if prefetches(job, cluster):  # on the CPU it copies its batch
         batches = 2 * batches + (0 if cluster.accelerated else 1)
+    if not cluster.accelerated:  # small batches are read together, and then split
+        batches = max(batches, 2 * rows_built_at_once(job.tables) // samples)
     return int((8 * (ids + bags) + job.id_weight_bytes * ids) * batches)
 
 
@@ -313,7 +300,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         buffers += _slot_bytes(cluster.host_ranks) + _slot_bytes(cluster.local_replicas)
     dense = job.dense
     # Under FSDP2 the trainer has freed blocks unmapped.
-    holes = 0 if dense.sharded else _heap_holes(job, samples, cluster.world_size)
+    holes = 0 if dense.sharded else heap.hole_bytes(job, samples, cluster.world_size)
     # With each lookup's output, and its gradient.
     activations = int(samples * (dense.activation_bytes + 8 * job.outputs) + holes)
     if dense.sharded:

@@ -12,7 +12,7 @@ from shardwright.planner.cost.replicas import Exchange, exchange_of
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import preset
-from shardwright.planner.specs.job import Job, TableSpec
+from shardwright.planner.specs.job import Job, TableSpec, rows_built_at_once
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
@@ -172,7 +172,9 @@ class CostModel:
             return 0
         job = self._job
         samples = job.group_batch / self._world_size
-        return samples * job.loading_calls * self._hardware.call_seconds
+        reads = samples / max(samples / job.accumulation_steps, rows_built_at_once(job.tables))
+        calls = reads * job.loading.read_calls + samples * job.loading.sample_calls
+        return calls * self._hardware.call_seconds
 
     def _vector_seconds(self, shard: Traffic) -> float:
         """To read or write one of the shard's rows."""

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, with_config
 
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, suggest
+from shardwright.planner.specs.libraries import gpu_build_bytes
 
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -43,6 +44,7 @@ class Hardware:
     mlp_flops: Positive | None = None  # of our MLP kernels, with the zeros that they skip
     bf16_mlp_flops: Positive | None = None
     stream_bandwidth: Positive | None = None  # at which an elementwise op reads and writes
+    fault_bandwidth: Positive = 2e9  # at which the system maps and clears new pages of the host
     # The rest is for accelerators. The defaults are those of an A100.
     host_memory_bytes: Count | None = None  # a device's share of its host's
     pcie_bandwidth: Positive = 32e9  # between a device and its host, in each direction
@@ -80,7 +82,10 @@ def preset(name: str) -> Hardware:
 def load_hardware(name: str | None, device: str = "cpu") -> Hardware:
     """A preset or a file. Without a name, the preset that stands in for `device`."""
     if name is None or name in presets():
-        return preset(name or ("cpu" if device == "cpu" else "a100_80gb"))
+        hardware = preset(name or ("cpu" if device == "cpu" else "a100_80gb"))
+        if hardware.device == "cpu":
+            return replace(hardware, runtime_bytes=hardware.runtime_bytes + gpu_build_bytes())
+        return hardware
     if not Path(name).expanduser().exists():
         raise ShardwrightError(
             f"cluster.hardware: '{name}' is no file and no preset. {suggest(name, presets())}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Literal, get_args
 
 from shardwright.errors import ShardwrightError, suggest
@@ -183,12 +184,14 @@ class DenseModel:
     parameters: int = 0
     bytes_per_parameter: float = 16  # weight, gradient and optimizer state
     bucket_bytes: float = 4  # a parameter, in a buffer that sums gradients
-    activation_bytes: float = 0  # a sample
+    activation_bytes: float = 0  # a sample, besides the lookups' output and its gradient
+    kernel_activation_bytes: float | None = None  # the same where our CPU kernels serve, if known
+    buffers: tuple[int, ...] = ()  # a sample's bytes of each tensor that a pass allocates, if known
     flops: float = 0  # a sample, forward and backward
     overlapped_flops: float = 0  # those of them that run while vectors and gradients travel
-    mlp_flops: float = 0  # those of them that our MLP kernels compute
+    mlp_flops: float = 0  # those of them in which our MLP kernels skip zeros
+    pairs: int = 0  # of a sample's vectors, whose dot products it takes
     precision: str = "fp32"  # of its matrix products
-    moved_values: float = 0  # a sample: read or written, beyond what its activations suggest
     update_sweeps: float = 8  # the optimizer's reads and writes of each parameter
     update_calls: float = 1  # the optimizer's torch ops for each parameter tensor
     # These four are for accelerators, where a freed tensor makes room for the next.
@@ -201,16 +204,18 @@ class DenseModel:
     blocks: tuple[tuple[Shape, ...], ...] = ()  # the parameters of each, in the order of forward
     root: tuple[Shape, ...] = ()  # those in no block
 
-    @property
-    def tensors(self) -> int:
-        """The number of its parameter tensors."""
-        return len(self.root) + sum(map(len, self.blocks))
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The values of each of its parameter tensors."""
+        return tuple(rows * columns for rows, columns in chain(self.root, *self.blocks))
 
 
-# What a process holds of torch's larger packages, once it has used them. Measured.
-CHECKPOINTING_BYTES = 50_000_000  # torch.distributed.checkpoint
-COMPILER_BYTES = 72_000_000  # torch._dynamo, which torch.optim and DDP load; with the above
-INDUCTOR_BYTES = 130_000_000  # what torch.compile adds to that: 110 MB for DLRM, 145 for BERT
+@dataclass(frozen=True)
+class Loading:
+    """The time that building batches takes, in calls of a small torch op."""
+
+    read_calls: float = 0  # however many rows are read at once
+    sample_calls: float = 0
 
 
 @dataclass(frozen=True)
@@ -222,7 +227,7 @@ class Job:
     accumulation_steps: int = 1
     dense: DenseModel = field(default_factory=DenseModel)
     data_bytes: int = 0
-    loading_calls: float = 0  # building a sample takes as long as so many small torch ops
+    loading: Loading = field(default_factory=Loading)
     library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
     ddp_library_bytes: int = 0  # more of those, where DistributedDataParallel is used
     fused_kernels: bool = True  # whether they serve the tables that they can

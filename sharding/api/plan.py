@@ -18,7 +18,6 @@ from shardwright.planner.plan import Plan
 from shardwright.planner.specs.cluster import ACCELERATOR_RESERVE, Cluster, usable_host_memory
 from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.job import (
-    COMPILER_BYTES,
     MAX_RANKS,
     SAMPLES_PER_RANK,
     DenseModel,
@@ -26,6 +25,7 @@ from shardwright.planner.specs.job import (
     TableSpec,
     allowed_kinds,
 )
+from shardwright.planner.specs.libraries import compiler_bytes
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.sharding.api.device import device_identity
 from shardwright.sharding.comm.communicator import Communicator
@@ -169,7 +169,7 @@ def job_for_model(
         tables=specs,
         batch_size=batch_size or SAMPLES_PER_RANK * world_size,
         dense=DenseModel(all_values - table_values),
-        library_bytes=COMPILER_BYTES,
+        library_bytes=compiler_bytes(),
     )
 
 

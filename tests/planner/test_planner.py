@@ -20,8 +20,9 @@ from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.hardware import preset
-from shardwright.planner.specs.job import COMPILER_BYTES, DenseModel, Job, TableSpec, Update
 from shardwright.planner.specs.job import KINDS as ALL_KINDS
+from shardwright.planner.specs.job import DenseModel, Job, TableSpec, Update
+from shardwright.planner.specs.libraries import compiler_bytes
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.job import describe_job
@@ -228,7 +229,7 @@ def test_between_hosts_a_prefetch_takes_memory_and_hides_the_ids():
     assert early.step_seconds < late.step_seconds
 
 
-@pytest.mark.parametrize(("precision", "more"), [("fp32", COMPILER_BYTES), ("bf16", 0)])
+@pytest.mark.parametrize(("precision", "more"), [("fp32", compiler_bytes()), ("bf16", 0)])
 def test_between_hosts_ddp_loads_the_compiler_unless_it_is_loaded(precision, more):
     job = ["cluster.world_size=2", "checkpoint.keep=0"]
     job += [f"train.precision={precision}", f"train.dense_precision={precision}"]

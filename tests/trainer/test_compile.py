@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
-from shardwright.planner.specs.job import COMPILER_BYTES, INDUCTOR_BYTES
+from shardwright.planner.specs.libraries import INDUCTOR_BYTES, compiler_bytes
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
@@ -57,7 +57,7 @@ def test_a_host_that_cannot_compile_stops_all_ranks(pool):
 def test_the_plan_counts_the_compiler_once_with_ddp_or_without():
     config = load_config(COMPILED)
     job = describe_job(config, load_task_spec(config), 2)
-    assert (job.library_bytes, job.ddp_library_bytes) == (COMPILER_BYTES + INDUCTOR_BYTES, 0)
+    assert (job.library_bytes, job.ddp_library_bytes) == (compiler_bytes() + INDUCTOR_BYTES, 0)
 
 
 def test_torchrec_refuses_it():

@@ -8,6 +8,7 @@ from typing import Any, Self
 from shardwright.planner.constraints import Constraint
 from shardwright.planner.specs.job import (
     DenseModel,
+    Loading,
     TableSpec,
 )
 from shardwright.trainer.data.files import Reuse, assets_of
@@ -45,9 +46,8 @@ class TaskSpec:
     notes: tuple[str, ...] = ()  # on the data, for a run's log
     by_blocks: bool = False  # rows are read from disk, a block at a time
     weighted_ids: bool = False
-    stated_by: str | None = (
-        None  # the class that gave `tables` and `dense`, if they were not traced
-    )
+    loading: Loading = field(default_factory=Loading)
+    stated_by: str | None = None  # the class that gave `tables` and `dense`, unless traced
     # What a file of tables states for some of them, by name.
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
     optimizers: Mapping[str, str] = field(default_factory=dict)

@@ -7,14 +7,14 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwright.conf.data_schema import ClickFiles, PublicData, SyntheticData, TableData
 from shardwright.conf.model_schema import model_target
 from shardwright.conf.schema import Config
 from shardwright.conf.targets import CUSTOM, Target
 from shardwright.errors import ShardwrightError
-from shardwright.planner.specs.job import Skew, TableSpec
+from shardwright.planner.specs.job import Loading, Skew, TableSpec
 from shardwright.sharding.modules.table_config import TableConfig, dynamic_of
 from shardwright.trainer.data.click.prepared import PreparedClicks, open_files, read_encoding
 from shardwright.trainer.data.click.rows import ClickData
@@ -31,6 +31,20 @@ DATA = (SyntheticData, ClickFiles)
 WRITTEN_BY = "predict"
 
 _TRACER_BYTES = 10_000_000  # what a trace leaves in a rank, besides torch._dynamo; measured
+
+
+class _LoadingCosts(NamedTuple):
+    """In calls of a small torch op. The first three are for a read, and the others a sample."""
+
+    read: float
+    feature: float
+    bag_feature: float
+    id: float
+    value: float  # a feature's length, or a number
+
+
+_READING = _LoadingCosts(read=100, feature=1, bag_feature=10, id=0.002, value=0.004)
+_DRAWING = _LoadingCosts(read=100, feature=1, bag_feature=10, id=0.002, value=0.004)
 
 
 @dataclass(frozen=True)
@@ -101,6 +115,18 @@ def _table_specs(
     return tuple(specs)
 
 
+def _loading(data: ClickData) -> Loading:
+    costs = _READING if isinstance(data, PreparedClicks) else _DRAWING
+    features = data.shape.features
+    bags = sum(feature.ids_per_sample != 1 for feature in features)
+    ids = sum(feature.ids_per_sample for feature in features)
+    values = len(features) + data.shape.numeric
+    return Loading(
+        read_calls=costs.read + costs.feature * len(features) + costs.bag_feature * bags,
+        sample_calls=costs.id * ids + costs.value * values,
+    )
+
+
 def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
     """A run keeps the rules for ids that it began with."""
     rules = LATEST
@@ -166,6 +192,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         data=data,
         model=model,
         use_extension=config.kernel != "portable",
+        loading=_loading(data),
         by_blocks=isinstance(data, PreparedClicks),
         weighted_ids=any(feature.weighted for feature in shape.features),
         **fields,
