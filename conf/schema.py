@@ -191,6 +191,12 @@ class ClusterConfig:
     threads_per_rank: Annotated[int, Field(ge=1, le=4096)] | None
     timeout_seconds: Annotated[float, Field(gt=0, le=1e7)]
 
+    def __post_init__(self) -> None:
+        if self.device.lower() in ("gpu", "rocm", "hip"):
+            raise ShardwrightError(
+                f"cluster.device={self.device}: torch calls the GPUs of NVIDIA and AMD cuda"
+            )
+
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from shardwright.planner.spilling import Fits, holding_most, spilled, with_room_
 from shardwright.units import format_size
 
 _WORTH_OF_EVEN_MEMORY = 0.01  # the step may take this share longer for it
+_DOUBT_OF_SKEW = 1.25  # the distinct rows of a step are expected from a sample
 
 
 def find_plan(
@@ -28,6 +29,7 @@ def find_plan(
 ) -> Plan | None:
     """The fastest plan found that fits, if any. Tables leave a rank's memory only if they must."""
     _refuse_disk(job, cluster)
+    _refuse_small_caches(job)
     if not _host_has_room(job, cluster):
         return None
     for candidates in _rounds(job, cluster):
@@ -118,6 +120,19 @@ def _refuse_disk(job: Job, cluster: Cluster) -> None:
             )
 
 
+def _refuse_small_caches(job: Job) -> None:
+    """Without a table's skew, nothing says how few rows a step may touch."""
+    for table in job.tables:
+        if table.cache_rows and table.skew and table.update:
+            touched = table.distinct(job.batch_size * table.pooling)
+            if touched > _DOUBT_OF_SKEW * table.cache_rows:
+                raise NoFitError(
+                    f"the cache of table '{table.name}' holds {table.cache_rows:,} rows, and one "
+                    f"step needs about {touched:,.0f}. Raise its cache_rows in "
+                    "planner.constraints, or lower train.batch_size."
+                )
+
+
 def _search(job: Job, cluster: Cluster, model: Callable[[Job, Cluster], CostModel]) -> Plan | None:
     costs = model(job, cluster)
     return best_plan(job, cluster, costs, Layouts(job, cluster, costs))
@@ -181,6 +196,7 @@ def adopt_plan(job: Job, cluster: Cluster, given: Plan) -> Plan:
     tables = given.for_tables(shapes, cluster.all_ranks, cluster.replicas)
     constraints.check_honoured(job.tables, tables)
     job = with_caches_of(job, tables)
+    _refuse_small_caches(job)
     plan = estimate(job, cluster, CostModel(job, cluster), tables)
     disk = max(rank.disk_bytes for rank in plan.ranks)
     if disk > cluster.disk:

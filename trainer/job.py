@@ -31,6 +31,8 @@ _DENSE_UPDATES = {
 }
 _DENSE_TEMPORARIES = {"adagrad": 2, "lamb": 1}
 _BUNDLE_VALUES = 2**22  # that Lamb and SplitMaster work on at once
+_TABLE_BYTES = 18_000  # its config, its plan and its modules
+_SAVED_TABLE_BYTES = 20_000  # its entries in the state dicts and in the manifest
 _BYTES_PER_VALUE = {"fp32": 4, "bf16": 2}
 
 
@@ -68,6 +70,11 @@ def _library_bytes(config: Config, spec: TaskSpec, dense: DenseModel) -> int:
 def _text_reader_bytes(config: Config) -> int:
     """Every rank reads a hardware file, and so loads the library that finds its encoding."""
     return 0 if config.cluster.hardware in (None, *presets()) else DETECTOR_BYTES
+
+
+def _record_bytes(config: Config, spec: TaskSpec) -> int:
+    """Of the Python objects that describe each table, on every rank."""
+    return len(spec.tables) * (_TABLE_BYTES + (_SAVED_TABLE_BYTES if config.checkpoint.keep else 0))
 
 
 def _on_cpu(config: Config) -> bool:
@@ -168,9 +175,9 @@ def describe_job(config: Config, spec: TaskSpec, world_size: int) -> Job:
         batch_size=batch_size,
         accumulation_steps=train.accumulation_steps,
         dense=dense,
-        data_bytes=spec.data_bytes,
+        data_bytes=spec.data_bytes + spec.scored_row_bytes * spec.eval_rows // world_size,
         loading=spec.loading,
-        library_bytes=library_bytes + _text_reader_bytes(config),
+        library_bytes=library_bytes + _text_reader_bytes(config) + _record_bytes(config, spec),
         ddp_library_bytes=max(0, spec.library_bytes + compiler_bytes() - library_bytes),
         fused_kernels=on_cpu and compiled and train.table_precision == "fp32",
         saves_a_copy=in_background and config.checkpoint.keep > 0,

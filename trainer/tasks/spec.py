@@ -46,6 +46,7 @@ class TaskSpec:
     notes: tuple[str, ...] = ()  # on the data, for a run's log
     by_blocks: bool = False  # rows are read from disk, a block at a time
     weighted_ids: bool = False
+    scored_row_bytes: int = 0  # that the metrics keep of each held-out row
     loading: Loading = field(default_factory=Loading)
     stated_by: str | None = None  # the class that gave `tables` and `dense`, unless traced
     # What a file of tables states for some of them, by name.

@@ -17,7 +17,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Loading, Skew, TableSpec
 from shardwright.sharding.modules.table_config import TableConfig, dynamic_of
 from shardwright.trainer.data.click.prepared import PreparedClicks, open_files, read_encoding
-from shardwright.trainer.data.click.rows import ClickData
+from shardwright.trainer.data.click.rows import ClickData, ClickShape
 from shardwright.trainer.data.click.rules import LATEST
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.data.click.summary import notes_of, show, warnings_of
@@ -127,6 +127,12 @@ def _loading(data: ClickData) -> Loading:
     )
 
 
+def _scored_row_bytes(shape: ClickShape) -> int:
+    """An AUC keeps a row's score, label and weight. That by group has them again, with its key."""
+    record = 9 + (17 if shape.grouped else 0)
+    return record * sum(label.kind == "binary" for label in shape.labels)
+
+
 def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
     """A run keeps the rules for ids that it began with."""
     rules = LATEST
@@ -193,6 +199,7 @@ def click_spec(config: Config, reuse: Reuse | None = None, rules: int = LATEST) 
         model=model,
         use_extension=config.kernel != "portable",
         loading=_loading(data),
+        scored_row_bytes=_scored_row_bytes(shape),
         by_blocks=isinstance(data, PreparedClicks),
         weighted_ids=any(feature.weighted for feature in shape.features),
         **fields,
