@@ -1,16 +1,17 @@
-"""The calibrated cost model against real steps on two hosts with a slowed link. Needs root."""
+"""The predicted step and the choice of plan, on two hosts with a slowed link. Needs root."""
 
-import os
+import contextlib
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import harness
+from benchmarks import harness, plan_choice
 from benchmarks.hosts import Host, two_hosts
 
-KEYS = ["+experiment=bench_kaggle", "data.max_table_rows=1000000", "model.dim=64"]
+KEYS = ["+experiment=bench_kaggle", "data.max_table_rows=100000", "model.dim=64"]
+KEYS += ["train.max_steps=16", "train.log_every=1", "data.eval_fraction=0"]
 
 
 def on_both(hosts: list[Host], command: str, overrides: list[str]) -> None:
@@ -25,25 +26,31 @@ def on_both(hosts: list[Host], command: str, overrides: list[str]) -> None:
         sys.exit(f"{command} failed")
 
 
+def measure(megabits: int) -> dict[str, harness.Run]:
+    runs = {}
+    with (
+        two_hosts(megabits) as hosts,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+    ):
+        on_both(hosts, "calibrate", [])
+        for number, (name, kind) in enumerate(plan_choice.SHARDINGS.items()):
+            keys = [*KEYS, f"planner.sharding={kind}", "cluster.hardware=hardware.json"]
+            on_both(hosts, "train", [*keys, f"run_dir=run_{number}"])
+            runs[name] = harness.read_run(Path(f"run_{number}"), time.time())
+    return runs
+
+
 def main() -> None:
     harness.print_host()
-    harness.print_row(
-        "link, Mbit/s", "sharding", "predicted, ms", "measured, ms", "error", header=True
-    )
+    plan_choice.print_header("link")
     for megabits in (1000, 200):
-        with two_hosts(megabits) as hosts, tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
-            on_both(hosts, "calibrate", [])
-            for sharding in ("table_wise", "column_wise", "row_wise"):
-                keys = [*KEYS, f"planner.sharding={sharding}", "cluster.hardware=hardware.json"]
-                keys += [f"run_dir={sharding}", "train.max_steps=20", "train.log_every=1"]
-                on_both(hosts, "train", [*keys, "data.eval_fraction=0"])
-                run = harness.read_run(Path(sharding), time.time())
-                predicted = max(rank["step_seconds"] for rank in run.plan["ranks"])
-                measured = harness.median_step([run])
-                times = (f"{seconds * 1e3:.0f}" for seconds in (predicted, measured))
-                harness.print_row(megabits, sharding, *times, f"{predicted / measured - 1:+.0%}")
-            os.chdir("/")
+        runs = measure(megabits)
+        seconds = {name: harness.median_step([run]) for name, run in runs.items()}
+        plan_choice.print_choice(f"{megabits:,} Mbit/s", seconds)
+        predicted = {n: run.summary["step_seconds"]["predicted"]["step"] for n, run in runs.items()}
+        errors = (f"{predicted[name] / seconds[name] - 1:+.0%}" for name in runs)
+        harness.print_row("the prediction's error", *errors, "", "")
 
 
 if __name__ == "__main__":

@@ -5,11 +5,13 @@ from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
 
-_CALLS_PER_PASS = 100  # for the loss and autograd, however small the model is
+_CALLS_PER_PASS = 200  # for the loss and autograd, however small the model is
 _CALLS_PER_PARAMETER = 5  # tensor, in a pass
+_CALLS_TO_SUM = 30
+_SUM_SWEEPS = 3  # over a gradient, to add another rank's to it
 _CALLS_TO_UPDATE = 50
 _ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, outside matrix products
-_BUFFER_SWEEPS = 2.0
+_BUFFER_SWEEPS = 4.0
 _PAIR_SWEEPS = 4.0
 _CAST_SWEEPS = 1.0
 _PRODUCT_COST = 1.0
@@ -82,7 +84,9 @@ def _sync_seconds(job: Job, cluster: Cluster) -> float:
         return _fsdp_seconds(job, cluster)
     everyone = links.all_links(cluster)
     size = job.dense.bucket_bytes * job.dense.parameters
-    return everyone.all_reduce(size).total + 2 * everyone.latency
+    summing = _SUM_SWEEPS * size / cluster.hardware.sweep_bandwidth
+    summing += _CALLS_TO_SUM * cluster.hardware.call_seconds
+    return everyone.all_reduce(size).total + 2 * everyone.latency + summing
 
 
 def _fsdp_seconds(job: Job, cluster: Cluster) -> float:

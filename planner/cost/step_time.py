@@ -16,7 +16,7 @@ from shardwright.planner.specs.job import Job, TableSpec, rows_built_at_once
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
-_PASS_SWEEPS = 1.0
+_PASS_SWEEPS = 2.0
 _SPLIT_PASSES = 10  # more, to join and split the halves of bf16 weights
 _CALLS_PER_OP = 2
 _CALLS_TO_COALESCE = 30
@@ -27,8 +27,13 @@ _CALLS_TO_REDUCE = 10  # the gradient of a replicated table
 _CALLS_PER_TABLE = 1  # on every rank: ten Python calls, which take about as long as one torch op
 _CALLS_TO_STEP_TABLE = 1
 _CALLS_PER_LOOKUP = 200  # however small the batch is
+_CALLS_TO_POOL = 20
+_CALLS_TO_CLIP = 100
+_CALLS_FOR_TRUST_RATIOS = 50
+_UNFUSED_ROW_VISITS = 1.0  # to each of a row's weights and states
 _CALLS_TO_LOCATE = 60
 _LOCATING_SWEEPS = 12
+_INDEX_VISITS = 1.0  # to places in memory that are not in the CPU's caches
 _DISK_ROW_SECONDS = 5e-6  # to read a row and write it back, where the page cache has it
 _LOGIT_SWEEPS = 8  # over each logit of a tied output layer, for the softmax and its gradient
 # `Hardware.id_seconds` is for an id's whole way, which is about this many sweeps over it.
@@ -125,6 +130,10 @@ class CostModel:
         calls = passes * (_CALLS_PER_LOOKUP + _CALLS_PER_TABLE * len(job.tables))
         lookups += calls * hardware.call_seconds
         updates = _CALLS_TO_STEP_TABLE * len(job.tables) * hardware.call_seconds
+        if any(table.update and table.update.name == "lamb" for table in job.tables):
+            updates += _CALLS_FOR_TRUST_RATIOS * hardware.call_seconds
+        if job.reads_gradients:
+            updates += _CALLS_TO_CLIP * hardware.call_seconds
         time = dense_time.dense_time(job, self._cluster)
         time = time.plus(StepTime(data=self._data_seconds(), lookups=lookups, updates=updates))
         if self._cluster.all_ranks == 1:
@@ -193,6 +202,8 @@ class CostModel:
         else:  # it reads the number of requests in every rank's message
             counts = table.features * job.accumulation_steps * self._world_size
             seconds += counts * self._sweep_seconds
+        if table.weight_bytes < 4 and not self._triton:  # our C kernel reads fp32 alone
+            seconds += _CALLS_TO_POOL * job.accumulation_steps * self._hardware.call_seconds
         if table.remapped:
             seconds += job.replicas * shard.ids * self._locating_seconds(table)
             seconds += _CALLS_TO_LOCATE * job.accumulation_steps * self._hardware.call_seconds
@@ -226,6 +237,7 @@ class CostModel:
             return seconds + moved * sweeps * (2 if update.name == "lamb" else 1) * vector
         if shard.fused:
             return seconds + moved * sweeps * _FUSED_SWEEPS * vector
+        seconds += moved * _UNFUSED_ROW_VISITS * (1 + update.state_per_value) * hardware.row_seconds
         seconds += shard.ids * _COALESCE_SWEEPS * self._sweep_seconds
         if passes > 1:
             seconds += shard.touched * _MERGE_SWEEPS * (vector + self._sweep_seconds)
@@ -241,6 +253,7 @@ class CostModel:
         host = self._host
         row_size = sum(row_bytes(table, table.dim))
         seconds = _LOCATING_SWEEPS * host.id_seconds / _SWEEPS_PER_ID
+        seconds += _INDEX_VISITS * host.row_seconds
         miss = _DISK_ROW_SECONDS
         if table.tier == "host":
             miss = 2 * (host.row_seconds + row_size / host.memory_bandwidth)

@@ -72,7 +72,9 @@ def test_a_terminal_gets_one_bar(tmp_path):
     os.close(ours)
     assert process.returncode == 0
     bars = [line for line in shown.decode().split("\n") if "step 200/200" in line]
-    assert "━" in bars[-1] and "samples/s" in bars[-1] and shown.count(b"\n") < 8
+    assert "━" in bars[-1] and "samples/s" in bars[-1]
+    parts_of_a_step = shown.count(b", predicted ")
+    assert shown.count(b"\n") - parts_of_a_step < 8
 
 
 def test_plan_never_imports_torch():
