@@ -137,6 +137,7 @@ def _dense_model(config: Config, spec: TaskSpec, group_size: int) -> DenseModel:
         precision="tf32" if uses_tf32 else train.precision,
         mlp_flops=dense.mlp_flops if has_kernels else 0,
         activation_bytes=activation_bytes,
+        scratch=dense.scratch if has_kernels else (),
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,
         cast_bytes=0 if train.precision == train.dense_precision else 2,

@@ -12,6 +12,7 @@ _SUM_SWEEPS = 3  # over a gradient, to add another rank's to it
 _CALLS_TO_UPDATE = 50
 _ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, outside matrix products
 _BUFFER_SWEEPS = 4.0
+_SCRATCH_SWEEPS = 4.0
 _PAIR_SWEEPS = 4.0
 _CAST_SWEEPS = 1.0
 _PRODUCT_COST = 1.0
@@ -61,6 +62,7 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     seconds = _PRODUCT_COST * (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
     seconds += _MLP_COST * dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
     moved = _BUFFER_SWEEPS * sum(dense.buffers) or _ACTIVATION_SWEEPS * dense.activation_bytes
+    moved += _SCRATCH_SWEEPS * sum(dense.scratch)
     moved += 4 * _PAIR_SWEEPS * dense.pairs
     if dense.precision in ("bf16", "fp16"):
         moved += _CAST_SWEEPS * sum(dense.buffers)

@@ -1,42 +1,52 @@
 """What glibc's malloc makes of the tensors that a CPU rank allocates and frees in each pass.
 
 A large block is mapped anew each time: it leaves no hole, but its pages must be faulted in. The
-others share a heap that never shrinks, where one size seldom fits the hole that another left.
+others share a heap that never shrinks. The shares of holes are fitted: see docs/benchmarks.md.
 """
+
+from collections import Counter
 
 from shardwright.planner.specs.job import Job
 
 _MAPPED_FROM = 2**25  # bytes
 
+_HOLE_SHARE = 0.04  # of all bytes that a pass takes from the heap
+# An aligned block needs a hole a little larger than itself, so it cannot take the place of another
+# of its size. That shows once a pass has more than a few of one size.
+_FEW_OF_A_SIZE = 6
+_REPEAT_SHARE = 0.3
 _LOGIT_HOLES = 5.0  # for each byte of logits, whose size varies from pass to pass
-_HOLE_SHARE = 0.15  # of all bytes that a pass takes from the heap
-_LARGEST_HOLES = 0.5  # for each byte of its largest block
-_MESSAGE_HOLES = 0.5  # messages vary in size with the distinct ids, and seldom exceed the output
-_UNKNOWN_BUFFERS = 4  # as large as the lookups' output, for a model that lists none
+_UNKNOWN_BUFFERS = 8  # as large as the lookups' output, for a model that lists none
 
 
 def mapped_bytes(job: Job, samples: float) -> float:
     """Of the pages that a pass faults in."""
-    return sum(size for size in _blocks(job, samples) if size >= _MAPPED_FROM)
+    blocks = _tensors(job, samples) + _scratch(job, samples)
+    return sum(size for size in blocks if size >= _MAPPED_FROM)
 
 
-def hole_bytes(job: Job, samples: int, world_size: int) -> float:
-    blocks = [size for size in _blocks(job, samples) if size < _MAPPED_FROM]
-    holes = _HOLE_SHARE * sum(blocks) + _LARGEST_HOLES * max(blocks, default=0)
+def hole_bytes(job: Job, samples: int) -> float:
+    tensors = Counter(size for size in _tensors(job, samples) if size < _MAPPED_FROM)
+    scratch = sum(size for size in _scratch(job, samples) if size < _MAPPED_FROM)
+    holes = _HOLE_SHARE * (sum(tensors.elements()) + scratch)
+    holes += _REPEAT_SHARE * sum(size * max(0, n - _FEW_OF_A_SIZE) for size, n in tensors.items())
     for table in job.tables:
         logit_bytes = 4 * samples * table.projected * table.rows
         if not table.summed_logits and logit_bytes < _MAPPED_FROM:
             holes += _LOGIT_HOLES * logit_bytes
-    if world_size > 1:
-        holes += _MESSAGE_HOLES * min(4 * samples * job.outputs, _MAPPED_FROM)
     return holes
 
 
-def _blocks(job: Job, samples: float) -> list[float]:
+def _tensors(job: Job, samples: float) -> list[float]:
+    """The lookups' output and its gradient, a message of each, and the dense model's tensors."""
     dense = job.dense
     output = 4 * job.outputs
-    # The output and its gradient, and a message of each.
     sample_bytes = [*[output] * 4, *(dense.buffers or [output] * _UNKNOWN_BUFFERS)]
-    # A weight's gradient. Our MLP kernels also pack the weight, forward and backward.
-    weight_bytes = [4 * values for values in dense.sizes] * (3 if dense.mlp_flops else 1)
-    return [samples * size for size in sample_bytes] + weight_bytes
+    return [samples * size for size in sample_bytes] + [4 * values for values in dense.sizes]
+
+
+def _scratch(job: Job, samples: float) -> list[float]:
+    """Our MLP kernels also pack each weight, forward and backward."""
+    dense = job.dense
+    weights = [4.0 * values for values in dense.sizes] if dense.scratch else []
+    return [samples * size for size in dense.scratch] + 2 * weights

@@ -300,7 +300,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         buffers += _slot_bytes(cluster.host_ranks) + _slot_bytes(cluster.local_replicas)
     dense = job.dense
     # Under FSDP2 the trainer has freed blocks unmapped.
-    holes = 0 if dense.sharded else heap.hole_bytes(job, samples, cluster.world_size)
+    holes = 0 if dense.sharded else heap.hole_bytes(job, samples)
     # With each lookup's output, and its gradient.
     activations = int(samples * (dense.activation_bytes + 8 * job.outputs) + holes)
     if dense.sharded:

@@ -187,6 +187,7 @@ class DenseModel:
     activation_bytes: float = 0  # a sample, besides the lookups' output and its gradient
     kernel_activation_bytes: float | None = None  # the same where our CPU kernels serve, if known
     buffers: tuple[int, ...] = ()  # a sample's bytes of each tensor that a pass allocates, if known
+    scratch: tuple[int, ...] = ()  # likewise of the blocks within our MLP kernels
     flops: float = 0  # a sample, forward and backward
     overlapped_flops: float = 0  # those of them that run while vectors and gradients travel
     mlp_flops: float = 0  # those of them in which our MLP kernels skip zeros

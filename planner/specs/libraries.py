@@ -4,7 +4,7 @@ import functools
 from importlib.util import find_spec
 from pathlib import Path
 
-CHECKPOINTING_BYTES = 50_000_000  # DTensor and SymPy, which the first state_dict() brings
+CHECKPOINTING_BYTES = 45_000_000  # DTensor and SymPy, which the first state_dict() brings
 COMPILER_BYTES = 72_000_000  # torch._dynamo, which torch.optim and DDP load; with the above
 TRITON_BYTES = 53_000_000  # which torch._dynamo loads wherever it is installed
 INDUCTOR_BYTES = 130_000_000  # what torch.compile adds: 110 MB for DLRM, 145 for BERT

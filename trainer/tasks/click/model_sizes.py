@@ -20,7 +20,7 @@ class _ClickModel(ModelSizes):
 
     Activations are counted in fp32 values of one sample. A value that is computed in
     `train.precision` counts as `narrow` of one. `_buffers` has the width of every tensor that a
-    pass allocates, forward and backward.
+    pass allocates, forward and backward, and `_scratch` those within our MLP kernels.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class _ClickModel(ModelSizes):
         self._blocks: list[tuple[Shape, ...]] = []  # as `dense_blocks` finds them
         self._root: list[Shape] = []
         self._buffers: list[int] = []
+        self._scratch: list[int] = []
         self._sparse_flops = 0
         self._pairs = 0
         self._linear_values = 0
@@ -76,8 +77,8 @@ class _ClickModel(ModelSizes):
         self._add_block(layers)
         self._sparse_flops += 6 * sum(inputs * outputs for inputs, outputs in layers)
         self._sparse_flops -= 2 * widths[0] * widths[1]
-        # Each layer's output, its gradient, and a packed copy of its input.
-        self._buffers += [*widths[1:], *widths, widths[-1], *widths[:-1]]
+        self._buffers += [*widths[1:], widths[0], widths[-1]]  # with the gradients of both ends
+        self._scratch += [*widths[1:], *widths[:-1]]  # each layer's gradient and packed input
 
     def _add_top(self, widths: Sequence[int]) -> None:
         """An MLP, and then the output layer."""
@@ -124,6 +125,7 @@ class _ClickModel(ModelSizes):
             activation_bytes=activation_bytes(self._live_values(1)),
             kernel_activation_bytes=activation_bytes(self._kernel_values()),
             buffers=tuple(4 * width for width in self._buffers if width),
+            scratch=tuple(4 * width for width in self._scratch),
             overlapped_flops=6
             * sum(inputs * outputs for inputs, outputs in pairwise(self._bottom)),
             mlp_flops=self._sparse_flops,

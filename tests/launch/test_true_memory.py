@@ -1,0 +1,93 @@
+"""What the memory estimate rests on: the heap's settings, the installed torch, a pass's tensors."""
+
+import json
+import os
+import platform
+import sys
+
+import pytest
+
+from shardwright.conf.compose import load_config
+from shardwright.errors import ShardwrightError
+from shardwright.launch import plan as plan_command
+from shardwright.planner.cost import heap
+from shardwright.planner.specs.libraries import GPU_BUILD_BYTES, TRITON_BYTES
+from shardwright.trainer.catalogue import load_task_spec
+from shardwright.trainer.job import describe_job
+from shardwright.units import MIB
+from tests.support.commands import BIN, call
+
+RESTARTING = """
+import os, sys
+from shardwright.launch.restart import restart_with_compact_heap
+print(os.getpid(), flush=True)
+restart_with_compact_heap()
+print(os.environ.get("GLIBC_TUNABLES"), *sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_a_process_restarts_once_in_place_and_keeps_the_users_settings():
+    theirs = "glibc.malloc.tcache_count=3"
+    environment = os.environ | {"GLIBC_TUNABLES": theirs}
+    done = call(sys.executable, "-c", RESTARTING, "a b", env=environment)
+    first, second, settings = done.stdout.splitlines()
+    assert first == second
+    assert settings.startswith("glibc.malloc.tcache_count=0:")
+    assert settings.endswith(f":{theirs} a b")
+
+
+def test_a_program_that_has_loaded_torch_is_not_run_twice():
+    program = f"import sys; sys.modules['torch'] = None\n{RESTARTING}"
+    environment = {key: value for key, value in os.environ.items() if key != "GLIBC_TUNABLES"}
+    assert call(sys.executable, "-c", program, env=environment).stdout.splitlines()[1:] == ["None"]
+
+
+def test_the_dry_run_counts_the_torch_that_is_installed(tmp_path):
+    """These packages cannot be imported."""
+
+    def runtime_bytes(*files):
+        for name in files:
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text("raise SystemExit('imported')")
+        path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+        keys = "cluster.world_size=2", "cluster.ranks_per_host=1", "output=json"  # so with DDP
+        done = call(BIN / "shardwright", "plan", *keys, env=os.environ | {"PYTHONPATH": path})
+        return json.loads(done.stdout)["ranks"][0]["items"]["runtime"]
+
+    cpu_build = runtime_bytes("torch/__init__.py")
+    pypi_build = runtime_bytes("torch/lib/libtorch_cuda.so", "triton/__init__.py")
+    assert pypi_build - cpu_build == GPU_BUILD_BYTES + TRITON_BYTES
+
+
+def job_of(*keys):
+    config = load_config(keys)
+    return describe_job(config, load_task_spec(config, quiet=True), world_size=1)
+
+
+def test_a_large_block_is_faulted_in_and_leaves_no_hole():
+    job = job_of("model=dcnv2", "model.dim=128", "model.top=[8]", "model.bottom=[8]")
+    outputs = 4 * job.outputs
+    below, above = int(20 * MIB / outputs), int(40 * MIB / outputs)
+    assert heap.mapped_bytes(job, below) == 0
+    assert heap.mapped_bytes(job, above) > 10 * 40 * MIB
+    assert heap.hole_bytes(job, above) < heap.hole_bytes(job, below) / 4
+
+
+def test_held_out_rows_and_each_table_take_memory():
+    few, many = (job_of(f"data.rows={rows}") for rows in (1000, 10**8))
+    assert many.data_bytes - few.data_bytes > 5 * 10**7  # 5 bytes or more for a tenth of the rows
+    wide = job_of(f"data.table_rows=[{','.join(['10'] * 1008)}]", "data.rows=1000")
+    assert wide.library_bytes - few.library_bytes > 1000 * 30_000
+
+
+def test_a_cache_that_cannot_hold_a_steps_rows_does_not_fit():
+    keys = ["cluster.disk_per_rank=1GiB", "train.batch_size=4096"]
+    with pytest.raises(ShardwrightError, match="table 'cat_0' holds 50 rows, and one step needs"):
+        plan_command.main([*keys, "+planner.constraints.cat_0.cache_rows=50"])
+    assert plan_command.main([*keys, "+planner.constraints.cat_0.cache_rows=4096"]) == 0
+
+
+def test_a_gpu_is_called_cuda():
+    with pytest.raises(ShardwrightError, match="cluster.device=gpu: .* cuda"):
+        load_config(["cluster.device=gpu"])
