@@ -4,6 +4,7 @@ A probe is some work to time. The probes take turns for a few seconds, so that a
 changes in the host's speed, and each finds the caches as cold as a part of a step does.
 """
 
+import mmap
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -43,7 +44,7 @@ _FEW_ROWS = 1024
 _BAGS = 64  # few, so that little is exchanged
 _TABLE_VALUES = 2**24  # of a table that is too large for the CPU's caches
 _STREAM_VALUES = 2**22
-_NEW_VALUES = 2**23  # of a block that malloc maps
+_NEW_BYTES = 2**24
 _MESSAGE_BYTES = 2**22  # that a rank sends in all, to measure bandwidth
 _UPLOAD_BYTES = 2**25
 _CPU_MATRIX = 768  # rows and columns
@@ -143,12 +144,17 @@ def _rate_probes(device: torch.device) -> dict[str, tuple[float, Probe]]:
         "flops": _matmul(device, torch.float32),
         "bf16_flops": _matmul(device, torch.bfloat16),
         "fp16_flops": _matmul(device, torch.float16),
-        "fault_bandwidth": (4 * _NEW_VALUES, lambda: torch.ones(_NEW_VALUES, device="cpu")),
+        "fault_bandwidth": (_NEW_BYTES, _fill_new_pages),
         "stream_bandwidth": (3 * values[0].nbytes, lambda: values[0].add_(values[1])),
     }
     if device.type != "cpu":
         return probes | {"tf32_flops": _matmul(device, torch.float32, tf32=True)}
     return probes | {"mlp_flops": _mlp(torch.float32), "bf16_mlp_flops": _mlp(torch.bfloat16)}
+
+
+def _fill_new_pages() -> None:
+    """Mapped here, since malloc may hand out pages that it has."""
+    np.frombuffer(mmap.mmap(-1, _NEW_BYTES, mmap.MAP_PRIVATE), np.uint8).fill(1)
 
 
 def _matmul(device: torch.device, dtype: torch.dtype, *, tf32: bool = False) -> tuple[float, Probe]:

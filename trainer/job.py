@@ -21,13 +21,13 @@ from shardwright.trainer.tasks.spec import TaskSpec
 
 # Tensors of optimizer state for each dense parameter, without momentum.
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2}
-# An update's reads and writes of each parameter, and its torch ops for each parameter tensor.
+# An update takes as long as so many sweeps over each parameter, and torch ops for each tensor.
 _DENSE_UPDATES = {
-    "sgd": (3, 1),
-    "adagrad": (5, 2),
-    "adam": (7, 2),
-    "adamw": (7, 2),
-    "lamb": (30, 8),
+    "sgd": (2, 2),
+    "adagrad": (4, 4),
+    "adam": (5, 4),
+    "adamw": (5, 4),
+    "lamb": (20, 16),
 }
 _DENSE_TEMPORARIES = {"adagrad": 2, "lamb": 1}
 _BUNDLE_VALUES = 2**22  # that Lamb and SplitMaster work on at once
@@ -138,6 +138,7 @@ def _dense_model(config: Config, spec: TaskSpec, group_size: int) -> DenseModel:
         mlp_flops=dense.mlp_flops if has_kernels else 0,
         activation_bytes=activation_bytes,
         scratch=dense.scratch if has_kernels else (),
+        early_bytes=dense.early_bytes if has_kernels else 0,
         bytes_per_parameter=4 * (1 + states) + gradient_bytes,
         bucket_bytes=gradient_bytes,
         cast_bytes=0 if train.precision == train.dense_precision else 2,

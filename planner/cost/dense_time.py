@@ -5,22 +5,19 @@ from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
 
-_CALLS_PER_PASS = 200  # for the loss and autograd, however small the model is
-_CALLS_PER_PARAMETER = 5  # tensor, in a pass
-_CALLS_TO_SUM = 30
-_SUM_SWEEPS = 3  # over a gradient, to add another rank's to it
-_CALLS_TO_UPDATE = 50
-_ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, outside matrix products
-_BUFFER_SWEEPS = 4.0
-_SCRATCH_SWEEPS = 4.0
-_PAIR_SWEEPS = 4.0
-_CAST_SWEEPS = 1.0
-_PRODUCT_COST = 1.0
-_MLP_COST = 1.0
-_FAULT_COST = 1.0
-_UC = 1.0
-_US = 1.0
-_WEIGHT_SWEEPS = 4  # in a pass, to read each weight twice and to add up its gradient
+_CALLS_PER_PASS = 85  # for the loss and autograd, however small the model is
+_CALLS_PER_PARAMETER = 12  # tensor, in a pass
+_CALLS_TO_SUM = 15
+_CALLS_TO_UPDATE = 17
+_ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, where a model lists no buffers
+_BUFFER_SWEEPS = 4.5
+_CAST_SWEEPS = 1  # more, in a narrow type
+_SCRATCH_SWEEPS = 13  # to pack, transpose and mask a value takes as long as so many
+_PAIR_SWEEPS = 4
+_WEIGHT_SWEEPS = 2  # in a pass
+_SUM_SWEEPS = 1  # over a gradient, to add another rank's to it
+# `Hardware.mlp_flops` includes the packing, and ReLUs pass fewer values once training has begun.
+_MLP_SHARE = 0.5
 _BACKWARD_SHARE = 2 / 3
 _LAST_BUCKET_BYTES = 25 * 2**20  # of DistributedDataParallel, which leaves when backward has ended
 _CALLS_PER_FSDP_COLLECTIVE = 200  # with FSDP2's hooks, and the optimizer's calls on DTensors
@@ -30,8 +27,8 @@ _FSDP_CPU_SWEEPS = 20  # FSDP2's copy and gloo's, each into new pages that must 
 def dense_time(job: Job, cluster: Cluster) -> StepTime:
     dense = job.dense
     hardware = cluster.hardware
-    update_bytes = _US * 4 * dense.update_sweeps * fsdp.local_values(dense, cluster.world_size)
-    update_calls = _CALLS_TO_UPDATE + _UC * dense.update_calls * len(dense.sizes)
+    update_bytes = 4 * dense.update_sweeps * fsdp.local_values(dense, cluster.world_size)
+    update_calls = _CALLS_TO_UPDATE + dense.update_calls * len(dense.sizes)
     return StepTime(
         dense_compute=_compute_seconds(job, cluster),
         dense_sync=_sync_seconds(job, cluster),
@@ -59,8 +56,8 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     hardware = cluster.hardware
     samples = job.group_batch / cluster.world_size
     passes = job.accumulation_steps
-    seconds = _PRODUCT_COST * (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
-    seconds += _MLP_COST * dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
+    seconds = (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
+    seconds += _MLP_SHARE * dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
     moved = _BUFFER_SWEEPS * sum(dense.buffers) or _ACTIVATION_SWEEPS * dense.activation_bytes
     moved += _SCRATCH_SWEEPS * sum(dense.scratch)
     moved += 4 * _PAIR_SWEEPS * dense.pairs
@@ -70,12 +67,7 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     calls = passes * (_CALLS_PER_PASS + _CALLS_PER_PARAMETER * len(dense.sizes))
     seconds = samples * seconds + moved / hardware.sweep_bandwidth + calls * hardware.call_seconds
     if not cluster.accelerated:
-        seconds += (
-            _FAULT_COST
-            * passes
-            * heap.mapped_bytes(job, samples / passes)
-            / hardware.fault_bandwidth
-        )
+        seconds += passes * heap.mapped_bytes(job, samples / passes) / hardware.fault_bandwidth
     return seconds
 
 

@@ -11,11 +11,16 @@ from shardwright.planner.specs.job import Job
 _MAPPED_FROM = 2**25  # bytes
 
 _HOLE_SHARE = 0.04  # of all bytes that a pass takes from the heap
+_IDLE_SHARE = 0.35  # the same if the lookups' output is mapped: the heap lies idle at that peak
 # An aligned block needs a hole a little larger than itself, so it cannot take the place of another
-# of its size. That shows once a pass has more than a few of one size.
+# of its size. That shows once a pass has more than a few of one size, unless scratch fills them.
 _FEW_OF_A_SIZE = 6
-_REPEAT_SHARE = 0.3
+_REPEAT_SHARE = 0.4
 _LOGIT_HOLES = 5.0  # for each byte of logits, whose size varies from pass to pass
+_BAND_ROWS = 128  # of a product, which the kernels sum in their scratch
+_PORTABLE_BUFFERS = (
+    10  # as large as the lookups' output, where torch's ops stand in for our kernels
+)
 _UNKNOWN_BUFFERS = 8  # as large as the lookups' output, for a model that lists none
 
 
@@ -28,8 +33,10 @@ def mapped_bytes(job: Job, samples: float) -> float:
 def hole_bytes(job: Job, samples: int) -> float:
     tensors = Counter(size for size in _tensors(job, samples) if size < _MAPPED_FROM)
     scratch = sum(size for size in _scratch(job, samples) if size < _MAPPED_FROM)
-    holes = _HOLE_SHARE * (sum(tensors.elements()) + scratch)
-    holes += _REPEAT_SHARE * sum(size * max(0, n - _FEW_OF_A_SIZE) for size, n in tensors.items())
+    share = _IDLE_SHARE if 4 * samples * job.outputs >= _MAPPED_FROM else _HOLE_SHARE
+    holes = share * (sum(tensors.elements()) + scratch)
+    repeats = sum(size * max(0, count - _FEW_OF_A_SIZE) for size, count in tensors.items())
+    holes += _REPEAT_SHARE * max(0, repeats - samples * sum(job.dense.scratch))
     for table in job.tables:
         logit_bytes = 4 * samples * table.projected * table.rows
         if not table.summed_logits and logit_bytes < _MAPPED_FROM:
@@ -37,11 +44,22 @@ def hole_bytes(job: Job, samples: int) -> float:
     return holes
 
 
+def scratch_bytes(job: Job, samples: int) -> float:
+    """Our MLP kernels' packed weight, less a mapped block's pages that are not yet faulted in."""
+    dense = job.dense
+    if not dense.scratch:
+        return 0
+    is_mapped = samples * max(dense.scratch) >= _MAPPED_FROM
+    unfilled = max(0, samples - _BAND_ROWS) * dense.early_bytes if is_mapped else 0
+    return 4 * max(dense.sizes) - unfilled
+
+
 def _tensors(job: Job, samples: float) -> list[float]:
     """The lookups' output and its gradient, a message of each, and the dense model's tensors."""
     dense = job.dense
     output = 4 * job.outputs
-    sample_bytes = [*[output] * 4, *(dense.buffers or [output] * _UNKNOWN_BUFFERS)]
+    outputs = 4 if job.compiled_router else 4 + _PORTABLE_BUFFERS
+    sample_bytes = [*[output] * outputs, *(dense.buffers or [output] * _UNKNOWN_BUFFERS)]
     return [samples * size for size in sample_bytes] + [4 * values for values in dense.sizes]
 
 

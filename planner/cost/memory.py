@@ -302,7 +302,8 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
     # Under FSDP2 the trainer has freed blocks unmapped.
     holes = 0 if dense.sharded else heap.hole_bytes(job, samples)
     # With each lookup's output, and its gradient.
-    activations = int(samples * (dense.activation_bytes + 8 * job.outputs) + holes)
+    held = samples * (dense.activation_bytes + 8 * job.outputs)
+    activations = int(held + heap.scratch_bytes(job, samples) + holes)
     if dense.sharded:
         dense_model = max(
             sharded_dense_bytes(job, cluster), unsharded_dense_bytes(job) - activations

@@ -16,25 +16,25 @@ from shardwright.planner.specs.job import Job, TableSpec, rows_built_at_once
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
-_PASS_SWEEPS = 2.0
-_SPLIT_PASSES = 10  # more, to join and split the halves of bf16 weights
-_CALLS_PER_OP = 2
-_CALLS_TO_COALESCE = 30
+_PASS_SWEEPS = 1.7
+_SPLIT_PASSES = 13  # more, to join and split the halves of bf16 weights
+_CALLS_PER_OP = 1
+_CALLS_TO_COALESCE = 24
 _COALESCE_SWEEPS = 4  # over an id, to sum gradients by row outside a fused kernel
 _MERGE_SWEEPS = 6  # over a pass's summed row, to add it to the other passes'
 _CALLS_TO_EXCHANGE = 10  # a shard's gradient with its replicas, beyond summing it by row again
-_CALLS_TO_REDUCE = 10  # the gradient of a replicated table
-_CALLS_PER_TABLE = 1  # on every rank: ten Python calls, which take about as long as one torch op
-_CALLS_TO_STEP_TABLE = 1
-_CALLS_PER_LOOKUP = 200  # however small the batch is
-_CALLS_TO_POOL = 20
-_CALLS_TO_CLIP = 100
+_CALLS_TO_REDUCE = 8  # the gradient of a replicated table
+_CALLS_PER_TABLE = 0.5  # on every rank: ten Python calls, which take about as long as one torch op
+_CALLS_TO_STEP_TABLE = 0.5
+_CALLS_PER_LOOKUP = 85  # however small the batch is
+_CALLS_TO_POOL = 17
+_CALLS_TO_CLIP = 75
 _CALLS_FOR_TRUST_RATIOS = 50
-_UNFUSED_ROW_VISITS = 1.0  # to each of a row's weights and states
-_CALLS_TO_LOCATE = 60
+_UNFUSED_ROW_VISITS = 2.8  # to each of a row's weights and states
+_CALLS_TO_LOCATE = 32
 _LOCATING_SWEEPS = 12
-_INDEX_VISITS = 1.0  # to places in memory that are not in the CPU's caches
-_DISK_ROW_SECONDS = 5e-6  # to read a row and write it back, where the page cache has it
+_INDEX_VISITS = 1.2  # to places in memory that are not in the CPU's caches
+_DISK_ROW_SECONDS = 3e-6  # to read a row and write it back, where the page cache has it
 _LOGIT_SWEEPS = 8  # over each logit of a tied output layer, for the softmax and its gradient
 # `Hardware.id_seconds` is for an id's whole way, which is about this many sweeps over it.
 _SWEEPS_PER_ID = 6
@@ -48,10 +48,11 @@ _SWEEPS_PER_SHARD = 6  # over a feature's entries for one shard, to count, pack 
 _POOL_READS = 1
 _RESULT_SWEEPS = 2
 _TERM_READS = 2
-_OUTPUT_SWEEPS = 2
+_OUTPUT_SWEEPS = 5
 _GRADIENT_READS = 1
 _FUSED_SWEEPS = 1
 _HEADER_BYTES = 64
+_STRAGGLING = 0.065  # of the work that all CPU ranks have: how much later the last one is done
 
 
 class CostModel:
@@ -141,11 +142,13 @@ class CostModel:
         # A pass waits for two headers, ids, vectors and gradients. Prefetched ids are not waited
         # for, but have a header of their own. A step sums the loss.
         headers = 2 * passes + 2
-        waits = 0
+        waits = 0.0
         if job.replicas > 1:  # two headers, and the gradients' counts, rows and values
             headers += 2
             waits += 3
         header_bytes = headers * _HEADER_BYTES * (self._cluster.all_ranks - 1)
+        if not self._cluster.accelerated:
+            waits += _STRAGGLING * time.total / self._everyone.latency
         time = time.plus(self._everyone.all_to_all(header_bytes, waits=headers + waits))
         return time.plus(self._group.all_to_all(0, 3 * passes if self._world_size > 1 else 0))
 

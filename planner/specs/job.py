@@ -186,6 +186,7 @@ class DenseModel:
     bucket_bytes: float = 4  # a parameter, in a buffer that sums gradients
     activation_bytes: float = 0  # a sample, besides the lookups' output and its gradient
     kernel_activation_bytes: float | None = None  # the same where our CPU kernels serve, if known
+    early_bytes: float = 0  # of those: allocated before the peak, and filled after it
     buffers: tuple[int, ...] = ()  # a sample's bytes of each tensor that a pass allocates, if known
     scratch: tuple[int, ...] = ()  # likewise of the blocks within our MLP kernels
     flops: float = 0  # a sample, forward and backward

@@ -89,5 +89,5 @@ def test_a_cache_that_cannot_hold_a_steps_rows_does_not_fit():
 
 
 def test_a_gpu_is_called_cuda():
-    with pytest.raises(ShardwrightError, match="cluster.device=gpu: .* cuda"):
+    with pytest.raises(ShardwrightError, match=r"cluster\.device=gpu: .* cuda"):
         load_config(["cluster.device=gpu"])

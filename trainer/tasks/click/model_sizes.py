@@ -1,6 +1,6 @@
 """The sizes of the models in `model`, under the same names, for a dry run without torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -13,6 +13,8 @@ from shardwright.trainer.tasks.click.features import (
     feature_dims,
     linear_tables,
 )
+
+_MlpValues = Callable[[Sequence[int]], int]  # from an MLP's widths
 
 
 class _ClickModel(ModelSizes):
@@ -104,7 +106,7 @@ class _ClickModel(ModelSizes):
         """The most that is alive at once, besides the bottom MLP's values."""
         raise NotImplementedError
 
-    def _kernel_values(self) -> float:
+    def _kernel_values(self, mlp_values: _MlpValues) -> float:
         """As `_live_values`, with our CPU kernels, which take and give fp32."""
         raise NotImplementedError
 
@@ -120,10 +122,12 @@ class _ClickModel(ModelSizes):
         def activation_bytes(live: float) -> float:
             return 4 * max(bottom + with_gradient(live) - 2 * outputs, _mlp_values(self._bottom))
 
+        with_kernels = activation_bytes(self._kernel_values(_mlp_values))
         return replace(
             super().dense_model(precision),
             activation_bytes=activation_bytes(self._live_values(1)),
-            kernel_activation_bytes=activation_bytes(self._kernel_values()),
+            kernel_activation_bytes=with_kernels,
+            early_bytes=with_kernels - activation_bytes(self._kernel_values(_filled_values)),
             buffers=tuple(4 * width for width in self._buffers if width),
             scratch=tuple(4 * width for width in self._scratch),
             overlapped_flops=6
@@ -146,6 +150,11 @@ def _mlp_values(widths: Sequence[int]) -> int:
     return sum(widths) + widths[-1] + layer
 
 
+def _filled_values(widths: Sequence[int]) -> int:
+    """Of `_mlp_values`, the most at once. The input's gradient is filled last."""
+    return _mlp_values(widths) - widths[0]
+
+
 def _backward_values(widths: Sequence[int]) -> int:
     """Backward through a layer holds its input, and the gradients of its input and its output."""
     return max(
@@ -164,12 +173,12 @@ class Dlrm(_ClickModel):
         self._pairs = self._count * (self._count - 1) // 2
         self._buffers.append(self._top[0])
 
-    def _kernel_values(self) -> float:
+    def _kernel_values(self, mlp_values: _MlpValues) -> float:
         vectors = (self._count - 1) * self._dim
         saved = vectors + (self._pooled if self._projected else 0)
         copied = self._pooled if self._linear_values else 0  # out of the lookup's output
         top = self._top[:-1]
-        return saved + top[0] + max(_mlp_values(top), vectors, copied + sum(top[1:]))
+        return saved + top[0] + max(mlp_values(top), vectors, copied + sum(top[1:]))
 
     def _live_values(self, narrow: float) -> float:
         top = self._top
@@ -199,9 +208,9 @@ class Dcnv2(_ClickModel):
         self._buffers += [self._vectors, *([self._vectors] * 7 + [cross_rank] * 2) * cross_layers]
         self._add_top([self._vectors, *top])
 
-    def _kernel_values(self) -> float:
+    def _kernel_values(self, mlp_values: _MlpValues) -> float:
         cross = 3 * self._vectors if self._cross_values else 0
-        return self._vectors + self._cross_values + max(_mlp_values(self._top[:-1]), cross)
+        return self._vectors + self._cross_values + max(mlp_values(self._top[:-1]), cross)
 
     def _live_values(self, narrow: float) -> float:
         cross = 4 * self._vectors  # the gradients of a layer's output and of its factors
@@ -219,8 +228,8 @@ class DeepFm(_ClickModel):
         self._factors = len(self._dims) * self._dim
         self._buffers += [self._vectors, *[self._factors] * 5]  # the squares, and their gradient
 
-    def _kernel_values(self) -> float:
-        top = self._vectors + _mlp_values(self._top[:-1])
+    def _kernel_values(self, mlp_values: _MlpValues) -> float:
+        top = self._vectors + mlp_values(self._top[:-1])
         return self._pooled + self._projected + max(top, self._vectors + 3 * self._factors)
 
     def _live_values(self, narrow: float) -> float:
@@ -239,10 +248,10 @@ class SharedBottom(_ClickModel):
         self._add_towers([shared[-1], *top])
         self._buffers.append(self._vectors)
 
-    def _kernel_values(self) -> float:
+    def _kernel_values(self, mlp_values: _MlpValues) -> float:
         other_towers = (self._labels - 1) * sum(self._tower[1:])
-        towers = sum(self._shared[1:]) + other_towers + _mlp_values(self._tower[:-1])
-        return self._vectors + max(towers, _mlp_values(self._shared))
+        towers = sum(self._shared[1:]) + other_towers + mlp_values(self._tower[:-1])
+        return self._vectors + max(towers, mlp_values(self._shared))
 
     def _live_values(self, narrow: float) -> float:
         other_towers = (self._labels - 1) * sum(self._tower[1:])
@@ -275,11 +284,11 @@ class Mmoe(_ClickModel):
         self._experts_values = self._vectors + experts * sum(shared) + gates + self._opinions
         self._towers_values = mixtures + self._labels * sum(self._tower[1:])
 
-    def _kernel_values(self) -> float:
-        towers = self._towers_values + _mlp_values(self._tower[:-1]) - sum(self._tower[1:])
+    def _kernel_values(self, mlp_values: _MlpValues) -> float:
+        towers = self._towers_values + mlp_values(self._tower[:-1]) - sum(self._tower[1:])
         mixing = self._opinions + self._labels * self._tower[0]
         # The gradient of the opinions takes their place. That of the vectors is being summed.
-        expert = self._vectors + _mlp_values(self._expert) - sum(self._expert[1:])
+        expert = self._vectors + mlp_values(self._expert) - sum(self._expert[1:])
         return self._experts_values + max(towers, mixing, expert)
 
     def _live_values(self, narrow: float) -> float:
