@@ -16,27 +16,27 @@ _IDLE_SHARE = 0.35  # the same if the lookups' output is mapped: the heap lies i
 # of its size. That shows once a pass has more than a few of one size, unless scratch fills them.
 _FEW_OF_A_SIZE = 6
 _REPEAT_SHARE = 0.4
-_LOGIT_HOLES = 5.0  # for each byte of logits, whose size varies from pass to pass
+_LOGIT_HOLES = 1.5  # for each byte of logits, whose size varies from pass to pass
 _BAND_ROWS = 128  # of a product, which the kernels sum in their scratch
-_PORTABLE_BUFFERS = (
-    10  # as large as the lookups' output, where torch's ops stand in for our kernels
-)
-_UNKNOWN_BUFFERS = 8  # as large as the lookups' output, for a model that lists none
+_PORTABLE_BUFFERS = 8  # as large as the lookups' output, where torch's ops replace our kernels
+_ACTIVATION_SHARE = 0.08  # for a model that lists no buffers
 
 
 def mapped_bytes(job: Job, samples: float) -> float:
     """Of the pages that a pass faults in."""
-    blocks = _tensors(job, samples) + _scratch(job, samples)
+    blocks = _tensors(job, samples) + _other_blocks(job, samples)
     return sum(size for size in blocks if size >= _MAPPED_FROM)
 
 
 def hole_bytes(job: Job, samples: int) -> float:
     tensors = Counter(size for size in _tensors(job, samples) if size < _MAPPED_FROM)
-    scratch = sum(size for size in _scratch(job, samples) if size < _MAPPED_FROM)
+    others = sum(size for size in _other_blocks(job, samples) if size < _MAPPED_FROM)
     share = _IDLE_SHARE if 4 * samples * job.outputs >= _MAPPED_FROM else _HOLE_SHARE
-    holes = share * (sum(tensors.elements()) + scratch)
+    holes = share * (sum(tensors.elements()) + others)
     repeats = sum(size * max(0, count - _FEW_OF_A_SIZE) for size, count in tensors.items())
     holes += _REPEAT_SHARE * max(0, repeats - samples * sum(job.dense.scratch))
+    if not job.dense.buffers:
+        holes += _ACTIVATION_SHARE * samples * job.dense.activation_bytes
     for table in job.tables:
         logit_bytes = 4 * samples * table.projected * table.rows
         if not table.summed_logits and logit_bytes < _MAPPED_FROM:
@@ -59,12 +59,12 @@ def _tensors(job: Job, samples: float) -> list[float]:
     dense = job.dense
     output = 4 * job.outputs
     outputs = 4 if job.compiled_router else 4 + _PORTABLE_BUFFERS
-    sample_bytes = [*[output] * outputs, *(dense.buffers or [output] * _UNKNOWN_BUFFERS)]
-    return [samples * size for size in sample_bytes] + [4 * values for values in dense.sizes]
+    sample_bytes = [*[output] * outputs, *dense.buffers]
+    return [samples * size for size in sample_bytes]
 
 
-def _scratch(job: Job, samples: float) -> list[float]:
-    """Our MLP kernels also pack each weight, forward and backward."""
+def _other_blocks(job: Job, samples: float) -> list[float]:
+    """The weights' gradients, and what our MLP kernels pack: also each weight, twice."""
     dense = job.dense
-    weights = [4.0 * values for values in dense.sizes] if dense.scratch else []
-    return [samples * size for size in dense.scratch] + 2 * weights
+    weights = [4.0 * values for values in dense.sizes] * (3 if dense.scratch else 1)
+    return [samples * size for size in dense.scratch] + weights

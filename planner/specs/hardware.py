@@ -44,7 +44,7 @@ class Hardware:
     mlp_flops: Positive | None = None  # of our MLP kernels, with the zeros that they skip
     bf16_mlp_flops: Positive | None = None
     stream_bandwidth: Positive | None = None  # at which an elementwise op reads and writes
-    fault_bandwidth: Positive = 2e9  # at which the system maps and clears new pages of the host
+    fault_bandwidth: Positive = 1.2e9  # at which the system maps and clears new pages of the host
     # The rest is for accelerators. The defaults are those of an A100.
     host_memory_bytes: Count | None = None  # a device's share of its host's
     pcie_bandwidth: Positive = 32e9  # between a device and its host, in each direction

@@ -15,6 +15,8 @@ QUERIES_AT_ONCE = 8192
 RANKED_AT_ONCE = 2**21  # queries times k
 ITEMS_AT_ONCE = 4096
 MAX_K = 10_000
+# What a CPU rank holds besides for attention over histories of varying length. Measured.
+RAGGED_BYTES = 30_000_000
 
 
 def scores_at_once(*, on_cpu: bool) -> int:

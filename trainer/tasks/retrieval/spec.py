@@ -50,12 +50,13 @@ class RetrievalSpec(TaskSpec):
         )
         dense = sizes.dense_model(self.model, self.log.meta, load)
         ranking = sizes.ranking_bytes(self.model.dim, on_cpu=on_cpu) / samples
+        holes = sizes.RAGGED_BYTES / samples if isinstance(self.model, SasRecModel) else 0
         return replace(
             self,
             tables=sizes.table_specs(self.model, self.log.meta, load),
             dense=replace(
                 dense,
-                activation_bytes=max(dense.activation_bytes, ranking),
+                activation_bytes=max(dense.activation_bytes, ranking) + holes,
                 live_bytes=max(dense.live_bytes, ranking),
             ),
         )
