@@ -123,7 +123,7 @@ def _refuse_disk(job: Job, cluster: Cluster) -> None:
 def _refuse_small_caches(job: Job) -> None:
     """Without a table's skew, nothing says how few rows a step may touch."""
     for table in job.tables:
-        if table.cache_rows and table.skew and table.update:
+        if table.tier and table.cache_rows and table.skew and table.update:
             touched = table.distinct(job.batch_size * table.pooling)
             if touched > _DOUBT_OF_SKEW * table.cache_rows:
                 raise NoFitError(

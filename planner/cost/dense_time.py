@@ -27,6 +27,8 @@ _FSDP_CPU_SWEEPS = 20  # FSDP2's copy and gloo's, each into new pages that must 
 def dense_time(job: Job, cluster: Cluster) -> StepTime:
     dense = job.dense
     hardware = cluster.hardware
+    if not dense.parameters:
+        return StepTime()
     update_bytes = 4 * dense.update_sweeps * fsdp.local_values(dense, cluster.world_size)
     update_calls = _CALLS_TO_UPDATE + dense.update_calls * len(dense.sizes)
     return StepTime(

@@ -237,8 +237,9 @@ def batch_bytes(job: Job, cluster: Cluster) -> int:
     batches = job.accumulation_steps  # those of a step are built together
     if prefetches(job, cluster):  # on the CPU it copies its batch
         batches = 2 * batches + (0 if cluster.accelerated else 1)
-    if not cluster.accelerated:  # small batches are read together, and then split
-        batches = max(batches, 2 * rows_built_at_once(job.tables) // samples)
+    together = rows_built_at_once(job.tables) // samples
+    if together > 1 and not cluster.accelerated:  # small batches are read as one, and then split
+        batches = max(batches, 2 * together)
     return int((8 * (ids + bags) + job.id_weight_bytes * ids) * batches)
 
 

@@ -9,8 +9,8 @@ from shardwright.planner.search.problem import Problem
 from shardwright.planner.search.solve import Solution, solve
 
 _EVEN_ENOUGH = 0.02  # of the fullest rank's memory: a search for less gain is not made
-_MOST_PLACEMENTS = 6000  # items times searches
-_FEWEST_SEARCHES, _MOST_SEARCHES = 2, 6
+_MOST_PLACEMENTS = 1500  # items and ranks, times searches
+_FEWEST_SEARCHES, _MOST_SEARCHES = 3, 6
 
 
 def evener_solutions(
@@ -30,11 +30,9 @@ def evener_solutions(
 
     high = fullest(fastest)
     low = max((taken + fastest.used).sum() / sizes.sum(), (taken / sizes).max())
-    searches = np.clip(
-        _MOST_PLACEMENTS // max(1, len(problem.items)), _FEWEST_SEARCHES, _MOST_SEARCHES
-    )
+    searches = _MOST_PLACEMENTS // (len(problem.items) + len(room))
     step = 0.1  # most jobs can be all but level, so that is tried first
-    for _ in range(searches):
+    for _ in range(min(max(searches, _FEWEST_SEARCHES), _MOST_SEARCHES)):
         if high - low < _EVEN_ENOUGH * high:
             return
         share = low + step * (high - low)

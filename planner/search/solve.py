@@ -19,6 +19,7 @@ from shardwright.planner.search.problem import Choice, Problem
 _CLOSE_ENOUGH = 1.002  # to the lower bound of the step
 _FEW_ITEMS = 200
 _LEVEL_PLACEMENTS = 700
+_HURRIED_PLACEMENTS = 2500
 _SMALL_ITEMS, _SMALL_RANKS = 12, 8
 _BRANCHES, _BRANCHES_FOR_ANY_PLAN = 20_000, 100_000
 
@@ -52,7 +53,9 @@ def solve(
         goal = good_enough = deadline - base
         if bound > goal:
             return None
-    packings = _first_solutions(problem, matrix, np.inf if any_will_do else good_enough)
+    packings = _first_solutions(
+        problem, matrix, np.inf if any_will_do else good_enough, hurried=deadline is not None
+    )
     if packings and not any_will_do:
         levels = min(12, _LEVEL_PLACEMENTS // len(problem.items))
         if packings[0].seconds > goal and levels > 3:
@@ -85,8 +88,13 @@ def _least_total_size(problem: Problem, matrix: OptionMatrix) -> float:
     return float(sum(sizes))
 
 
-def _first_solutions(problem: Problem, matrix: OptionMatrix, good_enough: float) -> list[Packing]:
-    """The few best of the greedy solutions. It stops at one that takes `good_enough` seconds."""
+def _first_solutions(
+    problem: Problem, matrix: OptionMatrix, good_enough: float, *, hurried: bool
+) -> list[Packing]:
+    """The few best of the greedy solutions. It stops at one that takes `good_enough` seconds.
+
+    If `hurried`, it makes only a few, of those that could be good enough.
+    """
     few_items = len(problem.items) <= _FEW_ITEMS
     keep = 3 if few_items else 1
     packings: list[Packing] = []
@@ -100,8 +108,10 @@ def _first_solutions(problem: Problem, matrix: OptionMatrix, good_enough: float)
         needless = best is not None and (
             strategy.estimate >= best or (strategy.for_memory and not crowded)
         )
-        if key in tried or needless:
+        if key in tried or needless or (hurried and strategy.estimate > good_enough):
             continue
+        if hurried and len(tried) * len(problem.items) >= _HURRIED_PLACEMENTS:
+            break
         tried.add(key)
         packing = construct(problem, matrix, strategy)
         if packing is None or (packing.free < 0.1 * packing.room).any():

@@ -72,11 +72,14 @@ class _ClickModel(ModelSizes):
             self._blocks.append(tuple(self._counted(layers, bias=bias)))
 
     def _add_mlp(self, widths: Sequence[int]) -> None:
+        self._add_block(list(pairwise(widths)))
+        self._add_mlp_work(widths)
+
+    def _add_mlp_work(self, widths: Sequence[int]) -> None:
         """Only the forward pass of the first layer has no zeros from a ReLU to skip."""
         layers = list(pairwise(widths))
         if not layers:
             return
-        self._add_block(layers)
         self._sparse_flops += 6 * sum(inputs * outputs for inputs, outputs in layers)
         self._sparse_flops -= 2 * widths[0] * widths[1]
         self._buffers += [*widths[1:], widths[0], widths[-1]]  # with the gradients of both ends
@@ -99,8 +102,8 @@ class _ClickModel(ModelSizes):
     def _add_towers(self, widths: Sequence[int]) -> None:
         self._tower = [*widths, 1]
         for _ in range(self._labels):
-            self._add_mlp(self._tower[:-1])
-            self._root += self._counted([(self._tower[-2], 1)])
+            self._add_block(list(pairwise(self._tower)))
+            self._add_mlp_work(self._tower[:-1])
 
     def _live_values(self, narrow: float) -> float:
         """The most that is alive at once, besides the bottom MLP's values."""
