@@ -98,7 +98,7 @@ def _first_solutions(
     few_items = len(problem.items) <= _FEW_ITEMS
     keep = 3 if few_items else 1
     packings: list[Packing] = []
-    tried = set()
+    tried: set[tuple[bytes, float, bool]] = set()
     crowded = False  # some strategy has run out of memory, or nearly
     for strategy in strategies(problem, matrix, 13 if few_items else 5):
         best = packings[0].seconds if packings else None
