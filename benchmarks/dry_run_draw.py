@@ -109,7 +109,9 @@ def write_file(path: Path) -> None:
 
 def shardwright(command: str, keys: list[str]) -> None:
     cli = [sys.executable, "-m", "shardwright.launch.cli", command, "cluster.threads_per_rank=1"]
-    subprocess.run([*cli, *keys], check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run([*cli, *keys], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{command} {' '.join(keys)} failed:\n{done.stderr}")
 
 
 def train(keys: list[str]) -> dict:

@@ -5,16 +5,17 @@ from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import Job
 
-_CALLS_PER_PASS = 85  # for the loss and autograd, however small the model is
-_CALLS_PER_PARAMETER = 12  # tensor, in a pass
+_CALLS_PER_PASS = 125  # for the loss and autograd, however small the model is
+_CALLS_PER_PARAMETER = 8  # tensor, in a pass
 _CALLS_TO_SUM = 15
 _CALLS_TO_UPDATE = 17
 _ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, where a model lists no buffers
 _BUFFER_SWEEPS = 4.5
 _CAST_SWEEPS = 1  # more, in a narrow type
-_SCRATCH_SWEEPS = 13  # to pack, transpose and mask a value takes as long as so many
+_SCRATCH_SWEEPS = 12  # to pack, transpose and mask a value takes as long as so many
 _PAIR_SWEEPS = 4
 _WEIGHT_SWEEPS = 2  # in a pass
+_PACKING_SWEEPS = 7  # more, where our MLP kernels pack and transpose the weights
 _SUM_SWEEPS = 1  # over a gradient, to add another rank's to it
 # `Hardware.mlp_flops` includes the packing, and ReLUs pass fewer values once training has begun.
 _MLP_SHARE = 0.5
@@ -65,7 +66,8 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     moved += 4 * _PAIR_SWEEPS * dense.pairs
     if dense.precision in ("bf16", "fp16"):
         moved += _CAST_SWEEPS * sum(dense.buffers)
-    moved = samples * moved + passes * 4 * _WEIGHT_SWEEPS * dense.parameters
+    weight_sweeps = _WEIGHT_SWEEPS + (_PACKING_SWEEPS if dense.scratch else 0)
+    moved = samples * moved + passes * 4 * weight_sweeps * dense.parameters
     calls = passes * (_CALLS_PER_PASS + _CALLS_PER_PARAMETER * len(dense.sizes))
     seconds = samples * seconds + moved / hardware.sweep_bandwidth + calls * hardware.call_seconds
     if not cluster.accelerated:

@@ -16,18 +16,19 @@ from shardwright.planner.specs.job import Job, TableSpec, rows_built_at_once
 
 # How often an update in separate torch ops reads or writes each value, and how many ops it takes.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
-_PASS_SWEEPS = 1.7
+_PASS_SWEEPS = 1.4
 _SPLIT_PASSES = 13  # more, to join and split the halves of bf16 weights
 _CALLS_PER_OP = 1
-_CALLS_TO_COALESCE = 24
+_CALLS_TO_COALESCE = 22
 _COALESCE_SWEEPS = 4  # over an id, to sum gradients by row outside a fused kernel
 _MERGE_SWEEPS = 6  # over a pass's summed row, to add it to the other passes'
+_CALLS_TO_MERGE = 10
 _CALLS_TO_EXCHANGE = 10  # a shard's gradient with its replicas, beyond summing it by row again
 _CALLS_TO_REDUCE = 8  # the gradient of a replicated table
 _CALLS_PER_TABLE = 0.5  # on every rank: ten Python calls, which take about as long as one torch op
 _CALLS_TO_STEP_TABLE = 0.5
 _CALLS_PER_LOOKUP = 85  # however small the batch is
-_CALLS_TO_POOL = 17
+_CALLS_TO_POOL = 11
 _CALLS_TO_CLIP = 75
 _CALLS_FOR_TRUST_RATIOS = 50
 _UNFUSED_ROW_VISITS = 2.8  # to each of a row's weights and states
@@ -48,11 +49,11 @@ _SWEEPS_PER_SHARD = 6  # over a feature's entries for one shard, to count, pack 
 _POOL_READS = 1
 _RESULT_SWEEPS = 2
 _TERM_READS = 2
-_OUTPUT_SWEEPS = 5
+_OUTPUT_SWEEPS = 6
 _GRADIENT_READS = 1
 _FUSED_SWEEPS = 1
 _HEADER_BYTES = 64
-_STRAGGLING = 0.065  # of the work that all CPU ranks have: how much later the last one is done
+_STRAGGLING = 0.06  # of the work that all CPU ranks have: how much later the last one is done
 
 
 class CostModel:
@@ -244,6 +245,7 @@ class CostModel:
         seconds += shard.ids * _COALESCE_SWEEPS * self._sweep_seconds
         if passes > 1:
             seconds += shard.touched * _MERGE_SWEEPS * (vector + self._sweep_seconds)
+            seconds += _CALLS_TO_MERGE * passes * hardware.call_seconds
         ops = _PASSES[update.name] + (_SPLIT_PASSES if shard.table.weight_bytes < 4 else 0)
         seconds += moved * ops * _PASS_SWEEPS * 4 * shard.width / hardware.sweep_bandwidth
         return seconds + (_CALLS_TO_COALESCE * passes + _CALLS_PER_OP * ops) * hardware.call_seconds

@@ -43,7 +43,7 @@ class _LoadingCosts(NamedTuple):
     value: float  # a feature's length, or a number
 
 
-_READING = _LoadingCosts(read=30, feature=1, bag_feature=5, id=0.002, value=0.006)
+_READING = _LoadingCosts(read=30, feature=1, bag_feature=5, id=0.002, value=0.005)
 _DRAWING = _LoadingCosts(read=30, feature=1, bag_feature=5, id=0.001, value=0.002)
 
 
