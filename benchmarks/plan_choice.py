@@ -35,12 +35,12 @@ def measure(preset: str, hardware: str) -> dict[str, float]:
     subprocess.run([*cli, hardware], check=True, stdout=subprocess.DEVNULL)
     steps, log_every = PRESETS[preset]
     keys = [f"+experiment={preset}", hardware, "data.eval_fraction=0"]
-    keys += [f"train.max_steps={steps * 2 // 3}", f"train.log_every={log_every}"]
+    keys += [f"train.max_steps={steps}", f"train.log_every={log_every}"]
     contenders = {
         name: Contender(harness.TRAINER, [*keys, f"planner.sharding={kind}"], ranks=2)
         for name, kind in SHARDINGS.items()
     }
-    runs = harness.alternate(contenders, rounds=1)
+    runs = harness.alternate(contenders, rounds=1, lines=3)
     return {name: harness.median_step(each) for name, each in runs.items()}
 
 
