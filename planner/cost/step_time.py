@@ -14,7 +14,9 @@ from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import preset
 from shardwright.planner.specs.job import Job, TableSpec, rows_built_at_once
 
-# How often an update in separate torch ops reads or writes each value, and how many ops it takes.
+# The counts of calls and sweeps are fitted to measured steps: see docs/benchmarks.md.
+
+# The ops of an update that is not fused, each of which sweeps over its values.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
 _PASS_SWEEPS = 1.4
 _SPLIT_PASSES = 13  # more, to join and split the halves of bf16 weights
@@ -22,13 +24,13 @@ _CALLS_PER_OP = 1
 _CALLS_TO_COALESCE = 22
 _COALESCE_SWEEPS = 4  # over an id, to sum gradients by row outside a fused kernel
 _MERGE_SWEEPS = 6  # over a pass's summed row, to add it to the other passes'
-_CALLS_TO_MERGE = 10
+_CALLS_TO_MERGE = 10  # in each pass
 _CALLS_TO_EXCHANGE = 10  # a shard's gradient with its replicas, beyond summing it by row again
 _CALLS_TO_REDUCE = 8  # the gradient of a replicated table
-_CALLS_PER_TABLE = 0.5  # on every rank: ten Python calls, which take about as long as one torch op
+_CALLS_PER_TABLE = 0.5  # on every rank, for a few Python calls
 _CALLS_TO_STEP_TABLE = 0.5
 _CALLS_PER_LOOKUP = 85  # however small the batch is
-_CALLS_TO_POOL = 11
+_CALLS_TO_POOL = 11  # a bf16 shard, in torch's ops
 _CALLS_TO_CLIP = 75
 _CALLS_FOR_TRUST_RATIOS = 50
 _UNFUSED_ROW_VISITS = 2.8  # to each of a row's weights and states
