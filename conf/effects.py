@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from shardwright.conf.overrides import key_of
 from shardwright.conf.schema import Config
 from shardwright.errors import listing
+from shardwright.planner.specs.hardware import load_hardware
 
 _FOR_A_JOB = ("train", "tune", "plan", "prepare", "calibrate")
 _SCORING = ("evaluate", "predict", "recommend", "export")
@@ -41,6 +42,10 @@ def idle_overrides(command: str, overrides: Sequence[str], config: Config) -> li
             others = (f"`{name}`" for name in readers if not (jobs and name in _FOR_A_JOB))
             users = listing([*jobs, *others])
             reasons[key] = f"on `{command}`: it is for {users}"
+    if command == "plan" and config.cluster.hardware:  # a run takes the device, and says so
+        device = load_hardware(config.cluster.hardware).device
+        if device != config.cluster.device:
+            reasons["cluster.device"] = f"on `plan`: cluster.hardware is for {device}"
     sentences = []
     for key in dict.fromkeys(map(key_of, overrides)):
         if key == "data.numeric_features" and config.planner.dense:
@@ -56,7 +61,8 @@ def _overruled(config: Config) -> Iterator[tuple[str, str]]:
     if planner.tables:
         yield "data", "with planner.tables, which takes the place of the data"
         if not planner.dense:
-            yield "model", "on a file of tables without planner.dense=true"
+            for key in ("model", "optim.dense.name", "train.fsdp", "train.precision"):
+                yield key, "on a file of tables without planner.dense=true"
     else:
         yield "planner.dense", "without planner.tables"
     if planner.batch_per_rank:

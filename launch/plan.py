@@ -30,14 +30,14 @@ def _show_plan(config: Config) -> int:
     if isinstance(config.cluster.world_size, tuple):
         _sweep(config, spec, config.cluster.world_size)
         return 0
-    cluster = describe_cluster(config, world_size_of(config, lambda: spec))
-    source = cluster.hardware.source
     try:
+        cluster = describe_cluster(config, world_size_of(config, lambda: spec))
         plan = plan_for(config, spec, cluster)
     except NoFitError as error:
         if config.output == "html":
             _write(no_fit_page(str(error)))
         raise
+    source = cluster.hardware.source
     if config.output != "text":
         _write(plan.to_json() if config.output == "json" else plan_page(plan, source))
         return 0

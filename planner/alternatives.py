@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.cost.step_time import CostModel
 from shardwright.planner.layouts import Layouts
-from shardwright.planner.make_plan import best_plan, with_caches_of
+from shardwright.planner.make_plan import best_plan, fits_behind, with_caches_of
 from shardwright.planner.plan import Plan
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import KINDS, Job, Kind, TableSpec
@@ -41,10 +41,12 @@ def runners_up(job: Job, cluster: Cluster, plan: Plan, name: str) -> list[Runner
         allowed = [layout for layout in layouts.of_table(name) if layout.kind == kind]
         if not allowed:
             others.append(RunnerUp(kind, obstacle=_obstacle(specs[name], kind, cluster)))
-        elif other := best_plan(job, cluster, costs, layouts.narrowed(name, allowed)):
-            others.append(RunnerUp(kind, other))
-        else:
+        elif not (other := best_plan(job, cluster, costs, layouts.narrowed(name, allowed))):
             others.append(RunnerUp(kind, obstacle="does not fit"))
+        elif not fits_behind(other, cluster):
+            others.append(RunnerUp(kind, obstacle="does not fit a rank's host memory or disk"))
+        else:
+            others.append(RunnerUp(kind, other))
     return sorted(others, key=lambda each: each.plan.step_seconds if each.plan else float("inf"))
 
 

@@ -37,7 +37,7 @@ def find_plan(
         for variants in candidates:
             hopeful = (variant for variant in variants if _host_has_room(variant, cluster))
             found = (_search(variant, cluster, model) for variant in hopeful)
-            if plan := next((p for p in found if p and _fits_behind(p, cluster)), None):
+            if plan := next((p for p in found if p and fits_behind(p, cluster)), None):
                 plans.append(plan)
         if plans:
             return min(plans, key=lambda plan: plan.step_seconds)
@@ -97,12 +97,14 @@ def _host_has_room(job: Job, cluster: Cluster) -> bool:
     """False if no placement could fit the hosts' memory. It is quicker than a search."""
     if not cluster.accelerated:
         return True
-    tables = sum(table_bytes(table) for table in job.tables if table.tier == "host")
+    on_host = [table for table in job.tables if table.tier == "host"]
+    whole = (table_bytes(table) for table in on_host if "row_wise" not in table.kinds)
+    most = max([sum(map(table_bytes, on_host)) / cluster.world_size, *whole])
     common = sum(host_memory.common_memory(job, cluster).values())
-    return common + tables / cluster.world_size <= cluster.host_memory
+    return common + most <= cluster.host_memory
 
 
-def _fits_behind(plan: Plan, cluster: Cluster) -> bool:
+def fits_behind(plan: Plan, cluster: Cluster) -> bool:
     """Whether every rank has the host memory and the disk that the plan needs."""
     return all(
         rank.disk_bytes <= cluster.disk and rank.host_bytes <= cluster.host_memory

@@ -9,6 +9,7 @@ writes its outputs, `load_spec`, and `spec_over_tables` if its models take the t
 import importlib
 import importlib.util
 import pkgutil
+import sys
 from dataclasses import replace
 from types import ModuleType
 
@@ -63,6 +64,8 @@ def load_task_spec(
 def _workload_spec(config: Config, path: str) -> TaskSpec:
     """The tables of a file, alone or under the dense part of the config's model."""
     workload = read_workload(path)
+    for warning in workload.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     spec = TaskSpec((), DenseModel(), train_rows=0, eval_rows=0, data_bytes=0)
     if config.planner.dense:
         over_tables = getattr(task_module(config, "spec"), "spec_over_tables", None)

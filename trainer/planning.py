@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardwright.conf.schema import Config
 from shardwright.documents import read_text
-from shardwright.errors import ShardwrightError
+from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.host import host_memory
 from shardwright.planner.make_plan import adopt_plan, find_plan, make_plan
 from shardwright.planner.plan import Plan
@@ -82,7 +82,7 @@ def world_size_of(config: Config, get_spec: Callable[[], TaskSpec]) -> int:
         try:  # planning for the least size says what does not fit
             plan_for(config, spec, describe_cluster(config, replicas))
         except ShardwrightError as error:
-            raise ShardwrightError(
+            raise NoFitError(
                 f"cluster.world_size=auto finds no size that fits. As it is, {error}"
             ) from None
     return (smallest or 1) * replicas

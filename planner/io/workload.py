@@ -5,10 +5,11 @@ import difflib
 import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
@@ -21,11 +22,15 @@ from shardwright.planner.specs.optimizer import OPTIMIZERS
 
 _REQUIRED = ("name", "rows", "dim")
 _CONSTRAINTS = ("sharding", "ranks", "group")
-_WITHOUT_NOTES = (*_REQUIRED, "pooling", *_CONSTRAINTS)  # a key that begins with one is a slip
-_FIELDS = (*_WITHOUT_NOTES, "skew", "optimizer", "precision")
+_WITHOUT_NOTES = (*_REQUIRED, "pooling", *_CONSTRAINTS)  # a key that is like one is a slip
+# Files may have notes under these names, so what cannot be read there is a warning, not an error.
+_OR_NOTES = ("skew", "optimizer", "precision")
+_FIELDS = (*_WITHOUT_NOTES, *_OR_NOTES)
 _LINES_BEFORE_HEADER = 20
 _OPTIMIZERS = {name: name for name in OPTIMIZERS}
 _PRECISIONS = {"fp32": "fp32", "bf16": "bf16", "float32": "fp32", "bfloat16": "bf16"}
+
+_Value = TypeVar("_Value")
 
 
 class Workload(NamedTuple):
@@ -35,6 +40,7 @@ class Workload(NamedTuple):
     constraints: dict[str, Constraint]
     optimizers: dict[str, str]
     precisions: dict[str, str]
+    warnings: tuple[str, ...]
 
 
 class _Entry(NamedTuple):
@@ -63,7 +69,8 @@ def read_workload(path: str) -> Workload:
             raise ShardwrightError(
                 f"{len(entries):,} tables are more than the limit of {MAX_TABLES:,}"
             )
-        parsed = [_parse_table(entry, number) for number, entry in enumerate(entries, 1)]
+        notes: dict[str, str] = {}
+        parsed = [_parse_table(entry, number, notes) for number, entry in enumerate(entries, 1)]
         tables = tuple(entry.table for entry in parsed)
         _refuse_total_row(tables)
     except ShardwrightError as error:
@@ -73,6 +80,9 @@ def read_workload(path: str) -> Workload:
         constraints={each.table.name: each.constraint for each in parsed if each.constraint},
         optimizers={each.table.name: each.optimizer for each in parsed if each.optimizer},
         precisions={each.table.name: each.precision for each in parsed if each.precision},
+        warnings=tuple(
+            f"planner.tables: {path}: ignored as a note: {why}" for why in notes.values()
+        ),
     )
 
 
@@ -138,7 +148,8 @@ def _csv_entry(header: list[str], row: list[str], delimiter: str) -> dict[str, s
     return entry
 
 
-def _parse_table(entry: object, number: int) -> _Entry:
+def _parse_table(entry: object, number: int, notes: dict[str, str]) -> _Entry:
+    """`notes` gets the first doubt about each key that is taken as a note."""
     if not isinstance(entry, dict):
         raise ShardwrightError(f"table {number} must have a name, rows and dim")
     fields = {str(key).strip().lower(): value for key, value in entry.items() if value is not None}
@@ -153,9 +164,10 @@ def _parse_table(entry: object, number: int) -> _Entry:
         if not near:
             near = [field for field in unused if field in _WITHOUT_NOTES and key.startswith(field)]
         if near:
-            raise ShardwrightError(
-                f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
-            )
+            doubt = f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
+            if near[0] in _WITHOUT_NOTES:
+                raise ShardwrightError(doubt)
+            notes.setdefault(key, doubt)
     rows = _parse_number(fields.get("rows"), f"{label}: rows", whole=True)
     dim = _parse_number(fields.get("dim"), f"{label}: dim", whole=True)
     pooling = _parse_number(fields.get("pooling", 1), f"{label}: pooling", whole=False)
@@ -165,25 +177,35 @@ def _parse_table(entry: object, number: int) -> _Entry:
             placement[key] = re.split(r"[\s,;|]+", placement[key].strip())
     constraint = validated(Constraint, placement, f"{label} is malformed") if placement else None
     table = TableSpec(str(name).strip(), int(rows), int(dim), float(pooling))
-    exponent = _parse_number(fields.get("skew", 0), f"{label}: skew", whole=False)
-    if not 0 <= exponent <= MAX_EXPONENT:
-        raise ShardwrightError(
-            f"{label}: skew is the exponent of Zipf's law, from 0 to {MAX_EXPONENT}, not {exponent}"
-        )
-    if exponent:
-        table = replace(table, skew=zipf_skew(table.rows, float(exponent)))
+
+    def or_note(key: str, parse: Callable[[object, str], _Value]) -> _Value | None:
+        try:
+            return parse(fields[key], f"{label}: {key}") if key in fields else None
+        except ShardwrightError as error:
+            notes.setdefault(key, str(error))
+            return None
+
+    if exponent := or_note("skew", _parse_skew):
+        table = replace(table, skew=zipf_skew(table.rows, exponent))
     return _Entry(
         table,
         constraint,
-        optimizer=_parse_choice(fields.get("optimizer"), f"{label}: optimizer", _OPTIMIZERS),
-        precision=_parse_choice(fields.get("precision"), f"{label}: precision", _PRECISIONS),
+        optimizer=or_note("optimizer", partial(_parse_choice, choices=_OPTIMIZERS)),
+        precision=or_note("precision", partial(_parse_choice, choices=_PRECISIONS)),
     )
 
 
-def _parse_choice(value: object, label: str, choices: Mapping[str, str]) -> str | None:
+def _parse_skew(value: object, label: str) -> float:
+    exponent = _parse_number(value, label, whole=False)
+    if not 0 <= exponent <= MAX_EXPONENT:
+        raise ShardwrightError(
+            f"{label} is the exponent of Zipf's law, from 0 to {MAX_EXPONENT}, not {exponent}"
+        )
+    return float(exponent)
+
+
+def _parse_choice(value: object, label: str, choices: Mapping[str, str]) -> str:
     """Case, spaces and hyphens are free, so `Row-wise Adagrad` is rowwise_adagrad."""
-    if value is None:
-        return None
     text = value[:40] if isinstance(value, str) else type(value).__name__
     for name, choice in choices.items():
         if re.sub(r"[\s_-]", "", text.lower()) == name.replace("_", ""):

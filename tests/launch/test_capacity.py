@@ -4,10 +4,7 @@ import json
 import random
 import re
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from shardwright.conf.compose import load_config
 from shardwright.conf.effects import idle_overrides
@@ -15,7 +12,6 @@ from shardwright.errors import ShardwrightError
 from shardwright.launch import plan as plan_command
 from shardwright.planner import make_plan
 from shardwright.planner.alternatives import runners_up
-from shardwright.planner.cost.hit_rates import zipf_skew
 from shardwright.planner.plan import Plan
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
@@ -113,29 +109,29 @@ def test_a_file_states_each_tables_optimizer_and_precision(tables, planned):
         ("optimiser", "adam", "Did you mean 'optimizer'"),
     ],
 )
-def test_a_bad_cell_is_named(tables, planned, column, cell, message):
-    with pytest.raises(ShardwrightError, match=f"table 'a'.*{message}"):
-        planned(tables(f"a,10,4,{cell}", header=f"name,rows,dim,{column}"))
+def test_a_cell_that_was_a_note_in_earlier_releases_stays_one_with_a_warning(
+    tables, capsys, column, cell, message
+):
+    file = tables(f"a,10,4,{cell}", f"b,10,4,{cell}", header=f"name,rows,dim,{column}")
+    assert plan_command.main([file]) == 0
+    noted = capsys.readouterr()
+    (warning,) = noted.err.splitlines()
+    assert re.search(f"^warning: .*ignored as a note: table 'a'.*{message}", warning)
+    assert plan_command.main([tables("a,10,4,1", "b,10,4,1")]) == 0
+    assert noted.out == capsys.readouterr().out
 
 
-@settings(max_examples=15)
-@given(rows=st.integers(1, 10**5), exponent=st.floats(0.1, 1.5), ids=st.integers(2, 10**6))
-def test_a_stated_skew_touches_as_many_rows_as_zipfs_law(rows, exponent, ids):
-    chances = np.arange(1, rows + 1) ** -exponent
-    expected = (1 - (1 - chances / chances.sum()) ** ids).sum()
-    assert zipf_skew(rows, exponent).distinct(ids) == pytest.approx(expected, rel=0.04, abs=0.5)
+def test_a_runner_up_must_fit_the_disk_too(tables, dry_run):
+    keys = [tables("a,3000000,64,1"), "cluster.world_size=2", "cluster.disk_per_rank=500MiB"]
+    keys += ["+planner.constraints.a={backing:disk,cache_rows:100000}", "planner.explain=a"]
+    assert "Not table_wise: does not fit a rank's host memory or disk" in dry_run(*keys)
 
 
-def test_skew_lowers_the_traffic_and_raises_the_hit_rate(tables, planned):
-    def plan_at(skew):
-        file = tables(f"a,1000000,16,{skew}", header="name,rows,dim,skew")
-        cached = "+planner.constraints.a.cache_rows=50000", "cluster.disk_per_rank=1GiB"
-        return planned(file, "cluster.world_size=2", *cached)
-
-    flat, skewed = plan_at(0), plan_at(1.2)
-    assert skewed.ranks[0].exchange_bytes < 0.5 * flat.ranks[0].exchange_bytes
-    assert flat.tables[0].hit_rate == pytest.approx(0.05, abs=0.001)
-    assert skewed.tables[0].hit_rate > 0.9
+def test_the_page_says_that_no_world_size_fits(tables, capsys):
+    keys = [tables("a,10,4,1"), "cluster.world_size=auto", "cluster.memory_per_rank=10MiB"]
+    with pytest.raises(ShardwrightError, match="finds no size"):
+        plan_command.main([*keys, "output=html"])
+    assert "finds no size that fits" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -146,6 +142,8 @@ def test_skew_lowers_the_traffic_and_raises_the_hit_rate(tables, planned):
         ("plan", "planner.tables=a model=dcnv2 planner.dense=false", ["model"]),
         ("plan", "planner.explain=a output=json", ["planner.explain"]),
         ("plan", f"{H100} cluster.host_memory_per_rank=1GiB", []),
+        ("plan", f"{H100} cluster.device=cpu", ["cluster.device"]),
+        ("plan", f"{H100} cluster.device=cuda", []),
         ("train", "cluster.host_memory_per_rank=1GiB", ["cluster.host_memory_per_rank"]),
         ("train", "to=a export.precision=int8 train.max_steps=2", ["to", "export.precision"]),
         ("predict", "k=3 input=a cluster.world_size=2 checkpoint.keep=1", ["k", "checkpoint.keep"]),

@@ -27,20 +27,23 @@ print(os.environ.get("GLIBC_TUNABLES"), *sys.argv[1:])
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
-def test_a_process_restarts_once_in_place_and_keeps_the_users_settings():
+def test_a_process_restarts_once_in_place_and_keeps_the_users_settings(tmp_path):
+    (tmp_path / "shardwright").write_text(RESTARTING)
     theirs = "glibc.malloc.tcache_count=3"
     environment = os.environ | {"GLIBC_TUNABLES": theirs}
-    done = call(sys.executable, "-c", RESTARTING, "a b", env=environment)
+    done = call(sys.executable, tmp_path / "shardwright", "a b", env=environment)
     first, second, settings = done.stdout.splitlines()
     assert first == second
     assert settings.startswith("glibc.malloc.tcache_count=0:")
     assert settings.endswith(f":{theirs} a b")
 
 
-def test_a_program_that_has_loaded_torch_is_not_run_twice():
-    program = f"import sys; sys.modules['torch'] = None\n{RESTARTING}"
+@pytest.mark.parametrize(("name", "start"), [("own.py", ""), ("shardwright", "import torch")])
+def test_another_program_is_not_run_twice(tmp_path, name, start):
+    (tmp_path / "torch.py").touch()
+    (tmp_path / name).write_text(start + RESTARTING)
     environment = {key: value for key, value in os.environ.items() if key != "GLIBC_TUNABLES"}
-    assert call(sys.executable, "-c", program, env=environment).stdout.splitlines()[1:] == ["None"]
+    assert call(sys.executable, tmp_path / name, env=environment).stdout.split()[1:] == ["None"]
 
 
 def test_the_dry_run_counts_the_torch_that_is_installed(tmp_path):

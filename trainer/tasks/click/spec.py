@@ -30,6 +30,7 @@ from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_field
 DATA = (SyntheticData, ClickFiles)
 WRITTEN_BY = "predict"
 
+_CRITEO_NUMBERS = 13  # the default of data.numeric_features
 _TRACER_BYTES = 10_000_000  # what a trace leaves in a rank, besides torch._dynamo; measured
 
 
@@ -150,7 +151,7 @@ def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
 
 def spec_over_tables(config: Config, tables: Sequence[TableSpec]) -> TaskSpec:
     """The model's sizes, if it has one feature for each of these tables."""
-    numeric = config.data.numeric_features if isinstance(config.data, SyntheticData) else 0
+    numeric = getattr(config.data, "numeric_features", _CRITEO_NUMBERS)
     source = SyntheticData(
         name="synthetic",
         rows=1,
