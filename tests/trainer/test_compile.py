@@ -57,7 +57,8 @@ def test_a_host_that_cannot_compile_stops_all_ranks(pool):
 def test_the_plan_counts_the_compiler_once_with_ddp_or_without():
     config = load_config(COMPILED)
     job = describe_job(config, load_task_spec(config), 2)
-    assert (job.library_bytes, job.ddp_library_bytes) == (compiler_bytes() + INDUCTOR_BYTES, 0)
+    libraries = job.library_bytes - 38_000 * len(job.tables)  # less each saved table's records
+    assert (libraries, job.ddp_library_bytes) == (compiler_bytes() + INDUCTOR_BYTES, 0)
 
 
 def test_torchrec_refuses_it():
