@@ -82,7 +82,6 @@ def _sweep_row(config: Config, spec: TaskSpec, size: int, replicas: int) -> Swee
     config = replace(config, cluster=replace(config.cluster, replicas=replicas))
     cluster = describe_cluster(config, size)
     job = describe_job(config, spec, size)
-    pinned = max((max(table.ranks) for table in job.tables if table.ranks), default=0)
-    if replicas > 1 and pinned >= cluster.world_size:
+    if replicas > 1 and job.least_ranks > cluster.world_size:
         return SweepRow(size, replicas, job.batch_size, None)
     return SweepRow(size, replicas, job.batch_size, find_plan_or_tight(job, cluster))

@@ -25,6 +25,5 @@ def _is_our_program() -> bool:
     main = sys.modules["__main__"]
     spec = getattr(main, "__spec__", None)
     name = spec.name if spec else Path(getattr(main, "__file__", "")).name
-    return (
-        name == "shardwright" or name.startswith(f"{__package__}.")
-    ) and "torch" not in sys.modules
+    is_ours = name == "shardwright" or name.startswith(f"{__package__}.")
+    return is_ours and "torch" not in sys.modules

@@ -38,9 +38,8 @@ def smallest_world_size(
     job, cluster = at(1)
     replicas = cluster.replicas
     most = MAX_RANKS // replicas
-    pinned = max((max(table.ranks) + 1 for table in job.tables if table.ranks), default=1)
     room = max(cluster.memory) + cluster.host_memory + cluster.disk
-    least = max(pinned, math.ceil(sum(_table_bytes(job).values()) / room))
+    least = max(job.least_ranks, math.ceil(sum(_table_bytes(job).values()) / room))
     size = _first_that_holds(lambda size: enough(*at(size)), least, most)
     if size is None:
         return None

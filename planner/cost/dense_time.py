@@ -3,7 +3,7 @@
 from shardwright.planner.cost import fsdp, heap, links
 from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.specs.cluster import Cluster
-from shardwright.planner.specs.job import Job
+from shardwright.planner.specs.job import DenseModel, Job
 
 _CALLS_PER_PASS = 125  # for the loss and autograd, however small the model is
 _CALLS_PER_PARAMETER = 8  # tensor, in a pass
@@ -59,20 +59,29 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     hardware = cluster.hardware
     samples = job.group_batch / cluster.world_size
     passes = job.accumulation_steps
-    seconds = (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
-    seconds += _MLP_SHARE * dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
-    moved = _BUFFER_SWEEPS * sum(dense.buffers) or _ACTIVATION_SWEEPS * dense.activation_bytes
-    moved += _SCRATCH_SWEEPS * sum(dense.scratch)
-    moved += 4 * _PAIR_SWEEPS * dense.pairs
-    if dense.precision in ("bf16", "fp16"):
-        moved += _CAST_SWEEPS * sum(dense.buffers)
+    sample_seconds = (dense.flops - dense.mlp_flops) / hardware.flops_in(dense.precision)
+    sample_seconds += _MLP_SHARE * dense.mlp_flops / hardware.mlp_flops_in(dense.precision)
     weight_sweeps = _WEIGHT_SWEEPS + (_PACKING_SWEEPS if dense.scratch else 0)
-    moved = samples * moved + passes * 4 * weight_sweeps * dense.parameters
+    swept_bytes = samples * _swept_bytes(dense) + passes * 4 * weight_sweeps * dense.parameters
     calls = passes * (_CALLS_PER_PASS + _CALLS_PER_PARAMETER * len(dense.sizes))
-    seconds = samples * seconds + moved / hardware.sweep_bandwidth + calls * hardware.call_seconds
+    seconds = samples * sample_seconds + swept_bytes / hardware.sweep_bandwidth
+    seconds += calls * hardware.call_seconds
     if not cluster.accelerated:
         seconds += passes * heap.mapped_bytes(job, samples / passes) / hardware.fault_bandwidth
     return seconds
+
+
+def _swept_bytes(dense: DenseModel) -> float:
+    """What a pass reads and writes for one sample, outside matrix products."""
+    if dense.buffers:
+        size = _BUFFER_SWEEPS * sum(dense.buffers)
+    else:
+        size = _ACTIVATION_SWEEPS * dense.activation_bytes
+    size += _SCRATCH_SWEEPS * sum(dense.scratch)
+    size += 4 * _PAIR_SWEEPS * dense.pairs
+    if dense.precision in ("bf16", "fp16"):
+        size += _CAST_SWEEPS * sum(dense.buffers)
+    return size
 
 
 def _sync_seconds(job: Job, cluster: Cluster) -> float:

@@ -131,7 +131,7 @@ def estimate(job: Job, cluster: Cluster, costs: CostModel, tables: Sequence[Tabl
                 replica_bytes=round(to_replicas[rank]),
                 reserve_bytes=cluster.memory[rank] - cluster.fillable[rank],
                 step_items=time._asdict(),
-                hidden_items={part: time for part, time in hidden._asdict().items() if time},
+                hidden_items={part: spent for part, spent in hidden._asdict().items() if spent},
             )
         )
     estimated_tables = tuple(

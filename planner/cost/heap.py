@@ -57,9 +57,8 @@ def scratch_bytes(job: Job, samples: int) -> float:
 def _tensors(job: Job, samples: float) -> list[float]:
     """The lookups' output and its gradient, a message of each, and the dense model's tensors."""
     dense = job.dense
-    output = 4 * job.outputs
-    outputs = 4 if job.compiled_router else 4 + _PORTABLE_BUFFERS
-    sample_bytes = [*[output] * outputs, *dense.buffers]
+    copies = 4 if job.compiled_router else 4 + _PORTABLE_BUFFERS
+    sample_bytes = [4 * job.outputs] * copies + list(dense.buffers)
     return [samples * size for size in sample_bytes]
 
 

@@ -75,6 +75,7 @@ class CostModel:
         self._replicas = links.replica_links(cluster)
         self._everyone = links.all_links(cluster)
         self._neighbours = links.Links(cluster, 2, local_ranks=2)
+        self._hidden_sync_seconds = dense_time.hidden_sync_seconds(job, cluster)
 
     def owner_time(self, shard: Traffic, *, one_host: bool = False) -> StepTime:
         """On the shard's rank. With `one_host`, the table's other shards share its host."""
@@ -150,7 +151,7 @@ class CostModel:
             headers += 2
             waits += 3
         header_bytes = headers * _HEADER_BYTES * (self._cluster.all_ranks - 1)
-        if not self._cluster.accelerated:
+        if not self._cluster.accelerated:  # the wait for the last rank, as so many latencies
             waits += _STRAGGLING * time.total / self._everyone.latency
         time = time.plus(self._everyone.all_to_all(header_bytes, waits=headers + waits))
         return time.plus(self._group.all_to_all(0, 3 * passes if self._world_size > 1 else 0))
@@ -174,8 +175,7 @@ class CostModel:
         if self._cluster.asynchronous and on_link.exchange:
             overlap = dense_time.overlapped_seconds(self._job, self._cluster)
             share = min(1, overlap / on_link.exchange)
-        sync = dense_time.hidden_sync_seconds(self._job, self._cluster)
-        return on_link.times(share)._replace(dense_sync=sync)
+        return on_link.times(share)._replace(dense_sync=self._hidden_sync_seconds)
 
     def most_hidden_seconds(self) -> float:
         """On any rank."""

@@ -22,10 +22,10 @@ from shardwright.planner.specs.optimizer import OPTIMIZERS
 
 _REQUIRED = ("name", "rows", "dim")
 _CONSTRAINTS = ("sharding", "ranks", "group")
-_WITHOUT_NOTES = (*_REQUIRED, "pooling", *_CONSTRAINTS)  # a key that is like one is a slip
+_STRICT_FIELDS = (*_REQUIRED, "pooling", *_CONSTRAINTS)  # a key that is like one is a slip
 # Files may have notes under these names, so what cannot be read there is a warning, not an error.
-_OR_NOTES = ("skew", "optimizer", "precision")
-_FIELDS = (*_WITHOUT_NOTES, *_OR_NOTES)
+_LENIENT_FIELDS = ("skew", "optimizer", "precision")
+_FIELDS = (*_STRICT_FIELDS, *_LENIENT_FIELDS)
 _LINES_BEFORE_HEADER = 20
 _OPTIMIZERS = {name: name for name in OPTIMIZERS}
 _PRECISIONS = {"fp32": "fp32", "bf16": "bf16", "float32": "fp32", "bfloat16": "bf16"}
@@ -162,10 +162,10 @@ def _parse_table(entry: object, number: int, notes: dict[str, str]) -> _Entry:
         unused = [field for field in _FIELDS if field not in fields]
         near = difflib.get_close_matches(key, unused, n=1, cutoff=0.8)
         if not near:
-            near = [field for field in unused if field in _WITHOUT_NOTES and key.startswith(field)]
+            near = [field for field in unused if field in _STRICT_FIELDS and key.startswith(field)]
         if near:
             doubt = f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
-            if near[0] in _WITHOUT_NOTES:
+            if near[0] in _STRICT_FIELDS:
                 raise ShardwrightError(doubt)
             notes.setdefault(key, doubt)
     rows = _parse_number(fields.get("rows"), f"{label}: rows", whole=True)

@@ -259,6 +259,11 @@ class Job:
         return 4 if self.weighted_ids else 0
 
     @cached_property
+    def least_ranks(self) -> int:
+        """That a shard group needs, to have every rank that a table is pinned to."""
+        return max((max(table.ranks) + 1 for table in self.tables if table.ranks), default=1)
+
+    @cached_property
     def cached(self) -> bool:
         """Whether any table has a cache."""
         return any(table.cache_rows is not None for table in self.tables)
