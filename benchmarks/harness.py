@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import platform
 import re
 import signal
@@ -23,6 +24,8 @@ from shardwright.trainer.monitoring.run_folder import read_metrics
 TRAINER = "shardwright.launch.train"
 WARM_UP_STEPS = 5
 
+_CHECKOUT = Path(__file__).resolve().parents[1]
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -30,7 +33,7 @@ class Contender:
     overrides: list[str]
     ranks: int
     threads: int = 1
-    python: str = sys.executable  # another one runs the version that it has installed
+    site: Path | None = None  # a folder that holds another version of Shardwright, to run that
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,19 @@ class _Job:
     """A contender under torchrun, which can be paused."""
 
     def __init__(self, contender: Contender, folder: Path) -> None:
-        launch = [contender.python, "-m", "torch.distributed.run", "--standalone"]
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         launch += [f"--nproc-per-node={contender.ranks}", "-m", contender.module]
         settings = [f"run_dir={folder}", f"cluster.threads_per_rank={contender.threads}"]
         self._command = [*launch, *settings, "train.log_every=1", *contender.overrides]
         self._folder, self._errors = folder, folder.with_suffix(".errors")
         self._resumed: list[float] = []
         self._started = time.time()
+        paths = [str(path) for path in (contender.site, _CHECKOUT) if path]
         with self._errors.open("w") as errors:
             self.process = psutil.Popen(
                 self._command,
-                cwd=None if contender.python == sys.executable else folder.parent,
+                cwd=folder.parent if contender.site else None,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
             )

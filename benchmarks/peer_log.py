@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from shardwright.trainer.runtime.process import peak_rss_bytes
+
+def _peak_bytes() -> int:
+    """Not the trainer's own function, since a job may run on a version that has it elsewhere."""
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 class PeerLog:
@@ -26,7 +30,7 @@ class PeerLog:
 
     def finish(self) -> None:
         peaks = [None] * dist.get_world_size()
-        dist.all_gather_object(peaks, peak_rss_bytes())
+        dist.all_gather_object(peaks, _peak_bytes())
         if dist.get_rank() == 0:
             summary = {
                 "peak_rss_bytes": peaks,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 RATE = 0.05
 
-Step = Callable[[Any], None]
+Step = Callable[[Any], Tensor]  # from a batch to its loss
 
 
 class Shape(NamedTuple):
@@ -45,10 +45,12 @@ def draw_ids(shape: Shape, ranks: int) -> tuple[Tensor, Tensor]:
 def stepper(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Step:
     """One training step of a model that returns its loss."""
 
-    def step(batch: Any) -> None:
-        model(batch).backward()
+    def step(batch: Any) -> Tensor:
+        loss = model(batch)
+        loss.backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        return loss
 
     return step

@@ -25,7 +25,11 @@ class OperandError(ShardwrightError):
 
 @functools.cache
 def load(module: str) -> ctypes.CDLL | None:
-    """The extension's functions, if it was built and this CPU can run it."""
+    """The extension's functions, in the widest build that there is and that this CPU can run."""
+    return _open(f"{module}_avx512") or _open(module)
+
+
+def _open(module: str) -> ctypes.CDLL | None:
     spec = find_spec(module)
     if spec is None or not spec.origin:
         return None

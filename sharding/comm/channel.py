@@ -2,7 +2,7 @@
 
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
 from types import TracebackType
@@ -125,19 +125,12 @@ class Channel:
             calls = self.headers.gather_json([call, details], self.size)
         raise ShardwrightError(_describe_mismatch(calls))
 
-    def start_all_to_all(
-        self,
-        transport: Transport,
-        message: Tensor,
-        buffer: Tensor,
-        send: Sequence[int],
-        receive: Sequence[int],
-    ) -> Finish:
+    def start(self, transport: Transport, begin: Callable[[], Finish]) -> Finish:
         """Start an exchange, and keep its buffers alive until somebody has waited for it."""
         if len(self._in_flight) >= _MOST_IN_FLIGHT:
             self._finish(next(iter(self._in_flight)))
         with self:
-            finish = transport.all_to_all(message, buffer, send, receive)
+            finish = begin()
         self._in_flight[finish] = transport
         return lambda: self._finish(finish)
 

@@ -2,8 +2,9 @@
 
 import copy
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
 from shardwright.sharding.comm.channel import HEADER_NUMBERS, Awaitable, channel_of
-from shardwright.sharding.comm.shared_memory import as_bytes
+from shardwright.sharding.comm.outbox import Outbox
+from shardwright.sharding.comm.shared_memory import SharedMemoryTransport, as_bytes
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.splitmix import splitmix
 
@@ -60,6 +62,11 @@ class Communicator:
         return self.size > 1 and self._payloads.asynchronous
 
     @property
+    def shares_memory(self) -> bool:
+        """Whether there are several ranks, and each can write into the others' memory."""
+        return self.size > 1 and isinstance(self._payloads, SharedMemoryTransport)
+
+    @property
     def calls(self) -> int:
         """The number of calls that the group has begun, which is the same on all ranks."""
         return self._channel.calls if self.size > 1 else 0
@@ -96,10 +103,22 @@ class Communicator:
         if self.size == 1:
             return Awaitable(message)
         buffer = message.new_empty(sum(receive))
-        finish = self._channel.start_all_to_all(
-            self._payloads, message.contiguous(), buffer, send, receive
-        )
-        return Awaitable(buffer, finish)
+        begin = partial(self._payloads.all_to_all, message.contiguous(), buffer, send, receive)
+        return Awaitable(buffer, self._channel.start(self._payloads, begin))
+
+    def write_announced(
+        self, write: Callable[[Outbox], None], send: Sequence[int], receive: Sequence[int]
+    ) -> Awaitable:
+        """As `all_to_all_announced`, with `shares_memory`, for a message that `write` makes.
+
+        Its values are fp32, and are written where their receivers will read them.
+        """
+        transport = self._payloads
+        assert isinstance(transport, SharedMemoryTransport)
+        with self._channel:
+            inbox, outbox = transport.open_boxes(send, receive)
+        write(outbox)
+        return Awaitable(inbox, self._channel.start(transport, transport.close_outbox))
 
     def all_to_all(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """Send `send[r]` values of the flat `message` to each rank r, and get `receive[r]`."""

@@ -2,6 +2,7 @@
 
 Each pair of ranks shares an anonymous memory file and a Unix socket. Data goes through the file.
 One byte on the socket says that it is there, and the socket's end says that the peer has died.
+A lookup's vectors skip that file: see inboxes.py.
 A silent peer raises TimeoutError and a dead one ConnectionError, each with the peer's name.
 """
 
@@ -23,6 +24,8 @@ import torch
 from torch import Tensor
 
 from shardwright.planner.specs.cluster import shared_memory_slot_bytes
+from shardwright.sharding.comm.inboxes import Inboxes, MemoryFile
+from shardwright.sharding.comm.outbox import SharedOutbox
 from shardwright.sharding.comm.transport import Finish, Numbers, Transport
 
 _SPIN_SECONDS = 0.02
@@ -39,6 +42,8 @@ class _Peer:
     Turns alternate between two slots each way. A slot is reused two turns later, by when the
     peer's signal for the turn between has shown that it has read it.
     """
+
+    inboxes: MemoryFile  # the peer's own
 
     def __init__(self, rank: int, ranks: range, link: socket.socket, file: int, side: int) -> None:
         slot_bytes = shared_memory_slot_bytes(len(ranks))
@@ -58,7 +63,7 @@ class _Peer:
     def write(self, address: int, size: int, offset: int = 0) -> None:
         ctypes.memmove(self._outbox[self.turn % 2] + offset, address, size)
 
-    def write_bytes(self, data: bytearray) -> None:
+    def write_bytes(self, data: bytes | bytearray) -> None:
         ctypes.memmove(self._outbox[self.turn % 2], bytes(data), len(data))
 
     def signal(self) -> None:
@@ -83,6 +88,12 @@ class _Peer:
         self.turn += 1
         return self._inbox_addresses[(self.turn - 1) % 2]
 
+    def receive_inboxes(self) -> None:
+        _, descriptors, _, _ = socket.recv_fds(self.link, 1, 1)
+        if not descriptors:
+            raise self._exited_error()
+        self.inboxes = MemoryFile(descriptors[0])
+
     def _exited_error(self) -> ConnectionError:
         return ConnectionError(f"rank {self.rank}")
 
@@ -101,8 +112,14 @@ class SharedMemoryTransport(Transport):
         self._index = ranks.index(rank)
         self._peers = peers
         self._slot_bytes = shared_memory_slot_bytes(len(ranks))
-        self._unfinished: Iterator[None] = iter(())
+        self._unfinished: Iterator[object] = iter(())
         self._views: dict[object, Tensor] = {}
+        if peers:
+            self._inboxes = Inboxes()
+            for peer in peers:
+                socket.send_fds(peer.link, [b"."], [self._inboxes.file.descriptor])
+            for peer in peers:
+                peer.receive_inboxes()
 
     def all_to_all(
         self, message: Tensor, buffer: Tensor, send: Sequence[int], receive: Sequence[int]
@@ -112,6 +129,31 @@ class SharedMemoryTransport(Transport):
         outgoing = _spans(_address(message), send, message.itemsize)
         incoming = _spans(_address(buffer), receive, buffer.itemsize)
         self._start(outgoing, incoming, message, buffer)
+        return self._finish
+
+    def open_boxes(self, send: Sequence[int], receive: Sequence[int]) -> tuple[Tensor, SharedOutbox]:
+        """The fp32 tensor that all ranks' messages will fill, and where to write this rank's.
+
+        The caller keeps the tensor until the exchange has finished, or drops it unread. Its block
+        is not offered again before the next call, which first finishes this one.
+        """
+        self._finish()
+        inbox, offset = self._inboxes.take(sum(receive))
+        starts = [offset + 4 * start for start in accumulate(receive[:-1], initial=0)]
+        addresses = [inbox.data_ptr() + starts[self._index] - offset] * len(self.ranks)
+        for peer in self._peers:
+            peer.write_bytes(starts[peer.index].to_bytes(8))
+            peer.signal()
+        for peer in self._peers:
+            start = int.from_bytes(ctypes.string_at(peer.collect(), 8))
+            addresses[peer.index] = peer.inboxes.address_of(start, 4 * send[peer.index])
+        return inbox, SharedOutbox(send, addresses)
+
+    def close_outbox(self) -> Finish:
+        """Tell the peers that the outbox of `open_boxes` has been written."""
+        for peer in self._peers:
+            peer.signal()
+        self._unfinished = (peer.collect() for peer in self._peers)
         return self._finish
 
     def exchange_rows(self, rows: Numbers) -> Numbers:

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.tables.gradient import Holder, RowGradient, ShardGradient
 from shardwright.sharding.tables.table import Shard, Table
 
@@ -50,10 +51,13 @@ class TableKernel(Protocol):
 
     shards: Sequence[Shard]
     widths: set[int]  # of the shards
-    holds_gradients: bool  # it is a `JointKernel` too, and the methods after `pool` go unused
+    holds_gradients: bool  # it is a `JointKernel` too, and the methods after `pool_into` go unused
 
     def pool(self, bags: Bags) -> Tensor:
         """The flat message that holds the weighted sum of each bag."""
+
+    def pool_into(self, bags: Bags, outbox: Outbox) -> None:
+        """Write that message."""
 
     def sum_by_row(self, bags: Bags, gradient: Tensor, shard: int) -> RowGradient:
         """The gradient of shard number `shard`, given that of the message."""

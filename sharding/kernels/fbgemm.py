@@ -14,20 +14,21 @@ from torch import Tensor
 
 from shardwright.sharding.kernels.bags import Bags, FusedUpdate
 from shardwright.sharding.kernels.flat import take_vectors
-from shardwright.sharding.kernels.plain_rules import PLAIN_RULES, PlainRulesKernel
 from shardwright.sharding.kernels.portable import (
+    PortableKernel,
     Stack,
     StackedBags,
     stacked_bags,
     stacks_of,
 )
-from shardwright.sharding.tables.table import Shard
+from shardwright.sharding.tables.table import Shard, Table
 
 # Values of FBGEMM's enums.
 _SUM_POOLING = 0
 _FP32_OUTPUT = 0
 _ON_HOST = 3
 
+_FUSED_RULES = ("sgd", "adagrad", "rowwise_adagrad")  # without weight decay or momentum
 _MOST_ROWS = 2**31 - 1  # the update sorts ids as 32-bit integers
 
 
@@ -47,7 +48,7 @@ def load_failure() -> str | None:
     return None
 
 
-class FbgemmKernel(PlainRulesKernel):
+class FbgemmKernel(PortableKernel):
     """To FBGEMM, each stack of shards is one table."""
 
     def _pool_stack(self, stack: Stack, bags: StackedBags) -> Tensor:
@@ -65,6 +66,15 @@ class FbgemmKernel(PlainRulesKernel):
             _FP32_OUTPUT,
         )
         return pooled
+
+    def fused_update(self, table: Table) -> FusedUpdate | None:
+        """A position in `_FUSED_RULES`, the learning rate, and eps."""
+        group = table.group
+        plain = not group["weight_decay"] and "momentum_buffer" not in table.state_names
+        if table.rule not in _FUSED_RULES or not plain or table.needs_whole_rows:
+            return None
+        eps = 0.0 if table.rule == "sgd" else group["eps"]
+        return _FUSED_RULES.index(table.rule), table.learning_rate(), eps
 
     def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
         by_shard = list(map(updates.get, self.shards))
@@ -86,7 +96,7 @@ def _update_stack(stack: Stack, bags: StackedBags, gradient: Tensor, update: Fus
     if not len(bags.rows):
         return
     rule, lr, eps = update
-    name = list(PLAIN_RULES)[int(rule)]
+    name = _FUSED_RULES[int(rule)]
     rows, width = stack.weights.shape
     placement = _ints(_ON_HOST).int()
     rate = torch.tensor(lr, dtype=torch.float32, device="cpu")

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.kernels.bags import Bags, FusedUpdate
 from shardwright.sharding.kernels.flat import put_vectors_, take_vectors
 from shardwright.sharding.tables.gradient import RowGradient, coalesce
@@ -52,6 +53,9 @@ class PortableKernel:
             if len(stacked.rows):
                 put_vectors_(message, stacked.positions, self._pool_stack(stack, stacked))
         return message
+
+    def pool_into(self, bags: Bags, outbox: Outbox) -> None:
+        outbox.put(self.pool(bags))
 
     def _pool_stack(self, stack: Stack, bags: StackedBags) -> Tensor:
         """The weighted sum of each bag: [bags, width]."""

@@ -100,8 +100,11 @@ class Lookup:
             features, delivery = self._input_dist(read)
             assert targets is not None
             number = self.comm.calls
-            bags, vectors = self._compute(delivery.bags, targets, training=training)
-            receive = self._output_dist.send_vectors(delivery, vectors)
+            bags = delivery.bags
+            if self._locator.tables:
+                bags = self._locator.locate(bags, targets.tables, training=training)
+            compute = functools.partial(self._kernel.pool_into, bags)
+            receive = self._output_dist.send_vectors(delivery, compute)
         clocks = {table: table.clock for table in self._locator.tables}
         return Pending(self, Call(number, delivery, bags, targets, clocks), features, receive)
 
@@ -112,21 +115,14 @@ class Lookup:
             if delivery is not None and self._any_cached:
                 self._locator.prefetch(delivery.bags)
 
-    def _compute(
-        self, bags: Bags, targets: GradientTargets, *, training: bool
-    ) -> tuple[Bags, Tensor]:
-        """The bags with their rows in memory, and the flat message of their sums."""
-        if self._locator.tables:
-            bags = self._locator.locate(bags, targets.tables, training=training)
-        return bags, self._kernel.pool(bags)
-
     def backward(self, call: Call, gradient: Tensor) -> None:
         """Send the output's gradient to the owners, which keep it until the step. Collective."""
         with stopwatch.LOOKUPS:
-            message = call.delivery.buckets.scatter_gradient(gradient, self._gradient_scale)
+            scatter = call.delivery.buckets.scatter_gradient
+            write = functools.partial(scatter, gradient, self._gradient_scale)
             details = f"of call {call.number}, for the learning tables {call.targets.digest:08x}"
             on_sent = functools.partial(self._keep_gradient, call)
-            self._output_dist.send_gradient(call.delivery, message, details, on_sent)
+            self._output_dist.send_gradient(call.delivery, write, details, on_sent)
 
     def _keep_gradient(self, call: Call, receive: Receive) -> None:
         kernel = self._kernel

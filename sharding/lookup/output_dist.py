@@ -14,12 +14,14 @@ from shardwright.errors import listing
 from shardwright.sharding import torch_private
 from shardwright.sharding.comm.channel import Awaitable
 from shardwright.sharding.comm.communicator import Communicator
+from shardwright.sharding.comm.outbox import Outbox, StagedOutbox
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.lookup.input_dist import Delivery
 from shardwright.sharding.lookup.routers.protocol import VALUES
 
 Receive = Callable[[], Tensor]  # waits for a flat message, and returns it in the dtype of the sums
+Write = Callable[[Outbox], None]  # makes a flat message, in the dtype of the sums
 
 
 class _Outgoing(NamedTuple):
@@ -52,17 +54,25 @@ class OutputDist:
         self._dtype = dtype
         self._wire_dtype = wire_dtype
         self._gradients_wait = gradients_wait and comm.whole.size > 1
+        # A message written in place saves three copies, and costs a header that a small one is not
+        # worth.
+        in_fp32 = dtype == wire_dtype == torch.float32
+        self._writes_in_place = comm.shares_memory and in_fp32 and not gradients_wait
 
-    def send_vectors(self, delivery: Delivery, vectors: Tensor) -> Receive:
+    def send_vectors(self, delivery: Delivery, write: Write) -> Receive:
         """Begin to send the sums of `delivery.bags`. The header of `input_dist` announced them."""
-        outgoing, widen = self._narrow(delivery, vectors, delivery.counts, delivery.buckets.counts)
+        send = delivery.counts[:, VALUES].tolist()
+        receive = delivery.buckets.counts[:, VALUES].tolist()
+        if self._writes_in_place:
+            return self._comm.write_announced(write, send, receive).wait
+        outgoing, widen = self._stage(delivery, write, send, receive)
         awaitable = self._comm.all_to_all_announced(*outgoing)
         return lambda: widen(awaitable.wait())
 
     def send_gradient(
         self,
         delivery: Delivery,
-        gradient: Tensor,
+        write: Write,
         details: str,
         on_sent: Callable[[Receive], None],
     ) -> None:
@@ -70,7 +80,13 @@ class OutputDist:
 
         `details` must tell the lookup from all others, and be the same on all ranks.
         """
-        outgoing, widen = self._narrow(delivery, gradient, delivery.buckets.counts, delivery.counts)
+        send = delivery.buckets.counts[:, VALUES].tolist()
+        receive = delivery.counts[:, VALUES].tolist()
+        if self._writes_in_place:
+            self._backward_comm.agree(details)
+            on_sent(self._comm.write_announced(write, send, receive).wait)
+            return
+        outgoing, widen = self._stage(delivery, write, send, receive)
 
         def sent(receive: Receive) -> None:
             on_sent(lambda: widen(receive()))
@@ -82,12 +98,13 @@ class OutputDist:
             self._backward_comm.agree(details)
             sent(self._comm.all_to_all_announced(*outgoing).wait)
 
-    def _narrow(
-        self, delivery: Delivery, message: Tensor, sent: Numbers, received: Numbers
+    def _stage(
+        self, delivery: Delivery, write: Write, send: list[int], receive: list[int]
     ) -> tuple[_Outgoing, Callable[[Tensor], Tensor]]:
-        """`message` as it travels, and a function that restores what arrives in return."""
-        send = sent[:, VALUES].tolist()
-        receive = received[:, VALUES].tolist()
+        """The message as it travels, and a function that restores what arrives in return."""
+        outbox = StagedOutbox(sum(send))
+        write(outbox)
+        message = outbox.message
         if self._wire_dtype == self._dtype:
             return _Outgoing(message, send, receive), lambda arrived: arrived
         through_own = self._comm.rank + 1

@@ -21,7 +21,7 @@ from shardwright.sharding.kernels.triton.launching import (
     whole_row_tile,
 )
 from shardwright.sharding.kernels.triton.matrices import ShardMatrices
-from shardwright.sharding.kernels.triton.settings import settings_of
+from shardwright.sharding.kernels.settings import settings_of
 from shardwright.sharding.kernels.triton.terms import Runs, SortedTerms
 from shardwright.sharding.tables.gradient import RowGradient
 from shardwright.sharding.tables.table import Shard

@@ -15,7 +15,7 @@ from shardwright.sharding.kernels.triton.common import (
     lanes_of_program,
     width_of,
 )
-from shardwright.sharding.kernels.triton.settings import (
+from shardwright.sharding.kernels.triton.setting_fields import (
     DECAY,
     DECOUPLED_DECAY,
     EPS,

@@ -28,7 +28,7 @@ from shardwright.sharding.kernels.triton.common import (
     width_of,
 )
 from shardwright.sharding.kernels.triton.row_sums import find_shard, sum_runs
-from shardwright.sharding.kernels.triton.settings import DECAY, EVERY_ROW, SETTING_FIELDS
+from shardwright.sharding.kernels.triton.setting_fields import DECAY, EVERY_ROW, SETTING_FIELDS
 
 COUNTS = ["shard_count", "term_count", "base", "stride"]  # a new value must not compile again
 INFINITY = tl.constexpr(float("inf"))

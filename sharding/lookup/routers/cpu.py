@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.sharding import extension
+from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features, refuse_values
@@ -158,13 +159,11 @@ class CpuBuckets:
         self._call("assemble", vectors, output, self._router.route.output_width)
         return output
 
-    def scatter_gradient(self, gradient: Tensor, scale: float) -> Tensor:
+    def scatter_gradient(self, gradient: Tensor, scale: float, outbox: Outbox) -> None:
         assert gradient.shape == self._output_shape() and gradient.dtype == torch.float32
         assert gradient.is_cpu
         # Autograd may give zeros that have no memory, as the backward of `sgn` does.
         if gradient.stride(-1) != 1 or gradient.is_neg() or not gradient.data_ptr():
             gradient = gradient.clone(memory_format=torch.contiguous_format)
-        message = _empty(self._totals[VALUES], torch.float32)
         rows = gradient.data_ptr(), gradient.stride(0)  # it may be some columns of a wider matrix
-        self._call("scatter_gradient", message, *rows, array("d", [scale]))
-        return message
+        self._call("scatter_gradient", outbox.spans(), *rows, array("d", [scale]))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features, refuse_values
@@ -184,8 +185,9 @@ class PortableBuckets:
     def assemble(self, vectors: Tensor) -> Tensor:
         return self._assembly.assemble(vectors)
 
-    def scatter_gradient(self, gradient: Tensor, scale: float) -> Tensor:
-        return self._assembly.scatter_gradient(gradient, scale, int(self.counts[:, VALUES].sum()))
+    def scatter_gradient(self, gradient: Tensor, scale: float, outbox: Outbox) -> None:
+        size = int(self.counts[:, VALUES].sum())
+        outbox.put(self._assembly.scatter_gradient(gradient, scale, size))
 
     def weights_gradient(self, vectors: Tensor, gradient: Tensor) -> Tensor:
         return self._assembly.weights_gradient(vectors, gradient)

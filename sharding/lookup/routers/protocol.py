@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features
@@ -50,8 +51,8 @@ class Buckets(Protocol):
         It is [samples, all features' dims] if pooled. Else it is flat: [ids, dim] for each feature.
         """
 
-    def scatter_gradient(self, gradient: Tensor, scale: float) -> Tensor:
-        """The gradient of those messages, times `scale`, from that of the output."""
+    def scatter_gradient(self, gradient: Tensor, scale: float, outbox: Outbox) -> None:
+        """Write the gradient of those messages, times `scale`, from that of the output."""
 
 
 class FetchedBuckets(Buckets, Protocol):

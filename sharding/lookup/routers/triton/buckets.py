@@ -5,6 +5,7 @@ import torch
 import triton
 from torch import Tensor
 
+from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.kernels.triton.launching import (
     first_value,
     launch,
@@ -126,7 +127,10 @@ class TritonBuckets:
         )
         return output
 
-    def scatter_gradient(self, gradient: Tensor, scale: float) -> Tensor:
+    def scatter_gradient(self, gradient: Tensor, scale: float, outbox: Outbox) -> None:
+        outbox.put(self._gradient_message(gradient, scale))
+
+    def _gradient_message(self, gradient: Tensor, scale: float) -> Tensor:
         tables = self._tables
         message = self._empty(self._column_sums[VALUES])
         if not len(message):

@@ -1,4 +1,4 @@
-"""Every table optimizer as one formula, which update.py applies with the settings of `Settings`.
+"""Every table optimizer as one formula, which our C and Triton kernels apply.
 
 g = gradient + decay * w
 m = momentum * m + momentum_gain * g        where there is such a state
@@ -10,13 +10,11 @@ w = w - rate * d                            for LAMB, with the rate times the tr
 import math
 from typing import NamedTuple
 
-import triton.language as tl
-
 from shardwright.sharding.tables.table import Table
 
 
 class Settings(NamedTuple):
-    """One shard's row of a program's `all_settings`. Without a state v, the divisor is `eps`."""
+    """One step of one table. Without a state v, the divisor is `eps`."""
 
     every_row: float  # 0 moves only the rows that have a gradient
     rate: float
@@ -29,22 +27,6 @@ class Settings(NamedTuple):
     momentum_share: float = 0
     squares_kept: float = 1
     squares_gain: float = 1
-
-
-SETTING_FIELDS = tl.constexpr(len(Settings._fields))
-(
-    EVERY_ROW,
-    RATE,
-    EPS,
-    DECAY,
-    DECOUPLED_DECAY,
-    MOMENTUM_KEPT,
-    MOMENTUM_GAIN,
-    GRADIENT_SHARE,
-    MOMENTUM_SHARE,
-    SQUARES_KEPT,
-    SQUARES_GAIN,
-) = map(tl.constexpr, range(len(Settings._fields)))
 
 
 def settings_of(table: Table) -> Settings:

@@ -1,60 +1,10 @@
-// The router for fp32 sums, for x86-64 with AVX2 and FMA. See routers/cpu.py, which calls it,
-// route.py for the words, and routers/protocol.py for the format of the messages.
-// `bucketize` checks the batch. Each function returns 0, or 1 if it could not allocate its scratch.
+// Checks a batch, cuts it into requests, and writes and reads the messages of ids.
 
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+#include "routing.h"
 
-#if !defined(__x86_64__)
-int usable(void) { return 0; }
-#else
+#if HAS_KERNELS
 
-int usable(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-#pragma GCC target("avx2,fma")
-
-#define INLINE static inline __attribute__((always_inline))
-#define LINE_FLOATS 16  // in a cache line
-#define LEAD 8  // a row of the output or of its gradient is prefetched this many bags early
 #define GOLDEN 0x9E3779B97F4A7C15  // 2^64 over the golden ratio, for multiplicative hashing
-#define STRIP 64  // columns that are summed in registers at a time
-
-// With a constant for the usual widths, the compiler unrolls the loops over columns.
-#define BY_WIDTH(width, call)   \
-  switch (width) {              \
-    case 16: call(16); break;   \
-    case 32: call(32); break;   \
-    case 64: call(64); break;   \
-    case 128: call(128); break; \
-    default: call(width);       \
-  }
-
-// These four mirror `Route` in route.py.
-typedef struct {
-  int64_t rows, hashed, remote, dim, column;
-  int64_t first_bucket, stripes, first_block, blocks, first_shard;
-} Feature;
-
-typedef struct {
-  int64_t column, width;
-} Block;
-
-typedef struct {
-  int64_t bucket, width;
-} FeatureShard;
-
-typedef struct {
-  int64_t feature_count, bucket_count, ranks, id_words, pooled, output_width;
-  int64_t replicated_start, replicated_stop;
-  const Feature *features;
-  const int64_t *bucket_tops;
-  const Block *blocks;
-  const FeatureShard *feature_shards;
-  const int64_t *shard_numbers, *owner_starts;
-  int64_t local_feature_shards, local_shards;
-  const int64_t *local_widths, *local_starts;
-} Route;
 
 typedef struct {
   const int64_t *ids;  // [id_count]
@@ -71,34 +21,6 @@ typedef struct {
 typedef struct {
   int64_t bad_input, output_size, replicated_values;
 } Summary;
-
-// One vector that is added to a bag of the output: that of request `index` in a stripe's bucket.
-typedef struct {
-  int32_t stripe, index;
-} Term;
-
-typedef struct {
-  int32_t requests, ids;
-} BucketSize;
-
-typedef struct {
-  int64_t id_count;
-  int64_t first_id;  // in the batch
-  int64_t first_term;  // it has room for a term for each id
-  int64_t output_start;  // the position of its first vector in the output
-  int64_t fetches;  // it asks for distinct ids, and so has a term for each id
-} FeatureState;
-
-// A batch, cut into requests. Without pooling, each id is a bag of its own, with one term.
-typedef struct {
-  int64_t samples;
-  const float *weights;  // [the batch's ids], or NULL
-  FeatureState *features;
-  BucketSize *bucket_sizes;  // [buckets + 1]
-  int64_t *vector_starts;  // [feature shards + 1], into the messages of vectors
-  int32_t *term_ends;  // [features, samples] if pooled: where each bag's terms end
-  Term *terms;
-} Buckets;
 
 // One feature's part of a batch and of its buckets.
 typedef struct {
@@ -227,6 +149,19 @@ static int find_first_occurrences(const Part *part, int64_t limit, uint32_t *slo
   return 1;
 }
 
+// Whether the ids have `limit` distinct hashes, and so as many distinct values. This takes no
+// branch that depends on an id. seen: scratch, [2^bits].
+static int has_distinct_hashes(const Part *part, int64_t limit, uint8_t *seen, int64_t bits) {
+  memset(seen, 0, 1LL << bits);
+  int64_t distinct = 0;
+  for (int64_t i = 0; i < part->id_count && distinct < limit; i++) {
+    uint64_t slot = ((uint64_t)part->ids[i] * GOLDEN) >> (64 - bits);
+    distinct += !seen[slot];
+    seen[slot] = 1;
+  }
+  return distinct == limit;
+}
+
 // Makes a request of each distinct id, and a term of each id.
 static void request_distinct_ids(const Part *part, const int32_t *firsts) {
   memset(part->sizes, 0, part->route.stripes * sizeof(BucketSize));
@@ -258,7 +193,9 @@ static int bucketize_part(const Part *part, FeatureState *state) {
   uint32_t *slots = malloc((sizeof(uint32_t) << bits) + part->id_count * sizeof(int32_t));
   if (!slots) return 1;
   int32_t *firsts = (int32_t *)(slots + (1LL << bits));
-  state->fetches = find_first_occurrences(part, requests, slots, bits, firsts);
+  int may_be_fewer = part->id_count == requests ||
+                     !has_distinct_hashes(part, requests, (uint8_t *)slots, bits + 2);
+  state->fetches = may_be_fewer && find_first_occurrences(part, requests, slots, bits, firsts);
   if (state->fetches) request_distinct_ids(part, firsts);
   free(slots);
   return 0;
@@ -287,7 +224,7 @@ static void count_messages(const Route *route, const Buckets *buckets, Counts *c
 }
 
 // Checks the batch, and fills `buckets`, counts [ranks] and `summary`.
-int bucketize(const Route *route, Buckets *buckets, const Batch *batch, Counts *counts,
+EXPORTED int bucketize(const Route *route, Buckets *buckets, const Batch *batch, Counts *counts,
               Summary *summary, int64_t threads) {
   int64_t *key_starts = malloc((batch->keys + 1) * sizeof(int64_t));
   if (!key_starts) return 1;
@@ -407,7 +344,7 @@ INLINE void pack_block(const Part *part, int64_t fetches, const float *weights, 
 }
 
 // Writes the messages to all owners, one after the other. counts: [ranks].
-int pack(const Route *route, const Buckets *buckets, const Batch *batch, const Counts *counts,
+EXPORTED int pack(const Route *route, const Buckets *buckets, const Batch *batch, const Counts *counts,
          int32_t *message, int64_t threads) {
   // Each feature shard's cursor, and then the same in the order of `shard_numbers`.
   int64_t count = route->owner_starts[route->ranks];
@@ -492,7 +429,7 @@ INLINE void unpack_requests(Source *source, int64_t requests, int64_t width, int
 }
 
 // Lists the requests in all ranks' messages shard after shard. counts: [ranks].
-int unpack(const Route *route, int32_t *message, const Counts *counts, const Bags *bags) {
+EXPORTED int unpack(const Route *route, int32_t *message, const Counts *counts, const Bags *bags) {
   Source *sources = malloc(route->ranks * sizeof(Source));
   if (!sources) return 1;
   int64_t position = 0;
@@ -516,118 +453,6 @@ int unpack(const Route *route, int32_t *message, const Counts *counts, const Bag
   }
   bags->starts[route->local_shards] = bag;
   free(sources);
-  return 0;
-}
-
-// The terms of one block of a feature, and where its vectors are.
-typedef struct {
-  int64_t bags, width;
-  int64_t start, stride;  // of its vectors in the output
-  int64_t fetches;
-  const int32_t *term_ends;  // [bags], or NULL if each bag has one term
-  const Term *terms;
-  const float *weights;  // of the terms, or NULL
-  const int64_t *shard_numbers;  // [stripes], with a step of `blocks`
-  int64_t blocks;
-  const int64_t *vector_starts;
-} Terms;
-
-INLINE Terms terms_of(const Route *route, const Buckets *buckets, int64_t f, int64_t b,
-                      int64_t row_stride) {
-  const Feature *feature = route->features + f;
-  FeatureState state = buckets->features[f];
-  Block block = route->blocks[feature->first_block + b];
-  return (Terms){
-      .bags = route->pooled ? buckets->samples : state.id_count,
-      .width = block.width,
-      .start = state.output_start + block.column,
-      .stride = route->pooled ? row_stride : feature->dim,
-      .fetches = state.fetches,
-      .term_ends = route->pooled ? buckets->term_ends + f * buckets->samples : NULL,
-      .terms = buckets->terms + state.first_term,
-      .weights = state.fetches && buckets->weights ? buckets->weights + state.first_id : NULL,
-      .shard_numbers = route->shard_numbers + feature->first_shard + b,
-      .blocks = feature->blocks,
-      .vector_starts = buckets->vector_starts,
-  };
-}
-
-INLINE int64_t position_of(const Terms *terms, int64_t t, int64_t width) {
-  Term term = terms->terms[t];
-  int64_t shard = terms->shard_numbers[term.stripe * terms->blocks];
-  return terms->vector_starts[shard] + term.index * width;
-}
-
-INLINE void prefetch(const float *row, int64_t width) {
-  for (int64_t j = 0; j < width; j += LINE_FLOATS) __builtin_prefetch(row + j);
-}
-
-INLINE void assemble_block(const Terms *terms, int64_t width, const float *vectors, float *output) {
-  int64_t first = 0;
-  for (int64_t bag = 0; bag < terms->bags; bag++) {
-    int64_t last = terms->term_ends ? terms->term_ends[bag] : bag + 1;
-    float *out = output + terms->start + bag * terms->stride;
-    if (bag + LEAD < terms->bags) prefetch(out + LEAD * terms->stride, width);
-    for (int64_t left = 0; left < width; left += STRIP) {
-      int64_t columns = width - left < STRIP ? width - left : STRIP;
-      float sum[STRIP];
-      for (int64_t j = 0; j < columns; j++) sum[j] = 0;
-      for (int64_t t = first; t < last; t++) {
-        const float *vector = vectors + position_of(terms, t, width) + left;
-        float weight = terms->weights ? terms->weights[t] : 1;
-        for (int64_t j = 0; j < columns; j++) sum[j] += weight * vector[j];
-      }
-      for (int64_t j = 0; j < columns; j++) out[left + j] = sum[j];
-    }
-    first = last;
-  }
-}
-
-// Sums each bag's terms into `output`, which if pooled has `stride` floats a sample.
-int assemble(const Route *route, const Buckets *buckets, const float *vectors, float *output,
-             int64_t stride, int64_t threads) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
-  for (int64_t f = 0; f < route->feature_count; f++)
-    for (int64_t b = 0; b < route->features[f].blocks; b++) {
-      Terms terms = terms_of(route, buckets, f, b, stride);
-#define ASSEMBLE(width) assemble_block(&terms, width, vectors, output)
-      BY_WIDTH(terms.width, ASSEMBLE)
-    }
-  return 0;
-}
-
-INLINE void scatter_block(const Terms *terms, int64_t width, float *message, const float *gradient,
-                          float scale) {
-  int64_t t = 0;
-  for (int64_t bag = 0; bag < terms->bags; bag++) {
-    const float *restrict row = gradient + terms->start + bag * terms->stride;
-    if (bag + LEAD < terms->bags) prefetch(row + LEAD * terms->stride, width);
-    for (int64_t last = terms->term_ends ? terms->term_ends[bag] : bag + 1; t < last; t++) {
-      float *restrict vector = message + position_of(terms, t, width);
-      float factor = terms->weights ? scale * terms->weights[t] : scale;
-      if (terms->fetches) {
-        for (int64_t j = 0; j < width; j++) vector[j] += factor * row[j];
-      } else {
-        for (int64_t j = 0; j < width; j++) vector[j] = factor * row[j];
-      }
-    }
-  }
-}
-
-// The transpose of `assemble`, times a scale: fills `message` from the output's `gradient`.
-int scatter_gradient(const Route *route, const Buckets *buckets, float *message,
-                     const float *gradient, int64_t stride, const double *scale, int64_t threads) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
-  for (int64_t f = 0; f < route->feature_count; f++)
-    for (int64_t b = 0; b < route->features[f].blocks; b++) {
-      Terms terms = terms_of(route, buckets, f, b, stride);
-      for (int64_t stripe = 0; terms.fetches && stripe < route->features[f].stripes; stripe++) {
-        const int64_t *span = terms.vector_starts + terms.shard_numbers[stripe * terms.blocks];
-        if (span[1] > span[0]) memset(message + span[0], 0, (span[1] - span[0]) * sizeof(float));
-      }
-#define SCATTER(width) scatter_block(&terms, width, message, gradient, *scale)
-      BY_WIDTH(terms.width, SCATTER)
-    }
   return 0;
 }
 
