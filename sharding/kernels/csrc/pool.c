@@ -5,9 +5,7 @@
 #if HAS_KERNELS
 
 #define BAGS_PER_TASK 1024  // that a thread takes at a time
-#ifndef LEAD
-#define LEAD 32             // a row is a random read from memory, so it is asked for this early
-#endif
+#define LEAD 32  // a row is a random read from memory, so it is asked for this many ids early
 
 // Pools the bags [first, last) of one table [rows, width].
 INLINE void pool_bags(const float *table, int64_t width, Bags bags, int64_t first, int64_t last,

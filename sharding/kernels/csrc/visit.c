@@ -9,12 +9,9 @@
 
 #define MOST_DIGIT_BITS 11  // of the radix sort: more counters than this would leave the L1 cache
 #define LEAST_DIGIT_BITS 7
-#ifndef ROW_LEAD
-#define ROW_LEAD 16   // a row of weights or state is prefetched this many rows early
-#endif
-#ifndef TERM_LEAD
-#define TERM_LEAD 12  // a source is prefetched this many terms early
-#endif
+#define ROW_LEAD 16            // a row of weights or state is prefetched this many rows early
+#define TERM_LEAD 12           // a source is prefetched this many terms early
+#define CACHED_FLOATS (1 << 18)  // so many of the gradient stay in the caches during the sort
 
 // A shard's terms, sorted by row. A key is a row, shifted left, with a source in the low bits.
 typedef struct {
@@ -56,14 +53,16 @@ static void sort_keys(Terms *terms, int row_bits) {
 }
 
 // Appends the terms of one pass, whose first source is number `source`. Returns the next one's.
+// The sort leaves the memory bus idle, so `prefetched` columns of each source are asked for here.
 static int64_t list_terms(Terms *terms, const Pass *pass, int64_t number, int64_t padding,
-                          int64_t source) {
+                          int64_t prefetched, int64_t source) {
   Bags bags = pass->bags;
   uint64_t *restrict keys = terms->keys;
   int shift = terms->shift;
   int64_t count = terms->count;
   for (int64_t bag = bags.starts[number]; bag < bags.starts[number + 1]; bag++) {
     const float *vector = pass->gradient + bags.positions[bag];
+    prefetch(vector, prefetched);
     int64_t end = bags.offsets[bag + 1];
     if (!terms->scales) {
       for (int64_t i = bags.offsets[bag]; i < end; i++) {
@@ -111,10 +110,11 @@ static int sort_terms(const Gradients *gradients, int64_t s, Terms *terms) {
       .memory = memory,
   };
   int64_t source = 0;
+  int64_t prefetched = bags * shard->width <= CACHED_FLOATS ? shard->width : 0;
   for (const Pass *pass = gradients->passes; pass < gradients->passes + gradients->pass_count;
        pass++) {
     int64_t padding = pass->padding < 0 ? -1 : pass->padding - shard->top;
-    source = list_terms(terms, pass, pass->numbers[s], padding, source);
+    source = list_terms(terms, pass, pass->numbers[s], padding, prefetched, source);
   }
   sort_keys(terms, row_bits);
 

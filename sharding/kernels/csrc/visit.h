@@ -28,9 +28,7 @@ typedef struct {
   int64_t every_row;      // rows with no gradient are visited too, with one of zeros
 } Gradients;
 
-#ifndef CHUNK
-#define CHUNK 8
-#endif
+#define CHUNK 8  // rows that are handed over at a time
 
 // Some of the rows that a visit finds in a shard, in ascending order.
 typedef struct {
