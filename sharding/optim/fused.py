@@ -13,13 +13,13 @@ from shardwright.sharding.optim.combined import shared_defaults
 from shardwright.sharding.optim.step import step_tables
 from shardwright.sharding.state_dict import as_requested
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights.foreign import check_no_foreign_gradient
+from shardwright.sharding.weights.foreign import StepsTables, check_no_foreign_gradient
 from shardwright.sharding.weights.parameter import TableParameter
 from shardwright.sharding.weights.tensor import ShardedTensor
 
 
 @runs_eagerly
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(StepsTables, torch.optim.Optimizer):
     """A view of the tables, which own their state and groups: two such views never disagree."""
 
     def __init__(self, parameters: dict[str, TableParameter]) -> None:

@@ -35,14 +35,14 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
         table.clock += 1
         for shard in table.local_shards:
             gradient = shard.gradient.only_deferred
-            if (
+            if shard.gradient.is_held and table.rule != "lamb" and not table.needs_whole_rows:
+                held_shards.append(shard)
+            elif (
                 type(gradient) is BagsGradient
                 and gradient.fusable
                 and (update := gradient.kernel.fused_update(table))
             ):
                 updates_by_gradient[gradient][shard] = update
-            elif shard.gradient.is_held and table.rule != "lamb" and not table.needs_whole_rows:
-                held_shards.append(shard)
             else:
                 unfused_shards[table.rule].append(shard)
     for gradient, updates in updates_by_gradient.items():

@@ -17,6 +17,10 @@ from shardwright.sharding.weights.tensor import ShardedTensor
 _autograds_gradient = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
+class StepsTables:
+    """Marks an optimizer whose groups are the tables' own, so that they need no check."""
+
+
 def refuse_foreign_gradient(table: Table, gradient: Tensor | None = None) -> NoReturn:
     raise ShardwrightError(
         f"table '{table.name}' is sharded, so a custom autograd.Function cannot give it a "
@@ -51,7 +55,7 @@ def refuse_foreign_optimizers() -> None:
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or isinstance(optimizer, StepsTables):
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:

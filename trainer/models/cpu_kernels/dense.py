@@ -131,7 +131,7 @@ def interact(dense: Tensor, pooled: Tensor) -> Tensor:
     """`DotInteraction`: from [B, dim] and [B, features * dim] to [B, dim + pairs of vectors]."""
     samples, count, dim = _sizes(dense, pooled)
     output = dense.new_empty(samples, dim + count * (count - 1) // 2)
-    _call(MODULE, "interact", dense, pooled, samples, count, dim, output, None, None, None)
+    _call(MODULE, "interact", dense, pooled, samples, count, dim, output)
     return output
 
 
@@ -142,13 +142,12 @@ def interact_backward(dense: Tensor, pooled: Tensor, gradient: Tensor) -> tuple[
     grad_pooled = torch.empty_like(pooled)
     _call(
         MODULE,
-        "interact",
+        "interact_backward",
         dense,
         pooled,
         samples,
         count,
         dim,
-        None,
         checked_address(gradient, torch.float32, samples, dim + count * (count - 1) // 2),
         grad_dense,
         grad_pooled,
