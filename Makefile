@@ -11,7 +11,7 @@ OLDEST := $(abspath $(VENV))/oldest
 setup: $(READY)
 
 # TorchRec asks for the CUDA build of FBGEMM, which would overwrite the CPU build: hence --no-deps.
-$(READY): pyproject.toml $(wildcard sharding/*/csrc/*.c trainer/*/*/csrc/*.c)
+$(READY): pyproject.toml $(wildcard sharding/csrc/* sharding/*/csrc/* trainer/*/*/csrc/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0
@@ -69,5 +69,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks.training $(ARGS)
+# `make bench ARGS=--help` lists its parts. It also times the release that BASELINE names.
+BASELINE ?= 7a52c8a
+bench: $(READY) $(VENV)/baseline/$(BASELINE)
+	$(BIN)/python -m benchmarks.speed --baseline $(VENV)/baseline/$(BASELINE) $(ARGS)
+
+$(VENV)/baseline/%: | $(READY)
+	rm -rf $@.source && mkdir -p $@.source
+	git archive $* | tar -x -C $@.source
+	$(BIN)/pip install --quiet --no-deps --target $@ $@.source
+	rm -rf $@.source

@@ -12,8 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
@@ -34,6 +34,7 @@ class Contender:
     ranks: int
     threads: int = 1
     site: Path | None = None  # a folder that holds another version of Shardwright, to run that
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,12 @@ class _Job:
         self._folder, self._errors = folder, folder.with_suffix(".errors")
         self._resumed: list[float] = []
         self._started = time.time()
-        paths = [str(path) for path in (contender.site, _CHECKOUT) if path]
+        paths = [str(path.resolve()) for path in (contender.site, _CHECKOUT) if path]
         with self._errors.open("w") as errors:
             self.process = psutil.Popen(
                 self._command,
                 cwd=folder.parent if contender.site else None,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+                env={**os.environ, **contender.environment, "PYTHONPATH": os.pathsep.join(paths)},
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
             )
@@ -76,7 +77,7 @@ class _Job:
         self._resumed.append(time.time())
         self.signal(signal.SIGCONT)
         while self.process.poll() is None and logged() < goal:
-            time.sleep(0.1)
+            time.sleep(0.05)
         self.signal(signal.SIGSTOP)
         if self.process.poll():
             sys.exit(f"{' '.join(self._command)} failed:\n{self._errors.read_text()}")
@@ -134,14 +135,27 @@ def alternate(
     return {name: [each[name] for each in results] for name in contenders}
 
 
+def steps_of(runs: list[Run]) -> list[float]:
+    return [seconds for one in runs for seconds in one.step_seconds]
+
+
 def median_step(runs: list[Run]) -> float:
-    return statistics.median(seconds for one in runs for seconds in one.step_seconds)
+    return statistics.median(steps_of(runs))
 
 
 def step_with_spread(runs: list[Run]) -> str:
-    """The median step in ms, and its quartiles."""
-    low, middle, high = statistics.quantiles(s * 1e3 for one in runs for s in one.step_seconds)
+    return milliseconds(steps_of(runs))
+
+
+def milliseconds(seconds: Sequence[float]) -> str:
+    """The median, and the quartiles."""
+    low, middle, high = statistics.quantiles(each * 1e3 for each in seconds)
     return f"{middle:.1f} ({low:.1f} to {high:.1f})"
+
+
+def ratio(seconds: Sequence[float], others: Sequence[float]) -> str:
+    """Of the medians."""
+    return f"{statistics.median(seconds) / statistics.median(others):.2f}x"
 
 
 def peak_mib(runs: list[Run]) -> str:
@@ -160,7 +174,10 @@ def memory_of(job: psutil.Process) -> int:
 def print_host() -> None:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    print(f"{name[1] if name else platform.processor()}, {psutil.cpu_count()} cores\n")
+    flags = set(info.read_text().split()) if info.exists() else set()
+    extensions = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in flags]
+    cores = f"{psutil.cpu_count()} cores"
+    print(", ".join([name[1] if name else platform.processor(), cores, *extensions]) + "\n")
 
 
 def print_row(*cells: object, header: bool = False) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from benchmarks import harness
 from benchmarks.harness import Contender
-from benchmarks.training import PRESETS
+from benchmarks.speed.works import PRESETS
 
 FORCED = ("table_wise", "row_wise", "column_wise", "replicated")
 SHARDINGS = {"auto": "auto", **{kind: kind for kind in FORCED}, "auto again": "auto"}

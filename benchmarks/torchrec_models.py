@@ -22,7 +22,9 @@ from benchmarks.table_shapes import RATE, Shape, Step, stepper
 CPU = torch.device("cpu")
 
 
-def meta_bags(keys: Sequence[str], rows: Sequence[int], dim: int) -> torchrec.EmbeddingBagCollection:
+def meta_bags(
+    keys: Sequence[str], rows: Sequence[int], dim: int
+) -> torchrec.EmbeddingBagCollection:
     """A table for each key, with no memory yet."""
     tables = [
         torchrec.EmbeddingBagConfig(height, dim, key, feature_names=[key])

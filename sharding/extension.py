@@ -13,9 +13,6 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 
-TABLES = "shardwright.sharding.kernels._tables"
-ROUTING = "shardwright.sharding.lookup._routing"
-
 Argument: TypeAlias = "Tensor | NDArray[Any] | array[Any] | int | None"
 
 
@@ -25,11 +22,7 @@ class OperandError(ShardwrightError):
 
 @functools.cache
 def load(module: str) -> ctypes.CDLL | None:
-    """The extension's functions, in the widest build that there is and that this CPU can run."""
-    return _open(f"{module}_avx512") or _open(module)
-
-
-def _open(module: str) -> ctypes.CDLL | None:
+    """The extension's functions, if it was built and this CPU can run it."""
     spec = find_spec(module)
     if spec is None or not spec.origin:
         return None
@@ -38,6 +31,15 @@ def _open(module: str) -> ctypes.CDLL | None:
     except OSError:  # built for another system
         return None
     return library if library.usable() else None
+
+
+def widest(module: str) -> str:
+    """The extension's build for AVX-512, if this CPU can run that, and else the extension."""
+    return f"{module}_avx512" if load(f"{module}_avx512") else module
+
+
+TABLES = widest("shardwright.sharding.kernels._tables")
+ROUTING = widest("shardwright.sharding.lookup._routing")
 
 
 def call(module: str, name: str, *arguments: Argument) -> None:
@@ -71,12 +73,7 @@ def word(argument: Argument) -> int:
         assert argument.flags.c_contiguous
         address, _ = argument.__array_interface__["data"]
         return int(address)
-    if not (argument.is_cpu and argument.is_contiguous()):
-        raise OperandError(f"a C kernel needs contiguous CPU memory, not {_describe(argument)}")
-    address = argument.data_ptr()
-    if not address and argument.numel():
-        raise OperandError(f"a C kernel was given {_describe(argument)}, which has no memory")
-    return address
+    return _address(argument)
 
 
 def checked_address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
@@ -84,7 +81,16 @@ def checked_address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> i
     if tensor is None or tensor.dtype != dtype or tensor.shape != shape:
         actual = None if tensor is None else _describe(tensor)
         raise OperandError(f"a C kernel needs {dtype} of shape {list(shape)}, not {actual}")
-    return word(tensor)
+    return _address(tensor)
+
+
+def _address(tensor: Tensor) -> int:
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        raise OperandError(f"a C kernel needs contiguous CPU memory, not {_describe(tensor)}")
+    address = tensor.data_ptr()
+    if not address and tensor.numel():
+        raise OperandError(f"a C kernel was given {_describe(tensor)}, which has no memory")
+    return address
 
 
 def _describe(tensor: Tensor) -> str:

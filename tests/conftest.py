@@ -16,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Where torch's kernels are about as fast as ours, two races could end differently.
+os.environ["SHARDWRIGHT_DENSE_KERNELS"] = "avx512"
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

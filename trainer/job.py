@@ -17,6 +17,7 @@ from shardwright.planner.specs.libraries import CHECKPOINTING_BYTES, INDUCTOR_BY
 from shardwright.planner.specs.optimizer import TableOptimizer
 from shardwright.text_encoding import DETECTOR_BYTES
 from shardwright.trainer import torchrec_limits
+from shardwright.trainer.models.cpu_kernels.winner import winner
 from shardwright.trainer.tasks.spec import TaskSpec
 
 # Tensors of optimizer state for each dense parameter, without momentum.
@@ -125,7 +126,7 @@ def _dense_model(config: Config, spec: TaskSpec, group_size: int) -> DenseModel:
     dense = replace(spec.dense, sharded=train.uses_fsdp(group_size))
     on_cpu = _on_cpu(config)
     uses_tf32 = train.tf32 and train.precision == "fp32" and not on_cpu
-    has_kernels = on_cpu and config.kernel != "portable"
+    has_kernels = on_cpu and config.kernel != "portable" and winner(train.precision) != "torch"
     activation_bytes = dense.activation_bytes * _activation_share(config)
     if has_kernels and dense.kernel_activation_bytes is not None:
         activation_bytes = dense.kernel_activation_bytes

@@ -59,10 +59,9 @@ def steps(device: torch.device, contender: str, tiny: bool) -> Iterator[Record]:
 def _build(contender: str, shape: Shape, device: torch.device) -> tuple[Step, Callable[..., Any]]:
     """A step, and the class or function that makes its batch from keys, ids and lengths."""
     if contender == "torchrec":
-        from benchmarks.tables_alone import theirs
-        from benchmarks.torchrec_peer import keyed_batch
+        from benchmarks.torchrec_models import TablesAlone, keyed_batch, under_torchrec
 
-        return theirs(shape, device), keyed_batch
+        return under_torchrec(TablesAlone(shape, device), shape.batch, device), keyed_batch
     if contender == "embedding_bag":
         model = _Model(SparseBags([shape.rows] * shape.tables, shape.dim, device), shape, device)
         table_optimizer = torch.optim.SGD(model.bags.parameters(), lr=RATE)

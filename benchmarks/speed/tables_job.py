@@ -25,7 +25,9 @@ def main() -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
     model = TablesAlone(shape)
-    step = under_shard(model) if settings["engine"] == "shard" else under_torchrec(model, shape.batch)
+    step = (
+        under_shard(model) if settings["engine"] == "shard" else under_torchrec(model, shape.batch)
+    )
     started = time.perf_counter()
     batches = [draw_ids(shape, int(os.environ["WORLD_SIZE"])) for _ in range(DISTINCT_BATCHES)]
     every = int(settings["train.log_every"])

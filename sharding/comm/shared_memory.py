@@ -131,7 +131,9 @@ class SharedMemoryTransport(Transport):
         self._start(outgoing, incoming, message, buffer)
         return self._finish
 
-    def open_boxes(self, send: Sequence[int], receive: Sequence[int]) -> tuple[Tensor, SharedOutbox]:
+    def open_boxes(
+        self, send: Sequence[int], receive: Sequence[int]
+    ) -> tuple[Tensor, SharedOutbox]:
         """The fp32 tensor that all ranks' messages will fill, and where to write this rank's.
 
         The caller keeps the tensor until the exchange has finished, or drops it unread. Its block

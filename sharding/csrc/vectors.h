@@ -51,6 +51,13 @@ EXPORTED __attribute__((weak)) int usable(void) {
 // A register of floats, which may be read from and written to any float's address.
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+// Has the compiler finish `floats` here. Else it reorders an unrolled loop, and spills its sums.
+#if HAS_KERNELS && (defined(AVX512) || LANES == 8)
+#define IN_REGISTER(floats) __asm__ volatile("" : "+v"(floats))
+#else
+#define IN_REGISTER(floats)
+#endif
+
 // Room for `count` bytes, aligned to a cache line, or NULL. A count of 0 is allowed.
 static inline void *alloc_lines(int64_t count) { return aligned_alloc(64, ROUND_UP(count + 1, 64)); }
 

@@ -38,6 +38,17 @@ def allocate_shards(tables: Sequence[Table], comm: Communicator, disk: Path) -> 
         _check_host_memory(tables, comm)
     with comm.raising_on_all_ranks():
         _allocate(tables, comm, disk)
+    if comm.device.type == "cpu":
+        _keep_outputs_on_the_heap()
+
+
+def _keep_outputs_on_the_heap() -> None:
+    """Spare a step the page faults of its lookups' outputs, which can take a third of its time.
+
+    glibc unmaps freed memory beyond twice the largest block that it has seen freed, up to 32 MiB.
+    So this frees one of nearly that size, untouched. A program's own settings for malloc still win.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def copy_tables(tables: Sequence[Table]) -> list[Table]:

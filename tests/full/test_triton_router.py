@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.planner.specs.job import Dynamic
+from shardwright.sharding.comm.outbox import StagedOutbox
 from shardwright.sharding.lookup.features import Features, KeyOrder
 from shardwright.sharding.lookup.route import Route
 from shardwright.sharding.lookup.routers.portable import PortableRouter
@@ -55,7 +56,10 @@ def assert_same_buckets(routers, features):
     output = ours.assemble(vectors)
     assert torch.equal(output, theirs.assemble(vectors))
     gradient = eighths(*output.shape)
-    assert torch.equal(ours.scatter_gradient(gradient, 0.5), theirs.scatter_gradient(gradient, 0.5))
+    outboxes = [StagedOutbox(len(vectors)) for _ in range(2)]
+    for buckets, outbox in zip((ours, theirs), outboxes, strict=True):
+        buckets.scatter_gradient(gradient, 0.5, outbox)
+    assert torch.equal(outboxes[0].message, outboxes[1].message)
     if features.weights_learn:
         expected = theirs.weights_gradient(vectors, gradient)
         assert torch.equal(ours.weights_gradient(vectors, gradient), expected)

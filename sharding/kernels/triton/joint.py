@@ -10,6 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
+from shardwright.sharding.kernels.settings import settings_of
 from shardwright.sharding.kernels.triton import common, update, visit
 from shardwright.sharding.kernels.triton.launching import (
     LANES,
@@ -21,7 +22,6 @@ from shardwright.sharding.kernels.triton.launching import (
     whole_row_tile,
 )
 from shardwright.sharding.kernels.triton.matrices import ShardMatrices
-from shardwright.sharding.kernels.settings import settings_of
 from shardwright.sharding.kernels.triton.terms import Runs, SortedTerms
 from shardwright.sharding.tables.gradient import RowGradient
 from shardwright.sharding.tables.table import Shard

@@ -1,4 +1,4 @@
-"""Calls dense_fp32.c and mlp_bf16.c. An install without a compiler uses torch's ops instead.
+"""Calls the kernels in csrc/. An install without a compiler uses torch's ops instead.
 
 Each function checks its tensors before C sees an address, and raises `OperandError` for a misfit.
 """
@@ -14,28 +14,39 @@ from torch import Tensor
 from shardwright.sharding import extension, torch_private
 from shardwright.sharding.extension import OperandError, checked_address
 
-MODULE = "shardwright.trainer.models.cpu_kernels._dense_fp32"
+AVX2 = "shardwright.trainer.models.cpu_kernels._dense_fp32"
+AVX512 = f"{AVX2}_avx512"
+_BF16 = "shardwright.trainer.models.cpu_kernels._mlp_bf16"
+
+_fp32_build = extension.widest(AVX2)  # both builds give the same bits
 
 
 class MlpKernel(NamedTuple):
     """A way to compute an MLP. Its input, output, parameters and gradients are always in fp32."""
 
-    module: str
     rounded: bool  # whether every operand and result is rounded to bf16
     hidden: torch.dtype  # of the hidden layers' values
 
+    @property
+    def module(self) -> str:
+        return _BF16 if self.hidden == torch.bfloat16 else _fp32_build
 
-FP32 = MlpKernel(MODULE, rounded=False, hidden=torch.float32)
-EMULATED_BF16 = MlpKernel(MODULE, rounded=True, hidden=torch.float32)
-BF16 = MlpKernel(
-    "shardwright.trainer.models.cpu_kernels._mlp_bf16", rounded=True, hidden=torch.bfloat16
-)
+
+FP32 = MlpKernel(rounded=False, hidden=torch.float32)
+EMULATED_BF16 = MlpKernel(rounded=True, hidden=torch.float32)
+BF16 = MlpKernel(rounded=True, hidden=torch.bfloat16)
+
+
+def use_build(*, wide: bool) -> None:
+    """Choose this process's fp32 kernels: with `wide` those for AVX-512, if it has them."""
+    global _fp32_build
+    _fp32_build = extension.widest(AVX2) if wide else AVX2
 
 
 def serves(values: Tensor) -> bool:
     """Whether the C kernels are built, and can take this input."""
     is_cpu_fp32 = values.dtype == torch.float32 and values.is_cpu
-    return is_cpu_fp32 and values.numel() > 0 and extension.load(MODULE) is not None
+    return is_cpu_fp32 and values.numel() > 0 and extension.load(_fp32_build) is not None
 
 
 def mlp_kernel_for(values: Tensor) -> MlpKernel | None:
@@ -131,7 +142,7 @@ def interact(dense: Tensor, pooled: Tensor) -> Tensor:
     """`DotInteraction`: from [B, dim] and [B, features * dim] to [B, dim + pairs of vectors]."""
     samples, count, dim = _sizes(dense, pooled)
     output = dense.new_empty(samples, dim + count * (count - 1) // 2)
-    _call(MODULE, "interact", dense, pooled, samples, count, dim, output)
+    _call(_fp32_build, "interact", dense, pooled, samples, count, dim, output)
     return output
 
 
@@ -141,7 +152,7 @@ def interact_backward(dense: Tensor, pooled: Tensor, gradient: Tensor) -> tuple[
     grad_dense = torch.empty_like(dense)
     grad_pooled = torch.empty_like(pooled)
     _call(
-        MODULE,
+        _fp32_build,
         "interact_backward",
         dense,
         pooled,

@@ -1,6 +1,7 @@
 """Training and scoring a click model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.modules.jagged import JaggedBatch
 from shardwright.trainer.data.click.prepared import PreparedClicks
 from shardwright.trainer.data.click.rows import ClickRows
+from shardwright.trainer.models.race import choose_dense_kernels
 from shardwright.trainer.randomness import Integers
 from shardwright.trainer.tasks.click.building import ModelBuilder
 from shardwright.trainer.tasks.click.calling import ModelBatch, as_outputs
@@ -121,5 +123,7 @@ class ClickTask(ModelBuilder):
 
 def build_task(config: Config, spec: ClickSpec, comm: Communicator) -> ClickTask:
     with comm.raising_on_all_ranks():
+        if spec.use_extension and comm.device.type == "cpu":
+            spec = replace(spec, use_extension=choose_dense_kernels(config.train.precision))
         task = ClickTask(spec, comm, config.train.label_weights, config.task)
     return task

@@ -1,4 +1,4 @@
-// The MLPs of dense_fp32.c in bf16, for CPUs with AVX-512's bf16 dot product. dense.py calls them.
+// The MLPs of mlp_fp32.c in bf16, for CPUs with AVX-512's bf16 dot product. dense.py calls them.
 // Each returns 0, or 1 if it could not allocate its scratch memory.
 
 #include <stdint.h>
@@ -154,7 +154,7 @@ static int pack(Matrix from, int64_t top, int64_t left, int64_t rows, int64_t co
 
 // ---- The product ----
 //
-// As in dense_fp32.c, a tile of B stays in the L1 cache, and a result row is a sum of its rows.
+// As in mlp_fp32.c, a tile of B stays in the L1 cache, and a result row is a sum of its rows.
 // The instruction adds two rows at once, which must be interleaved. Two vectors of sums so stand
 // for 32 columns: the first for columns 0 to 3 of every 8, the second for the others.
 
@@ -370,7 +370,7 @@ static int matmul(Matrix a, Matrix b, Matrix c, int64_t m, int64_t k, int64_t n,
 
 // ---- Linear layers, each followed by a ReLU ----
 //
-// The arguments are those of dense_fp32.c with `rounded`, but hidden layers' values are in bf16.
+// The arguments are those of mlp_fp32.c with `rounded`, but hidden layers' values are in bf16.
 
 // values[l], [samples, widths[l]]. The MLP's input and output are in fp32.
 INLINE Matrix values_of(int64_t l, int64_t layers, const int64_t *widths, void *const *values) {

@@ -122,9 +122,7 @@ INLINE void add_tile_of(Tile tile, int64_t width, float *sums) {
       sum.whole[v] = tile.is_first ? (Floats){0} : ((Floats *)sums)[v];
     for (; bits; bits &= bits - 1) {
       uint64_t k = _tzcnt_u64(bits);
-      const float *row = tile.b + k * width;
-      __asm__("" : "+r"(row));  // with an index in each load, Intel's cores take two ops for it
-      add_to_sum(&sum, width, row, a[k]);
+      add_to_sum(&sum, width, tile.b + k * width, a[k]);
     }
     store_sum(&sum, width, sums);
   }
@@ -208,12 +206,14 @@ INLINE void add_panel(const float *const *a, const float *b, int64_t depth, floa
   UNROLLED for (int i = 0; i < PANEL_ROWS; i++)
     UNROLLED for (int v = 0; v < 2; v++)
       sum[i][v] = is_first ? (Floats){0} : ((Floats *)(sums + i * sums_row))[v];
-  for (int64_t k = 0; k < depth; k++) {  // unrolled, gcc spills the sums
+  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
     Floats low = ((const Floats *)b)[2 * k];
     Floats high = ((const Floats *)b)[2 * k + 1];
     UNROLLED for (int i = 0; i < PANEL_ROWS; i++) {
       sum[i][0] += a[i][k] * low;
       sum[i][1] += a[i][k] * high;
+      IN_REGISTER(sum[i][0]);
+      IN_REGISTER(sum[i][1]);
     }
   }
   UNROLLED for (int i = 0; i < PANEL_ROWS; i++)
