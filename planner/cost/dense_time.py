@@ -12,10 +12,10 @@ _CALLS_TO_UPDATE = 17
 _ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, where a model lists no buffers
 _BUFFER_SWEEPS = 4.5
 _CAST_SWEEPS = 1  # more, in a narrow type
-_SCRATCH_SWEEPS = 12  # to pack, transpose and mask a value takes as long as so many
+_SCRATCH_SWEEPS = 16  # to transpose and mask a layer's output takes as long as so many
 _PAIR_SWEEPS = 4
 _WEIGHT_SWEEPS = 2  # in a pass
-_PACKING_SWEEPS = 7  # more, where our MLP kernels pack and transpose the weights
+_PACKING_SWEEPS = 5  # more, where our MLP kernels pack and transpose the weights
 _SUM_SWEEPS = 1  # over a gradient, to add another rank's to it
 # `Hardware.mlp_flops` includes the packing, and ReLUs pass fewer values once training has begun.
 _MLP_SHARE = 0.5
@@ -67,7 +67,9 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
     seconds = samples * sample_seconds + swept_bytes / hardware.sweep_bandwidth
     seconds += calls * hardware.call_seconds
     if not cluster.accelerated:
-        seconds += passes * heap.mapped_bytes(job, samples / passes) / hardware.fault_bandwidth
+        seconds += (
+            passes * heap.mapped_bytes(job, cluster, samples / passes) / hardware.fault_bandwidth
+        )
     return seconds
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 from shardwright.planner.cost import fsdp, heap
 from shardwright.planner.cost.replicas import exchange_of
 from shardwright.planner.cost.requests import Requests
-from shardwright.planner.cost.traffic import Traffic
+from shardwright.planner.cost.traffic import Traffic, writes_in_place
 from shardwright.planner.plan import cached_rows
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.job import Job, TableSpec, Tier, rows_built_at_once
@@ -37,7 +37,8 @@ REUSED: tuple[str, ...] = (
 SLOT_BYTES = 32  # of the index, for a key of a dynamic table or for a cached row
 
 _EVICTION_BYTES = 8  # a slot, while victims are chosen, or a checkpoint lists the keys
-_GROUPING_BYTES = 40  # an id: its row, group and gradient's place, and a hash table or a sort
+_GROUPING_BYTES = 40  # an id: its row, group and gradient's place, and a sort
+_KEY_BYTES = 20  # the same in our C kernel, which sorts the ids of all passes together
 _ROUTE_BYTES = 750  # on every rank, for each shard: its place in the plan and in the route's arrays
 _TERM_BYTES = 8  # for each id of a batch, with the compiled router
 _PORTABLE_TERM_BYTES = 128  # with the portable one, which has about sixteen int64 tensors of ids
@@ -83,6 +84,7 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
     if shard.own != shard.usual:  # `source_memory` counts the usual requests on every rank
         own_messages = _source_messages(job, cluster, shard, shard.own)
         own_messages -= _source_messages(job, cluster, shard, shard.usual)
+    grouping = _KEY_BYTES * shard.ids if shard.held else _GROUPING_BYTES * ids
     return {
         "weights": rows * weights,
         "optimizer_state": rows * state,
@@ -92,7 +94,7 @@ def shard_memory(job: Job, cluster: Cluster, shard: Traffic) -> dict[str, int]:
         "cache": cache_slots(shard) * (weights + state),
         "key_index": index_bytes(shard),
         "scratch": max(unmerged, int(summing)) + eviction_bytes(shard),
-        "grouping": int(_GROUPING_BYTES * ids) if table.update else 0,
+        "grouping": int(grouping) if table.update else 0,
     }
 
 
@@ -148,6 +150,11 @@ def _id_messages(job: Job, cluster: Cluster, ids: float, requests: float) -> flo
     return (2 if prefetches(job, cluster) else 1) * (job.id_bytes * ids + 4 * requests)
 
 
+def _earlier_passes(job: Job, shard: Traffic) -> int:
+    """Whose gradients are still held as they came, when that of the last pass arrives."""
+    return job.accumulation_steps - 1 if shard.held else min(1, job.accumulation_steps - 1)
+
+
 def _owner_buffers(job: Job, cluster: Cluster, shard: Traffic) -> float:
     """The bytes of ids, results and their gradients that the shard's owner holds for a pass."""
     passes = job.accumulation_steps
@@ -158,8 +165,7 @@ def _owner_buffers(job: Job, cluster: Cluster, shard: Traffic) -> float:
     buffers = bags + _id_messages(job, cluster, ids, vectors)
     if cluster.world_size > 1:  # a lone rank's message takes the place of its output or gradient
         buffers += message
-    if passes > 1:  # one pass's gradient is still held while the next one's arrives
-        buffers += bags + message
+    buffers += _earlier_passes(job, shard) * (bags + message)
     # Every rank has three sets of its own logits alive at once: two count as activations, and one
     # here or at the source. An owner's share of everyone's is there for only a part of that time.
     buffers += (4 if shard.replicated else 2) * shard.logits / passes
@@ -212,8 +218,11 @@ def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Reque
     vector = vector_bytes(shard)
     if job.wire_bytes < 4:  # and a copy in the type that travels
         vector += job.wire_bytes * shard.width
+    copies = 1.0
+    if writes_in_place(job, cluster):  # pages that it has written to count as its own too
+        copies += _earlier_passes(job, shard) * (1 - 1 / cluster.world_size)
     messages = _id_messages(job, cluster, requests.ids, requests.vectors)
-    return int((messages + requests.vectors * vector) / job.accumulation_steps)
+    return int((messages + copies * requests.vectors * vector) / job.accumulation_steps)
 
 
 def _gradient_copies(cluster: Cluster) -> int:
@@ -301,7 +310,7 @@ def common_memory(job: Job, cluster: Cluster) -> dict[str, int]:
         buffers += _slot_bytes(cluster.host_ranks) + _slot_bytes(cluster.local_replicas)
     dense = job.dense
     # Under FSDP2 the trainer has freed blocks unmapped.
-    holes = 0 if dense.sharded else heap.hole_bytes(job, samples)
+    holes = 0 if dense.sharded else heap.hole_bytes(job, cluster, samples)
     # With each lookup's output, and its gradient.
     held = samples * (dense.activation_bytes + 8 * job.outputs)
     activations = int(held + heap.scratch_bytes(job, samples) + holes)

@@ -9,10 +9,10 @@ from shardwright.planner.cost.hit_rates import hit_rate
 from shardwright.planner.cost.memory import row_bytes
 from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.cost.replicas import Exchange, exchange_of
-from shardwright.planner.cost.traffic import Traffic
+from shardwright.planner.cost.traffic import Traffic, has_own_kernel, writes_in_place
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import preset
-from shardwright.planner.specs.job import Job, TableSpec, rows_built_at_once
+from shardwright.planner.specs.job import Job, TableSpec, Update, rows_built_at_once
 
 # The counts of calls and sweeps are fitted to measured steps: see docs/benchmarks.md.
 
@@ -45,7 +45,7 @@ _CHECK_SWEEPS = 1
 _PACK_SWEEPS = 1
 _HASH_SWEEPS = 1
 _POOL_SWEEPS = 2  # unpack and pool
-_GROUP_SWEEPS = 2  # group by row, and file under its group
+_GROUP_SWEEPS = 2  # list the terms, and sort them by row
 _SWEEPS_PER_TERM = 3  # make it, add it to its bag, and add its gradient to the message
 _SWEEPS_PER_SHARD = 6  # over a feature's entries for one shard, to count, pack and find its vectors
 _POOL_READS = 1
@@ -54,6 +54,8 @@ _TERM_READS = 2
 _OUTPUT_SWEEPS = 6
 _GRADIENT_READS = 1
 _FUSED_SWEEPS = 1
+_STATE_VISITS = 1  # to a row of each state, in a fused update
+_IN_PLACE_SHARE = 0.25  # of a copy's time, for vectors that are written into another rank's memory
 _HEADER_BYTES = 64
 _STRAGGLING = 0.06  # of the work that all CPU ranks have: how much later the last one is done
 
@@ -154,7 +156,10 @@ class CostModel:
         if not self._cluster.accelerated:  # the wait for the last rank, as so many latencies
             waits += _STRAGGLING * time.total / self._everyone.latency
         time = time.plus(self._everyone.all_to_all(header_bytes, waits=headers + waits))
-        return time.plus(self._group.all_to_all(0, 3 * passes if self._world_size > 1 else 0))
+        messages = 5 if writes_in_place(job, self._cluster) else 3  # two say where to write
+        if self._world_size == 1:
+            return time
+        return time.plus(self._group.all_to_all(0, messages * passes))
 
     def link_time(self, shard: Traffic) -> StepTime:
         """The part of `owner_time` in which the shard's ids, vectors and gradients travel."""
@@ -163,6 +168,8 @@ class CostModel:
         job = self._job
         remote = shard.remote
         size = remote.vectors * 2 * job.wire_bytes * shard.width
+        if writes_in_place(job, self._cluster):
+            size *= _IN_PLACE_SHARE
         size += 8 * (shard.logits + shard.projected * shard.width) * (1 - 1 / self._world_size)
         if not self._prefetches:  # else ids travel during the step before
             counts = shard.table.features * job.accumulation_steps * (self._world_size - 1)
@@ -234,15 +241,16 @@ class CostModel:
         hardware = self._hardware
         passes = self._job.accumulation_steps
         vector = self._vector_seconds(shard)
-        seconds = shard.ids * (_GROUP_SWEEPS * self._sweep_seconds + _GRADIENT_READS * vector)
-        seconds += shard.touched * hardware.row_seconds
+        summing = shard.ids * (_GROUP_SWEEPS * self._sweep_seconds + _GRADIENT_READS * vector)
+        seconds = summing + shard.touched * hardware.row_seconds
         moved = shard.rows if update.all_rows else shard.touched
         sweeps = 2 * (1 + update.state_per_value)
         # Triton makes one launch for all shards, whatever the rule, but not for replicas' rows.
         if self._triton and not exchange_of(self._job, shard).rows:
             return seconds + moved * sweeps * (2 if update.name == "lamb" else 1) * vector
-        if shard.fused:
-            return seconds + moved * sweeps * _FUSED_SWEEPS * vector
+        in_dense_buffer = shard.rows <= update.dense_rows and has_own_kernel(self._job, shard.table)
+        if shard.fused or in_dense_buffer:
+            return self._fused_update_seconds(shard, update, summing)
         seconds += moved * _UNFUSED_ROW_VISITS * (1 + update.state_per_value) * hardware.row_seconds
         seconds += shard.ids * _COALESCE_SWEEPS * self._sweep_seconds
         if passes > 1:
@@ -251,6 +259,19 @@ class CostModel:
         ops = _PASSES[update.name] + (_SPLIT_PASSES if shard.table.weight_bytes < 4 else 0)
         seconds += moved * ops * _PASS_SWEEPS * 4 * shard.width / hardware.sweep_bandwidth
         return seconds + (_CALLS_TO_COALESCE * passes + _CALLS_PER_OP * ops) * hardware.call_seconds
+
+    def _fused_update_seconds(self, shard: Traffic, update: Update, summing: float) -> float:
+        """`summing` is the time to sum its gradient by row, which each measurement takes again."""
+        states = update.state_per_value
+        moved = shard.rows if update.all_rows else shard.touched
+        moving = shard.touched * (1 + _STATE_VISITS * states) * self._hardware.row_seconds
+        moving += moved * 2 * (1 + states) * _FUSED_SWEEPS * self._vector_seconds(shard)
+        sums = 2 if self._job.reads_gradients else 1
+        if update.state_per_row and shard.width < shard.table.dim:
+            sums += 2  # to count its rows, and for their squares
+        if update.name == "lamb":
+            return (sums + 1) * summing + 2 * moving
+        return sums * summing + moving
 
     def _locating_seconds(self, table: TableSpec) -> float:
         """For an id of a remapped table: the host finds its row, and on a miss brings it in.

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from shardwright.planner.cost import requests
 from shardwright.planner.cost.requests import Requests
-from shardwright.planner.specs.job import Job, TableSpec
+from shardwright.planner.specs.cluster import Cluster
+from shardwright.planner.specs.job import MOST_HELD_PASSES, Job, TableSpec
 
 
 class Traffic(NamedTuple):
@@ -23,7 +24,8 @@ class Traffic(NamedTuple):
     usual: Requests  # of one other rank
     projected: float  # vectors that a tied output layer multiplies with it
     touched: float  # distinct rows with a gradient, from any replica
-    fused: bool  # a kernel applies the gradient as it arrives, with no sum by row first
+    fused: bool  # a kernel applies the gradient as it arrived, with no sum by row first
+    held: bool  # our C kernel does so, and until the step keeps all passes
 
     @property
     def ids(self) -> float:
@@ -71,6 +73,7 @@ def replicated_traffic(job: Job, world_size: int, table: TableSpec) -> Traffic:
         projected=samples * table.projected,
         touched=_touched(job, table, table.rows),
         fused=world_size == 1 and _is_fused(job, table, table.dim),
+        held=world_size == 1 and _is_held(job, table),
     )
 
 
@@ -137,6 +140,7 @@ def _sharded(
         projected=job.group_batch * table.projected,
         touched=_touched(job, table, rows),
         fused=_is_fused(job, table, width),
+        held=_is_held(job, table),
     )
 
 
@@ -148,7 +152,27 @@ def _touched(job: Job, table: TableSpec, rows: int) -> float:
     return table.distinct(job.batch_size * table.pooling) * rows / table.rows
 
 
+def writes_in_place(job: Job, cluster: Cluster) -> bool:
+    """Whether ranks write vectors and gradients straight into each other's memory."""
+    shares_memory = cluster.world_size > 1 and not cluster.asynchronous
+    return shares_memory and job.sparse_exchange and job.wire_bytes == 4
+
+
+def has_own_kernel(job: Job, table: TableSpec) -> bool:
+    """Whether our C kernel updates the table, if its gradient is not a list of rows."""
+    serves = job.fused_kernels and job.holds_passes and table.weight_bytes == 4
+    return serves and table.update is not None and not table.projected
+
+
+def _is_held(job: Job, table: TableSpec) -> bool:
+    few_passes = job.accumulation_steps <= MOST_HELD_PASSES
+    return has_own_kernel(job, table) and few_passes and job.replicas == 1
+
+
 def _is_fused(job: Job, table: TableSpec, width: int) -> bool:
+    """FBGEMM fuses less than our kernel does."""
+    if job.holds_passes:
+        return _is_held(job, table)
     update = table.update
     return (
         update is not None

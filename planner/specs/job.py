@@ -29,7 +29,7 @@ _IDS_AT_ONCE = 2**18
 
 # Tables of up to this many rows sum their gradients in a dense buffer: see docs/optimizers.md.
 DENSE_ROWS = 4096
-MOST_HELD_PASSES = 16  # whose ids and gradients the Triton kernels keep, before they sum by row
+MOST_HELD_PASSES = 16  # whose ids and gradients our kernels keep, before they sum by row
 
 
 @dataclass(frozen=True)
@@ -186,9 +186,8 @@ class DenseModel:
     bucket_bytes: float = 4  # a parameter, in a buffer that sums gradients
     activation_bytes: float = 0  # a sample, besides the lookups' output and its gradient
     kernel_activation_bytes: float | None = None  # the same where our CPU kernels serve, if known
-    early_bytes: float = 0  # of those: allocated before the peak, and filled after it
     buffers: tuple[int, ...] = ()  # a sample's bytes of each tensor that a pass allocates, if known
-    scratch: tuple[int, ...] = ()  # likewise of the blocks within our MLP kernels
+    scratch: tuple[int, ...] = ()  # likewise of each layer's output, where our MLP kernels serve
     flops: float = 0  # a sample, forward and backward
     overlapped_flops: float = 0  # those of them that run while vectors and gradients travel
     mlp_flops: float = 0  # those of them in which our MLP kernels skip zeros
@@ -233,6 +232,7 @@ class Job:
     library_bytes: int = 0  # of code and buffers, beyond the hardware's `runtime_bytes`
     ddp_library_bytes: int = 0  # more of those, where DistributedDataParallel is used
     fused_kernels: bool = True  # whether they serve the tables that they can
+    holds_passes: bool = True  # they are our C kernels, not FBGEMM's: see `Traffic.held`
     weighted_ids: bool = False  # each id travels with a weight
     wire_bytes: int = 4  # of one exchanged value
     reads_gradients: bool = False  # clipping or loss scaling looks at gradients before the step

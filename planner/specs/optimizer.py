@@ -78,7 +78,7 @@ class TableOptimizer:
     def moves_all_rows(self, group: dict[str, Any]) -> bool:
         """Whether, with the group's present settings, a step moves rows that have no gradient."""
         return not self.lazy and bool(
-            "betas" in group or group["weight_decay"] or group.get("momentum")
+            "betas" in group or group["weight_decay"] or (group.get("momentum"))
         )
 
     def for_planner(self) -> Update:

@@ -1,8 +1,8 @@
 // What our kernels for x86-64 share. Include it after the system's headers.
 //
 // Each kernel is built twice: for AVX2, and with -DAVX512. extension.py loads the widest that the
-// CPU can run. The tests build it a third time, with -DLANES=16 on AVX2, to check the wide form's
-// logic on any host.
+// CPU can run. tests/full/test_both_widths.py builds it with -DLANES=16 on AVX2, to check the
+// wide form on any host.
 
 #pragma once
 

@@ -7,6 +7,7 @@ d = (gradient_share * g + momentum_share * m) / (sqrt(v) + eps) + decoupled_deca
 w = w - rate * d                            for LAMB, with the rate times the trust ratio
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -29,11 +30,15 @@ class Settings(NamedTuple):
     squares_gain: float = 1
 
 
+# Hundreds of tables may have the same settings, and finding a tuple is quicker than making it.
+_shared_settings = functools.lru_cache(maxsize=64)(Settings)
+
+
 def settings_of(table: Table) -> Settings:
     """The step under way of the table's rule in optim/rules.py."""
     assert table.optimizer is not None
     group = table.group
-    every_row = table.optimizer.moves_all_rows(group)
+    every_row = table.moves_all_rows
     rate = table.learning_rate()
     decay = group["weight_decay"]
     if "betas" in group:
@@ -65,4 +70,5 @@ def settings_of(table: Table) -> Settings:
             momentum_share=group["momentum"] if group["nesterov"] else 1,
         )
     squares_gain = 1 / table.dim if table.rule == "rowwise_adagrad" else 1
-    return Settings(every_row, rate, group.get("eps", 1), decay, squares_gain=squares_gain)
+    eps = 1 if table.rule == "sgd" else group["eps"]
+    return _shared_settings(every_row, rate, eps, decay, squares_gain=squares_gain)

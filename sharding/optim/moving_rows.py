@@ -43,12 +43,11 @@ def blocks_of(shard: Shard) -> Iterator[Block]:
     table = shard.table
     height, width = shard.weight.shape
     block_values = _CPU_BLOCK_VALUES if shard.weight.is_cpu else _DEVICE_BLOCK_VALUES
-    assert table.optimizer is not None
     rows, values = shard.gradient.as_rows()  # [touched rows], [touched rows, width]
     if len(rows) == height:
         for span in row_blocks(height, width, block_values):
             yield Block(shard, span, values[span])
-    elif not table.optimizer.moves_all_rows(table.group):
+    elif not table.moves_all_rows:
         for span in row_blocks(len(rows), width, block_values):
             yield Block(shard, rows[span], values[span])
     else:  # rows that were not looked up move too, with a gradient of zero

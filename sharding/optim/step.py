@@ -19,8 +19,7 @@ from shardwright.sharding.tables.table import Shard, Table
 def step_tables(tables: Sequence[Table]) -> None:
     """Update those tables that have a gradient. Collective."""
     stepping = [table for table in tables if table.has_gradient]
-    for table in stepping:
-        _check_settings(table)
+    _read_settings(stepping)
     for comm, group in by_communicator(stepping).items():
         _step_group(group, comm.named("the tables' step()"))
 
@@ -36,7 +35,7 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
         for shard in table.local_shards:
             gradient = shard.gradient.only_deferred
             if shard.gradient.is_held and table.rule != "lamb" and not table.needs_whole_rows:
-                held_shards.append(shard)
+                held_shards += [shard]
             elif (
                 type(gradient) is BagsGradient
                 and gradient.fusable
@@ -60,16 +59,18 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
             expire_keys(table)
 
 
-def _check_settings(table: Table) -> None:
-    """Refuse settings that the table cannot follow. A scheduler may change them at any step."""
-    assert table.optimizer is not None
-    group = table.group
-    if "momentum" in group and group["momentum"] and "momentum_buffer" not in table.state_names:
-        raise ShardwrightError(
-            f"table '{table.name}' has been given a momentum, but no state for it. Pass "
-            "momentum= to its TableOptimizer, or cycle_momentum=False to the scheduler."
-        )
-    if table.remapped and table.optimizer.moves_all_rows(group):
-        raise ShardwrightError(
-            f"table '{table.name}' is dynamic or cached, so its optimizer needs lazy=True"
-        )
+def _read_settings(tables: Sequence[Table]) -> None:
+    """Refuse settings that a table cannot follow. A scheduler may change them at any step."""
+    for table in tables:
+        assert table.optimizer is not None
+        group = table.group
+        if "momentum" in group and group["momentum"] and "momentum_buffer" not in table.state_names:
+            raise ShardwrightError(
+                f"table '{table.name}' has been given a momentum, but no state for it. Pass "
+                "momentum= to its TableOptimizer, or cycle_momentum=False to the scheduler."
+            )
+        table.moves_all_rows = table.optimizer.moves_all_rows(group)
+        if table.remapped and table.moves_all_rows:
+            raise ShardwrightError(
+                f"table '{table.name}' is dynamic or cached, so its optimizer needs lazy=True"
+            )

@@ -10,6 +10,7 @@ import torch
 
 from shardwright.errors import ShardwrightError
 from shardwright.host import host_memory
+from shardwright.planner.cost.heap import MAPPED_FROM
 from shardwright.planner.plan import ShardPlan
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.storage.disk import RowFile
@@ -48,7 +49,7 @@ def _keep_outputs_on_the_heap() -> None:
     glibc unmaps freed memory beyond twice the largest block that it has seen freed, up to 32 MiB.
     So this frees one of nearly that size, untouched. A program's own settings for malloc still win.
     """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+    torch.empty(MAPPED_FROM - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def copy_tables(tables: Sequence[Table]) -> list[Table]:

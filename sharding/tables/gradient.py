@@ -106,25 +106,28 @@ class ShardGradient:
         self.factor: Tensor | None = None  # a scalar in fp32, by which all is yet to be multiplied
         self.dense: DenseGradient | None = None
         self._parts: list[RowGradient] = []
+        self.is_held = False  # the holder can work on all of it
 
-    @property
-    def is_held(self) -> bool:
-        """Whether the holder can work on all of it."""
-        return self.holder is not None and not self._parts and bool(self.deferred or self.dense)
+    def _note_held(self) -> None:
+        self.is_held = bool(self.holder and not self._parts and (self.deferred or self.dense))
 
     def defer(self, gradient: Deferred) -> None:
         holder = gradient.holder
-        joins = holder and self.holder and len(self.deferred) < MOST_HELD_PASSES
-        if self.factor is not None or (self.deferred and not joins):
+        if self.factor is not None or (self.deferred and not self._can_join(holder)):
             self._settle()
         self.holder = holder
         self.deferred += (gradient,)
         self.sorted_terms = None
         self.only_deferred = None if holder or self._parts or self.dense else gradient
+        self.is_held = holder is not None and not self._parts
+
+    def _can_join(self, holder: Holder | None) -> bool:
+        return bool(holder and self.holder) and len(self.deferred) < MOST_HELD_PASSES
 
     def add_rows(self, gradient: RowGradient) -> None:
         self._settle()
         self._add_rows(gradient)
+        self._note_held()
 
     def as_dense(self) -> DenseGradient:
         """All of it. Callers may change both tensors."""
@@ -148,6 +151,7 @@ class ShardGradient:
         parts, self._parts = self._parts, []
         for part in parts:
             self._add_rows(part)
+        self._note_held()
 
     def as_rows(self) -> RowGradient:
         """The sums for the rows touched. The values may be changed in place."""
@@ -158,6 +162,7 @@ class ShardGradient:
             values = sums if len(rows) == len(sums) else sums.index_select(0, rows)
             self._parts = [RowGradient(rows, values)]
             self.dense = None
+            self._note_held()
         if not self._parts:
             rows = torch.empty(0, dtype=torch.int64, device=self._device)
             return RowGradient(rows, rows.new_empty((0, self._shape[1]), dtype=self._dtype))
@@ -168,6 +173,7 @@ class ShardGradient:
         """The deferred passes have been added to the rest."""
         self.deferred = ()
         self.only_deferred = self.sorted_terms = None
+        self._note_held()
 
     def _settle(self) -> None:
         """Sum the deferred passes, and apply the factor."""

@@ -1,6 +1,7 @@
 """Gradients that a kernel works on for many shards at once, without reading the device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Protocol, cast
 
 from torch import Tensor
@@ -43,30 +44,24 @@ class JointKernel(Holder, Protocol):
 
 
 def joint_gradients(
-    shards: Iterable[Shard], *, for_step: bool = True
+    shards: Sequence[Shard], *, for_step: bool = True
 ) -> tuple[list[JointGradient], list[Shard]]:
     """The gradients of `shards` in as few groups as can be, and the shards that are in none."""
-    held: list[Shard] = []
-    others: list[Shard] = []
-    for shard in shards:
-        if shard.gradient.is_held:
-            held.append(shard)
-        else:
-            others.append(shard)
+    held = [shard for shard in shards if shard.gradient.is_held]
+    others = [shard for shard in shards if not shard.gradient.is_held]
     sum_into_dense([shard.gradient for shard in held if shard.gradient.dense])
 
-    groups: dict[tuple[JointKernel, tuple[Deferred, ...], bool, bool], list[Shard]] = {}
+    groups: dict[tuple[Holder | None, tuple[Deferred, ...], bool, bool], list[Shard]] = defaultdict(
+        list
+    )
     for shard in held:
         table = shard.table
-        assert table.optimizer is not None
-        every_row = for_step and table.optimizer.moves_all_rows(table.group)
-        kernel = cast(JointKernel, shard.gradient.holder)
+        every_row = for_step and table.moves_all_rows
         # A launch's widest shard sets its order of sums, which must be the same for all copies.
         has_copies = table.replicated and table.copies > 1
-        key = kernel, shard.gradient.deferred, every_row, has_copies
-        groups.setdefault(key, []).append(shard)
+        groups[shard.gradient.holder, shard.gradient.deferred, every_row, has_copies] += [shard]
     joints = [
-        kernel.joint_gradient(members, every_row=every_row)
+        cast(JointKernel, kernel).joint_gradient(members, every_row=every_row)
         for (kernel, _, every_row, _), members in groups.items()
     ]
     return joints, others

@@ -222,6 +222,7 @@ class Table:
 
         self.group: dict[str, Any] = optimizer.hyperparameters() if optimizer else {}
         self.steps = 0
+        self.moves_all_rows = False  # in the step under way
         self.clock = 0  # moves on with each step, and with each gradient that is thrown away
         self.gradient_since: int | None = None  # the clock of its earliest lookup
         self.newest_evicted = -1  # the latest time at which a row that has left was looked up
@@ -264,7 +265,7 @@ class Table:
 
     def learning_rate(self) -> float:
         """The rate of the step under way, after Adagrad's `lr_decay`."""
-        lr_decay = float(self.group.get("lr_decay", 0))
+        lr_decay = float(self.group["lr_decay"]) if "lr_decay" in self.group else 0
         return float(self.group["lr"]) / (1 + (self.steps - 1) * lr_decay)
 
     def first_state(self, name: str) -> float:

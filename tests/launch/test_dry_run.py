@@ -23,13 +23,20 @@ from tests.trainer.test_trainer import CPU, SMALL
 def counting_vectors():
     """Yields a list of the bytes of each message of vectors or gradients that leave this rank."""
     counted, original = [], Communicator.all_to_all_announced
+    write_announced = Communicator.write_announced
 
     def counting(self, message, send, receive):
         if message.is_floating_point():
             counted.append((sum(send) - send[self.rank]) * message.element_size())
         return original(self, message, send, receive)
 
-    with mock.patch.object(Communicator, "all_to_all_announced", counting):
+    def counting_in_place(self, write, send, receive):
+        counted.append((sum(send) - send[self.rank]) * 4)
+        return write_announced(self, write, send, receive)
+
+    with mock.patch.multiple(
+        Communicator, all_to_all_announced=counting, write_announced=counting_in_place
+    ):
         yield counted
 
 

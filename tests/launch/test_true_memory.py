@@ -14,6 +14,7 @@ from shardwright.planner.cost import heap
 from shardwright.planner.specs.libraries import GPU_BUILD_BYTES, TRITON_BYTES
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
+from shardwright.trainer.planning import describe_cluster
 from shardwright.units import MIB
 from tests.support.commands import BIN, call
 
@@ -70,11 +71,12 @@ def job_of(*keys):
 
 def test_a_large_block_is_faulted_in_and_leaves_no_hole():
     job = job_of("model=dcnv2", "model.dim=128", "model.top=[8]", "model.bottom=[8]")
+    cluster = describe_cluster(load_config([]), 1)
     outputs = 4 * job.outputs
     below, above = int(20 * MIB / outputs), int(40 * MIB / outputs)
-    assert heap.mapped_bytes(job, below) == 0
-    assert heap.mapped_bytes(job, above) > 10 * 40 * MIB
-    assert heap.hole_bytes(job, above) < heap.hole_bytes(job, below) / 4
+    assert heap.mapped_bytes(job, cluster, below) == 0
+    assert heap.mapped_bytes(job, cluster, above) > 10 * 40 * MIB
+    assert heap.hole_bytes(job, cluster, above) < heap.hole_bytes(job, cluster, below) / 4
 
 
 def test_held_out_rows_and_each_table_take_memory():

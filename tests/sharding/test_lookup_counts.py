@@ -123,6 +123,7 @@ def counting_exchanges(rank):
     """Yields a list that gets the bytes of each exchange, headers too, that leave this rank."""
     sent = []
     start, exchange_rows = SharedMemoryTransport._start, SharedMemoryTransport.exchange_rows
+    open_boxes = SharedMemoryTransport.open_boxes
 
     def counting_payloads(self, outgoing, *arguments):
         sent.append(sum(size for _, size in outgoing) - outgoing[rank][1])
@@ -132,8 +133,15 @@ def counting_exchanges(rank):
         sent.append(rows.nbytes - rows[rank].nbytes)
         return exchange_rows(self, rows)
 
+    def counting_in_place(self, send, receive):
+        sent.append(4 * (sum(send) - send[rank]) + 8 * (len(send) - 1))
+        return open_boxes(self, send, receive)
+
     with mock.patch.multiple(
-        SharedMemoryTransport, _start=counting_payloads, exchange_rows=counting_headers
+        SharedMemoryTransport,
+        _start=counting_payloads,
+        exchange_rows=counting_headers,
+        open_boxes=counting_in_place,
     ):
         yield sent
 

@@ -1,6 +1,7 @@
 """The C kernels for tables equal plain PyTorch, at every width that has code of its own."""
 
 import copy
+import math
 from collections import Counter
 
 import pytest
@@ -8,13 +9,14 @@ import torch
 
 import shardwright as sw
 from shardwright.sharding import extension
+from shardwright.sharding.optim import moving_rows
 from tests.support import reference
 
 pytestmark = pytest.mark.skipif(
-    extension.load(extension.TABLES) is None, reason="tables.c is not built, or needs another CPU"
+    extension.load(extension.TABLES) is None, reason="they are not built, or need another CPU"
 )
 
-WIDTHS = (16, 32, 64, 128, 7, 203)  # tables.c specialises the first four
+WIDTHS = (16, 32, 64, 128, 7, 255)  # the first four have their own code, and the last all strips
 SAMPLES, ROWS, HOT_ROW, STEPS = 48, 150, 5, 3
 SETTINGS = {
     "sgd": {"lr": 0.05},
@@ -33,7 +35,7 @@ def threads(request):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """Counts the calls of tables.c's `pool` and `update`, by name and number of threads."""
+    """Counts the calls of `pool` and `update`, by name and number of threads."""
     calls, call = Counter(), extension.call
 
     def counting(module, name, *arguments):
@@ -95,6 +97,56 @@ def test_steps_equal_plain_pytorch(kernel_calls, threads, widths, optimizer, wei
         reference.assert_same_state(sw.full_state_dict(model), plain.state_dict(), atol=1e-6)
 
     assert kernel_calls == {("pool", threads): STEPS, ("update", threads): STEPS}
+
+
+RULES = [
+    ("sgd", {"lr": 0.05, "weight_decay": 0.1}),
+    ("sgd", {"lr": 0.05, "momentum": 0.9, "dampening": 0.2}),
+    ("sgd", {"lr": 0.05, "momentum": 0.9, "nesterov": True}),
+    ("adagrad", {"lr": 0.05, "eps": 1e-2, "weight_decay": 0.1, "lr_decay": 0.5}),
+    ("rowwise_adagrad", {"lr": 0.05, "eps": 1e-2}),
+    ("rowwise_adagrad", {"lr": 0.05, "eps": 1e-2, "weight_decay": 0.1}),
+    ("adam", {"lr": 0.05, "eps": 1e-2}),
+    ("adam", {"lr": 0.05, "eps": 1e-2, "lazy": False, "weight_decay": 0.1}),
+    ("lamb", {"lr": 0.05, "eps": 1e-2, "weight_decay": 0.1}),
+    ("lamb", {"lr": 0.05, "eps": 1e-2, "lazy": False}),
+]
+
+
+@pytest.mark.parametrize(("passes", "norm_type"), [(1, None), (3, 2), (2, 1.5), (17, math.inf)])
+@pytest.mark.parametrize(("name", "settings"), RULES, ids=str)
+def test_every_rule_runs_in_c(monkeypatch, name, settings, passes, norm_type):
+    """Every other pass has weights. With 17, the first 16 are added to a dense buffer."""
+    monkeypatch.delattr(moving_rows, "blocks_of")  # through which torch's ops would update
+    torch.manual_seed(0)
+    plain = sw.EmbeddingBagCollection(
+        [sw.TableConfig(f"t{width}", 20 * ROWS, width, init_std=0.1) for width in (16, 27)]
+    )
+    model = sw.shard(copy.deepcopy(plain), optimizer=sw.TableOptimizer(name, **settings))
+    touched = {}
+    optimizers = (
+        sw.get_fused_optimizers(model),
+        reference.table_optimizer(plain.parameters(), name, settings, touched),
+    )
+    for _ in range(STEPS):
+        batches = [random_batch(plain.feature_names, n % 2, None) for n in range(passes)]
+        for batch in batches:
+            batch.values().mul_(19)  # so that the sort takes more than one round
+            gradient = torch.randint(-8, 9, (SAMPLES, 16 + 27)) / 8
+            model(batch).backward(gradient)
+            plain(batch).backward(gradient)
+        for key in plain.feature_names:
+            ids = torch.cat([batch[key].values() for batch in batches])
+            touched[plain.bag(key).weight] = ids.unique()
+        if norm_type:
+            expected = torch.nn.utils.clip_grad_norm_(plain.parameters(), 3, norm_type)
+            assert expected > 3
+            actual = sw.clip_grad_norm_(model, 3, norm_type)
+            torch.testing.assert_close(actual, expected, atol=0, rtol=1e-5)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    reference.assert_same_state(sw.full_state_dict(model), plain.state_dict())
 
 
 @pytest.mark.parametrize("kernel", ["auto", "fbgemm", "portable"])

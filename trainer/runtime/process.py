@@ -7,6 +7,8 @@ import resource
 import sys
 from pathlib import Path
 
+from shardwright.planner.cost.heap import MAPPED_FROM
+
 # Parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -16,7 +18,7 @@ def keep_freed_memory() -> None:
     """Have glibc reuse a step's large buffers, where it would unmap them and fault them in anew."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc accepts
+        mallopt(_M_MMAP_THRESHOLD, MAPPED_FROM)
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 

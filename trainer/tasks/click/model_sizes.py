@@ -1,6 +1,6 @@
 """The sizes of the models in `model`, under the same names, for a dry run without torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -14,15 +14,13 @@ from shardwright.trainer.tasks.click.features import (
     linear_tables,
 )
 
-_MlpValues = Callable[[Sequence[int]], int]  # from an MLP's widths
-
 
 class _ClickModel(ModelSizes):
     """The parts that all the models have. A subclass adds its layers, in the order of forward.
 
     Activations are counted in fp32 values of one sample. A value that is computed in
     `train.precision` counts as `narrow` of one. `_buffers` has the width of every tensor that a
-    pass allocates, forward and backward, and `_scratch` those within our MLP kernels.
+    pass allocates, forward and backward, and `_scratch` that of each MLP layer's output.
     """
 
     def __init__(
@@ -83,7 +81,7 @@ class _ClickModel(ModelSizes):
         self._sparse_flops += 6 * sum(inputs * outputs for inputs, outputs in layers)
         self._sparse_flops -= 2 * widths[0] * widths[1]
         self._buffers += [*widths[1:], widths[0], widths[-1]]  # with the gradients of both ends
-        self._scratch += [*widths[1:], *widths[:-1]]  # each layer's gradient and packed input
+        self._scratch += widths[1:]
 
     def _add_top(self, widths: Sequence[int]) -> None:
         """An MLP, and then the output layer."""
@@ -109,7 +107,7 @@ class _ClickModel(ModelSizes):
         """The most that is alive at once, besides the bottom MLP's values."""
         raise NotImplementedError
 
-    def _kernel_values(self, mlp_values: _MlpValues) -> float:
+    def _kernel_values(self) -> float:
         """As `_live_values`, with our CPU kernels, which take and give fp32."""
         raise NotImplementedError
 
@@ -125,12 +123,10 @@ class _ClickModel(ModelSizes):
         def activation_bytes(live: float) -> float:
             return 4 * max(bottom + with_gradient(live) - 2 * outputs, _mlp_values(self._bottom))
 
-        with_kernels = activation_bytes(self._kernel_values(_mlp_values))
         return replace(
             super().dense_model(precision),
             activation_bytes=activation_bytes(self._live_values(1)),
-            kernel_activation_bytes=with_kernels,
-            early_bytes=with_kernels - activation_bytes(self._kernel_values(_filled_values)),
+            kernel_activation_bytes=activation_bytes(self._kernel_values()),
             buffers=tuple(4 * width for width in self._buffers if width),
             scratch=tuple(4 * width for width in self._scratch),
             overlapped_flops=6
@@ -145,17 +141,8 @@ class _ClickModel(ModelSizes):
 
 
 def _mlp_values(widths: Sequence[int]) -> int:
-    """What our kernel holds in backward, besides the input.
-
-    That is all outputs, the gradients of both ends, and one layer's gradient and packed input.
-    """
-    layer = max((inputs + outputs for inputs, outputs in pairwise(widths)), default=0)
-    return sum(widths) + widths[-1] + layer
-
-
-def _filled_values(widths: Sequence[int]) -> int:
-    """Of `_mlp_values`, the most at once. The input's gradient is filled last."""
-    return _mlp_values(widths) - widths[0]
+    """What our kernel holds in backward, besides the input: all outputs, and two gradients."""
+    return sum(widths) + widths[-1]
 
 
 def _backward_values(widths: Sequence[int]) -> int:
@@ -176,12 +163,12 @@ class Dlrm(_ClickModel):
         self._pairs = self._count * (self._count - 1) // 2
         self._buffers.append(self._top[0])
 
-    def _kernel_values(self, mlp_values: _MlpValues) -> float:
+    def _kernel_values(self) -> float:
         vectors = (self._count - 1) * self._dim
         saved = vectors + (self._pooled if self._projected else 0)
         copied = self._pooled if self._linear_values else 0  # out of the lookup's output
         top = self._top[:-1]
-        return saved + top[0] + max(mlp_values(top), vectors, copied + sum(top[1:]))
+        return saved + top[0] + max(_mlp_values(top), vectors, copied + sum(top[1:]))
 
     def _live_values(self, narrow: float) -> float:
         top = self._top
@@ -211,9 +198,9 @@ class Dcnv2(_ClickModel):
         self._buffers += [self._vectors, *([self._vectors] * 7 + [cross_rank] * 2) * cross_layers]
         self._add_top([self._vectors, *top])
 
-    def _kernel_values(self, mlp_values: _MlpValues) -> float:
+    def _kernel_values(self) -> float:
         cross = 3 * self._vectors if self._cross_values else 0
-        return self._vectors + self._cross_values + max(mlp_values(self._top[:-1]), cross)
+        return self._vectors + self._cross_values + max(_mlp_values(self._top[:-1]), cross)
 
     def _live_values(self, narrow: float) -> float:
         cross = 4 * self._vectors  # the gradients of a layer's output and of its factors
@@ -231,8 +218,8 @@ class DeepFm(_ClickModel):
         self._factors = len(self._dims) * self._dim
         self._buffers += [self._vectors, *[self._factors] * 5]  # the squares, and their gradient
 
-    def _kernel_values(self, mlp_values: _MlpValues) -> float:
-        top = self._vectors + mlp_values(self._top[:-1])
+    def _kernel_values(self) -> float:
+        top = self._vectors + _mlp_values(self._top[:-1])
         return self._pooled + self._projected + max(top, self._vectors + 3 * self._factors)
 
     def _live_values(self, narrow: float) -> float:
@@ -251,10 +238,10 @@ class SharedBottom(_ClickModel):
         self._add_towers([shared[-1], *top])
         self._buffers.append(self._vectors)
 
-    def _kernel_values(self, mlp_values: _MlpValues) -> float:
+    def _kernel_values(self) -> float:
         other_towers = (self._labels - 1) * sum(self._tower[1:])
-        towers = sum(self._shared[1:]) + other_towers + mlp_values(self._tower[:-1])
-        return self._vectors + max(towers, mlp_values(self._shared))
+        towers = sum(self._shared[1:]) + other_towers + _mlp_values(self._tower[:-1])
+        return self._vectors + max(towers, _mlp_values(self._shared))
 
     def _live_values(self, narrow: float) -> float:
         other_towers = (self._labels - 1) * sum(self._tower[1:])
@@ -287,11 +274,11 @@ class Mmoe(_ClickModel):
         self._experts_values = self._vectors + experts * sum(shared) + gates + self._opinions
         self._towers_values = mixtures + self._labels * sum(self._tower[1:])
 
-    def _kernel_values(self, mlp_values: _MlpValues) -> float:
-        towers = self._towers_values + mlp_values(self._tower[:-1]) - sum(self._tower[1:])
+    def _kernel_values(self) -> float:
+        towers = self._towers_values + _mlp_values(self._tower[:-1]) - sum(self._tower[1:])
         mixing = self._opinions + self._labels * self._tower[0]
         # The gradient of the opinions takes their place. That of the vectors is being summed.
-        expert = self._vectors + mlp_values(self._expert) - sum(self._expert[1:])
+        expert = self._vectors + _mlp_values(self._expert) - sum(self._expert[1:])
         return self._experts_values + max(towers, mixing, expert)
 
     def _live_values(self, narrow: float) -> float:
