@@ -153,8 +153,11 @@ class Channel:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         stopwatch.EXCHANGE.__exit__()
-        if error is None:
-            return
+        if error is not None:
+            self.note_failure(error)
+
+    def note_failure(self, error: BaseException) -> None:
+        """Refuse all further use. If the error means that a rank is lost, raise our own."""
         cause = self._describe_lost_rank(error)
         self._failure = f"{cause or repr(error)}. Rank {self.rank} was in {self._last_call}."
         if cause:

@@ -117,7 +117,11 @@ class Communicator:
         assert isinstance(transport, SharedMemoryTransport)
         with self._channel:
             inbox, outbox = transport.open_boxes(send, receive)
-        write(outbox)
+        try:
+            write(outbox)
+        except BaseException as error:  # the others would take our next signal for this one
+            self._channel.note_failure(error)
+            raise
         return Awaitable(inbox, self._channel.start(transport, transport.close_outbox))
 
     def all_to_all(self, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:

@@ -18,6 +18,7 @@ import torch
 from shardwright.errors import listing
 from shardwright.file_io import file_errors
 from shardwright.host import cache_home
+from shardwright.sharding import extension
 from shardwright.sharding.comm.communicator import Communicator
 
 TRITON_DTYPES = (torch.float32, torch.bfloat16)
@@ -28,10 +29,21 @@ _SOURCES = Path(__file__).parents[1]
 def resolve_kernel(kernel: str, dtypes: Collection[torch.dtype], comm: Communicator) -> str:
     """On an accelerator, `auto` becomes `triton` or `portable`, alike on all ranks. Collective.
 
-    `dtypes` are those of the tables.
+    On the CPU it becomes `portable` if only some ranks have our C kernels, since the copies of a
+    table must round alike. `dtypes` are those of the tables.
     """
     if comm.device.type == "cpu":
-        return kernel
+        is_built = extension.load(extension.TABLES) is not None
+        differs = all(comm.on_any_rank([is_built, not is_built]))
+        if kernel != "auto" or not differs:
+            return kernel
+        if not is_built:
+            warnings.warn(
+                f"kernel=auto uses the portable kernels on all ranks, since rank {comm.rank} "
+                "lacks the C kernels, which are faster. `shardwright doctor` there says why.",
+                stacklevel=3,
+            )
+        return "portable"
     open_choice = kernel == "auto" and all(dtype in TRITON_DTYPES for dtype in dtypes)
     unchecked = open_choice and not has_passed(comm.device)
     reports = comm.all_gather_json(socket.gethostname() if unchecked else None)

@@ -29,17 +29,17 @@ def make_kernel(
     if kernel == "triton" and not _suit_triton(tables):
         return PortableKernel(shards, dtype)
     classes = {kernel_class(kernel, shard.weight.device, shard.weight.dtype) for shard in shards}
-    one_dtype = len({shard.weight.dtype for shard in shards}) == 1
-    chosen = classes.pop() if one_dtype and dtype == torch.float32 else PortableKernel
+    # All ranks' tables count, or the copies of a replicated one would round differently.
+    one_dtype = len({table.dtype for table in tables}) == 1
+    chosen = classes.pop() if classes and one_dtype and dtype == torch.float32 else PortableKernel
     if chosen is fbgemm.FbgemmKernel and not fbgemm.fits(shards):
         chosen = PortableKernel
     return chosen(shards, dtype)
 
 
 def _suit_triton(tables: Sequence[Table]) -> bool:
-    """The same on all ranks, or the copies of a replicated table would round differently."""
     widest = max(place.width for table in tables for place in table.stripes[0])
-    return widest <= _MOST_TRITON_WIDTH and len({table.dtype for table in tables}) == 1
+    return widest <= _MOST_TRITON_WIDTH
 
 
 def kernel_class(kernel: str, device: torch.device, dtype: torch.dtype) -> type[PortableKernel]:

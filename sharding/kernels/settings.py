@@ -7,7 +7,6 @@ d = (gradient_share * g + momentum_share * m) / (sqrt(v) + eps) + decoupled_deca
 w = w - rate * d                            for LAMB, with the rate times the trust ratio
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -30,16 +29,13 @@ class Settings(NamedTuple):
     squares_gain: float = 1
 
 
-# Hundreds of tables may have the same settings, and finding a tuple is quicker than making it.
-_shared_settings = functools.lru_cache(maxsize=64)(Settings)
-
-
 def settings_of(table: Table) -> Settings:
     """The step under way of the table's rule in optim/rules.py."""
     assert table.optimizer is not None
     group = table.group
     every_row = table.moves_all_rows
-    rate = table.learning_rate()
+    decays = "lr_decay" in group and group["lr_decay"]  # else each table is spared a call
+    rate = table.learning_rate() if decays else float(group["lr"])
     decay = group["weight_decay"]
     if "betas" in group:
         beta1, beta2 = group["betas"]
@@ -71,4 +67,4 @@ def settings_of(table: Table) -> Settings:
         )
     squares_gain = 1 / table.dim if table.rule == "rowwise_adagrad" else 1
     eps = 1 if table.rule == "sgd" else group["eps"]
-    return _shared_settings(every_row, rate, eps, decay, squares_gain=squares_gain)
+    return Settings(every_row, rate, eps, decay, squares_gain=squares_gain)

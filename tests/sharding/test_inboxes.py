@@ -5,7 +5,9 @@ import os
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
+from shardwright.errors import CommunicationError
 from shardwright.sharding.comm import inboxes
 from shardwright.sharding.comm.communicator import Communicator
 
@@ -69,3 +71,19 @@ def write_in_place(rank, size):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_write_into_each_others_memory(pool, size):
     assert pool.run(size, write_in_place) == [[True] * 4] * size
+
+
+def interrupted_write(rank, size):
+    comm = Communicator(torch.device("cpu"), dist.new_group())
+
+    def write(outbox):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        comm.write_announced(write, [1, 1], [1, 1])
+    with pytest.raises(CommunicationError, match="cannot go on"):
+        comm.agree("the next call")
+
+
+def test_no_call_follows_a_write_that_was_interrupted(pool):
+    pool.run(2, interrupted_write)

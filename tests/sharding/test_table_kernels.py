@@ -3,11 +3,14 @@
 import copy
 import math
 from collections import Counter
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 import shardwright as sw
+from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding import extension
 from shardwright.sharding.optim import moving_rows
 from tests.support import reference
@@ -187,3 +190,34 @@ def test_a_gradient_of_zeros_that_have_no_memory():
     bags(sw.JaggedBatch(["t"], ids, torch.ones_like(ids))).sgn().sum().backward()
     sw.get_fused_optimizers(bags).step()
     assert torch.equal(sw.full_state_dict(bags)["tables.t.weight"], before)
+
+
+def copy_after_steps(rank, size, obstacle):
+    """Something keeps rank 0 from the C kernels. Returns this rank's copy of a replicated table."""
+    torch.manual_seed(0)
+    bags = sw.EmbeddingBagCollection([sw.TableConfig(name, ROWS, 16) for name in ("own", "copied")])
+    if obstacle == "a bf16 shard":
+        bags.bag("own").bfloat16()
+    whole = [ShardPlan(owner, (0, ROWS), (0, 16)) for owner in range(size)]
+    own = TablePlan("own", ROWS, 16, "table_wise", (whole[0],))
+    plan = sw.Plan(size, (own, TablePlan("copied", ROWS, 16, "replicated", tuple(whole))))
+    unbuilt = obstacle == "no extension" and rank == 0
+    with (
+        mock.patch.object(extension, "load", return_value=None) if unbuilt else nullcontext(),
+        pytest.warns(match="rank 0 lacks the C kernels") if unbuilt else nullcontext(),
+    ):
+        sw.shard(bags, optimizer=sw.TableOptimizer("adam", lr=0.05), plan=plan)
+    optimizer = sw.get_fused_optimizers(bags)
+    torch.manual_seed(rank)
+    for _ in range(STEPS):
+        bags(random_batch(bags.feature_names, False, None)).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    (shard,) = bags.bag("copied").weight.table.local_shards
+    return shard.weight.tolist()
+
+
+@pytest.mark.parametrize("obstacle", ["a bf16 shard", "no extension"])
+def test_copies_keep_equal_bits_where_one_rank_cannot_use_the_kernels(pool, obstacle):
+    first, second = pool.run(2, copy_after_steps, obstacle)
+    assert first == second

@@ -13,6 +13,7 @@ from shardwright.trainer.models.cpu_kernels import dense
 from shardwright.trainer.models.cpu_kernels.winner import Contender, record_path, winner
 from shardwright.trainer.models.interaction import DotInteraction
 from shardwright.trainer.models.mlp import Mlp
+from shardwright.trainer.runtime.precision import DTYPES, computing_in
 
 # The top of a DLRM for Criteo.
 _SAMPLES = 256
@@ -30,7 +31,7 @@ def choose_dense_kernels(precision: str) -> bool:
     The first process on a kind of CPU runs the race, while the host's others wait. If it cannot
     leave a record, ours are used.
     """
-    if winner(precision) is None:
+    if winner(precision) is None and extension.load(dense.AVX2):
         path = record_path(precision)
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,13 +70,12 @@ def _pass_in(precision: str) -> Callable[[bool], None]:
     mlp = Mlp(_WIDTHS)
     bottom = torch.randn(_SAMPLES, _DIM, requires_grad=True)
     pooled = torch.randn(_SAMPLES, _FEATURES * _DIM, requires_grad=True)
-    in_bf16 = precision == "bf16"
 
     def one_pass(use_extension: bool) -> None:
         interaction.use_extension = mlp.use_extension = use_extension
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
-        with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+        with computing_in(DTYPES[precision], bottom.device):
             loss = mlp(interaction(bottom, pooled)).float().sum()
         torch.autograd.grad(loss, [bottom, pooled, *mlp.parameters()])
         torch.set_num_threads(threads)

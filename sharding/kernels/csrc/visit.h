@@ -62,6 +62,6 @@ INLINE float sum_of_squares(const float *values, int64_t count) {
   sums += __builtin_shuffle(sums, (Order){4, 5, 6, 7, 0, 1, 2, 3});
   sums += __builtin_shuffle(sums, (Order){2, 3, 0, 1, 6, 7, 4, 5});
   float sum = sums[0] + sums[1];
-  for (; j < count; j++) sum += values[j] * values[j];
+  for (; j < count; j++) sum = __builtin_fmaf(values[j], values[j], sum);
   return sum;
 }

@@ -18,6 +18,8 @@ Contender = Literal["avx512", "avx2", "torch"]  # the two builds of our kernels,
 
 VARIABLE = "SHARDWRIGHT_DENSE_KERNELS"
 
+_REVISION = 1  # of our kernels. Raise it when their speed changes, and hosts race them again.
+
 
 def winner(precision: str) -> Contender | None:
     """That which the environment names, or else that on record. None before the first race."""
@@ -38,5 +40,6 @@ def record_path(precision: str) -> Path:
     cpuinfo = Path("/proc/cpuinfo")
     about = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
     model = sorted(set(re.findall(r"^(?:model name|model|cpu family)\s*:.*", about, re.MULTILINE)))
-    digest = hashlib.sha256(repr((model, version("torch"), precision)).encode()).hexdigest()
+    conditions = model, version("torch"), _REVISION, precision
+    digest = hashlib.sha256(repr(conditions).encode()).hexdigest()
     return cache_home() / "dense_kernels" / digest[:32]
