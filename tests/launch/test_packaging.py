@@ -49,7 +49,7 @@ def test_the_wheel_holds_the_tree(tree, wheel):
     expected = {
         name if name.startswith("shardwright/") else f"shardwright/{name}"
         for name in tracked
-        if not (tree / name).is_symlink() and not name.endswith(".c")
+        if not (tree / name).is_symlink() and not name.endswith((".c", ".h"))
     }
     names = zipfile.ZipFile(wheel).namelist()
     assert {n for n in names if ".dist-info/" not in n and not n.endswith(".so")} == expected
