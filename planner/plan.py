@@ -146,13 +146,21 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where every table lives, and what that asks of each rank.
+    """Where every table lives, and what that asks of each rank. `plan` makes one, for `shard`.
 
-    The ranks form `replicas` shard groups of consecutive ranks, each of which holds all tables. A
-    shard's rank is counted within its group.
-
-    >>> Plan.from_json(plan.to_json()) == plan
+    >>> Path("plan.json").write_text(layout.to_json())
+    >>> sw.Plan.from_json(Path("plan.json").read_text()) == layout
     True
+
+    Attributes:
+        world_size: the number of ranks, over all replicas.
+        tables: for each table, its `name`, `rows`, `dim`, kind of `sharding` and `shards`. A shard
+            has a `rank`, and the ranges [from, to) of its `rows` and `columns`.
+        ranks: the estimate for each rank, such as its `peak_bytes` and `step_seconds`.
+        lower_bound_seconds: no layout that was searched has a shorter step than this.
+        replicas: the ranks form this many shard groups of consecutive ranks, each of which holds
+            all tables. A shard's rank is counted within its group.
+        ranks_per_host: the number that the estimates assume.
     """
 
     world_size: int
@@ -174,10 +182,12 @@ class Plan:
 
     @property
     def slowest(self) -> RankPlan:
+        """The estimate for the rank with the longest step."""
         return max(self.ranks, key=lambda rank: rank.step_seconds)
 
     @property
     def fullest(self) -> RankPlan:
+        """The estimate for the rank that uses the largest share of its memory."""
         return max(self.ranks, key=lambda rank: rank.fullness)
 
     @property
@@ -190,6 +200,7 @@ class Plan:
         return any(rank.host_items for rank in self.ranks)
 
     def table(self, name: str) -> TablePlan:
+        """The placement of the table `name`."""
         return next(table for table in self.tables if table.name == name)
 
     def for_tables(

@@ -23,20 +23,26 @@ OPTIMIZERS = tuple(_DEFAULTS)
 
 
 class TableOptimizer:
-    """The optimizer of a table, for `shard`.
+    """The rule that updates a table, with its settings. Give it to `shard`.
 
-    >>> TableOptimizer("rowwise_adagrad", lr=0.05)
-    >>> TableOptimizer("adam", lr=1e-3, betas=(0.9, 0.98), lazy=False)
+    >>> sw.TableOptimizer("rowwise_adagrad", lr=0.05)
+    >>> sw.TableOptimizer("adam", lr=1e-3, betas=(0.9, 0.98), lazy=False)
 
-    `name` is `sgd`, `adagrad`, `rowwise_adagrad`, `adam` or `lamb`. Other settings have the names
-    and defaults of `torch.optim`.
+    It holds settings alone. The optimizer to step comes from `get_fused_optimizers`.
 
-    With `lazy=True` a step moves only the rows that were looked up, and with `lazy=False` all rows.
-    Adam and LAMB are lazy by default. The others follow `torch.optim`, where weight decay and
-    momentum move all rows.
-
-    A table of up to `dense_rows` rows sums its gradients in a dense buffer, and a larger one in a
-    list of the rows touched. This affects speed and memory, not the result.
+    Args:
+        name: `sgd`, `adagrad`, `rowwise_adagrad`, `adam` or `lamb`. Row-wise Adagrad keeps one
+            number of state for each row, where Adagrad keeps one for each weight.
+        lr: the learning rate.
+        lazy: with True a step moves only the rows that were looked up, and with False all rows.
+            Adam and LAMB are lazy by default. The others follow `torch.optim`, where weight decay
+            and momentum move all rows.
+        dense_rows: a table of up to this many rows sums its gradients in a dense buffer, and a
+            larger one in a list of the rows touched. This affects speed and memory, not the result.
+        **settings: with the names and defaults of `torch.optim`. All rules take `weight_decay`.
+            SGD takes `momentum`, `dampening` and `nesterov`. Both Adagrads take `eps`, `lr_decay`
+            and `initial_accumulator_value`. Adam and LAMB take `betas` and `eps`, which for LAMB
+            is 1e-6 by default. Adam takes `decoupled_weight_decay`, which makes it AdamW.
     """
 
     def __init__(

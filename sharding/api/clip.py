@@ -19,10 +19,20 @@ from shardwright.sharding.weights.dtensors import local, whole_norms
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_` on the unsharded model. Collective.
 
-    >>> loss.backward(); sw.clip_grad_norm_(model, 1.0); optimizer.step()
+    >>> loss.backward()
+    >>> sw.clip_grad_norm_(model, 1.0)
+    >>> optimizer.step()
 
     Dense gradients must agree between ranks already, as DistributedDataParallel leaves them, or be
-    sharded by FSDP2. Returns the norm before clipping, as a scalar.
+    sharded by FSDP2.
+
+    Args:
+        model: the sharded model itself, where torch's function takes its parameters.
+        max_norm: the most that the norm of all gradients, of tables and dense layers, may be.
+        norm_type: the order of the norm, which may be `math.inf`.
+
+    Returns:
+        The norm before clipping, as a scalar tensor.
     """
     if not isinstance(model, nn.Module):
         raise ShardwrightError("clip_grad_norm_ takes the model, not its parameters")

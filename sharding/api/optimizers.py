@@ -13,11 +13,16 @@ def get_fused_optimizers(model: nn.Module) -> torch.optim.Optimizer:
     """One optimizer for all sharded tables anywhere in `model`.
 
     >>> tables = sw.get_fused_optimizers(model)
-    >>> loss.backward(); tables.step(); tables.zero_grad()
+    >>> loss.backward()
+    >>> tables.step()
+    >>> tables.zero_grad()
+
+    Call it after `shard`, which gave each table its `TableOptimizer`. Tables change only in this
+    optimizer's `step()`, never during backward.
 
     It has a parameter group for each table that is not frozen, and its `state_dict()` is keyed by
     the table's path in the model. `step()` is collective. Modules that TorchRec has sharded are
-    collected too.
+    collected too, though TorchRec updates those during backward.
     """
     trainable = {
         path: p for path, p in table_parameters(model).items() if p.table.optimizer is not None

@@ -59,23 +59,33 @@ def plan(
     replicas: int = 1,
     reserve: float | None = None,
 ) -> Plan:
-    """Plan an unsharded model, which may be on the meta device. Needs no process group.
+    """Decide which rank will hold which part of each table. It needs no process group.
 
+    >>> adagrad = sw.TableOptimizer("adagrad", lr=0.1)
     >>> layout = sw.plan(model, optimizer=adagrad, world_size=8, memory_per_rank="16GiB")
     >>> layout.ranks[0].peak_bytes
-    >>> model = sw.shard(model, optimizer=adagrad, plan=layout)
+    >>> model = sw.shard(model, optimizer=adagrad, plan=layout)  # on each of the 8 ranks
 
-    `batch_size` is global. Without `memory_per_rank`, the ranks share this host's memory.
-    With `host_memory_per_rank` the plan is for GPUs of `memory_per_rank` each, and tables that do
-    not fit them go to the host. With `disk_per_rank`, tables that fit nowhere else go to disk.
-    `reserve` is the share of a rank's memory to leave free: by default 0.1 on GPUs, and else 0.
+    Args:
+        model: an unsharded model, which may be on the meta device. It is not changed.
+        optimizer: as for `shard`. The optimizer's state counts towards a table's size.
+        world_size: the number of ranks, over all replicas.
+        memory_per_rank: in bytes, or as `"16GiB"`. By default the ranks share this host's memory.
+        host_memory_per_rank: with this, the plan is for GPUs of `memory_per_rank` each, and tables
+            that do not fit them go to the host.
+        disk_per_rank: with this, tables that fit nowhere else go to disk.
+        batch_size: the samples of a step, over all ranks. By default 512 a rank.
+        sharding: as for `shard`.
+        constraints: by table name, as in `{"user": {"ranks": [1]}}`. Each may give the table's
+            allowed `sharding` kinds, its `ranks`, a `group` of tables that lie whole on one rank,
+            its `backing` (device, host or disk) and its `cache_rows`.
+        exclude: as for `shard`.
+        replicas: the first dimension of a mesh of shape (replicate, shard). A constraint's ranks,
+            and a shard's, are counted within one replica.
+        reserve: the share of a rank's memory to leave free: by default 0.1 on GPUs, and else 0.
 
-    `constraints` may give a table's allowed `sharding` kinds, its `ranks`, a `group`, its `backing`
-    (device, host or disk) and its `cache_rows`, as in `{"user": {"ranks": [1]}}`. The plan does not
-    count the dense model's activations. Give `exclude` as to `shard`.
-
-    For a mesh of shape (replicate, shard), `world_size` counts all its ranks, and `replicas` is its
-    first dimension. A constraint's ranks, and a shard's, are then counted within one replica.
+    Returns:
+        A plan for `shard`. Its memory estimate does not count the dense model's activations.
     """
     if not 1 <= world_size <= MAX_RANKS:
         raise ShardwrightError(f"world_size must be from 1 to {MAX_RANKS:,}, not {world_size}")

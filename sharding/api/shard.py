@@ -73,7 +73,10 @@ def shard(
     0's weights. Weights on the meta device are initialised instead, each rank doing its shards.
 
     Args:
-        optimizer: for all tables, or a dict by table name.
+        model: any module. Its `nn.Embedding` and `nn.EmbeddingBag` modules are sharded, and so are
+            our collections and TorchRec's. Pass the whole model that DDP will wrap.
+        optimizer: a `TableOptimizer` for all tables, or a dict of them by table name. A table's
+            name is its module's path, or its name in a collection.
         plan: from `plan` or `Plan.from_json`. Without it, one is made for the running ranks.
         sharding: `auto`, `table_wise`, `row_wise`, `column_wise` or `replicated`, for all tables
             or as a dict by table name.
@@ -89,6 +92,9 @@ def shard(
             dense.
         mesh: in place of `process_group`. One of shape (replicate, shard) shards the tables within
             each of its rows, which are replicas. Gradients are averaged over all its ranks.
+
+    Returns:
+        The same model. Its tables learn in the `step()` of `get_fused_optimizers(model)`.
     """
     groups = _groups(process_group, mesh)
     all_ranks = Communicator(choose_device(model, device, groups.whole), groups.whole)

@@ -19,7 +19,11 @@ class Accelerator(accelerate.Accelerator):
     """Use it in place of `accelerate.Accelerator`, and shard the model before `prepare`.
 
     >>> accelerator = sw.Accelerator()
+    >>> rule = sw.TableOptimizer("adam", lr=1e-3)
     >>> model = sw.shard(model, optimizer=rule, device=accelerator.device)
+    >>> dense = torch.optim.Adam(sw.dense_parameters(model))
+    >>> optimizer = sw.CombinedOptimizer([sw.get_fused_optimizers(model), dense])
+    >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     `save_state`, `load_state`, `save_model` and `get_state_dict` are collective. The models and
     optimizers that hold tables are saved in the subfolder `shardwright`, as by `save_checkpoint`.

@@ -26,7 +26,7 @@ class LightningStrategy(DDPStrategy):
     """Shards the module's tables once Lightning has started its ranks, and saves them in parts.
 
     >>> strategy = sw.LightningStrategy(optimizer=sw.TableOptimizer("adagrad", lr=0.1))
-    >>> L.Trainer(strategy=strategy, devices=2).fit(module)
+    >>> lightning.Trainer(strategy=strategy, devices=2).fit(module)
 
     It takes the arguments of `shard`, and those of `DDPStrategy`. A module that calls `shard` in
     its own `configure_model` needs none. `configure_optimizers` must include

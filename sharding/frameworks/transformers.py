@@ -21,6 +21,7 @@ class TransformersTrainer(transformers.Trainer):
     """Use it in place of `transformers.Trainer`, and shard the model once the arguments are made.
 
     >>> args = transformers.TrainingArguments("saved")  # this starts the process group
+    >>> rule = sw.TableOptimizer("adam", lr=1e-3)
     >>> model = sw.shard(model, optimizer=rule, device=args.device)
     >>> sw.TransformersTrainer(model, args, train_dataset=dataset).train()
 

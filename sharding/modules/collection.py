@@ -33,16 +33,25 @@ class LookupHandle:
 
 
 class EmbeddingBagCollection(TableCollection):
-    """Maps a `JaggedBatch` to [samples, the features' vectors side by side].
+    """Several `nn.EmbeddingBag` tables, which are looked up in one exchange once they are sharded.
 
-    >>> bags = EmbeddingBagCollection(
-    ...     [TableConfig("user", 1000, 16), TableConfig("item", 500, 16, features=["seen", "next"])]
-    ... )
+    It maps a `JaggedBatch` to [samples, the features' pooled vectors side by side].
+
+    >>> tables = [sw.TableConfig("user", 1000, 16), sw.TableConfig("tags", 50, 8)]
+    >>> bags = sw.EmbeddingBagCollection(tables)
     >>> bags.feature_names
-    ['user', 'seen', 'next']
+    ['user', 'tags']
+    >>> ids, lengths = torch.tensor([7, 9, 1, 4]), torch.tensor([1, 1, 2, 0])
+    >>> bags(sw.JaggedBatch(["user", "tags"], ids, lengths)).shape
+    torch.Size([2, 24])
 
     Built on the meta device and then sharded, it starts from the very values that it would have
     had unsharded under the same seed.
+
+    Args:
+        tables: a `TableConfig` or a `DynamicTableConfig` for each table.
+        device: of the weights. With `"meta"`, nothing is allocated until `shard`.
+        dtype: of the weights. By default torch's default.
     """
 
     def _leaf_for(self, table: TableConfig, weight: Tensor) -> nn.Module:

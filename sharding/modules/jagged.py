@@ -20,12 +20,18 @@ from shardwright.sharding.lookup.features import (
 class JaggedBatch:
     """For each key (a feature) and sample, a bag of ids. Named like TorchRec's KeyedJaggedTensor.
 
-    Two samples, where the second has no tags:
+    Here user 7 has the tags 1 and 4, and user 9 has none:
 
-    >>> JaggedBatch(["user", "tags"], torch.tensor([7, 9, 1, 4]), torch.tensor([1, 1, 2, 0]))
+    >>> ids, lengths = torch.tensor([7, 9, 1, 4]), torch.tensor([1, 1, 2, 0])
+    >>> batch = sw.JaggedBatch(["user", "tags"], ids, lengths)
+    >>> batch["tags"].values()
+    tensor([1, 4])
 
-    `values` [ids] and `lengths` [keys * samples] run through all samples of the first key, then of
-    the next. `weights` [ids] has a weight for each value.
+    Args:
+        keys: the names of the features.
+        values: [ids], int32 or int64: the ids of all samples of the first key, then of the next.
+        lengths: [keys * samples]: the number of ids in each bag, in the same order.
+        weights: [ids]: a factor for each id's vector, in tables that pool by sum.
     """
 
     def __init__(
@@ -37,15 +43,19 @@ class JaggedBatch:
         self._weights = weights
 
     def keys(self) -> list[str]:
+        """The names of the features."""
         return list(self._keys)
 
     def values(self) -> Tensor:
+        """[ids]: the ids of all bags, key after key."""
         return self._values
 
     def lengths(self) -> Tensor:
+        """[keys * samples]: the number of ids in each bag."""
         return self._lengths
 
     def weights_or_none(self) -> Tensor | None:
+        """[ids]: the weight of each id, or None if the batch has no weights."""
         return self._weights
 
     def stride(self) -> int:
@@ -76,6 +86,7 @@ class JaggedBatch:
         return JaggedBatch([key], self._values.split(counts)[index], lengths[index], weights)
 
     def to(self, device: torch.device | str) -> "JaggedBatch":
+        """This batch with its tensors on `device`."""
         weights = None if self._weights is None else self._weights.to(device)
         return JaggedBatch(self._keys, self._values.to(device), self._lengths.to(device), weights)
 

@@ -39,14 +39,21 @@ class JaggedVectors:
 
 
 class EmbeddingCollection(TableCollection):
-    """Maps a `JaggedBatch` to a vector for each id, by feature.
+    """Several `nn.Embedding` tables, which map a `JaggedBatch` to a vector for each id.
 
-    >>> items = EmbeddingCollection([TableConfig("item", 500, 16, features=["seen", "next"])])
-    >>> vectors = items(batch)
-    >>> vectors["seen"].values()  # [ids, 16]
-    >>> vectors["seen"].to_padded_dense(50)  # [samples, 50, 16]
+    >>> items = sw.EmbeddingCollection([sw.TableConfig("item", 500, 16, features=["seen"])])
+    >>> batch = sw.JaggedBatch(["seen"], torch.tensor([3, 8, 5]), torch.tensor([2, 1]))
+    >>> items(batch)["seen"].values().shape  # [ids, dim]
+    torch.Size([3, 16])
+    >>> items(batch)["seen"].to_padded_dense(50).shape  # [samples, 50, dim]
+    torch.Size([2, 50, 16])
 
     Nothing is pooled, so neither a table's `pooling` nor a batch's weights count.
+
+    Args:
+        tables: a `TableConfig` or a `DynamicTableConfig` for each table.
+        device: of the weights. With `"meta"`, nothing is allocated until `shard`.
+        dtype: of the weights. By default torch's default.
     """
 
     def __init__(
@@ -72,6 +79,11 @@ class EmbeddingCollection(TableCollection):
         return cast(nn.Embedding, self.tables._modules[name])
 
     def forward(self, batch: Jagged) -> dict[str, JaggedVectors]:
+        """The vectors of each feature, by its name.
+
+        Each entry has `values()` [ids, dim], `lengths()` [samples], and
+        `to_padded_dense(desired_length, padding_value=0.0)` [samples, desired_length, dim].
+        """
         self._refuse_dynamic_tables()
         features = split_features(BatchReader(self.feature_names)(batch, weighted=False))
         return {

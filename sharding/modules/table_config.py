@@ -12,8 +12,16 @@ from shardwright.planner.specs.job import Dynamic, Eviction, TableSpec
 class TableConfig:
     """One table of an `EmbeddingBagCollection` or an `EmbeddingCollection`.
 
-    It is read by `features` (by default one, named like the table), and starts from a uniform
-    distribution with mean 0 and deviation `init_std`. `ids_per_sample` is a hint for the planner.
+    >>> sw.TableConfig("item", 10**6, 64, features=["seen", "next"], pooling="mean")
+
+    Attributes:
+        name: unique in its collection, and without a dot.
+        rows: the number of ids, which run from 0 to `rows - 1`.
+        dim: the length of each id's vector.
+        features: the keys of a batch that read this table. By default one, named like the table.
+        pooling: how an `EmbeddingBagCollection` joins the vectors of a bag: `sum` or `mean`.
+        init_std: the deviation of the initial values, which are uniform with mean 0.
+        ids_per_sample: the mean number of ids in a sample, as a hint for the planner.
     """
 
     name: str
@@ -37,13 +45,19 @@ class TableConfig:
 class DynamicTableConfig(TableConfig):
     """A table that gives each 64-bit key a row of its own when training first meets it.
 
-    >>> DynamicTableConfig("user", 10**6, 16, admit_after=2, eviction="lru")
+    >>> sw.DynamicTableConfig("user", 10**6, 16, admit_after=2, eviction="lru")
 
-    `rows` is its capacity. `admit_after=3` gives a key a row at its third occurrence: exactly, once
-    earlier steps have seen it `admit_after - 1` times. Until then the key counts as zeros. A full
-    table evicts by `lru` or `lfu`, or raises. `expire_after=1000` drops a key that so many steps
-    have not seen, within an eighth as many more. Under `eval()` or `no_grad()` nothing is inserted.
-    The table works once `shard` has been called, also in a single process.
+    It takes the arguments of `TableConfig` too, and `rows` is its capacity. Under `eval()` or
+    `no_grad()` nothing is inserted. The table works once `shard` has been called, also in a single
+    process.
+
+    Attributes:
+        admit_after: 3 gives a key a row at its third occurrence: exactly, once earlier steps have
+            seen it `admit_after - 1` times. Until then the key counts as zeros.
+        eviction: which key a full table drops: the least recently used (`lru`) or the least often
+            used (`lfu`). With None, a full table raises.
+        expire_after: 1000 drops a key that so many steps have not seen, within an eighth as many
+            more.
     """
 
     _: KW_ONLY

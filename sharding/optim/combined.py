@@ -15,8 +15,12 @@ from shardwright.sharding import torch_private
 class CombinedOptimizer(Optimizer):
     """One `step()`, one scheduler and one `state_dict()` for several optimizers.
 
+    >>> dense = torch.optim.AdamW(sw.dense_parameters(model))
     >>> optimizer = sw.CombinedOptimizer([sw.get_fused_optimizers(model), dense])
     >>> scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+
+    Args:
+        optimizers: stepped in this order. No parameter may be in two of them.
     """
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
