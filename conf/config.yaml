@@ -3,7 +3,7 @@ defaults:
   - data: synthetic
   - model: dlrm
 
-seed: 0
+seed: 0  # of the initial weights and the order of rows
 run_dir: null  # default: runs/DATE-TIME; the same command with the same run_dir resumes
 input: null  # for `evaluate` and `predict`: new rows, not those held out; for `recommend`: users
 input_cache_dir: null  # where those commands prepare rows; default: the run's data.cache_dir
@@ -19,10 +19,10 @@ task:
 train:
   batch_size: 256  # samples in an optimizer step, over all ranks and accumulation steps
   accumulation_steps: 1  # forward passes that a step is split into
-  epochs: 1
+  epochs: 1  # passes over the training rows
   max_steps: null  # when set, it overrides epochs
   shuffle: true
-  clip_norm: null  # of all gradients together
+  clip_norm: null  # scale the gradients down to this norm, taken over all of them together
   precision: fp32  # of dense compute: fp32, bf16, or fp16 with loss scaling
   dense_precision: fp32  # of dense weights: fp32, or bf16 with a split master copy
   table_precision: fp32  # the same for tables
@@ -31,34 +31,34 @@ train:
   compile: false  # torch.compile for the dense layers of training steps
   streams: false  # own GPU streams for copies and the next batch's ids; not yet run on a card
   fsdp: false  # shard the dense layers too, with FSDP2: less memory a rank, and more traffic
-  log_every: 10
+  log_every: 10  # steps between lines of progress
   eval_every: null  # steps between evaluations; there is always one at the end
   target: null  # stop at this AUC; with a number as a label, loss; BERT: accuracy; retrieval: ndcg@20
   patience: null  # stop after this many evaluations in a row that do not beat the best
   label_weights: {}  # each label's factor in the loss, as in +train.label_weights.buy=2; default: 1
 
 optim:
-  dense:
+  dense:  # for all weights outside the tables
     name: adam  # sgd, adagrad, adam, adamw or lamb
     lr: 0.002
     weight_decay: 0.0
     eps: null  # null: the optimizer's own default
-    betas: null
-    momentum: null
-  tables:
+    betas: null  # of adam, adamw and lamb
+    momentum: null  # of sgd
+  tables:  # for the embedding tables
     name: rowwise_adagrad  # sgd, adagrad, rowwise_adagrad, adam or lamb
     lr: 0.02
     weight_decay: 0.0
-    eps: null
-    betas: null
-    momentum: null
+    eps: null  # null: the optimizer's own default
+    betas: null  # of adam and lamb
+    momentum: null  # of sgd
     lazy: null  # true: a step moves the rows looked up; false: all rows
     dense_rows: null  # tables of up to this many rows sum gradients densely; default: 4096
   per_table: {}  # exceptions to `tables`, as in +optim.per_table.user_id={name:adam,lr:0.01}
   schedule:  # scales all rates
-    warmup_steps: 0
+    warmup_steps: 0  # steps in which the rates rise to their full values
     decay: constant  # constant, or polynomial: to 0 at the end of the run
-    power: 1.0
+    power: 1.0  # of the polynomial; 1 is a straight line
 
 tune:  # the budget of `tune`; with neither: 60 trials or 2 minutes, and 14 a million rows
   trials: null  # alone, it gives a search that repeats for a seed
@@ -81,7 +81,7 @@ export:
 watch:
   tensorboard: true  # events in run_dir/tensorboard
   port: null  # serve /health, /status and /metrics from rank 0; 0 picks a free port
-  host: 127.0.0.1
+  host: 127.0.0.1  # the address at which `port` is served
   stall_seconds: null  # /health fails after so long without a step; default: from the steps so far
   trace_steps: 0  # write a torch.profiler trace of this many steps to run_dir/trace_RANK.json
 

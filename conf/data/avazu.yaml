@@ -1,6 +1,6 @@
 name: avazu
 path: ???  # a file, folder or glob of Avazu's CSV
-eval_path: null
+eval_path: null  # files to evaluate on, in the format of `path`
 eval_fraction: 0.1  # the last rows, held out when there is no eval_path
 ids: vocabulary  # how ids become rows: vocabulary, hash, identity (as they are) or dynamic
 min_count: 2  # a rarer id shares the row for unknown ids; in a dynamic table it has no row yet

@@ -1,6 +1,6 @@
 name: table
 path: ???  # a file, folder or glob: CSV, TSV, JSON Lines, Parquet, Feather or a Delta table
-eval_path: null
+eval_path: null  # files to evaluate on, in the format of `path`
 eval_fraction: 0.1  # the last rows, held out when there is no eval_path
 label: ???  # a column, or several as in [click,buy]
 label_threshold: null  # a label of this or more is 1, and any other 0
@@ -9,9 +9,9 @@ per_label: {}  # as in +data.per_label.spend={kind:number}, or {threshold:4}, or
 weight: null  # a column of sample weights
 group: null  # a column, such as the user, within whose values AUC is also measured
 time: null  # a column that orders the rows, so that the latest are held out
-categorical: []  # if these three are empty, the roles are inferred
-multi_valued: []
-numeric: []
+categorical: []  # columns of one id; if this and the next two are empty, all three are inferred
+multi_valued: []  # columns with several ids in a cell
+numeric: []  # columns of numbers
 ignore: []  # columns that inference leaves out
 columns: []  # the names of all columns, for a file without a header
 separator: null  # between columns; default: whichever of , tab ; :: | space fits

@@ -1,4 +1,5 @@
 # @package _global_
+# 100 steps of criteo_kaggle, with no checkpoint.
 defaults:
   - criteo_kaggle
   - _self_

@@ -1,4 +1,5 @@
 # @package _global_
+# bench_kaggle at a small batch.
 defaults:
   - bench_kaggle
   - _self_

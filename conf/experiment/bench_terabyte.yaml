@@ -1,4 +1,5 @@
 # @package _global_
+# bench_kaggle with MLPerf DLRM's layers, and tables of at most a million rows.
 defaults:
   - bench_kaggle
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The same at a large batch: LAMB, and every table split by columns over the ranks.
+# mlperf_dlrm_v1 at a large batch: LAMB, and every table split by columns over the ranks.
 defaults:
   - mlperf_dlrm_v1
   - _self_

@@ -4,8 +4,8 @@ dim: 16  # of every table, and of the bottom MLP's output
 dims: {}  # exceptions to `dim`, as in +model.dims.user_id=64
 bottom: [64]  # hidden layers over the numeric features
 cross_layers: 2
-cross_rank: 32
+cross_rank: 32  # of each cross layer's low-rank matrix
 top: [128, 64]  # hidden layers over the cross network's output
 pooling: sum  # of a multi-valued feature: sum or mean
-init_std: 0.01  # of the tables
+init_std: 0.01  # the deviation of the tables' initial values
 linear: false  # add a weight for each id, in tables NAME_linear, and for each number

@@ -7,5 +7,5 @@ experts: 4
 shared: [64]  # hidden layers of each expert, over all vectors
 top: [32]  # hidden layers of each label's tower
 pooling: sum  # of a multi-valued feature: sum or mean
-init_std: 0.01  # of the tables
+init_std: 0.01  # the deviation of the tables' initial values
 linear: false  # add a weight for each id, in tables NAME_linear, and for each number
