@@ -5,8 +5,9 @@ READY := $(VENV)/.ready
 EXTRAS := $(VENV)/extras
 PROGRAMS := $(abspath $(VENV))/programs
 OLDEST := $(abspath $(VENV))/oldest
+DOCS_ENV := $(abspath $(VENV))/docs
 
-.PHONY: setup demo test test-full test-oldest lint bench
+.PHONY: setup demo docs test test-full test-oldest lint bench
 
 setup: $(READY)
 
@@ -26,8 +27,9 @@ test: $(READY)
 
 # The extras are heavy, and change what torch imports, so they stay out of the environment.
 # That has most of what the others import, and pip would add a second torch for them.
-test-full: $(READY) $(EXTRAS) $(PROGRAMS)
-	PATH="$$PATH:$(PROGRAMS)/bin" PYTHONPATH=$(abspath $(EXTRAS)) $(BIN)/pytest -n 2 tests/full
+test-full: $(READY) $(EXTRAS) $(PROGRAMS) docs
+	PATH="$$PATH:$(PROGRAMS)/bin:$(DOCS_ENV)/bin" PYTHONPATH=$(abspath $(EXTRAS)) \
+		$(BIN)/pytest -n 2 tests/full
 	$(MAKE) test-oldest
 
 $(EXTRAS): pyproject.toml | $(READY)
@@ -68,6 +70,18 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into build/site, and fails on a broken link.
+docs: $(DOCS_ENV)/.ready
+	$(DOCS_ENV)/bin/mkdocs build
+
+# The site is made from the source's text, so this environment has the `docs` extra and no torch.
+$(DOCS_ENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(DOCS_ENV)
+	$(PYTHON) -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*project["optional-dependencies"]["docs"], sep="\n")' < $< > $(DOCS_ENV)/requirements.txt
+	$(DOCS_ENV)/bin/pip install --quiet --no-compile --requirement $(DOCS_ENV)/requirements.txt
+	touch $@
 
 # `make bench ARGS=--help` lists its parts. It also times the release that BASELINE names.
 BASELINE ?= 7a52c8a
