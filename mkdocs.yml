@@ -73,6 +73,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
             filters: ["!^_"]
             heading_level: 3
+            line_length: 90
             members_order: source
             merge_init_into_class: true
             separate_signature: true

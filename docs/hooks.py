@@ -48,13 +48,15 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
 
     def redirect(target: re.Match[str]) -> str:
         path = (folder / target[0]).resolve()
+        if not path.exists():  # MkDocs reports it, unless it is code such as layers[0](x)
+            return target[0]
         return os.path.relpath(_place_in_site(path), place.parent)
 
     return LINK_TARGET.sub(redirect, _with_config_files(markdown))
 
 
 def _place_in_site(path: Path) -> Path:
-    """Where MkDocs has `path`. One that does not exist stays as it is, and MkDocs reports it."""
+    """Where MkDocs has the file or folder `path`."""
     if path == README:
         return README_PAGE
     if path.is_relative_to(DOCS) or not path.is_relative_to(ROOT) or not path.exists():
