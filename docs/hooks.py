@@ -20,6 +20,7 @@ README_PAGE = DOCS / "repository/readme.md"
 
 LINK_TARGET = re.compile(r"(?<=\]\()[^\s:#)/][^\s:#)]*(?=[#)])")  # relative, without its anchor
 CONFIG_LINK = re.compile(r"^\[conf/\S+\]\(\.\./(conf/\S+\.yaml)\)$", re.MULTILINE)
+TABLE_CELL = re.compile(r"<td\b.*</td>")
 EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
 
 
@@ -53,6 +54,11 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
         return os.path.relpath(_place_in_site(path), place.parent)
 
     return LINK_TARGET.sub(redirect, _with_config_files(markdown))
+
+
+def on_page_content(html: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    """Drop the backslash that GitHub needs before a `|` in a table's code."""
+    return TABLE_CELL.sub(lambda cell: cell[0].replace("\\|", "|"), html)
 
 
 def _place_in_site(path: Path) -> Path:
