@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.planner.specs.job import Dynamic
-from shardwright.sharding import torch_private
+from shardwright.sharding.modules.shardable import check_module, check_unaliased, checked_uses
 from shardwright.sharding.modules.sharded import (
     Sharded,
     ShardedEmbedding,
@@ -31,7 +29,6 @@ _BUILTIN_FORMS = (
     ShardedEmbeddingBagCollection,
     ShardedEmbeddingCollection,
 )
-_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def discover(
     seen_leaves: set[nn.Module] = set()
     forms: Sequence[type[Sharded]] = (*_BUILTIN_FORMS, *other_forms)
     for module, path in paths.items():
-        _check_module(module, path)
+        check_module(module, path)
         form = next((form for form in forms if isinstance(module, form.replaces)), None)
         if form is None:
             continue
@@ -85,11 +82,11 @@ def discover(
             _check_excluded(module, path, in_collection=in_collection)
             continue
         try:
-            uses = _checked_uses(module, form)
+            uses = checked_uses(module, form)
         except ShardwrightError as error:
-            remedy = (
-                f" To keep it plain, pass exclude=['{path}']." if path and not in_collection else ""
-            )
+            remedy = ""
+            if path and not in_collection:
+                remedy = f" To keep it plain, pass exclude=['{path}']."
             raise ShardwrightError(
                 f"cannot shard '{path or 'the model'}': {str(error).rstrip('.')}.{remedy}"
             ) from None
@@ -100,7 +97,7 @@ def discover(
             seen_leaves.add(use.leaf)
             _record_use(tables, use, paths[use.leaf])
 
-    _check_unaliased(model, tables)
+    check_unaliased(model, weight_ids=tables.keys())
     for module in excluded:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and id(module.weight) in tables:
             raise ShardwrightError(
@@ -116,22 +113,6 @@ def discover(
     return modules, list(tables.values())
 
 
-def _check_module(module: nn.Module, path: str) -> None:
-    """Refuse what no model may hold, be it an embedding module or not."""
-    problem = None
-    if isinstance(module, Sharded):
-        problem = (
-            "it is sharded already. Call shard() once for a model, also in a hook that runs again, "
-            "such as Lightning's configure_model"
-        )
-    elif isinstance(module, nn.parallel.DistributedDataParallel):
-        problem = "shard the model first, and then wrap it in DistributedDataParallel"
-    elif any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-        problem = "it is a lazy module that has not been called yet"
-    if problem:
-        raise ShardwrightError(f"cannot shard '{path or 'the model'}': {problem}")
-
-
 def _check_excluded(module: nn.Module, path: str, *, in_collection: bool) -> None:
     if in_collection:
         raise ShardwrightError(
@@ -144,77 +125,6 @@ def _check_excluded(module: nn.Module, path: str, *, in_collection: bool) -> Non
             f"the collection '{path}' is excluded, so its tables need values: it can be neither "
             "dynamic nor on the meta device"
         )
-
-
-def _check_weight(weight: Tensor) -> None:
-    """Refuse a weight whose values the shards cannot hold as they are."""
-    if type(weight.data) is not Tensor:
-        raise ShardwrightError(
-            f"its weight is a {type(weight).__name__}, not a plain tensor. Call shard() before "
-            "anything else that shards or quantises the model."
-        )
-    if weight.layout != torch.strided or weight.dim() != 2:
-        raise ShardwrightError(
-            f"its weight must be a dense matrix, not {weight.layout} of shape {list(weight.shape)}"
-        )
-    if weight.dtype not in _DTYPES:
-        raise ShardwrightError(
-            f"its weight must be float32, bfloat16 or float64, not {weight.dtype}. Keep other "
-            "values in a buffer, and index that."
-        )
-
-
-def _check_collection_leaf(use: TableUse) -> None:
-    """A sharded collection reads its tables' weights, and never calls their modules."""
-    if not isinstance(use.leaf, nn.Embedding | nn.EmbeddingBag):
-        raise ShardwrightError(
-            f"the module of table '{use.name}' was replaced by a {torch.typename(use.leaf)}"
-        )
-    if torch_private.has_call_hooks(use.leaf):
-        raise ShardwrightError(
-            f"the module of table '{use.name}' has a hook, which a sharded collection would not "
-            "run. Register it on the collection."
-        )
-    if use.leaf.padding_idx is not None:
-        raise ShardwrightError(
-            f"table '{use.name}' has a padding_idx, which a sharded collection does not support. "
-            "Leave the padding out of the batch."
-        )
-
-
-class _Span(NamedTuple):
-    """The addresses that a parameter or buffer fills."""
-
-    start: int
-    stop: int
-    path: str
-    is_table: bool
-    learns: bool
-
-
-def _check_unaliased(model: nn.Module, tables: dict[int, DiscoveredTable]) -> None:
-    """Refuse a table that shares memory with another tensor, if either of them learns.
-
-    Unsharded, an update of one changes the other. Shards have memory of their own.
-    """
-    spans = []
-    for path, tensor in chain(model.named_parameters(), model.named_buffers()):
-        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-        gapless = plain and tensor.dim() == 2 and tensor.mT.is_contiguous()
-        if plain and (gapless or tensor.is_contiguous()) and tensor.nbytes and not tensor.is_meta:
-            start = tensor.data_ptr()
-            is_table = id(tensor) in tables
-            spans.append(_Span(start, start + tensor.nbytes, path, is_table, tensor.requires_grad))
-    overlapping: list[_Span] = []
-    for span in sorted(spans):
-        overlapping = [earlier for earlier in overlapping if earlier.stop > span.start]
-        for earlier in overlapping:
-            if (span.is_table or earlier.is_table) and (span.learns or earlier.learns):
-                raise ShardwrightError(
-                    f"cannot shard the model: '{earlier.path}' and '{span.path}' share memory, "
-                    "but are two tensors. Tie them, as in `b.weight = a.weight`, or clone one."
-                )
-        overlapping.append(span)
 
 
 def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: str) -> None:
@@ -234,28 +144,6 @@ def _record_use(tables: dict[int, DiscoveredTable], use: TableUse, leaf_path: st
     table.padded |= use.leaf.padding_idx is not None
     table.features += use.features
     table.ids_per_sample += use.features if use.ids_per_sample is None else use.ids_per_sample
-
-
-def _checked_uses(module: nn.Module, form: type[Sharded]) -> list[TableUse]:
-    """The tables of an embedding module. Raises if `form` cannot take the place of its class."""
-    if type(module).forward is not form.replaces.forward or "forward" in vars(module):
-        raise ShardwrightError(
-            f"{type(module).__name__} overrides the forward() of {form.replaces.__name__}. "
-            f"Make it a module that holds an {form.replaces.__name__} and calls it."
-        )
-    for name in sorted(set(dir(form)) - set(dir(form.replaces))):
-        if not name.startswith("__") and hasattr(module, name):
-            raise ShardwrightError(
-                f"{type(module).__name__} defines '{name}', a name that the sharded module needs "
-                "for itself. Rename it."
-            )
-    uses = list(form.uses(module))
-    for use in uses:
-        if use.leaf is module:
-            _check_weight(use.leaf.weight)
-        else:
-            _check_collection_leaf(use)
-    return uses
 
 
 def setting_by_table(
