@@ -9,11 +9,8 @@ from collections.abc import Callable
 from functools import cached_property, reduce
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.sharding import torch_private
 from shardwright.sharding.comm.channel import Awaitable
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.comm.transport import Numbers
@@ -21,6 +18,7 @@ from shardwright.sharding.kernels.bags import Bags
 from shardwright.sharding.lookup.features import Features, check_features
 from shardwright.sharding.lookup.route import Route
 from shardwright.sharding.lookup.routers.protocol import COUNT_COLUMNS, WORDS, Buckets, Router
+from shardwright.sharding.lookup.snapshot import BatchSnapshot
 
 # A header has the counts of a message of ids, and then these two columns.
 _FAILED = COUNT_COLUMNS
@@ -65,7 +63,7 @@ class InputDist:
         self._comm = route.comm.named(f"the lookup of {name}")
         self._prefetch_comm = route.comm.named(f"the prefetch of {name}")
         self._header_comm = self._comm.whole
-        self._prefetches: list[tuple[_Snapshot, Delivery]] = []
+        self._prefetches: list[tuple[BatchSnapshot, Delivery]] = []
         # Modules of models that were sharded separately can have the same name.
         self._details = f"sharded at call {route.comm.calls}"
 
@@ -101,7 +99,7 @@ class InputDist:
         """Begin to deliver a batch that a later call may have. A bad one is left for that call."""
         buckets = None
         with contextlib.suppress(ShardwrightError):
-            snapshot = _Snapshot(self._read(read_batch))
+            snapshot = BatchSnapshot(self._read(read_batch))
             buckets = self._router.bucketize(snapshot.features)
         headers = self._exchange_headers(self._prefetch_comm.whole, buckets, failed=buckets is None)
         if buckets is None or headers[:, _FAILED].any():
@@ -137,47 +135,3 @@ class InputDist:
         counts = headers[comm.members, :COUNT_COLUMNS]
         message = comm.all_to_all_announced(buckets.pack(), send, counts[:, WORDS].tolist())
         return Delivery(self._router, buckets, counts, message)
-
-
-class _Snapshot:
-    """What a batch was when it was prefetched.
-
-    On the CPU it is a copy, and values are compared, since NumPy changes a tensor without a trace.
-    On another device that would be a read, so a batch must be the same tensors, unchanged.
-    """
-
-    def __init__(self, features: Features) -> None:
-        self._weights_learn = features.weights_learn
-        self._on_cpu = features.ids.is_cpu
-        if self._on_cpu:
-            ids, lengths, weights, order = features
-            weights = None if weights is None else weights.clone()
-            features = Features(ids.clone(), lengths.clone(), weights, order)
-        self.features = features
-        self._identities = None if self._on_cpu else _identities(features)
-
-    def matches(self, features: Features) -> bool:
-        ours = self.features
-        if features.order.keys != ours.order.keys or features.weights_learn != self._weights_learn:
-            return False
-        if not self._on_cpu:
-            return self._identities is not None and self._identities == _identities(features)
-        return all(map(_equal, _tensors(features), _tensors(ours)))
-
-
-def _tensors(features: Features) -> tuple[Tensor | None, ...]:
-    return features.lengths, features.ids, features.weights
-
-
-def _equal(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return first.dtype == second.dtype and torch.equal(first, second)
-
-
-def _identities(features: Features) -> list[object] | None:
-    """The tensors' places in memory and their versions, or None if they do not keep a version."""
-    tensors = [tensor for tensor in _tensors(features) if tensor is not None]
-    if any(tensor.is_inference() for tensor in tensors):
-        return None
-    return [(t.data_ptr(), t.dtype, t.shape, t.stride(), torch_private.version(t)) for t in tensors]
