@@ -29,6 +29,7 @@ from shardwright.sharding.storage.key_index import (
     KEY,
     entries_of,
     places_of,
+    positions_in_stripe,
     table_full,
 )
 from shardwright.sharding.tables.init import Distribution
@@ -231,6 +232,4 @@ def _entry_blocks(
 
 def _owned(entries: Integers, shard: Shard) -> Integers:
     """The positions in `entries` [keys, ENTRY_WIDTH] of the keys that belong to `shard`."""
-    hashed_rows = places_of(entries[:, KEY], shard.table.rows)
-    start, stop = shard.place.rows
-    return np.flatnonzero((start <= hashed_rows) & (hashed_rows < stop))
+    return positions_in_stripe(entries[:, KEY], shard.place.rows, shard.table.rows)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.errors import ShardwrightError
+from shardwright.planner.plan import Range
 from shardwright.planner.specs.job import Dynamic
 from shardwright.sharding.storage.hash_index import HashIndex, Integers
 from shardwright.splitmix import splitmix
@@ -20,6 +21,13 @@ ENTRY_WIDTH = 3
 def places_of(keys: Integers, rows: int) -> Integers:
     """The table row that each of `keys` [n] hashes to. A key belongs to that row's stripe."""
     return (splitmix(keys) % np.uint64(rows)).view(np.int64)
+
+
+def positions_in_stripe(keys: Integers, stripe: Range, rows: int) -> Integers:
+    """The positions among `keys` [n] of those that belong to a `stripe` of a table of `rows`."""
+    places = places_of(keys, rows)
+    start, stop = stripe
+    return np.flatnonzero((start <= places) & (places < stop))
 
 
 class Admission(NamedTuple):

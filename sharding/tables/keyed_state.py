@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.storage.key_index import places_of, table_full
+from shardwright.sharding.storage.key_index import positions_in_stripe, table_full
 from shardwright.sharding.tables.table import Table
 
 
@@ -51,11 +51,9 @@ def assign_keyed(table: Table, keys: Tensor, weights: Tensor) -> None:
         raise table_full(table.name)
     key_array = keys.cpu().numpy()
     table.squared_norm = None
-    hashed_rows = places_of(key_array, table.rows)
     for shard_plan, shard in table.shards.items():
         assert shard.key_index is not None
-        start, stop = shard_plan.rows
-        positions = np.flatnonzero((start <= hashed_rows) & (hashed_rows < stop))
+        positions = positions_in_stripe(key_array, shard_plan.rows, table.rows)
         local_keys = key_array[positions]
         ages = np.ones_like(positions)
         sightings = np.zeros_like(positions)
