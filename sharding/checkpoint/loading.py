@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError, listing, suggest
 from shardwright.sharding.checkpoint.chunk_files import dtype_of, read_into
-from shardwright.sharding.checkpoint.dynamic import load_dynamic
+from shardwright.sharding.checkpoint.dynamic_loading import load_dynamic
 from shardwright.sharding.checkpoint.flatten import flatten_state, unflatten_state
 from shardwright.sharding.checkpoint.manifest import check_assets, check_headers, read_manifest
 from shardwright.sharding.checkpoint.random_state import accelerator_of, random_state_setters

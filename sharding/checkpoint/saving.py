@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors, fsync
 from shardwright.sharding import torch_private
-from shardwright.sharding.checkpoint.dynamic import dynamic_parts
+from shardwright.sharding.checkpoint.dynamic_saving import dynamic_parts
 from shardwright.sharding.checkpoint.flatten import flatten_state
 from shardwright.sharding.checkpoint.local_parts import to_write
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
