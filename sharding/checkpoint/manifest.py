@@ -1,5 +1,6 @@
 """checkpoint.json: what a checkpoint holds, and where. Its first line is the digest of the rest."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -32,11 +33,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
