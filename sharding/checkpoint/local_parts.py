@@ -45,19 +45,26 @@ class LocalParts:
 
 def to_write(tensor: Tensor, *, first_rank: bool, copy: bool) -> LocalParts:
     """What this rank writes: CPU copies if `copy`, else the values as they are when written."""
-    parts = []
-    for start, values in _values_to_write(tensor, first_rank=first_rank):
-        blocks: list[Any] = [...]
-        if values.shape and all(values.shape):
-            blocks = [*row_blocks(values.shape[0], math.prod(values.shape[1:]), BLOCK_VALUES)]
-        chunks = []
-        for rows in blocks:
-            if copy or rows is ...:
-                chunks.append(LazyChunk(values[rows].to("cpu", copy=True).detach))
-            else:
-                chunks.append(LazyChunk(partial(values.__getitem__, rows)))
-        parts.append(Part(start, tuple(values.shape), chunks))
+    parts = [
+        Part(start, tuple(values.shape), _chunks_of(values, copy=copy))
+        for start, values in _values_to_write(tensor, first_rank=first_rank)
+    ]
     return LocalParts(tuple(tensor.shape), tensor.dtype, parts)
+
+
+def _chunks_of(values: Matrix, *, copy: bool) -> list[LazyChunk]:
+    if not values.shape or 0 in values.shape:  # a scalar or an empty tensor has no rows to cut
+        assert isinstance(values, Tensor)
+        return [_copied(values)]
+    blocks = row_blocks(values.shape[0], math.prod(values.shape[1:]), BLOCK_VALUES)
+    if copy:
+        return [_copied(values[rows]) for rows in blocks]
+    return [LazyChunk(partial(values.__getitem__, rows)) for rows in blocks]
+
+
+def _copied(values: Tensor) -> LazyChunk:
+    copy = values.detach().to("cpu", copy=True)
+    return LazyChunk(lambda: copy)
 
 
 def _values_to_write(tensor: Tensor, *, first_rank: bool) -> list[tuple[Start, Matrix]]:
