@@ -17,7 +17,7 @@ from shardwright.file_io import file_errors, fsync
 from shardwright.sharding import torch_private
 from shardwright.sharding.checkpoint.dynamic_saving import dynamic_parts
 from shardwright.sharding.checkpoint.flatten import flatten_state
-from shardwright.sharding.checkpoint.local_parts import to_write
+from shardwright.sharding.checkpoint.local_parts import LocalParts, to_write
 from shardwright.sharding.checkpoint.manifest import file_digest, write_manifest
 from shardwright.sharding.checkpoint.random_state import accelerator_of, random_states
 from shardwright.sharding.checkpoint.safetensors_files import HEADER_METADATA, Written, write_files
@@ -83,6 +83,22 @@ def _check_meshes(tensors: Mapping[str, Tensor], comm: Communicator) -> None:
             )
 
 
+def _local_parts(
+    tensors: Mapping[str, Tensor], comm: Communicator, *, copy: bool
+) -> dict[str, LocalParts]:
+    """What this rank writes of `tensors`, and its random state. Collective."""
+    local_parts = dynamic_parts(tensors, comm)
+    for key, tensor in tensors.items():
+        if key not in local_parts:
+            local_parts[key] = to_write(tensor, first_rank=comm.rank == 0, copy=copy)
+    accelerator = accelerator_of(tensors.values(), comm)
+    for key, random_state in random_states(comm.rank, accelerator).items():
+        local_parts[key] = to_write(random_state, first_rank=True, copy=False)
+    if accelerator is not None:  # the writer's thread may read on another stream than this
+        torch.accelerator.synchronize(accelerator)
+    return local_parts
+
+
 class Saving:
     """A save under way. In the `background`, it writes a copy, and training can go on.
 
@@ -117,26 +133,14 @@ class Saving:
                 raise ShardwrightError(f"safetensors reserves '{HEADER_METADATA}': rename that key")
             _check_meshes(tensors, comm)
             if comm.rank in leaders:
-                if path.exists():
-                    raise ShardwrightError(
-                        f"{path} exists already: save each checkpoint under a new name"
-                    )
-                shutil.rmtree(self._partial, ignore_errors=True)
-                self._partial.mkdir(parents=True)
+                self._make_partial_folder()
+
         # A copy of a cached table would not fit, and a dynamic one has no fixed rows to copy.
         if any(
             isinstance(t, ShardedTensor) and t.table.remapped and t.live for t in tensors.values()
         ):
             background = False
-        local_parts = dynamic_parts(tensors, comm)
-        for key, tensor in tensors.items():
-            if key not in local_parts:
-                local_parts[key] = to_write(tensor, first_rank=comm.rank == 0, copy=background)
-        accelerator = accelerator_of(tensors.values(), comm)
-        for key, random_state in random_states(comm.rank, accelerator).items():
-            local_parts[key] = to_write(random_state, first_rank=True, copy=False)
-        if accelerator is not None:  # the writer's thread may read on another stream than this
-            torch.accelerator.synchronize(accelerator)
+        local_parts = _local_parts(tensors, comm, copy=background)
         self._entries = {  # for the manifest, as yet without their chunks
             key: {
                 "shape": list(tensor.shape),
@@ -176,6 +180,14 @@ class Saving:
         except ShardwrightError:
             shutil.rmtree(self._partial, ignore_errors=True)
             raise
+
+    def _make_partial_folder(self) -> None:
+        if self._path.exists():
+            raise ShardwrightError(
+                f"{self._path} exists already: save each checkpoint under a new name"
+            )
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir(parents=True)
 
     def _write_manifest(self, written_by_rank: list[dict[str, Any]]) -> None:
         """On rank 0: write the assets and the manifest."""
