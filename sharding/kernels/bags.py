@@ -12,7 +12,7 @@ from shardwright.sharding.comm.outbox import Outbox
 from shardwright.sharding.tables.gradient import Holder, RowGradient, ShardGradient
 from shardwright.sharding.tables.table import Shard, Table
 
-FusedUpdate = tuple[float, ...]  # the settings of one step of a table, in a kernel's own terms
+FusedUpdate = tuple[str, float, float]  # one step of a table: its rule, learning rate and eps
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,13 +68,12 @@ class FbgemmKernel(PortableKernel):
         return pooled
 
     def fused_update(self, table: Table) -> FusedUpdate | None:
-        """A position in `_FUSED_RULES`, the learning rate, and eps."""
         group = table.group
         plain = not group["weight_decay"] and "momentum_buffer" not in table.state_names
         if table.rule not in _FUSED_RULES or not plain or table.needs_whole_rows:
             return None
         eps = 0.0 if table.rule == "sgd" else group["eps"]
-        return _FUSED_RULES.index(table.rule), table.learning_rate(), eps
+        return table.rule, table.learning_rate(), eps
 
     def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
         by_shard = list(map(updates.get, self.shards))
@@ -96,16 +95,15 @@ def _update_stack(stack: Stack, bags: StackedBags, gradient: Tensor, update: Fus
     if not len(bags.rows):
         return
     rule, lr, eps = update
-    name = _FUSED_RULES[int(rule)]
     rows, width = stack.weights.shape
     placement = _ints(_ON_HOST).int()
     rate = torch.tensor(lr, dtype=torch.float32, device="cpu")
     optimizer_arguments: tuple[object, ...] = (rate,)
-    if name != "sgd":
+    if rule != "sgd":
         # Its Adagrad finds the state at the offset of the weights, so both offsets are made 0.
         state = stack.top.views["sum"]
         optimizer_arguments = (state.buffer[state.offset :], placement, _ints(0), rate, eps)
-    backward = getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{name}_cpu")
+    backward = getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{rule}_cpu")
     backward(
         take_vectors(gradient, bags.positions, width),
         stack.weights.view(-1),
