@@ -27,11 +27,7 @@ _HOW_TO_SAVE = (
     "Accelerator or TransformersTrainer."
 )
 _FOREACH = "_foreach_"
-_IN_PLACE_OPERATORS = {
-    "__setitem__",
-    *(f"__i{op}__" for op in ("and", "or", "xor", "mod", "pow", "floordiv")),
-}
-
+IN_PLACE_OPERATORS = ("__iand__", "__ior__", "__ixor__", "__imod__", "__ipow__", "__ifloordiv__")
 # These bypass `__torch_dispatch__`, which refuses every other op that needs the values.
 _UNDISPATCHED = frozenset(
     {
@@ -268,7 +264,9 @@ def name_of(function: Any) -> str:
 
 
 def is_in_place(name: str) -> bool:
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if name.endswith("__"):
+        return name == "__setitem__" or name in IN_PLACE_OPERATORS
+    return name.endswith("_")
 
 
 def _is_row(value: object) -> bool:

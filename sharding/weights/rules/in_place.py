@@ -11,11 +11,14 @@ from shardwright.sharding.tables.init import Distribution, draw_rows, draw_seed
 from shardwright.sharding.weights.derived import Derived, View
 from shardwright.sharding.weights.rules.elementwise import ELEMENTWISE, tile_by_tile
 from shardwright.sharding.weights.rules.operands import Operands, on_plain_tensors
-from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
+from shardwright.sharding.weights.storageless import (
+    IN_PLACE_OPERATORS,
+    Call,
+    StoragelessTensor,
+    rule,
+)
 from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.sharding.weights.tiles import all_of
-
-_OPERATORS = ("__ipow__", "__iand__", "__ior__", "__ixor__", "__imod__", "__ifloordiv__")
 
 
 def records_gradient(call: Call) -> bool:
@@ -40,7 +43,7 @@ def refuse_if_recorded(call: Call) -> None:
         )
 
 
-@rule(*(f"{name}_" for name in ELEMENTWISE), *_OPERATORS, "copy_", "fill_", "zero_")
+@rule(*(f"{name}_" for name in ELEMENTWISE), *IN_PLACE_OPERATORS, "copy_", "fill_", "zero_")
 def update(call: Call) -> Any:
     target = call.args[0]
     if not isinstance(target, StoragelessTensor):
