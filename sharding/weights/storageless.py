@@ -1,6 +1,6 @@
 """The base of the tensors that have a global shape but no memory, and how ops reach their rules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
@@ -187,7 +187,8 @@ class Call:
     @property
     def subject(self) -> StoragelessTensor:
         """The first sharded operand."""
-        subject: StoragelessTensor = first_instance(StoragelessTensor, self.values())
+        subject = _first_sharded(self.values())
+        assert subject is not None
         return subject
 
     @property
@@ -293,15 +294,13 @@ def _check_data_assignment(target: Tensor, source: Tensor) -> None:
 _DATA_ASSIGNMENT_HOOK = torch_private.before_data_assignment(_check_data_assignment)
 
 
-def first_instance(kind: type, nested: Any) -> Any:
-    """The first instance of `kind` in nested lists, tuples and dicts, or None."""
-    if isinstance(nested, kind):
-        return nested
-    if isinstance(nested, dict):
-        nested = list(nested.values())
-    if isinstance(nested, list | tuple):
-        for item in nested:
-            instance = first_instance(kind, item)
-            if instance is not None:
-                return instance
+def _first_sharded(values: Iterable[Any]) -> StoragelessTensor | None:
+    """The first among `values`, or within their nested lists, tuples and dicts."""
+    for value in values:
+        if isinstance(value, StoragelessTensor):
+            return value
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list | tuple) and (inner := _first_sharded(value)) is not None:
+            return inner
     return None
