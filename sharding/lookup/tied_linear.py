@@ -44,10 +44,10 @@ class TiedLinear:
         comm = layout.comm
         self._comm = comm.named(f"F.linear with table '{table.name}'")
         self._backward_comm = comm.named(f"the backward pass of F.linear with '{table.name}'")
-        self._plans_by_rank = layout.tiles_by_rank
-        self._local_plans = layout.local_tiles
-        self._heights = [sum(plan.height for plan in plans) for plans in self._plans_by_rank]
-        self._one_shard_alone = comm.size == 1 and len(self._local_plans) == 1
+        self._tiles_by_rank = layout.tiles_by_rank
+        self._local_tiles = layout.local_tiles
+        self._heights = [sum(tile.height for tile in tiles) for tiles in self._tiles_by_rank]
+        self._one_shard_alone = comm.size == 1 and len(self._local_tiles) == 1
 
     def __call__(
         self,
@@ -101,8 +101,8 @@ class TiedLinear:
     def compute(self, all_inputs: Tensor, parts: Sequence[Tensor]) -> Tensor:
         """The products with the local shards, side by side: [all inputs, their rows]."""
         products = [
-            all_inputs[:, slice(*plan.columns)] @ part.to(all_inputs.dtype).t()
-            for plan, part in zip(self._local_plans, parts, strict=True)
+            all_inputs[:, slice(*tile.columns)] @ part.to(all_inputs.dtype).t()
+            for tile, part in zip(self._local_tiles, parts, strict=True)
         ]
         return products[0] if len(products) == 1 else torch.cat([all_inputs[:, :0], *products], 1)
 
@@ -114,8 +114,8 @@ class TiedLinear:
         as_owner, as_source = self._split_sizes(counts)
         arrived = self._comm.all_to_all_announced(products.view(-1), as_owner, as_source).wait()
         outputs = products.new_zeros(count, self.height)
-        for plan, block in _by_shard(arrived, self._plans_by_rank, count):
-            outputs[:, slice(*plan.rows)] += block
+        for tile, block in _by_tile(arrived, self._tiles_by_rank, count):
+            outputs[:, slice(*tile.rows)] += block
         return outputs
 
     def backward(
@@ -139,15 +139,15 @@ class TiedLinear:
             message = gradient.reshape(-1)
         else:
             message = gradient.new_empty(sum(as_source))
-            for plan, block in _by_shard(message, self._plans_by_rank, len(gradient)):
-                block.copy_(gradient[:, slice(*plan.rows)])
+            for tile, block in _by_tile(message, self._tiles_by_rank, len(gradient)):
+                block.copy_(gradient[:, slice(*tile.rows)])
         arrived = comm.all_to_all_announced(message, as_source, as_owner).wait()
 
         grad_all_inputs = torch.zeros_like(all_inputs)
         factors = []
-        blocks = _by_shard(arrived, [self._local_plans], len(all_inputs))
-        for (plan, block), part in zip(blocks, parts, strict=True):
-            columns = slice(*plan.columns)
+        blocks = _by_tile(arrived, [self._local_tiles], len(all_inputs))
+        for (tile, block), part in zip(blocks, parts, strict=True):
+            columns = slice(*tile.columns)
             grad_all_inputs[:, columns] += block @ part.to(block.dtype)
             factors.append((block, all_inputs[:, columns]))
 
@@ -159,7 +159,7 @@ class TiedLinear:
     def add_table_gradient(self, factors: Sequence[tuple[Tensor, Tensor]]) -> None:
         """From what `backward` gave, with no temporary of a shard's size."""
         sums_by_tile, scale = dense_sums(self.table)
-        for tile, (gradient, inputs) in zip(self._local_plans, factors, strict=True):
+        for tile, (gradient, inputs) in zip(self._local_tiles, factors, strict=True):
             sums = sums_by_tile[tile]
             if gradient.dtype == sums.dtype:
                 sums.addmm_(gradient.t(), inputs, alpha=scale)
@@ -170,7 +170,7 @@ class TiedLinear:
     def shards(self) -> list[Shard]:
         """The table's shards, in the order of the local tiles."""
         by_tile = shards_by_tile(self.table)
-        return [by_tile[tile] for tile in self._local_plans]
+        return [by_tile[tile] for tile in self._local_tiles]
 
     def _split_sizes(self, counts: list[int]) -> tuple[list[int], list[int]]:
         """Outputs that pass between this rank and each other: as an owner, and as a source."""
@@ -223,14 +223,14 @@ class _Product(torch.autograd.Function):
         return None, None, None, grad_edge, grad_inputs, grad_bias, *grad_parts
 
 
-def _by_shard(
-    message: Tensor, plans_by_rank: list[list[ShardPlan]], count: int
+def _by_tile(
+    message: Tensor, tiles_by_rank: list[list[ShardPlan]], count: int
 ) -> list[tuple[ShardPlan, Tensor]]:
-    """Views [count, shard's rows] of a message that holds a matrix for each owner."""
-    heights = [[plan.height for plan in plans] for plans in plans_by_rank]
+    """Views [count, tile's rows] of a message that holds a matrix for each owner."""
+    heights = [[tile.height for tile in tiles] for tiles in tiles_by_rank]
     matrices = message.split_with_sizes([count * sum(sizes) for sizes in heights])
     views: list[tuple[ShardPlan, Tensor]] = []
-    for plans, sizes, matrix in zip(plans_by_rank, heights, matrices, strict=True):
+    for tiles, sizes, matrix in zip(tiles_by_rank, heights, matrices, strict=True):
         blocks = matrix.view(count, sum(sizes)).split_with_sizes(sizes, 1)
-        views.extend(zip(plans, blocks, strict=True))
+        views.extend(zip(tiles, blocks, strict=True))
     return views
