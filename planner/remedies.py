@@ -15,7 +15,7 @@ from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import MAX_RANKS, Job
 from shardwright.planner.spilling import with_least_caches
-from shardwright.units import MIB, format_size
+from shardwright.units import GIB, MIB, format_size
 
 FindPlan = Callable[[Job, Cluster], Plan | None]
 
@@ -182,9 +182,11 @@ def _least_disk(job: Job, cluster: Cluster, find_plan: FindPlan) -> int:
 
 def _least_host_memory(job: Job, cluster: Cluster, find_plan: FindPlan) -> int:
     """As `_least_disk`. The fastest plan may need more than another, so a few are tried."""
+    if not cluster.accelerated:
+        return 0
     least = 0
     limit = _UNLIMITED
-    for _ in range(_HOST_TRIES if cluster.accelerated else 0):
+    for _ in range(_HOST_TRIES):
         plan = find_plan(job, replace(cluster, host_memory=limit))
         if plan is None:
             break
@@ -215,7 +217,7 @@ def _table_bytes(job: Job) -> dict[str, int]:
 
 
 def _exact_size(size: int) -> str:
-    for unit, factor in (("GiB", 2**30), ("GB", 10**9), ("MiB", MIB), ("MB", 10**6)):
+    for unit, factor in (("GiB", GIB), ("GB", 10**9), ("MiB", MIB), ("MB", 10**6)):
         if size % factor == 0:
             return f"{size // factor}{unit}"
     return str(size)

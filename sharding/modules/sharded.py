@@ -20,9 +20,7 @@ from shardwright.sharding.lookup.lookup import Options
 from shardwright.sharding.lookup.pooled import PooledLookup
 from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.modules.bag_reader import BagReader
-from shardwright.sharding.modules.jagged import (
-    as_ids,
-)
+from shardwright.sharding.modules.jagged import as_ids
 from shardwright.sharding.tables.keyed_state import assign_keyed
 from shardwright.sharding.tables.table import Table
 from shardwright.sharding.weights.module_weights import ModuleWeights

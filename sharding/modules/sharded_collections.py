@@ -17,11 +17,7 @@ from shardwright.sharding.modules.collection import (
     refuse_weighted_means,
 )
 from shardwright.sharding.modules.collection_base import TableCollection
-from shardwright.sharding.modules.jagged import (
-    BatchReader,
-    Jagged,
-    join_features,
-)
+from shardwright.sharding.modules.jagged import BatchReader, Jagged, join_features
 from shardwright.sharding.modules.sequences import EmbeddingCollection, JaggedVectors
 from shardwright.sharding.modules.sharded import Leaf, Sharded, TableUse, parameter_of
 from shardwright.sharding.modules.table_config import dynamic_of

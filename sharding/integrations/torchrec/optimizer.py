@@ -47,7 +47,7 @@ class JointOptimizer(FusedOptimizer):
             self.param_groups = list(self._torchrec_groups)
         self.defaults = shared_defaults(self.param_groups)
         for module in modules.values():
-            if not vars(module).setdefault("_has_learning_rate_hook", False):
+            if not vars(module).get("_has_learning_rate_hook"):
                 module._has_learning_rate_hook = True
                 module.register_forward_pre_hook(_set_learning_rate)
 

@@ -116,10 +116,11 @@ class CpuBuckets:
         self.counts = np.empty((route.comm.size, COUNT_COLUMNS), np.int64)
         summary = array("q", [0] * _SUMMARY_FIELDS)
         self._feature_states = np.empty((feature_count, _FEATURE_STATE_FIELDS), np.int64)
+        pooled_bags = feature_count * self._samples if route.pooled else 0
         self._arrays = (
             np.empty((len(route.bucket_tops) + 1, 2), np.int32),  # bucket_sizes
             np.empty(len(route.feature_shards) + 1, np.int64),  # vector_starts
-            np.empty(feature_count * self._samples * route.pooled, np.int32),  # term_ends
+            np.empty(pooled_bags, np.int32),  # term_ends
             np.empty((ids.numel() * features.order.most_readers, 2), np.int32),  # terms
         )
         self._struct = extension.struct(

@@ -90,14 +90,12 @@ def _over_shared_rows(left: StoragelessTensor, right: StoragelessTensor) -> Tens
     # Each stripe's term of the sum is one row of a matrix, which is gathered.
     stripes = rights.layout.stripes
     terms = {}
-    for number, ((tile,), (left_tile,)) in enumerate(
-        zip(stripes, lefts.layout.stripes, strict=True)
-    ):
-        if tile in rights.parts:
-            term = lefts.parts[left_tile].t() @ rights.parts[tile]
-            terms[ShardPlan(tile.rank, (number, number + 1), (0, height * width))] = term.view(
-                1, -1
-            )
+    for number, (right_tile,) in enumerate(stripes):
+        if right_tile in rights.parts:
+            (left_tile,) = lefts.layout.stripes[number]
+            term = lefts.parts[left_tile].t() @ rights.parts[right_tile]
+            row = ShardPlan(right_tile.rank, (number, number + 1), (0, height * width))
+            terms[row] = term.view(1, -1)
     layout = replace(
         rights.layout, row_cuts=tuple(range(len(stripes) + 1)), column_cuts=(0, height * width)
     )

@@ -93,8 +93,9 @@ def _rearrange(call: Call) -> Any:
     if result.dtype != view.dtype:
         return NotImplemented
     if call.name in _TRANSPOSES:
-        unchanged = call.function(torch.empty(2, 3, device="meta"), *call.args[1:], **call.kwargs)
-        return View(view.base, view.window, view.transposed != (len(unchanged) == 3), (0, 1))
+        probe = call.function(torch.empty(2, 3, device="meta"), *call.args[1:], **call.kwargs)
+        swaps_axes = probe.shape == (3, 2)  # `permute(0, 1)` does not
+        return View(view.base, view.window, view.transposed != swaps_axes, (0, 1))
     for axes in ((0, 1), (0,), (1,), ()):
         kept = tuple(view.shape[axis] for axis in axes)
         if result.shape == kept and result.numel() == view.numel():
