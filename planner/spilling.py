@@ -68,7 +68,7 @@ def with_room_to_spare(cluster: Cluster) -> Cluster:
     return replace(cluster, reserve=max(cluster.reserve, SAFE_MARGIN))
 
 
-def least_cache(job: Job, table: TableSpec) -> int:
+def _least_cache(job: Job, table: TableSpec) -> int:
     """A step's rows must be in memory together. Bags may be longer than their mean."""
     return math.ceil(1.25 * job.batch_size * table.pooling) + 64
 
@@ -99,7 +99,7 @@ def _with_cache(job: Job, table: TableSpec, price: float) -> TableSpec:
     row_size = sum(row_bytes(table, table.dim))
     cached_row_size = row_size + SLOT_BYTES
     chance = price * cached_row_size / max(table.pooling, 1e-9)
-    rows = max(least_cache(job, table), int(popularity(table.rows, table.skew).rows_above(chance)))
+    rows = max(_least_cache(job, table), int(popularity(table.rows, table.skew).rows_above(chance)))
     if table.backing is None and rows * cached_row_size >= table.rows * row_size:
         return table
     return replace(table, cache_rows=rows)

@@ -40,12 +40,6 @@ def _is_tight(rank: RankPlan) -> bool:
     return rank.free_bytes < max(rank.reserve_bytes, SAFE_MARGIN * rank.memory_bytes)
 
 
-def gap_to_bound(plan: Plan) -> str:
-    if not plan.lower_bound_seconds:
-        return ""
-    return f"{plan.step_seconds / plan.lower_bound_seconds - 1:.1%}"
-
-
 def headlines(plan: Plan) -> list[str]:
     return [*placement_lines(plan), *memory_lines(plan), step_line(plan)]
 
@@ -85,7 +79,8 @@ def step_line(plan: Plan) -> str:
     )
     if plan.lower_bound_seconds:
         bound = format_milliseconds(plan.lower_bound_seconds)
-        line += f" The lower bound is {bound}: a gap of {gap_to_bound(plan)}."
+        gap = plan.step_seconds / plan.lower_bound_seconds - 1
+        line += f" The lower bound is {bound}: a gap of {gap:.1%}."
     return line
 
 

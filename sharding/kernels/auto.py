@@ -95,12 +95,12 @@ def _conditions(device: torch.device) -> str:
         "torch": torch.__version__,
         "triton": triton_version(),
         "interpreted": os.environ.get("TRITON_INTERPRET") == "1",  # it vouches for no card
-        "sources": sources_digest(_SOURCES),
+        "sources": _sources_digest(_SOURCES),
     }
     return json.dumps(conditions)
 
 
-def sources_digest(root: Path) -> str:
+def _sources_digest(root: Path) -> str:
     """A digest of the files under every folder named `triton`, but for Python's bytecode."""
     digest = hashlib.sha256()
     for path in sorted(root.glob("**/triton/**/*")):

@@ -21,7 +21,7 @@ from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.sharding.weights.tiles import all_of
 
 
-def records_gradient(call: Call) -> bool:
+def _records_gradient(call: Call) -> bool:
     tensors = (value for value in call.values() if isinstance(value, Tensor))
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
@@ -35,7 +35,7 @@ def refuse_if_recorded(call: Call) -> None:
     root = target.base if isinstance(target, View) else target
     loads = target is root and call.name == "copy_"
     only_sets = isinstance(root, ShardedTensor) and (root.live or loads)
-    if records_gradient(call) and (target.requires_grad or not only_sets):
+    if _records_gradient(call) and (target.requires_grad or not only_sets):
         call.subject.refuse(
             f"{call.name} while autograd records",
             "To set values, put it under torch.no_grad(). To compute, use the op that returns a "
@@ -57,7 +57,7 @@ def update(call: Call) -> Any:
                 f"{call.name} with a tensor of {list(value.shape)}",
                 f"Give one that broadcasts to {list(target.shape)}.",
             )
-    if isinstance(target, Derived) and records_gradient(call):
+    if isinstance(target, Derived) and _records_gradient(call):
         target.set_tiles(tile_by_tile(call, target, _run_on_a_copy))
         return target
     refuse_if_recorded(call)

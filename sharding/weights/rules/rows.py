@@ -36,7 +36,7 @@ def _get(call: Call) -> Any:
     rows, columns = indexes
     if not is_basic(columns) or isinstance(rows, StoragelessTensor):
         tensor.refuse("an index of columns, or of single values,", "Index whole rows first.")
-    return take_rows(tensor, _row_numbers(tensor, rows))[..., columns]
+    return _take_rows(tensor, _row_numbers(tensor, rows))[..., columns]
 
 
 def _get_with_new_axes(call: Call) -> Any:
@@ -61,7 +61,7 @@ def _embedding(call: Call) -> Any:
     padding = call.kwargs.get("padding_idx")
     if padding is not None:
         padding = range(len(call.subject))[padding]
-    return take_rows(call.subject, call.argument(0, "input"), padding)
+    return _take_rows(call.subject, call.argument(0, "input"), padding)
 
 
 @rule("embedding_bag")
@@ -73,7 +73,7 @@ def _embedding_bag(call: Call) -> Any:
         if call.kwargs.get(option) is not None and call.kwargs[option] is not False:
             call.subject.refuse(f"F.embedding_bag with {option}", "Call an nn.EmbeddingBag.")
     ids = call.args[0]
-    rows = take_rows(call.subject, ids.reshape(-1))
+    rows = _take_rows(call.subject, ids.reshape(-1))
     positions = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view(ids.shape)
     options: dict[str, Any] = call.kwargs | {"sparse": False}
     return F.embedding_bag(positions, rows, **options)
@@ -83,7 +83,7 @@ def _embedding_bag(call: Call) -> Any:
 def _index_select(call: Call) -> Any:
     if call.args[0] is not call.subject or call.argument(1, "dim") not in (0, -2):
         return NotImplemented
-    return take_rows(call.subject, call.argument(2, "index").view(-1))
+    return _take_rows(call.subject, call.argument(2, "index").view(-1))
 
 
 def _row_numbers(tensor: StoragelessTensor, given: Any) -> Tensor:
@@ -98,7 +98,7 @@ def _row_numbers(tensor: StoragelessTensor, given: Any) -> Tensor:
     return index.nonzero().view(-1)
 
 
-def take_rows(tensor: StoragelessTensor, ids: Tensor, padding: int | None = None) -> Tensor:
+def _take_rows(tensor: StoragelessTensor, ids: Tensor, padding: int | None = None) -> Tensor:
     """[..., width], for each rank's own `ids` [...]. Row `padding` gets no gradient. Collective."""
     looked_up = tensor.look_up(ids, padding)
     if looked_up is not None:
