@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Byte counts and times as people write and read them."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""Checkpoints on torch.distributed.checkpoint, with raw bytes and JSON in place of pickles."""
+"""Checkpoints that load at any world size: safetensors files and a JSON manifest, no pickles."""

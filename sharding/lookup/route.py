@@ -23,7 +23,7 @@ _MOST_NARROW_ROWS = 2**31  # in a shard whose ids travel as 32-bit integers
 
 
 class FeatureRoute(NamedTuple):
-    """One feature's row of `Route.features`, and the struct `Feature` of routing.c."""
+    """One feature's row of `Route.features`, and the struct `Feature` of routing.h."""
 
     rows: int
     hashed: int  # its ids are keys, which go to the stripe of the row that they hash to

@@ -18,6 +18,7 @@ class HashIndex:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
+        # Unlike `np.zeros`, `np.full` writes every page, so the memory is ours from the start.
         self.keys = np.full(capacity, 0, np.int64)
         self.stamps = np.full(capacity, 0, np.int32)  # when each was last used
         self.counts = np.full(capacity, 0, np.int32)  # for the owner's use

@@ -42,6 +42,7 @@ def _refuse_returning_a_gradient(call: Call) -> Any:
 def check_no_foreign_gradient(parameters: Sequence[ShardedTensor]) -> None:
     """Our ops give autograd no gradient for a table, so one that it has would be lost."""
     with torch_private.plain_torch_functions():
+        # Every step checks all tables, and this form makes no Python call for each.
         if set(map(type, map(_autograds_gradient, parameters))) - {type(None)}:
             refuse_foreign_gradient(
                 next(p.table for p in parameters if _autograds_gradient(p) is not None)

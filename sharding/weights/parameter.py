@@ -18,7 +18,7 @@ from shardwright.sharding.lookup.sequence import SequenceLookup
 from shardwright.sharding.lookup.tied_linear import TiedLinear, dense_sums
 from shardwright.sharding.tables.allocation import copy_tables
 from shardwright.sharding.tables.table import Table
-from shardwright.sharding.weights import rules  # noqa: F401
+from shardwright.sharding.weights import rules  # noqa: F401  # importing registers them
 from shardwright.sharding.weights.gradient import TableGradient
 from shardwright.sharding.weights.module_weights import ModuleWeights
 from shardwright.sharding.weights.storageless import StoragelessTensor

@@ -1,4 +1,4 @@
-"""Our router for fp32 sums on the CPU, from routing.c."""
+"""Our router for fp32 sums on the CPU, from lookup/csrc/."""
 
 from array import array
 
@@ -22,7 +22,7 @@ from shardwright.sharding.lookup.routers.protocol import (
     Buckets,
 )
 
-# The fields of the structs `Summary` and `FeatureState` in routing.c that Python reads.
+# The fields that Python reads, of `Summary` in requests.c and of `FeatureState` in routing.h.
 _BAD_INPUT, _OUTPUT_SIZE, _REPLICATED_VALUES = range(3)
 _SUMMARY_FIELDS = 3
 _FEATURE_STATE_FIELDS = 5
@@ -95,7 +95,7 @@ class CpuRouter:
 
 
 class CpuBuckets:
-    """Owns the memory of the struct `Buckets` in routing.c."""
+    """Owns the memory of the struct `Buckets` in routing.h."""
 
     def __init__(self, router: CpuRouter, features: Features) -> None:
         route = router.route
