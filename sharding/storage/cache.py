@@ -44,6 +44,7 @@ class Cache:
 
     def prefetch(self, rows: Integers) -> None:
         """Start to read those of `rows` that are not cached, for the next `slots_of`."""
+        # Asked for counts, NumPy sorts, which is many times as fast as its hashing.
         missing = np.unique(rows[self._index.find(rows) < 0], return_counts=True)[0]
         self._prefetched = missing, self._queue.start_read(missing)
 

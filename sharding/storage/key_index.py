@@ -106,6 +106,7 @@ class KeyIndex:
         self._sighted = []
         slots = waiting.find(seen)
         waiting.stamps[slots[slots >= 0]] = self._sighted_at
+        # Asked for counts, NumPy sorts, which is many times as fast as its hashing.
         unknown = np.unique(seen[slots < 0], return_counts=True)[0]
         shortfall = waiting.size + len(unknown) - waiting.capacity
         if shortfall > 0:
