@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardwright.errors import NoFitError, counted, listing
 from shardwright.planner.cost import host_memory, memory
@@ -14,7 +15,7 @@ from shardwright.planner.plan import Plan
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import MAX_RANKS, Job
-from shardwright.planner.spilling import with_least_caches
+from shardwright.planner.spilling import Fits, with_least_caches
 from shardwright.units import GIB, MIB, format_size
 
 FindPlan = Callable[[Job, Cluster], Plan | None]
@@ -23,13 +24,21 @@ _UNLIMITED = 2**80
 _HOST_TRIES = 3
 
 
+class _Needs(NamedTuple):
+    """Bytes for each rank with which a job would fit. 0 means that no amount of that kind helps."""
+
+    memory: int
+    host_memory: int
+    disk: int
+
+
 def fits(job: Job, cluster: Cluster, prices: Prices | None = None) -> bool:
     problem = Layouts(job, cluster, CostModel(job, cluster), prices).problem()
     return solve(problem, any_will_do=True) is not None
 
 
 def smallest_world_size(
-    at: Callable[[int], tuple[Job, Cluster]], enough: Callable[[Job, Cluster], bool] = fits
+    at: Callable[[int], tuple[Job, Cluster]], enough: Fits = fits
 ) -> int | None:
     """A shard group's size that fits where the next smaller does not. `at` describes each size.
 
@@ -95,10 +104,10 @@ def no_fit(
     """The error for a job that does not fit. `lighter` maps an override to the job it gives."""
     disk = _least_disk(job, cluster, find_plan)
     host = _least_host_memory(job, cluster, find_plan)
-    disk_remedy = f"cluster.disk_per_rank={disk // MIB}MiB"
     if disk and cluster.disk and not host:
         return NoFitError(
-            f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: {disk_remedy}"
+            f"no plan fits {format_size(cluster.disk)} of disk a rank. This does: "
+            f"cluster.disk_per_rank={disk // MIB}MiB"
         )
 
     def holds(job: Job, cluster: Cluster) -> bool:
@@ -106,65 +115,99 @@ def no_fit(
             return find_plan(job, cluster) is not None
         return fits(_without_spilling(job, cluster), cluster)
 
-    available = min(cluster.memory)
-    needed = smallest_memory(_without_spilling(job, cluster), cluster)
-    if cluster.accelerated:  # small caches will do, if there is room behind them
-        least = smallest_memory(with_least_caches(job, cluster), cluster)
-        if least > available and holds(job, _with_memory(cluster, least)):
-            needed = least
-    tables = _table_bytes(job)
-    account = account_of(cluster)
-    common = account.items(Counter(account.common_memory(job, cluster)), source_bytes=0)
-    also_needs = "also needs"
-    shown = common
-    if host:
-        also_needs = "also needs on its host"
-        shown = host_memory.common_memory(job, cluster)
-    largest = sorted(tables, key=lambda name: -tables[name])
-    items = sorted((item for item in shown if shown[item] >= MIB), key=lambda item: -shown[item])
+    needs = _Needs(_least_memory(job, cluster, holds), host, disk)
+    ranks = _describe_ranks(cluster)
+    lines = [f"no plan fits {ranks}: {_describe_shortfall(job, cluster, needs)}."]
+    lines += _describe_sizes(job, cluster, on_host=host > 0)
+    if remedies := _remedies(job, cluster, needs, lighter, holds):
+        lines += ["Each of these fits:", *(f"  {remedy}" for remedy in remedies)]
+    return NoFitError("\n".join(lines))
+
+
+def _remedies(
+    job: Job, cluster: Cluster, needs: _Needs, lighter: Mapping[str, Job], holds: Fits
+) -> list[str]:
+    """Overrides, each of which is enough by itself."""
     remedies = []
-    if not cluster.accelerated or holds(job, _with_memory(cluster, needed)):
-        remedies.append(f"cluster.memory_per_rank={needed // MIB}MiB")
+    if not cluster.accelerated or holds(job, _with_memory(cluster, needs.memory)):
+        remedies.append(f"cluster.memory_per_rank={needs.memory // MIB}MiB")
     if more := smallest_world_size(lambda ranks: (job, cluster.resized(ranks)), holds):
-        world_size = more * cluster.replicas
-        remedy = f"cluster.world_size={world_size} cluster.memory_per_rank={_exact_size(available)}"
+        remedy = f"cluster.world_size={more * cluster.replicas}"
+        remedy += f" cluster.memory_per_rank={_exact_size(min(cluster.memory))}"
         if cluster.accelerated:
             remedy += f" cluster.host_memory_per_rank={_exact_size(cluster.host_memory)}"
         remedies.append(remedy)
     remedies += [change for change, other in lighter.items() if holds(other, cluster)]
     if fewer := _most_replicas(job, cluster, holds):
         remedies.append(f"cluster.replicas={fewer}")
-    if host:
-        remedies.append(f"cluster.host_memory_per_rank={host // MIB}MiB")
-    if disk:
-        remedies.append(disk_remedy)
-    span = format_size(available)
-    shortfall = f"a rank is {format_size(max(needed - available, 1))} short"
-    if max(cluster.memory) > available:
-        span += f" to {format_size(max(cluster.memory))}"
-        total_needed = cluster.world_size * needed
-        missing = max(sum(common.values()) - available, total_needed - sum(cluster.memory), 1)
-        shortfall = f"they are about {format_size(missing)} short"
-    if cluster.reserve:
-        shortfall += f", with a reserve of {cluster.reserve:.0%}"
+    if needs.host_memory:
+        remedies.append(f"cluster.host_memory_per_rank={needs.host_memory // MIB}MiB")
+    if needs.disk:
+        remedies.append(f"cluster.disk_per_rank={needs.disk // MIB}MiB")
+    return remedies
+
+
+def _describe_ranks(cluster: Cluster) -> str:
+    """As in `8 ranks of 16.0 GiB, in 2 replicas`."""
+    text = f"{counted(cluster.all_ranks, 'rank')} of {format_size(min(cluster.memory))}"
+    if max(cluster.memory) > min(cluster.memory):
+        text += f" to {format_size(max(cluster.memory))}"
     if cluster.accelerated:
-        span += f", each with {format_size(cluster.host_memory)} of host memory"
+        text += f", each with {format_size(cluster.host_memory)} of host memory"
     if cluster.replicas > 1:
-        span += f", in {cluster.replicas} replicas"
-    if host:
-        shortfall = f"a rank is {format_size(host - cluster.host_memory)} of host memory short"
-    return NoFitError(
-        f"no plan fits {counted(cluster.all_ranks, 'rank')} of {span}: {shortfall}.\n"
+        text += f", in {cluster.replicas} replicas"
+    return text
+
+
+def _describe_shortfall(job: Job, cluster: Cluster, needs: _Needs) -> str:
+    if needs.host_memory:
+        missing = needs.host_memory - cluster.host_memory
+        return f"a rank is {format_size(missing)} of host memory short"
+    available = min(cluster.memory)
+    if max(cluster.memory) > available:
+        on_smallest = sum(_common_items(job, cluster).values()) - available
+        over_all = cluster.world_size * needs.memory - sum(cluster.memory)
+        text = f"they are about {format_size(max(on_smallest, over_all, 1))} short"
+    else:
+        text = f"a rank is {format_size(max(needs.memory - available, 1))} short"
+    if cluster.reserve:
+        text += f", with a reserve of {cluster.reserve:.0%}"
+    return text
+
+
+def _describe_sizes(job: Job, cluster: Cluster, *, on_host: bool) -> list[str]:
+    """A line on the largest tables, and one on the largest of what else a rank holds."""
+    tables = _table_bytes(job)
+    common = host_memory.common_memory(job, cluster) if on_host else _common_items(job, cluster)
+    items = {memory.item_name(item): size for item, size in common.items() if size >= MIB}
+    return [
         f"Tables take {format_size(sum(tables.values()))} with their optimizer state: "
-        + listing(f"{name} {format_size(tables[name])}" for name in largest)
-        + f".\nEvery rank {also_needs}: "
-        + listing(f"{memory.item_name(item)} {format_size(shown[item])}" for item in items)
-        + (".\nEach of these fits:" if remedies else ".")
-        + "".join(f"\n  {remedy}" for remedy in remedies)
-    )
+        f"{_list_largest(tables)}.",
+        f"Every rank also needs{' on its host' if on_host else ''}: {_list_largest(items)}.",
+    ]
 
 
-def _most_replicas(job: Job, cluster: Cluster, holds: Callable[[Job, Cluster], bool]) -> int | None:
+def _list_largest(sizes: Mapping[str, int]) -> str:
+    names = sorted(sizes, key=lambda name: -sizes[name])
+    return listing(f"{name} {format_size(sizes[name])}" for name in names)
+
+
+def _common_items(job: Job, cluster: Cluster) -> dict[str, int]:
+    """The bytes that every rank needs of its own memory, by item."""
+    account = account_of(cluster)
+    return account.items(Counter(account.common_memory(job, cluster)), source_bytes=0)
+
+
+def _least_memory(job: Job, cluster: Cluster, holds: Fits) -> int:
+    """Bytes for each rank, in whole MiB, with which the job fits."""
+    if cluster.accelerated:  # small caches will do, if there is room behind them
+        least = smallest_memory(with_least_caches(job, cluster), cluster)
+        if least > min(cluster.memory) and holds(job, _with_memory(cluster, least)):
+            return least
+    return smallest_memory(_without_spilling(job, cluster), cluster)
+
+
+def _most_replicas(job: Job, cluster: Cluster, holds: Fits) -> int | None:
     """The most replicas, fewer than now, in which the same ranks hold the job."""
     all_ranks = replace(cluster, memory=cluster.memory * cluster.replicas, replicas=1)
     for replicas in range(cluster.replicas - 1, 0, -1):
