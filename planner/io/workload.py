@@ -157,25 +157,11 @@ def _parse_table(entry: object, number: int, notes: dict[str, str]) -> _Entry:
     if not isinstance(name, str | int) or not str(name).strip():
         raise ShardwrightError(f"table {number} has no name")
     label = f"table '{name}'"
-    # Other keys are notes, unless they look like slips.
-    for key in sorted(fields.keys() - set(_FIELDS)):
-        unused = [field for field in _FIELDS if field not in fields]
-        near = difflib.get_close_matches(key, unused, n=1, cutoff=0.8)
-        if not near:
-            near = [field for field in unused if field in _STRICT_FIELDS and key.startswith(field)]
-        if near:
-            doubt = f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
-            if near[0] in _STRICT_FIELDS:
-                raise ShardwrightError(doubt)
-            notes.setdefault(key, doubt)
+    _check_unknown_keys(fields, label, notes)
     rows = _parse_number(fields.get("rows"), f"{label}: rows", whole=True)
     dim = _parse_number(fields.get("dim"), f"{label}: dim", whole=True)
     pooling = _parse_number(fields.get("pooling", 1), f"{label}: pooling", whole=False)
-    placement = {key: fields[key] for key in _CONSTRAINTS if key in fields}
-    for key in placement.keys() - {"group"}:
-        if isinstance(placement[key], str):
-            placement[key] = re.split(r"[\s,;|]+", placement[key].strip())
-    constraint = validated(Constraint, placement, f"{label} is malformed") if placement else None
+    constraint = _parse_constraint(fields, label)
     table = TableSpec(str(name).strip(), int(rows), int(dim), float(pooling))
 
     def or_note(key: str, parse: Callable[[object, str], _Value]) -> _Value | None:
@@ -193,6 +179,28 @@ def _parse_table(entry: object, number: int, notes: dict[str, str]) -> _Entry:
         optimizer=or_note("optimizer", partial(_parse_choice, choices=_OPTIMIZERS)),
         precision=or_note("precision", partial(_parse_choice, choices=_PRECISIONS)),
     )
+
+
+def _check_unknown_keys(fields: Mapping[str, object], label: str, notes: dict[str, str]) -> None:
+    """Keys that are no field are notes, unless they look like slips."""
+    for key in sorted(fields.keys() - set(_FIELDS)):
+        unused = [field for field in _FIELDS if field not in fields]
+        near = difflib.get_close_matches(key, unused, n=1, cutoff=0.8)
+        if not near:
+            near = [field for field in unused if field in _STRICT_FIELDS and key.startswith(field)]
+        if near:
+            doubt = f"{label} has the unknown key '{key}'. Did you mean '{near[0]}'?"
+            if near[0] in _STRICT_FIELDS:
+                raise ShardwrightError(doubt)
+            notes.setdefault(key, doubt)
+
+
+def _parse_constraint(fields: Mapping[str, Any], label: str) -> Constraint | None:
+    placement = {key: fields[key] for key in _CONSTRAINTS if key in fields}
+    for key in placement.keys() - {"group"}:
+        if isinstance(placement[key], str):
+            placement[key] = re.split(r"[\s,;|]+", placement[key].strip())
+    return validated(Constraint, placement, f"{label} is malformed") if placement else None
 
 
 def _parse_skew(value: object, label: str) -> float:
