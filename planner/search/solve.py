@@ -17,11 +17,16 @@ from shardwright.planner.search.packing import Floats, Packing
 from shardwright.planner.search.problem import Choice, Problem
 
 _CLOSE_ENOUGH = 1.002  # to the lower bound of the step
-_FEW_ITEMS = 200
-_LEVEL_PLACEMENTS = 700
-_HURRIED_PLACEMENTS = 2500
-_SMALL_ITEMS, _SMALL_RANKS = 12, 8
-_BRANCHES, _BRANCHES_FOR_ANY_PLAN = 20_000, 100_000
+_FEW_ITEMS = 200  # a problem with more gets fewer greedy solutions, and settles for less
+_CLOSE_ENOUGH_FOR_MANY = 1.02  # in place of `_CLOSE_ENOUGH`, for those greedy solutions
+_LEVEL_PLACEMENTS = 700  # items times levels, in one sweep of `level_fill`
+_HURRIED_PLACEMENTS = 2500  # items times greedy solutions, in a search with a deadline
+_CROWDED_SHARE = 0.1  # of a rank's room: with less free, the strategies for memory are tried too
+# Branch and bound runs on problems of up to this size.
+_SMALL_ITEMS = 12
+_SMALL_RANKS = 8
+_BRANCHES = 20_000  # to improve on a known solution
+_BRANCHES_FOR_ANY_PLAN = 100_000
 
 
 class Solution(NamedTuple):
@@ -48,7 +53,8 @@ def solve(
     bound = 0.0 if any_will_do else matrix.lower_bound()
     base = problem.base_seconds
     goal = (base + bound) * _CLOSE_ENOUGH - base
-    good_enough = bound * (_CLOSE_ENOUGH if len(problem.items) <= _FEW_ITEMS else 1.02)
+    few_items = len(problem.items) <= _FEW_ITEMS
+    good_enough = bound * (_CLOSE_ENOUGH if few_items else _CLOSE_ENOUGH_FOR_MANY)
     if deadline is not None:
         goal = good_enough = deadline - base
         if bound > goal:
@@ -70,7 +76,7 @@ def solve(
         return None
     if not any_will_do:
         slack = 0 if deadline is None else goal - best.seconds
-        swap_search(best, 2 * best.ranks, deadline=best.seconds + slack)
+        swap_search(best, moves=2 * best.ranks, deadline=best.seconds + slack)
         occupy_idle_ranks(best)
     choices = [choice for choice in best.choices if choice is not None]
     return Solution(
@@ -100,7 +106,7 @@ def _first_solutions(
     packings: list[Packing] = []
     tried: set[tuple[bytes, float, bool]] = set()
     crowded = False  # some strategy has run out of memory, or nearly
-    for strategy in strategies(problem, matrix, 13 if few_items else 5):
+    for strategy in strategies(problem, matrix, most=13 if few_items else 5):
         best = packings[0].seconds if packings else None
         if best is not None and best <= good_enough:
             break
@@ -114,7 +120,7 @@ def _first_solutions(
             break
         tried.add(key)
         packing = construct(problem, matrix, strategy)
-        if packing is None or (packing.free < 0.1 * packing.room).any():
+        if packing is None or (packing.free < _CROWDED_SHARE * packing.room).any():
             crowded = True
         if packing is not None:
             packings = sorted([*packings, packing], key=lambda packing: packing.seconds)[:keep]
@@ -123,8 +129,8 @@ def _first_solutions(
 
 def _polish(packing: Packing, goal: float) -> None:
     for _ in range(4):
-        swap_search(packing, 2 * packing.ranks + 8)
-        if packing.seconds <= goal or not relayout(packing, 300):
+        swap_search(packing, moves=2 * packing.ranks + 8)
+        if packing.seconds <= goal or not relayout(packing, trials=300):
             break
 
 
