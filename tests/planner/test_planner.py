@@ -20,27 +20,21 @@ from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.search.solve import solve
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
 from shardwright.planner.specs.hardware import preset
-from shardwright.planner.specs.job import KINDS as ALL_KINDS
-from shardwright.planner.specs.job import DenseModel, Job, TableSpec, Update
+from shardwright.planner.specs.job import DenseModel, Job, TableSpec
 from shardwright.planner.specs.libraries import compiler_bytes
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.job import describe_job
-from shardwright.trainer.planning import describe_cluster, plan_for, world_size_of
+from tests.support.planning import TABLE_SPECS, meta_tables, planned, remedies_in
 from tests.support.scenario import KINDS
 
 ADAGRAD = sw.TableOptimizer("adagrad", lr=0.1)
 
 
-def tables(**shapes):
-    configs = [sw.TableConfig(name, *shape) for name, shape in shapes.items()]
-    return sw.EmbeddingBagCollection(configs, device="meta")
-
-
 @pytest.mark.parametrize("sharding", KINDS)
 def test_a_forced_kind_round_trips_through_json(sharding):
     plan = sw.plan(
-        tables(a=(1000, 8), b=(2, 3)), optimizer=ADAGRAD, world_size=3, sharding=sharding
+        meta_tables(a=(1000, 8), b=(2, 3)), optimizer=ADAGRAD, world_size=3, sharding=sharding
     )
     assert {table.sharding for table in plan.tables} == {sharding}
     assert sw.Plan.from_json(plan.to_json()) == plan
@@ -51,7 +45,7 @@ def test_a_forced_kind_round_trips_through_json(sharding):
 
 
 def test_a_table_larger_than_a_rank_is_split():
-    model = tables(huge=(10**7, 64), small=(10, 8))
+    model = meta_tables(huge=(10**7, 64), small=(10, 8))
     plan = sw.plan(model, optimizer=ADAGRAD, world_size=4, memory_per_rank="2GB")
     assert len(plan.tables[0].shards) > 2
     assert max(rank.peak_bytes for rank in plan.ranks) <= 2 * 10**9
@@ -60,7 +54,10 @@ def test_a_table_larger_than_a_rank_is_split():
 def test_no_fit_names_the_table_the_shortfall_and_a_remedy():
     with pytest.raises(sw.ShardwrightError, match=r"(?s)(?=.*huge)(?=.*GiB short).*world_size"):
         sw.plan(
-            tables(huge=(39_062_500, 64)), optimizer=ADAGRAD, world_size=2, memory_per_rank="1GB"
+            meta_tables(huge=(39_062_500, 64)),
+            optimizer=ADAGRAD,
+            world_size=2,
+            memory_per_rank="1GB",
         )
 
 
@@ -76,7 +73,7 @@ def test_no_fit_names_the_table_the_shortfall_and_a_remedy():
     ],
 )
 def test_an_edited_plan_is_checked(edit, message):
-    plan = sw.plan(tables(a=(10, 4)), optimizer=ADAGRAD, world_size=2, sharding="row_wise")
+    plan = sw.plan(meta_tables(a=(10, 4)), optimizer=ADAGRAD, world_size=2, sharding="row_wise")
     fields = json.loads(plan.to_json())
     fields["tables"][0]["shards"][0] |= edit
     with pytest.raises(sw.ShardwrightError, match=message):
@@ -103,12 +100,6 @@ def test_container_limits(membership, file, tmp_path):
     assert host_memory(tmp_path) == 123456
 
 
-def planned(*overrides):
-    config = load_config(overrides)
-    spec = load_task_spec(config)
-    return plan_for(config, spec, describe_cluster(config, world_size_of(config, lambda: spec)))
-
-
 @pytest.mark.parametrize("seed", range(0, 200, 5))
 def test_within_a_percent_of_an_exact_solver(seed):
     problem = planner_oracle.small_case(seed)
@@ -121,21 +112,11 @@ def test_within_a_percent_of_an_exact_solver(seed):
     assert (ours is None) == (solve(problem, any_will_do=True) is None)
 
 
-specs = st.builds(
-    TableSpec,
-    name=st.uuids().map(str),
-    rows=st.sampled_from([1, 2, 5, 1000, 10**5, 10**7]),
-    dim=st.sampled_from([1, 3, 16, 130]),
-    pooling=st.sampled_from([0, 1, 30]),
-    pooled=st.booleans(),
-    update=st.sampled_from([None, Update(), Update("adam")]),
-    kinds=st.sampled_from([ALL_KINDS, ALL_KINDS, *((kind,) for kind in ALL_KINDS)]),
-)
-
-
 @settings(max_examples=40)
 @given(
-    st.lists(specs, min_size=1, max_size=14), st.sampled_from([1, 2, 3, 7, 24]), st.integers(1, 3)
+    st.lists(TABLE_SPECS, min_size=1, max_size=14),
+    st.sampled_from([1, 2, 3, 7, 24]),
+    st.integers(1, 3),
 )
 def test_the_least_memory_gives_a_valid_plan_that_fits(tables, size, passes):
     job, cluster = (
@@ -311,7 +292,7 @@ def test_every_remedy_fits_and_auto_finds_the_world_size():
     job = ["+experiment=bench_kaggle", "optim.tables.name=adam", "cluster.memory_per_rank=1600MiB"]
     with pytest.raises(sw.ShardwrightError, match=r"cat_2 1\.81 GiB") as refusal:
         planned(*job, "cluster.world_size=2")
-    remedies = [line.split() for line in str(refusal.value).partition("fits:\n")[2].splitlines()]
+    remedies = remedies_in(refusal.value)
     assert ["optim.tables.name=rowwise_adagrad"] in remedies
     _, more_ranks, *_ = [planned(*job, "cluster.world_size=2", *remedy) for remedy in remedies]
     assert planned(*job, "cluster.world_size=auto").world_size == more_ranks.world_size

@@ -16,8 +16,8 @@ from shardwright.planner.remedies import smallest_memory
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.hardware import load_hardware, preset
 from shardwright.planner.specs.job import DENSE_ROWS, Dynamic, Job, TableSpec
-from tests.planner.test_planner import planned, specs, tables
 from tests.support.commands import ROOT
+from tests.support.planning import TABLE_SPECS, meta_tables, planned, remedies_in
 
 GB = 10**9
 MIB = 2**20
@@ -84,7 +84,7 @@ def test_the_device_comes_before_the_host_and_the_host_before_the_disk(overrides
 
 def test_a_table_is_striped_over_hosts_that_cannot_hold_it_whole():
     plan = sw.plan(
-        tables(a=(10**8, 100)),
+        meta_tables(a=(10**8, 100)),
         optimizer=SGD,
         world_size=4,
         memory_per_rank="6GB",
@@ -111,7 +111,7 @@ def test_every_remedy_fits_both_memories(short, keys):
     assert ("of host memory short" in str(refusal.value)) == ("host" in short)
     needs = "needs on its host: runtime" if "host" in short else "needs: context"
     assert f"Every rank also {needs}" in str(refusal.value)
-    remedies = [line.split() for line in str(refusal.value).partition("fits:\n")[2].splitlines()]
+    remedies = remedies_in(refusal.value)
     assert [first.partition("=")[0] for first, *_ in remedies] == [f"cluster.{k}" for k in keys]
     for remedy in remedies:
         planned(*JOB, short, *remedy)
@@ -119,7 +119,7 @@ def test_every_remedy_fits_both_memories(short, keys):
 
 @settings(max_examples=20)
 @given(
-    st.lists(specs, min_size=1, max_size=6),
+    st.lists(TABLE_SPECS, min_size=1, max_size=6),
     st.sampled_from([1, 2, 3, 9]),
     st.integers(1, 3),
     st.booleans(),
@@ -175,7 +175,7 @@ def test_a_backing_that_cannot_be_is_refused(overrides, message):
 
 def test_on_the_cpu_a_table_on_the_host_counts_in_the_one_memory():
     constraints = {"a": {"backing": "host", "cache_rows": 10}}
-    plan = sw.plan(tables(a=(1000, 8)), optimizer=SGD, world_size=1, constraints=constraints)
+    plan = sw.plan(meta_tables(a=(1000, 8)), optimizer=SGD, world_size=1, constraints=constraints)
     (rank,) = plan.ranks
     assert (rank.items["weights"], rank.items["cache"]) == (1000 * 32, 10 * 32)
     assert (rank.host_bytes, rank.host_items) == (0, {})

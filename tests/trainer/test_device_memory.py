@@ -15,7 +15,7 @@ from shardwright.trainer.calibration import with_device_memory
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
 from shardwright.trainer.monitoring.report import report_page
 from shardwright.units import format_size
-from tests.planner.test_planner import planned
+from tests.support.planning import planned
 from tests.support.pretend import training
 from tests.support.pretend.allocator import MIB, Allocator
 from tests.trainer.test_bert import corpus  # noqa: F401

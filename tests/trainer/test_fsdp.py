@@ -22,7 +22,7 @@ from shardwright.trainer.inference.export import export
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 from shardwright.trainer.run import Run
-from tests.planner.test_planner import planned
+from tests.support.planning import planned
 from tests.support.pretend import fsdp as pretend_fsdp
 from tests.support.pretend import training
 from tests.support.reference import assert_same_state

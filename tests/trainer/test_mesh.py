@@ -19,7 +19,7 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.run import Run
-from tests.planner.test_planner import planned
+from tests.support.planning import planned
 from tests.support.reference import assert_same_state
 from tests.trainer import test_device_memory
 from tests.trainer.test_compile import with_backend
