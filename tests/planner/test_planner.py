@@ -119,10 +119,8 @@ def test_within_a_percent_of_an_exact_solver(seed):
     st.integers(1, 3),
 )
 def test_the_least_memory_gives_a_valid_plan_that_fits(tables, size, passes):
-    job, cluster = (
-        Job(tuple(tables), 512, passes),
-        Cluster((1,) * size, min(size, 4), preset("cpu")),
-    )
+    job = Job(tuple(tables), 512, passes)
+    cluster = Cluster((1,) * size, min(size, 4), preset("cpu"))
     cluster = replace(cluster, memory=(smallest_memory(job, cluster),) * size)
     plan = find_plan(job, cluster)
     assert adopt_plan(job, cluster, plan).ranks == plan.ranks  # checks cover, kinds and fit
@@ -257,23 +255,24 @@ def test_another_cost_model_can_be_plugged_in():
         def owner_time(self, shard, **options):
             return StepTime() if shard.replicated else super().owner_time(shard, **options)
 
-    job, cluster = Job((TableSpec("a", 10**5, 8),), 64), Cluster((2**32,) * 2, 2, preset("cpu"))
+    job = Job((TableSpec("a", 10**5, 8),), 64)
+    cluster = Cluster((2**32,) * 2, 2, preset("cpu"))
     assert find_plan(job, cluster).tables[0].sharding != "replicated"
     assert find_plan(job, cluster, FreeCopies).tables[0].sharding == "replicated"
 
 
 def test_constraints_are_honoured():
-    wishes = [f"+planner.constraints.cat_{i}.ranks=1" for i in range(3)]
-    wishes += [f"+planner.constraints.cat_{i}.group=g" for i in (3, 4)]
-    wishes += ["+planner.constraints.cat_5={sharding:row_wise,ranks:[0,2]}"]
-    plan = planned("cluster.world_size=4", *wishes)
+    overrides = [f"+planner.constraints.cat_{i}.ranks=1" for i in range(3)]
+    overrides += [f"+planner.constraints.cat_{i}.group=g" for i in (3, 4)]
+    overrides += ["+planner.constraints.cat_5={sharding:row_wise,ranks:[0,2]}"]
+    plan = planned("cluster.world_size=4", *overrides)
     homes = [[shard.rank for shard in table.shards] for table in plan.tables]
     assert homes[:3] == [[1]] * 3 and homes[3] == homes[4] and homes[5] == [0, 2]
     assert plan.tables[5].sharding == "row_wise"
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("overrides", "message"),
     [
         (["cat_1.ranks=2"], "'cat_1' is pinned to rank 2"),
         (["cat_1={sharding:replicated,ranks:0}"], "'cat_1' is to be replicated"),
@@ -283,9 +282,11 @@ def test_constraints_are_honoured():
         (["cat1.ranks=0"], "Did you mean 'cat_1'"),
     ],
 )
-def test_contradictory_constraints_name_the_table(wishes, message):
+def test_contradictory_constraints_name_the_table(overrides, message):
     with pytest.raises(sw.ShardwrightError, match=message):
-        planned("cluster.world_size=2", *(f"+planner.constraints.{wish}" for wish in wishes))
+        planned(
+            "cluster.world_size=2", *(f"+planner.constraints.{override}" for override in overrides)
+        )
 
 
 def test_every_remedy_fits_and_auto_finds_the_world_size():

@@ -21,18 +21,20 @@ from shardwright.trainer.data.prepare import task_queue
 
 @functools.cache
 def _defaults(name):
-    return vars(
-        load_config([f"data={name}", "data.path=x", *["data.label=y"] * (name == "table")]).data
-    )
+    overrides = [f"data={name}", "data.path=x"]
+    if name == "table":
+        overrides.append("data.label=y")
+    return vars(load_config(overrides).data)
 
 
 def prepare(folder, content, name="table", reuse=None, rules=LATEST, **keys):
     """`content` is that of one file, or a path."""
     home = Path(tempfile.mkdtemp(dir=folder))
-    if not isinstance(path := content, Path):
-        (path := home / "input").write_bytes(
-            content.encode() if isinstance(content, str) else content
-        )
+    if isinstance(content, Path):
+        path = content
+    else:
+        path = home / "input"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
     config = TypeAdapter(AnyClickFiles).validate_python(
         _defaults(name) | keys | {"path": str(path)}
     )

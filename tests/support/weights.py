@@ -62,9 +62,8 @@ def batch_of(rank, step=0):
     """Rank 2 has no samples."""
     generator = torch.Generator().manual_seed(10 * step + rank)
     count = [3, 2, 0, 1][rank]
-    return torch.randn(count, DIM, generator=generator), torch.randint(
-        ROWS, (count,), generator=generator
-    )
+    vectors = torch.randn(count, DIM, generator=generator)
+    return vectors, torch.randint(ROWS, (count,), generator=generator)
 
 
 def scaled_in_place(m, h, i):
