@@ -9,6 +9,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
+import torch
 
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
@@ -17,7 +18,6 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.run import train
-from tests.trainer.test_trainer import CPU
 
 ROWS = [f"{index % 3 % 2},u{index * 7 % 23},{index % 11}\n" for index in range(60)]
 
@@ -77,7 +77,7 @@ def outcome(rank, size, command, overrides, largest_file=resource.RLIM_INFINITY)
             elif command == "export":
                 export(load_config(overrides))
             else:
-                on_ranks[command](load_config(overrides), Communicator(CPU))
+                on_ranks[command](load_config(overrides), Communicator(torch.device("cpu")))
     except ShardwrightError as error:
         return str(error)
     finally:
