@@ -1,6 +1,6 @@
 """The base of the tensors that have a global shape but no memory, and how ops reach their rules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
@@ -27,11 +27,7 @@ _HOW_TO_SAVE = (
     "Accelerator or TransformersTrainer."
 )
 _FOREACH = "_foreach_"
-_IN_PLACE_OPERATORS = {
-    "__setitem__",
-    *(f"__i{op}__" for op in ("and", "or", "xor", "mod", "pow", "floordiv")),
-}
-
+IN_PLACE_OPERATORS = ("__iand__", "__ior__", "__ixor__", "__imod__", "__ipow__", "__ifloordiv__")
 # These bypass `__torch_dispatch__`, which refuses every other op that needs the values.
 _UNDISPATCHED = frozenset(
     {
@@ -191,7 +187,8 @@ class Call:
     @property
     def subject(self) -> StoragelessTensor:
         """The first sharded operand."""
-        subject: StoragelessTensor = first_instance(StoragelessTensor, self.values())
+        subject = _first_sharded(self.values())
+        assert subject is not None
         return subject
 
     @property
@@ -268,7 +265,9 @@ def name_of(function: Any) -> str:
 
 
 def is_in_place(name: str) -> bool:
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if name.endswith("__"):
+        return name == "__setitem__" or name in IN_PLACE_OPERATORS
+    return name.endswith("_")
 
 
 def _is_row(value: object) -> bool:
@@ -295,15 +294,13 @@ def _check_data_assignment(target: Tensor, source: Tensor) -> None:
 _DATA_ASSIGNMENT_HOOK = torch_private.before_data_assignment(_check_data_assignment)
 
 
-def first_instance(kind: type, nested: Any) -> Any:
-    """The first instance of `kind` in nested lists, tuples and dicts, or None."""
-    if isinstance(nested, kind):
-        return nested
-    if isinstance(nested, dict):
-        nested = list(nested.values())
-    if isinstance(nested, list | tuple):
-        for item in nested:
-            instance = first_instance(kind, item)
-            if instance is not None:
-                return instance
+def _first_sharded(values: Iterable[Any]) -> StoragelessTensor | None:
+    """The first among `values`, or within their nested lists, tuples and dicts."""
+    for value in values:
+        if isinstance(value, StoragelessTensor):
+            return value
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list | tuple) and (inner := _first_sharded(value)) is not None:
+            return inner
     return None

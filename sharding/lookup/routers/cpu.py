@@ -1,4 +1,4 @@
-"""Our router for fp32 sums on the CPU, from routing.c."""
+"""Our router for fp32 sums on the CPU, from lookup/csrc/."""
 
 from array import array
 
@@ -22,7 +22,7 @@ from shardwright.sharding.lookup.routers.protocol import (
     Buckets,
 )
 
-# The fields of the structs `Summary` and `FeatureState` in routing.c that Python reads.
+# The fields that Python reads, of `Summary` in requests.c and of `FeatureState` in routing.h.
 _BAD_INPUT, _OUTPUT_SIZE, _REPLICATED_VALUES = range(3)
 _SUMMARY_FIELDS = 3
 _FEATURE_STATE_FIELDS = 5
@@ -95,7 +95,7 @@ class CpuRouter:
 
 
 class CpuBuckets:
-    """Owns the memory of the struct `Buckets` in routing.c."""
+    """Owns the memory of the struct `Buckets` in routing.h."""
 
     def __init__(self, router: CpuRouter, features: Features) -> None:
         route = router.route
@@ -116,10 +116,11 @@ class CpuBuckets:
         self.counts = np.empty((route.comm.size, COUNT_COLUMNS), np.int64)
         summary = array("q", [0] * _SUMMARY_FIELDS)
         self._feature_states = np.empty((feature_count, _FEATURE_STATE_FIELDS), np.int64)
+        pooled_bags = feature_count * self._samples if route.pooled else 0
         self._arrays = (
             np.empty((len(route.bucket_tops) + 1, 2), np.int32),  # bucket_sizes
             np.empty(len(route.feature_shards) + 1, np.int64),  # vector_starts
-            np.empty(feature_count * self._samples * route.pooled, np.int32),  # term_ends
+            np.empty(pooled_bags, np.int32),  # term_ends
             np.empty((ids.numel() * features.order.most_readers, 2), np.int32),  # terms
         )
         self._struct = extension.struct(

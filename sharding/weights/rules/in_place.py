@@ -11,14 +11,17 @@ from shardwright.sharding.tables.init import Distribution, draw_rows, draw_seed
 from shardwright.sharding.weights.derived import Derived, View
 from shardwright.sharding.weights.rules.elementwise import ELEMENTWISE, tile_by_tile
 from shardwright.sharding.weights.rules.operands import Operands, on_plain_tensors
-from shardwright.sharding.weights.storageless import Call, StoragelessTensor, rule
+from shardwright.sharding.weights.storageless import (
+    IN_PLACE_OPERATORS,
+    Call,
+    StoragelessTensor,
+    rule,
+)
 from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.sharding.weights.tiles import all_of
 
-_OPERATORS = ("__ipow__", "__iand__", "__ior__", "__ixor__", "__imod__", "__ifloordiv__")
 
-
-def records_gradient(call: Call) -> bool:
+def _records_gradient(call: Call) -> bool:
     tensors = (value for value in call.values() if isinstance(value, Tensor))
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
@@ -32,7 +35,7 @@ def refuse_if_recorded(call: Call) -> None:
     root = target.base if isinstance(target, View) else target
     loads = target is root and call.name == "copy_"
     only_sets = isinstance(root, ShardedTensor) and (root.live or loads)
-    if records_gradient(call) and (target.requires_grad or not only_sets):
+    if _records_gradient(call) and (target.requires_grad or not only_sets):
         call.subject.refuse(
             f"{call.name} while autograd records",
             "To set values, put it under torch.no_grad(). To compute, use the op that returns a "
@@ -40,7 +43,7 @@ def refuse_if_recorded(call: Call) -> None:
         )
 
 
-@rule(*(f"{name}_" for name in ELEMENTWISE), *_OPERATORS, "copy_", "fill_", "zero_")
+@rule(*(f"{name}_" for name in ELEMENTWISE), *IN_PLACE_OPERATORS, "copy_", "fill_", "zero_")
 def update(call: Call) -> Any:
     target = call.args[0]
     if not isinstance(target, StoragelessTensor):
@@ -54,7 +57,7 @@ def update(call: Call) -> Any:
                 f"{call.name} with a tensor of {list(value.shape)}",
                 f"Give one that broadcasts to {list(target.shape)}.",
             )
-    if isinstance(target, Derived) and records_gradient(call):
+    if isinstance(target, Derived) and _records_gradient(call):
         target.set_tiles(tile_by_tile(call, target, _run_on_a_copy))
         return target
     refuse_if_recorded(call)
