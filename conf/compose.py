@@ -5,31 +5,29 @@ This uses Hydra's compose API and not `@hydra.main`, which would make a folder f
 
 import re
 from collections.abc import Sequence
-from dataclasses import fields as dataclass_fields
 from dataclasses import replace
-from importlib import resources
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from shardwright.conf.data_schema import ClickFiles, SyntheticData
-from shardwright.conf.overrides import BY_NAME, for_hydra, key_of, restore_names, unescaped
+from shardwright.conf.keys import flat_fields, options
+from shardwright.conf.mistakes import explain_hydra_error, explain_invalid
+from shardwright.conf.overrides import for_hydra, key_of, restore_names
 from shardwright.conf.own_yaml import OwnYaml, chosen_group, explain_yaml_error, read_yaml
 from shardwright.conf.schema import Config
 from shardwright.conf.targets import CUSTOM, TARGET, built_in_targets, is_custom, with_free_keys
-from shardwright.errors import ShardwrightError, suggest
+from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
 from shardwright.urls import refuse_broken_url, refuse_credentials
-
-GROUPS = ("data", "model", "experiment")
 
 _CONFIG = TypeAdapter(Config)
 _NO_FILES = OwnYaml()
@@ -52,7 +50,7 @@ def load_config(overrides: Sequence[str] = (), own: OwnYaml = _NO_FILES) -> Conf
     try:
         config = _CONFIG.validate_python(fields)
     except ValidationError as error:
-        raise _with_file(_explain_invalid(error), overrides, own) from None
+        raise _with_file(explain_invalid(error), overrides, own) from None
     config = _with_all_new_rows(config, overrides, own)
     config = _with_workload_model(config, overrides, own)
     return _with_table_names(_with_workload_batch(config, overrides))
@@ -108,32 +106,6 @@ def given_keys(overrides: Sequence[str], own: OwnYaml = _NO_FILES) -> set[str]:
     return keys | {key for key, value in flat_fields(fields).items() if defaults.get(key) != value}
 
 
-def _explain_invalid(error: ValidationError) -> ShardwrightError:
-    """Pydantic's first complaint, in terms of the config's keys."""
-    first = error.errors()[0]
-    path = [  # without the indices and the types that pydantic puts among the keys
-        str(name)
-        for above, name in pairwise(("", *first["loc"]))
-        if str(name).isidentifier() or any(key.endswith(f".{above}") for key in BY_NAME)
-    ]
-    if len(path) > 1 and path[0] in GROUPS and path[1] in options(path[0]):
-        del path[1]  # the tag of the union
-    key = ".".join(path)
-    if first["type"] == "unexpected_keyword_argument":
-        if kind := BY_NAME.get(".".join(path[:2])):
-            settings = [setting.name for setting in dataclass_fields(kind)]
-            return ShardwrightError(f"unknown key '{key}'. {suggest(path[-1], settings)}")
-        return _unknown_key(key)
-    if key in GROUPS and first["type"] in ("model_attributes_type", "union_tag_not_found"):
-        return ShardwrightError(
-            f"{key} must extend one of {', '.join(options(key))}: name that in the defaults list"
-        )
-    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    if isinstance(first["input"], dict) and first["type"] == "value_error":
-        return ShardwrightError(reason)  # about several keys, which it names
-    return ShardwrightError(f"{key}={first['input']} is not valid: {reason}")
-
-
 def _with_workload_model(config: Config, overrides: Sequence[str], own: OwnYaml) -> Config:
     """A file of tables is joined with a click model if the user has said anything of one."""
     planner = config.planner
@@ -187,7 +159,7 @@ def compose_yaml(
                 return_hydra_config=True,
             )
     except HydraException as error:
-        raise own.with_names(_explain_hydra_error(error, own)) from None
+        raise own.with_names(explain_hydra_error(error, own)) from None
     except (yaml.YAMLError, ValueError, OSError, RecursionError) as error:
         if not own.folders:
             raise
@@ -268,90 +240,3 @@ def _without_interpolations(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_interpolations, value))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def options(group: str) -> list[str]:
-    """The choices for a config group."""
-    return _NO_FILES.options(group)
-
-
-def _explain_hydra_error(error: HydraException, own: OwnYaml) -> ShardwrightError:
-    message = str(error) or f"cannot merge the settings: {error.__cause__}"
-    if isinstance(error, MissingConfigException):
-        group, _, option = str(error.missing_cfg_file).partition("/")
-        if choices := own.options(group):
-            return ShardwrightError(f"unknown {group} '{option}'. {suggest(option, choices)}")
-    if match := re.match(r"(\w+) appears more than once|Multiple values for (\w+)", message):
-        group = match[1] or match[2]
-        if own.folders and group in GROUPS:
-            return ShardwrightError(
-                f"{group} is chosen twice. In a defaults list, write `override /{group}: NAME`."
-            )
-    if match := re.match(r"Could not override '([^']+)'", message):
-        if match[1] == "experiment":
-            return ShardwrightError("a preset is added with a plus: +experiment=NAME")
-        return _unknown_key(unescaped(match[1]))
-    if match := re.match(r"Ambiguous value for argument '([^=]+)=(.*)'", message):
-        key, value = match.groups()
-        if key.endswith("path") or key == "input":
-            several = "For several files, give their folder or a glob."
-        else:
-            several = f"For a list, write '{key}=[{value}]'."
-        return ShardwrightError(
-            f"{key}={value}: a comma separates values. If it is part of one, write "
-            f"\"{key}='{value}'\". {several} To sweep over them, add --multirun."
-        )
-    if not isinstance(error, OverrideParseException):
-        lines = message.splitlines()
-        opening = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-        return ShardwrightError(opening + _cause(error))
-    return ShardwrightError(
-        f"cannot read the overrides: {message.splitlines()[0]}. Each is key=value; quote a value "
-        "with special characters, as in \"data.path='a,b (1).csv'\"."
-    )
-
-
-def _cause(error: Exception) -> str:
-    return f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-
-
-def _unknown_key(key: str) -> ShardwrightError:
-    if key.startswith(tuple(f"{mapping}." for mapping in BY_NAME)):
-        return ShardwrightError(
-            f"a table's or column's own settings are added with a plus: +{key}=..."
-        )
-    known_keys = _known_keys()
-    if known_keys.get(key):
-        return ShardwrightError(f"{key} applies only with {' or '.join(known_keys[key])}")
-    last_name = key.rpartition(".")[2]
-    same_name = [known for known in known_keys if known.endswith(f".{last_name}")]
-    advice = f"Did you mean '{same_name[0]}'?" if len(same_name) == 1 else suggest(key, known_keys)
-    return ShardwrightError(f"unknown key '{key}'. {advice}")
-
-
-def _known_keys() -> dict[str, list[str]]:
-    """Each dotted key, and the choices such as `model=dcnv2` that bring it. Empty if common."""
-    folder = resources.files("shardwright.conf")
-    common = yaml.safe_load(folder.joinpath("config.yaml").read_text())
-    del common["defaults"]
-    choices: dict[str, list[str]] = {key: [] for key in (*flat_fields(common), *GROUPS)}
-    for group in ("data", "model"):
-        for option in options(group):
-            document = yaml.safe_load(folder.joinpath(group, f"{option}.yaml").read_text())
-            fields = document.get(group, document)
-            if "name" not in fields:  # a variant of another option
-                continue
-            for key in flat_fields(fields, f"{group}."):
-                choices.setdefault(key, []).append(f"{group}={option}")
-    return choices
-
-
-def flat_fields(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested fields by their dotted keys. An empty mapping counts as a value."""
-    flat: dict[str, Any] = {}
-    for name, value in fields.items():
-        if value and isinstance(value, dict):
-            flat |= flat_fields(value, f"{prefix}{name}.")
-        else:
-            flat[prefix + name] = value
-    return flat

@@ -10,8 +10,9 @@ from typing import NoReturn
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shardwright.conf.compose import GROUPS, compose_yaml, load_config
+from shardwright.conf.compose import compose_yaml, load_config
 from shardwright.conf.effects import idle_overrides
+from shardwright.conf.keys import GROUPS
 from shardwright.conf.overrides import key_of
 from shardwright.conf.own_yaml import OwnYaml, find_own_yaml
 from shardwright.conf.schema import Config

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from shardwright import ShardwrightError
-from shardwright.conf.compose import load_config, options
+from shardwright.conf.compose import load_config
+from shardwright.conf.keys import options
 from shardwright.conf.schema import Schedule
 from shardwright.trainer.optim import rate_factor
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from shardwright.conf.compose import flat_fields, to_fields
+from shardwright.conf.compose import to_fields
+from shardwright.conf.keys import flat_fields
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest

@@ -12,7 +12,8 @@ from typing import Any
 
 import yaml
 
-from shardwright.conf.compose import flat_fields, to_fields
+from shardwright.conf.compose import to_fields
+from shardwright.conf.keys import flat_fields
 from shardwright.conf.schema import Config
 from shardwright.conf.targets import SECTIONS, TARGET, is_custom
 from shardwright.errors import ShardwrightError

@@ -13,7 +13,8 @@ from typing import Any
 import psutil
 import torch
 
-from shardwright.conf.compose import flat_fields, given_keys, to_fields
+from shardwright.conf.compose import given_keys, to_fields
+from shardwright.conf.keys import flat_fields
 from shardwright.conf.overrides import key_of
 from shardwright.conf.own_yaml import OwnYaml
 from shardwright.conf.schema import Config
