@@ -29,7 +29,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import SAMPLES_PER_RANK
 from shardwright.urls import refuse_broken_url, refuse_credentials
 
-_CONFIG = TypeAdapter(Config)
+CONFIG_ADAPTER = TypeAdapter(Config)
 _NO_FILES = OwnYaml()
 
 
@@ -48,7 +48,7 @@ def load_config(overrides: Sequence[str] = (), own: OwnYaml = _NO_FILES) -> Conf
             refuse_credentials(key, value)
             refuse_broken_url(key, value)
     try:
-        config = _CONFIG.validate_python(fields)
+        config = CONFIG_ADAPTER.validate_python(fields)
     except ValidationError as error:
         raise _with_file(explain_invalid(error), overrides, own) from None
     config = _with_all_new_rows(config, overrides, own)
@@ -209,34 +209,3 @@ def _drop_inherited_keys(config: DictConfig, overrides: Sequence[str], own: OwnY
                 if not any(f"{each}.".startswith(f"model.{key}.") for each in given):
                     del model[key]
         model.name = CUSTOM
-
-
-def to_fields(config: Config) -> dict[str, Any]:
-    return dict(_CONFIG.dump_python(config, mode="json"))
-
-
-def from_fields(fields: dict[str, Any]) -> Config:
-    """A stored config. Keys that have been added since it was stored get their defaults."""
-    groups = [f"{group}={fields[group]['name']}" for group in ("data", "model")]
-    return _CONFIG.validate_python(_merged(OmegaConf.to_container(compose_yaml(groups)), fields))
-
-
-def _merged(defaults: Any, stored: Any) -> Any:
-    """Not OmegaConf.merge, which would take a stored "${...}" for an interpolation."""
-    if not (isinstance(defaults, dict) and isinstance(stored, dict)):
-        return stored
-    return defaults | {key: _merged(defaults.get(key), value) for key, value in stored.items()}
-
-
-def to_yaml(config: Config) -> str:
-    """Given back as --config-name, it means the same config."""
-    return yaml.safe_dump(_without_interpolations(to_fields(config)), sort_keys=False)
-
-
-def _without_interpolations(value: Any) -> Any:
-    """Each `${` in a value is escaped for OmegaConf, and so are the backslashes before it."""
-    if isinstance(value, dict):
-        return {key: _without_interpolations(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_interpolations, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

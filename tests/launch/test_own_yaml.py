@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from shardwright import ShardwrightError
-from shardwright.conf.compose import given_keys, load_config, to_yaml
+from shardwright.conf.compose import given_keys, load_config
+from shardwright.conf.stored import to_yaml
 from shardwright.launch.arguments import Arguments, read_config
 from tests.support.commands import ROOT, shardwright, summary
 

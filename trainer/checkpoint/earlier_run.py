@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shardwright.conf.compose import to_fields
 from shardwright.conf.data_schema import TableData
 from shardwright.conf.keys import flat_fields
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_fields
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.trainer.checkpoint.saved_runs import (

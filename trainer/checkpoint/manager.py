@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_fields
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint.loading import load

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from shardwright.conf.compose import to_fields
 from shardwright.conf.keys import flat_fields
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_fields
 from shardwright.errors import ShardwrightError, listing
 from shardwright.sharding.checkpoint.manifest import check_assets, read_manifest
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_config

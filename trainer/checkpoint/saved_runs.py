@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shardwright.conf.compose import from_fields
 from shardwright.conf.overrides import hydra_string
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import from_fields
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint.manifest import (

@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from shardwright.conf.compose import to_fields
 from shardwright.conf.keys import flat_fields
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_fields
 from shardwright.conf.targets import SECTIONS, TARGET, is_custom
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.checkpoint.saved_runs import (

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
-from shardwright.conf.compose import to_yaml
 from shardwright.conf.model_schema import model_title
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_yaml
 from shardwright.errors import counted
 from shardwright.planner.plan import Plan
 from shardwright.trainer.monitoring.peak_memory import describe_peaks

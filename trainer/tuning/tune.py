@@ -13,11 +13,12 @@ from typing import Any
 import psutil
 import torch
 
-from shardwright.conf.compose import given_keys, to_fields
+from shardwright.conf.compose import given_keys
 from shardwright.conf.keys import flat_fields
 from shardwright.conf.overrides import key_of
 from shardwright.conf.own_yaml import OwnYaml
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_fields
 from shardwright.errors import ShardwrightError, counted
 from shardwright.file_io import file_errors
 from shardwright.host import host_memory
