@@ -24,6 +24,11 @@ from shardwright.errors import ShardwrightError, suggest
 from shardwright.planner.constraints import as_list
 from shardwright.planner.specs.job import MAX_POOLING, Eviction
 
+# The keys of `data` that name input files. A cache key holds them in this order.
+PATH_KEYS = ("path", "eval_path", "user_path", "item_path")
+# Files may move between a run and its resume, since their content is compared.
+MOVABLE_KEYS = tuple(f"data.{key}" for key in (*PATH_KEYS, "cache_dir"))
+
 
 @dataclass(frozen=True)
 class SyntheticData:

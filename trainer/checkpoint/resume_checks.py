@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path, PurePath
 
+from shardwright.conf.data_schema import MOVABLE_KEYS
 from shardwright.conf.keys import flat_fields
 from shardwright.conf.schema import Config
 from shardwright.conf.stored import to_fields
@@ -25,16 +26,7 @@ _FIXED_PREFIXES = (
     "optim.dense.name",
     "optim.tables.name",
 )
-# Files may move: their content is compared.
-_FREE_KEYS = (
-    "data.path",
-    "data.eval_path",
-    "data.user_path",
-    "data.item_path",
-    "data.cache_dir",
-    "data.skip_malformed",
-    "model.dropout",
-)
+_FREE_KEYS = (*MOVABLE_KEYS, "data.skip_malformed", "model.dropout")
 # Of a dynamic table, these may change. Of any other, the rows or the digest then differ.
 _CAPACITY_SUFFIXES = ("max_table_rows", "eviction", "expire_after")
 

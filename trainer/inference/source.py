@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from shardwright.conf.data_schema import PATH_KEYS
 from shardwright.conf.schema import Config
 from shardwright.errors import DamagedCheckpointError, ShardwrightError
 from shardwright.trainer.checkpoint.saved_runs import (
@@ -19,7 +20,6 @@ from shardwright.trainer.checkpoint.saved_runs import (
 from shardwright.trainer.data.files import find_files
 from shardwright.trainer.inference.destination import Destination, StoreDestination
 from shardwright.trainer.monitoring.run_folder import RUN_FILES
-from shardwright.trainer.remote.downloads import PATH_KEYS
 from shardwright.urls import is_url, join_url
 
 

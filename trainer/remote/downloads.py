@@ -10,14 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from shardwright.conf.data_schema import PATH_KEYS
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.file_io import file_errors
 from shardwright.trainer.cache_entries import cache_folder, hold, short_digest
 from shardwright.trainer.remote.store import Store, StoredFile, download_changed
 from shardwright.urls import is_url, split_options
-
-PATH_KEYS = ("path", "eval_path", "user_path", "item_path")  # of the config's `data`
 
 
 @contextmanager

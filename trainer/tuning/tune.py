@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from shardwright.conf.compose import given_keys
+from shardwright.conf.data_schema import MOVABLE_KEYS
 from shardwright.conf.keys import flat_fields
 from shardwright.conf.overrides import key_of
 from shardwright.conf.own_yaml import OwnYaml
@@ -38,14 +39,6 @@ from shardwright.trainer.tuning.trial import Setup
 from shardwright.trainer.tuning.workers import InTurn, SideBySide, Workers
 
 _DECIDING_KEYS = ("seed", "data.", "model.", "task.", "train.", "optim.")
-# Files may move: their content is compared.
-_MOVABLE_KEYS = (
-    "data.path",
-    "data.eval_path",
-    "data.user_path",
-    "data.item_path",
-    "data.cache_dir",
-)
 _GO_ON = "The same command goes on from here."
 
 
@@ -152,7 +145,7 @@ def _settings(config: Config, spec: TaskSpec, space: Space) -> dict[str, Any]:
     fields = {
         key: value
         for key, value in flat_fields(to_fields(config)).items()
-        if key.startswith(_DECIDING_KEYS) and key not in _MOVABLE_KEYS
+        if key.startswith(_DECIDING_KEYS) and key not in MOVABLE_KEYS
     }
     searched = {f"the range of {name}": list(values) for name, values in space.dimensions.items()}
     return (

@@ -4,14 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardwright.conf.data_schema import InteractionData
+from shardwright.conf.data_schema import PATH_KEYS, InteractionData
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.formats.folders import find_tables
 from shardwright.trainer.data.interactions.files import FORMAT_VERSION
 from shardwright.trainer.data.prepare.cache import prepared
 
 _WORKER = "shardwright.trainer.data.interactions.prepare.worker"
-_PATH_KEYS = ("path", "eval_path", "user_path", "item_path")
 
 
 def order_for_log(
@@ -20,7 +19,7 @@ def order_for_log(
     """The worker's request and files. A `sequential` model needs an order even without a time."""
     groups = {
         f"data.{key}": find_tables(path, f"data.{key}")
-        for key in _PATH_KEYS
+        for key in PATH_KEYS
         if (path := getattr(config, key))
     }
     held_out = {file.resolve() for file in groups.get("data.eval_path", [])}
@@ -45,7 +44,7 @@ def prepare_input(config: InteractionData, rules: int, *, with_items: bool) -> P
 
 def _request(config: InteractionData, rules: int, groups: dict[str, list[Path]]) -> dict[str, Any]:
     """It is the cache's key, beside the files. So it leaves out how those were named."""
-    unnamed = dict.fromkeys([*_PATH_KEYS, "cache_dir"]) | {"path": ""}
+    unnamed = dict.fromkeys([*PATH_KEYS, "cache_dir"]) | {"path": ""}
     return {
         "version": FORMAT_VERSION,
         "rules": rules,
