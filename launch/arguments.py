@@ -58,6 +58,15 @@ class Arguments:
             overrides = _overrides_for_a_run(overrides)
         return load_config(overrides, self.own)
 
+    def config_or_show(self, *, quiet: bool = False) -> Config | None:
+        """The command's config, or None if it only asked for something to be printed."""
+        text = self.text_to_show()
+        if text is None:
+            return self.config(self.overrides)
+        if not quiet:
+            sys.stdout.write(text)
+        return None
+
     def warn_of_idle_overrides(self, config: Config) -> None:
         for sentence in idle_overrides(self.command, self.overrides, config):
             print(f"warning: {sentence}", file=sys.stderr)
@@ -85,19 +94,6 @@ class Arguments:
             f"--- # {' '.join(point.swept)}\n{_config_text(flags, point.overrides, self.own)}"
             for point in points
         )
-
-
-def read_config(
-    command: str, purpose: str, argv: Sequence[str], *, quiet: bool = False
-) -> Config | None:
-    """The config that `argv` describes, or None if it only asked for something to be printed."""
-    arguments = Arguments(command, purpose, argv)
-    text = arguments.text_to_show()
-    if text is None:
-        return arguments.config(arguments.overrides)
-    if not quiet:
-        sys.stdout.write(text)
-    return None
 
 
 def _make_parser(command: str, purpose: str) -> Parser:

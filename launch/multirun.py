@@ -22,7 +22,7 @@ from shardwright.conf.overrides import hydra_string
 from shardwright.conf.schema import Config
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
-from shardwright.launch.arguments import Arguments, read_config
+from shardwright.launch.arguments import Arguments
 from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.urls import join_url
 
@@ -56,7 +56,7 @@ def run_or_sweep(
     arguments = Arguments(command, purpose, argv)
     if arguments.is_multirun:
         return multirun(arguments)
-    config = read_config(command, purpose, argv)
+    config = arguments.config_or_show()
     if config is None:
         return 0
     arguments.warn_of_idle_overrides(config)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
 from shardwright.launch import failure
-from shardwright.launch.arguments import Arguments, read_config
+from shardwright.launch.arguments import Arguments
 from shardwright.launch.multirun import multirun
 
 
@@ -37,7 +37,7 @@ def run_on_ranks(
         arguments = Arguments(command, purpose, argv)
         if arguments.is_multirun:
             return _end(multirun(arguments, store), launched)
-        config = read_config(command, purpose, argv, quiet=launched and os.environ["RANK"] != "0")
+        config = arguments.config_or_show(quiet=launched and os.environ["RANK"] != "0")
         if config is None:
             return 0
         if config.planner.tables or isinstance(config.cluster.world_size, tuple):

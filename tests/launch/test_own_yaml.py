@@ -9,7 +9,7 @@ import pytest
 from shardwright import ShardwrightError
 from shardwright.conf.compose import given_keys, load_config
 from shardwright.conf.stored import to_yaml
-from shardwright.launch.arguments import Arguments, read_config
+from shardwright.launch.arguments import Arguments
 from tests.support.commands import ROOT, shardwright, summary
 
 
@@ -30,7 +30,7 @@ def write(tmp_path, monkeypatch):
 
 
 def config_of(*argv):
-    return read_config("train", "", argv)
+    return Arguments("train", "", argv).config_or_show()
 
 
 MINE = ("--config-dir", "conf", "--config-name", "mine")

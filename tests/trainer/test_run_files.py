@@ -8,7 +8,7 @@ import pytest
 
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
-from shardwright.launch.arguments import read_config
+from shardwright.launch.arguments import Arguments
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, run_metadata, saved_steps
@@ -73,7 +73,8 @@ def test_held_out_rows_are_scored_with_their_own_share_of_unknown_ids(pool, tmp_
 
 def test_scoring_prepares_its_rows_in_the_cache_that_it_is_given(original, run, tmp_path):
     before = os.listdir(original / "cache")
-    config = read_config("evaluate", "", [f"run_dir={run}", f"data.cache_dir={tmp_path}/other"])
+    argv = [f"run_dir={run}", f"data.cache_dir={tmp_path}/other"]
+    config = Arguments("evaluate", "", argv).config_or_show()
     assert evaluate(config, Communicator(CPU)) == 0
     assert len(list(tmp_path.glob("other/[!.]*"))) == 1
     assert os.listdir(original / "cache") == before
