@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import os
 import sys
 from importlib import metadata
 
@@ -36,8 +35,8 @@ def main() -> int:
         status = _run(command, argv)
         sys.stdout.flush()  # a full disk shows only now
         return status
-    except BrokenPipeError:  # as under `| head`; Python would flush, and fail, once more at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as under `| head`
+        failure.drop_output()
         return 1
     except (ShardwrightError, OSError, KeyboardInterrupt) as error:
         failure.report(error)

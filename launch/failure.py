@@ -40,12 +40,9 @@ def describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
 
-def _flush_or_drop_output() -> None:
-    """If standard output takes no more, Python would try, and fail, once more at exit."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def drop_output() -> None:
+    """For a standard output that takes no more. Python would flush it, and fail, again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def report(error: BaseException, store: "Store | None" = None) -> None:
@@ -54,7 +51,10 @@ def report(error: BaseException, store: "Store | None" = None) -> None:
     When a rank fails, the others fail next, for want of it. And torchrun ends all ranks as soon as
     one exits, so none leaves before the message is out.
     """
-    _flush_or_drop_output()
+    try:
+        sys.stdout.flush()
+    except OSError:
+        drop_output()
     message = describe(error)
     host = os.environ.get("GROUP_RANK", "0")
     first_on_host = True
