@@ -24,6 +24,7 @@ from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
 from shardwright.launch.arguments import Arguments
 from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.trainer.runtime.signals import STOPPED_STATUSES, noting_stop_signals
 from shardwright.urls import join_url
 
 Store = Any  # torch.distributed's, which the dry run must not import
@@ -70,9 +71,7 @@ def multirun(arguments: Arguments, store: Store | None = None) -> int:
     statuses = []
     with contextlib.ExitStack() as cleanup:
         jobs = _agree_on_jobs(arguments, store, cleanup)
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            previous = signal.signal(stop, lambda number, _: signals.append(number))
-            cleanup.callback(signal.signal, stop, previous)
+        cleanup.enter_context(noting_stop_signals(signals))
         for number, job in enumerate(jobs):
             if first_rank:
                 title = f"Run {number + 1} of {len(jobs)}: {' '.join(job.swept)}"
@@ -192,7 +191,7 @@ def _run(command: list[str], signals: list[int], store: Store | None, key: str) 
     status = 128 + signals[0] if signals else child.returncode
     if status < 0 and deadline is None:
         print(f"error: the run was ended by {signal.Signals(-status).name}", file=sys.stderr)
-    if status not in (0, 128 + signal.SIGTERM, 128 + signal.SIGINT):
+    if status not in (0, *STOPPED_STATUSES):
         status = 1
     if store is None:
         return status

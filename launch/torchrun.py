@@ -10,6 +10,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from shardwright.errors import ShardwrightError
+from shardwright.trainer.runtime.signals import STOPPED_STATUSES
 
 
 def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
@@ -27,7 +28,7 @@ def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
         run.run(run.parse_args([*rendezvous, f"--nproc-per-node={count}", "-m", module, *argv]))
     except ChildFailedError as error:
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        for stopped in (128 + signal.SIGTERM, 128 + signal.SIGINT):
+        for stopped in STOPPED_STATUSES:
             if stopped in codes.values():
                 return stopped
         if 1 not in codes.values():  # no rank has said why

@@ -31,6 +31,7 @@ from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
+from shardwright.trainer.runtime.signals import STOP_SIGNALS
 from shardwright.trainer.summary import summarise
 from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
@@ -208,7 +209,7 @@ class Run:
         return patience is not None and self._state.evaluations_since_best >= patience
 
     def _set_up_process(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             signal.signal(number, self._note_signal)
         if not self._config.train.uses_fsdp(self._comm.size // self._config.cluster.replicas):
             keep_freed_memory()

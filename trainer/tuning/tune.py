@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shlex
-import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +27,7 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.monitoring.run_folder import RunFolder, writing
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.run import train
+from shardwright.trainer.runtime.signals import noting_stop_signals
 from shardwright.trainer.tasks.search_space import Space
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.tuning import journal as journals
@@ -57,9 +57,7 @@ def tune(
         search = _set_up(config, comm, overrides, own, folder, run_dir, signals)
         journal = search.journal
         if journal.winner is None:
-            for stop in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(stop, lambda number, _: signals.append(number))
-                cleanup.callback(signal.signal, stop, previous)
+            cleanup.enter_context(noting_stop_signals(signals))
             with contextlib.closing(_workers(config, comm, search)) as workers:
                 _say(comm, _opening(search, workers))
                 journal.winner = search.run(workers)
