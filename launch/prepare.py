@@ -1,6 +1,5 @@
 """Turn raw files into the form that training reads. Under torchrun, the ranks share the work."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from shardwright.launch.multirun import run_or_sweep
 from shardwright.launch.on_ranks import run_on_ranks, under_torchrun
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click import summary
+from shardwright.trainer.runtime.first_rank import is_first_rank
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,7 +27,7 @@ def prepare(config: Config, comm: object = None) -> int:
     folder = load_task_spec(config, quiet=has_summary).assets[0].parent
     if has_summary:
         summary.show(folder, in_full=True)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(f"The prepared data is in {folder}")
     return 0
 

@@ -1,6 +1,5 @@
 """What preparation found, for a person to check."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from shardwright.errors import listing
 from shardwright.trainer.data.click.prepared import Encoding
 from shardwright.trainer.data.click.recipe import LabelColumn, Recipe
+from shardwright.trainer.runtime.first_rank import is_first_rank
 
 _WARNING = "warning: "
 _UNKNOWN = "Unknown ids in the "
@@ -193,7 +193,7 @@ def show(folder: Path, *, in_full: bool = False, with_notes: bool = True) -> Non
 
     The table of all columns is shown if it is asked for, or if we chose their roles.
     """
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         return
     text = (folder / "summary.txt").read_text(encoding="utf-8")
     with_table = in_full or _INFERRED in text

@@ -20,6 +20,7 @@ from shardwright.host import own_cores
 from shardwright.trainer.cache_entries import cache_folder, hold, short_digest
 from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.data.prepare.task_queue import REFUSED, FileTaskQueue, cannot_write
+from shardwright.trainer.runtime.first_rank import is_first_rank
 
 _BYTES_PER_WORKER = 2**23  # less input is done before another worker has started
 _QUIET_SECONDS = 2  # before any progress is shown
@@ -129,7 +130,7 @@ class _Display(ExitStack):
         self._bar: Progress | None = None
 
     def update(self) -> None:
-        if time.monotonic() < self._due or os.environ.get("RANK", "0") != "0":
+        if time.monotonic() < self._due or not is_first_rank():
             return
         progress = self._queue.progress()
         if progress is None:

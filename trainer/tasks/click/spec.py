@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from shardwright.trainer.data.click.skew import measure_skew
 from shardwright.trainer.data.click.summary import notes_of, show, warnings_of
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.data.files import Reuse
+from shardwright.trainer.runtime.first_rank import is_first_rank
 from shardwright.trainer.tasks.click.features import ModelFeatures, ModelSizes
 from shardwright.trainer.tasks.importing import construct, has_sibling, users_code
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_fields
@@ -143,7 +143,7 @@ def load_spec(config: Config, request: SpecRequest) -> ClickSpec:
     spec = click_spec(config, request.reuse, rules)
     if spec.assets and not request.quiet:
         show(spec.assets[0].parent, with_notes=request.with_notes)
-    if not request.quiet and os.environ.get("RANK", "0") == "0":
+    if not request.quiet and is_first_rank():
         for warning in spec.model_warnings:
             print(warning, file=sys.stderr)
     return spec

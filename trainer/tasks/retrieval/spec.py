@@ -1,6 +1,5 @@
 """The data and the sizes of a retrieval model, without torch."""
 
-import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.interactions.files import TRAINING, read_meta
 from shardwright.trainer.data.interactions.log import Audience, InteractionLog
 from shardwright.trainer.data.interactions.opening import prepare_input, prepare_log
+from shardwright.trainer.runtime.first_rank import is_first_rank
 from shardwright.trainer.tasks.retrieval import sizes
 from shardwright.trainer.tasks.retrieval.samples import Samples, chances_to_miss, samples_for
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec
@@ -85,7 +85,7 @@ def load_spec(config: Config, request: SpecRequest) -> RetrievalSpec:
     warnings = () if is_saved_run else _warnings(config, log, len(validation))
     warnings += _without_history(log, audience)
     notes = () if is_saved_run else tuple(log.notes.notes)
-    if not request.quiet and os.environ.get("RANK", "0") == "0":
+    if not request.quiet and is_first_rank():
         for line in (*(notes if request.with_notes else ()), *(f"warning: {w}" for w in warnings)):
             print(line, file=sys.stderr)
     spec = RetrievalSpec(
