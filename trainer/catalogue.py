@@ -49,7 +49,7 @@ def load_task_spec(
 ) -> TaskSpec:
     """Prepares the data if need be, and unless `quiet` says what it holds."""
     if config.planner.tables is not None:
-        return _workload_spec(config, config.planner.tables)
+        return _workload_spec(config, config.planner.tables, quiet=quiet)
     if reuse is None:
         check_sources(config)
         reuse = reuse_for(config)
@@ -61,11 +61,12 @@ def load_task_spec(
     return spec
 
 
-def _workload_spec(config: Config, path: str) -> TaskSpec:
+def _workload_spec(config: Config, path: str, *, quiet: bool) -> TaskSpec:
     """The tables of a file, alone or under the dense part of the config's model."""
     workload = read_workload(path)
-    for warning in workload.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+    if not quiet:
+        for warning in workload.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
     spec = TaskSpec((), DenseModel(), train_rows=0, eval_rows=0, data_bytes=0)
     if config.planner.dense:
         over_tables = getattr(task_module(config, "spec"), "spec_over_tables", None)
