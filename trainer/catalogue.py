@@ -1,9 +1,12 @@
 """Finds the task that a config asks for, among the folders of trainer/tasks/.
 
-A folder's `spec` has `DATA`, the kinds of data that it trains on, `WRITTEN_BY`, the command that
-writes its outputs, `load_spec`, and `spec_over_tables` if its models take the tables of a file. Its
-`task` has `build_task`, its `export` has `export`, and its `space`, if it can be tuned, has
-`space_for`. Only `spec` must do without torch.
+The modules of a task's folder, of which only `spec` must do without torch:
+
+spec    `load_spec`; `DATA`, the kinds of data that the task trains on; `WRITTEN_BY`, the command
+        that writes its outputs; and optionally the function of `TakesTables`
+task    `build_task`, which gives a `Task`
+export  `export`, and optionally the function of `WritesDeltas`
+space   `space_for`; a task that cannot be tuned has no such module
 """
 
 import importlib
@@ -23,7 +26,7 @@ from shardwright.trainer.checkpoint.saved_runs import own_assets
 from shardwright.trainer.checkpoint.trusted_code import check_sources
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.remote.downloads import with_local_data
-from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec
+from shardwright.trainer.tasks.spec import SpecRequest, TakesTables, TaskSpec
 
 
 def task_module(config: Config, name: str) -> ModuleType:
@@ -69,10 +72,10 @@ def _workload_spec(config: Config, path: str, *, quiet: bool) -> TaskSpec:
             print(f"warning: {warning}", file=sys.stderr)
     spec = TaskSpec((), DenseModel(), train_rows=0, eval_rows=0, data_bytes=0)
     if config.planner.dense:
-        over_tables = getattr(task_module(config, "spec"), "spec_over_tables", None)
-        if over_tables is None:
+        module = task_module(config, "spec")
+        if not isinstance(module, TakesTables):
             raise ShardwrightError(
                 f"model={config.model.name} cannot take tables from a file: set planner.dense=false"
             )
-        spec = over_tables(config, workload.tables)
+        spec = module.spec_over_tables(config, workload.tables)
     return replace(spec, train_rows=config.train.batch_size, **workload._asdict())

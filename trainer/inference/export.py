@@ -8,7 +8,7 @@ from shardwright.trainer.catalogue import task_module
 from shardwright.trainer.checkpoint.trusted_code import trusted_config
 from shardwright.trainer.inference.scoring import rows_to_score, scoring_config
 from shardwright.trainer.inference.source import destination, source_checkpoint
-from shardwright.trainer.tasks.exporting import ExportRequest
+from shardwright.trainer.tasks.exporting import ExportRequest, WritesDeltas
 
 
 def export(command: Config) -> Path | str:
@@ -18,9 +18,10 @@ def export(command: Config) -> Path | str:
         load_rows = partial(rows_to_score, config, command, checkpoint, labelled=False)
         output = destination(command, "export")
         exporter = task_module(config, "export")
-        may_be_retry = config.export.since and hasattr(exporter, "has_delta")
-        if may_be_retry and exporter.has_delta(config, checkpoint, command.to or str(output.path)):
-            return output.path
+        if config.export.since and isinstance(exporter, WritesDeltas):
+            location = command.to or str(output.path)
+            if exporter.has_delta(config, checkpoint, location):  # the command is a retry
+                return output.path
         with output.folder() as folder:
             request = ExportRequest(config, checkpoint, folder, str(output.path), load_rows)
             exporter.export(request)

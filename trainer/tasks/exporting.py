@@ -1,8 +1,9 @@
-"""What a task's `export` is given."""
+"""What a task's `export` is given, and what else its module may offer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
@@ -24,3 +25,11 @@ class ExportRequest:
             raise ShardwrightError(
                 f"export.{key} is for click models, not model={self.config.model.name}"
             )
+
+
+@runtime_checkable
+class WritesDeltas(Protocol):
+    """The `export` module of a task that takes export.since."""
+
+    def has_delta(self, config: Config, checkpoint: Path, location: str) -> bool:
+        """Whether `location` holds the very delta that this export would write there."""

@@ -1,10 +1,11 @@
 """The sizes of a task's model and data. They are known without torch, so the dry run has them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
+from shardwright.conf.schema import Config
 from shardwright.planner.constraints import Constraint
 from shardwright.planner.specs.job import (
     DenseModel,
@@ -57,6 +58,14 @@ class TaskSpec:
     def for_pass(self, samples: int, *, on_cpu: bool) -> Self:
         """For a rank with so many samples in a pass, among which work of a fixed size is shared."""
         return self
+
+
+@runtime_checkable
+class TakesTables(Protocol):
+    """The `spec` module of a task whose models can be planned over the tables of planner.tables."""
+
+    def spec_over_tables(self, config: Config, tables: Sequence[TableSpec]) -> TaskSpec:
+        """The model's sizes, if it has one feature for each of these tables."""
 
 
 def prepared_fields(folder: Path) -> dict[str, Any]:
