@@ -6,7 +6,7 @@ from pathlib import Path
 from shardwright.conf.schema import Config
 from shardwright.trainer.catalogue import task_module
 from shardwright.trainer.checkpoint.trusted_code import trusted_config
-from shardwright.trainer.inference.scoring import rows_to_score, scoring_config
+from shardwright.trainer.inference.restoring import rows_to_score, scoring_config
 from shardwright.trainer.inference.source import destination, source_checkpoint
 from shardwright.trainer.tasks.exporting import ExportRequest, WritesDeltas
 

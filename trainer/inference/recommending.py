@@ -12,7 +12,7 @@ from typing import TextIO
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, counted
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.trainer.inference.scoring import restore_trainer
+from shardwright.trainer.inference.restoring import restore_trainer
 from shardwright.trainer.inference.source import destination
 from shardwright.trainer.tasks.protocol import Recommendations, Recommending
 
