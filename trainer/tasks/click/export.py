@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from shardwright.conf.data_schema import ClickFiles, PublicData, SyntheticData, TableData
+from shardwright.conf.data_schema import PublicData, SyntheticData, TableData
 from shardwright.conf.model_schema import ClickModel, model_target
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError
@@ -17,15 +17,8 @@ from shardwright.sharding.api.plan import find_tables
 from shardwright.sharding.checkpoint.loading import read_tensor
 from shardwright.sharding.checkpoint.manifest import NAME, file_digest, read_manifest
 from shardwright.sharding.discovery import DiscoveredTable
-from shardwright.sharding.modules.collection import EmbeddingBagCollection
 from shardwright.trainer.cache_entries import short_digest
-from shardwright.trainer.data.click.encode.canonical import canonical
-from shardwright.trainer.data.click.encode.unknown import usual_shares
-from shardwright.trainer.data.click.encode.vocabulary import read_vocabulary
-from shardwright.trainer.data.click.prepared import MAX_DEVIATIONS, read_encoding
-from shardwright.trainer.data.click.resolving import recipe_for
-from shardwright.trainer.data.click.rows import ClickShape
-from shardwright.trainer.data.click.rules import RULES
+from shardwright.trainer.data.click.prepared import read_encoding
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.models.meta_tables import MetaTables
 from shardwright.trainer.tasks.click import standalone
@@ -38,6 +31,7 @@ from shardwright.trainer.tasks.click.export_base import (
     refusal,
     relative_location,
 )
+from shardwright.trainer.tasks.click.export_columns import describe_columns, describe_tables
 from shardwright.trainer.tasks.click.export_tables import SourceTable
 from shardwright.trainer.tasks.click.features import ModelFeatures
 from shardwright.trainer.tasks.click.program import trace_program
@@ -141,7 +135,7 @@ def _write_model(
     _, found = find_tables(model, exclude=(), world_size=1)
     model_tables = _write_dense_weights(model, found, request.checkpoint, request.folder)
     table_files = {name: table.file for name, table in model_tables.items()}
-    tables = _describe_tables(shape, model, table_files)
+    tables = describe_tables(shape, model, table_files)
     about: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "pooling": config.model.pooling if isinstance(config.model, ClickModel) else None,
@@ -149,7 +143,7 @@ def _write_model(
         "program_tables": table_files,
     }
     if not isinstance(data, SyntheticData):
-        about |= _describe_columns(data, assets, tables, request.folder, base)
+        about |= describe_columns(data, assets, tables, request.folder, base)
     about["tables"] = list(tables.values())
     with users_code(f"torch.export cannot trace {target.path}. {_TRACING_ADVICE}"):
         program, signature = trace_program(model, found, features, task)
@@ -252,58 +246,3 @@ def _report_score_change(
         f"In {about['precision']}, the scores of {change['rows']:,} {rows} move by at most "
         f"{change['largest']:.2g}, and by {change['mean']:.2g} on average."
     )
-
-
-def _describe_tables(
-    shape: ClickShape, model: nn.Module, files: dict[str, str]
-) -> dict[str, dict[str, Any]]:
-    """Each table of the data, with the file of the first collection's table that it feeds."""
-    file_by_feature: dict[str, str] = {}
-    for module in model.modules():
-        if isinstance(module, EmbeddingBagCollection):
-            for name, config in zip(module.feature_names, module.feature_configs, strict=True):
-                if config.name in files:
-                    file_by_feature.setdefault(name, files[config.name])
-    return {
-        name: {"name": name, "rows": first.rows, "weights": file_by_feature.get(first.name)}
-        for name, (first, *_) in shape.tables.items()
-    }
-
-
-def _describe_columns(
-    data: ClickFiles,
-    assets: Path,
-    tables: dict[str, dict[str, Any]],
-    folder: Path,
-    base: Base | None,
-) -> dict[str, Any]:
-    """How columns become the model's inputs. Each table's entry is told how ids become its rows."""
-    encoding = read_encoding(assets)
-    rules = RULES[encoding.rules]
-    recipe = recipe_for(data, encoding.roles_under(data), rules)
-    for index, table in enumerate(recipe.tables):
-        entry = tables[table.name]
-        entry["ids"] = table.ids
-        if table.ids == "buckets":
-            entry["edges"] = encoding.edges[table.name]
-        elif table.ids == "vocabulary":
-            entry["vocabulary"] = f"vocabulary_{index}.json"
-            vocabulary = canonical(read_vocabulary(assets, index), rules).to_pylist()
-            words = [None, *vocabulary]
-            words = base.new_words(entry["vocabulary"], table.name, words) if base else words
-            (folder / entry["vocabulary"]).write_text(json.dumps(words))
-    features = [vars(feature) | {"table": feature.table.name} for feature in recipe.features]
-    scaling = {key: getattr(encoding, key) for key in ("mean", "deviation", "flagged")}
-    vectors = {name: vars(vector) for name, vector in recipe.vectors.items()}
-    numeric = {"columns": recipe.numeric, "vectors": vectors, "clip": MAX_DEVIATIONS, **scaling}
-    id_rules = {
-        "version": rules.version,
-        "rewrites": [[rewrite.pattern, rewrite.replacement] for rewrite in rules.rewrites],
-        "printed_lists": rules.printed_lists,
-    }
-    return {
-        "numeric": numeric,
-        "features": features,
-        "rules": id_rules,
-        "unknown": usual_shares(assets),
-    }
