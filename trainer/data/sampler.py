@@ -77,7 +77,7 @@ def _chunk(
     high = batch_sizes * (rank + 1) // world_size
 
     keys = sampler.seed, epoch
-    positions = _ranges(edges[:-1] + low, high - low)
+    positions = ranges(edges[:-1] + low, high - low)
     if not sampler.shuffle:
         rows = positions
     elif not sampler.by_blocks or size <= BLOCK_ROWS * WINDOW_BLOCKS:
@@ -111,7 +111,7 @@ def _stream_positions(edges: Integers, low: Integers, high: Integers, size: int)
     starts = stops - counts
     slice_starts = np.maximum(starts, low[:, None])
     slice_counts = np.maximum(np.minimum(stops, high[:, None]) - slice_starts, 0)
-    return _ranges((positions + slice_starts - starts).ravel(), slice_counts.ravel())
+    return ranges((positions + slice_starts - starts).ravel(), slice_counts.ravel())
 
 
 def _shuffled_blockwise(positions: Integers, size: int, *keys: int) -> Integers:
@@ -163,7 +163,7 @@ def part(rows: Integers, index: int, parts: int) -> Integers:
     return rows[len(rows) * index // parts : len(rows) * (index + 1) // parts]
 
 
-def _ranges(starts: Integers, counts: Integers) -> Integers:
+def ranges(starts: Integers, counts: Integers) -> Integers:
     """`counts[i]` consecutive numbers from each `starts[i]` on, end to end."""
     numbers = np.repeat(starts - (np.cumsum(counts) - counts), counts)
     numbers += np.arange(len(numbers))

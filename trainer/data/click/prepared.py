@@ -22,7 +22,7 @@ from shardwright.conf.data_schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click import hiding
-from shardwright.trainer.data.click.reader import RecordReader, ranges
+from shardwright.trainer.data.click.reader import RecordReader
 from shardwright.trainer.data.click.recipe import Roles
 from shardwright.trainer.data.click.resolving import given_roles, label_columns
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
@@ -31,7 +31,7 @@ from shardwright.trainer.data.files import Reuse, reuse_request
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, array_files
 from shardwright.trainer.data.formats.folders import find_tables, partition_of
 from shardwright.trainer.data.prepare.cache import prepared
-from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS
+from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS, ranges
 from shardwright.trainer.randomness import Integers
 
 FORMAT_VERSION = 3

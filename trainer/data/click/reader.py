@@ -125,13 +125,6 @@ class RecordReader:
         self._ids_held += len(ids)
 
 
-def ranges(starts: Integers, sizes: Integers) -> Integers:
-    """[sizes.sum()] numbers: from each of `starts` on, as many as its entry in `sizes` says."""
-    numbers = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
-    numbers += np.arange(len(numbers))
-    return numbers
-
-
 def _relocate_bags(records: NDArray[Any], firsts: Integers, to: int) -> tuple[Integers, Integers]:
     """Point each `bag_start` to where the ids will be once they are read, end to end from `to` on.
 

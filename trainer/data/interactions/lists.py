@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.trainer.data.sampler import ranges
 from shardwright.trainer.randomness import Integers
 
 
@@ -16,7 +17,7 @@ class Lists(NamedTuple):
     def of_spans(cls, array: NDArray[Any], starts: Integers, stops: Integers) -> "Lists":
         """`array[start:stop]` for each start and stop."""
         lengths = stops - starts
-        return cls(array[np.repeat(starts, lengths) + places(lengths)].astype(np.int64), lengths)
+        return cls(array[ranges(starts, lengths)].astype(np.int64), lengths)
 
     @property
     def owners(self) -> Integers:

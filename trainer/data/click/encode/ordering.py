@@ -12,9 +12,10 @@ import numpy as np
 
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.prepared import Encoding
-from shardwright.trainer.data.click.reader import RecordReader, ranges
+from shardwright.trainer.data.click.reader import RecordReader
 from shardwright.trainer.data.prepare.arrays import SavedArrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
+from shardwright.trainer.data.sampler import ranges
 from shardwright.trainer.randomness import Integers
 
 BYTES_AT_ONCE = 2**25  # of records and their bags, when they are merged

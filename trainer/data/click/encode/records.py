@@ -11,10 +11,10 @@ from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.encode import fitting, unknown
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.prepared import Encoding
-from shardwright.trainer.data.click.reader import ranges
 from shardwright.trainer.data.click.recipe import IdTable, Recipe
 from shardwright.trainer.data.prepare.arrays import SavedArrays
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
+from shardwright.trainer.data.sampler import ranges
 
 
 class RecordWriter:
