@@ -1,7 +1,7 @@
-"""Named arrays in a scratch file, from which one can be mapped at little cost.
+"""Named arrays in a scratch file, from which one can be mapped at little cost; and Arrow files.
 
-The file holds the arrays, each padded to 8 bytes, then a JSON index with the dtype, length and
-offset of each, and last the size of that index in 8 bytes.
+A scratch file holds the arrays, each padded to 8 bytes, then a JSON index with the dtype, length
+and offset of each, and last the size of that index in 8 bytes.
 """
 
 import json
@@ -52,3 +52,13 @@ class SavedArrays:
         return pa.StringArray.from_buffers(
             len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text)
         )
+
+
+def write_arrow(path: Path, table: pa.Table) -> None:
+    with pa.ipc.new_file(str(path), table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_arrow(path: Path) -> pa.Table:
+    with pa.ipc.open_file(path) as file:
+        return file.read_all()

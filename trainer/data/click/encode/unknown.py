@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shardwright.trainer.data.click.encode.fitting import PieceSpan, train_ids
 from shardwright.trainer.data.click.encode.parsing import SKETCH_KEYS
-from shardwright.trainer.data.prepare.arrays import SavedArrays
+from shardwright.trainer.data.prepare.arrays import SavedArrays, read_arrow, write_arrow
 
 SEEN_FILE = "seen.arrow"
 SHARES_FILE = "unknown.json"
@@ -94,16 +94,14 @@ def write_seen(path: Path, seen: dict[str, Seen]) -> None:
             "limit": pa.array([sample.limit for sample in seen.values()], pa.uint64()),
         }
     )
-    with pa.ipc.new_file(str(path), table.schema) as writer:
-        writer.write_table(table)
+    write_arrow(path, table)
 
 
 def read_seen(folder: Path) -> dict[str, Seen]:
     """The sample of each table that has one. Under rules 1, a run may have none."""
     if not (folder / SEEN_FILE).exists():
         return {}
-    with pa.ipc.open_file(folder / SEEN_FILE) as file:
-        columns = file.read_all().columns
+    columns = read_arrow(folder / SEEN_FILE).columns
     return {
         name.as_py(): Seen(keys.values.to_numpy(), limit.as_py())
         for name, keys, limit in zip(*columns, strict=True)

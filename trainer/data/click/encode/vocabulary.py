@@ -20,7 +20,12 @@ from shardwright.trainer.data.click.encode.fitting import PieceSpan, train_count
 from shardwright.trainer.data.click.encode.keys import keys_of
 from shardwright.trainer.data.click.recipe import IdTable
 from shardwright.trainer.data.click.rules import Rules
-from shardwright.trainer.data.prepare.arrays import SavedArrays, save_arrays
+from shardwright.trainer.data.prepare.arrays import (
+    SavedArrays,
+    read_arrow,
+    save_arrays,
+    write_arrow,
+)
 from shardwright.trainer.randomness import permute
 
 KEYS_AT_ONCE = 2**22  # more are summed in groups, and those merged on disk
@@ -57,30 +62,24 @@ def tally_file(table: int) -> str:
 
 def read_vocabulary(folder: Path, table: int) -> pa.Array:
     """The id of each row of table number `table`, from row 1 on."""
-    with pa.ipc.open_file(folder / vocabulary_file(table)) as file:
-        return file.read_all()["id"].combine_chunks()
+    return read_arrow(folder / vocabulary_file(table))["id"].combine_chunks()
 
 
 def write_vocabulary(path: Path, ids: pa.Array) -> None:
-    _write_table(path, pa.table({"id": ids}))
+    write_arrow(path, pa.table({"id": ids}))
 
 
 def read_rare_ids(folder: Path, table: int) -> RareIds:
     """A run has no file if it has no such ids, or if it is of prepared format 1 or 2."""
     if not (folder / tally_file(table)).exists():
         return NO_RARE_IDS
-    with pa.ipc.open_file(folder / tally_file(table)) as file:
-        return RareIds(*(column.to_numpy() for column in file.read_all().columns))
+    keys, counts = read_arrow(folder / tally_file(table)).columns
+    return RareIds(keys.to_numpy(), counts.to_numpy())
 
 
 def write_rare_ids(path: Path, rare: RareIds) -> None:
     order = rare.keys.argsort()
-    _write_table(path, pa.table({"key": rare.keys[order], "count": rare.counts[order]}))
-
-
-def _write_table(path: Path, table: pa.Table) -> None:
-    with pa.ipc.new_file(str(path), table.schema) as writer:
-        writer.write_table(table)
+    write_arrow(path, pa.table({"key": rare.keys[order], "count": rare.counts[order]}))
 
 
 def scrambled_keys(vocabulary: pa.Array, rules: Rules) -> NDArray[np.uint64]:

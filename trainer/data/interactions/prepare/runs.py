@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardwright.trainer.data.prepare.arrays import write_arrow
+
 ROWS_AT_ONCE = 2**19
 
 
@@ -25,8 +27,7 @@ class SortedRuns:
             return
         path = self._folder / str(len(self._paths))
         ordered = table.take(column(table, "key").argsort()).combine_chunks()
-        with pa.ipc.new_file(str(path), table.schema) as writer:
-            writer.write_table(ordered)
+        write_arrow(path, ordered)
         self._paths.append(path)
         self.rows += len(table)
 
