@@ -66,6 +66,12 @@ def rows_of(keys: NDArray[Any], known_keys: NDArray[Any], rows: NDArray[Any]) ->
     return np.where(known_keys[positions] == keys, rows[positions], 0)
 
 
+def merge_sketches(first: NDArray[np.uint64], second: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The `SKETCH_KEYS` smallest distinct keys of both, in ascending order."""
+    keys = np.sort(np.concatenate([first, second]))
+    return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+
+
 def distinct(spans: Sequence[PieceSpan], features: Sequence[int]) -> int:
     """How many ids these features have: exactly if few, else within about 2%."""
     smallest = np.empty(0, np.uint64)
@@ -75,8 +81,7 @@ def distinct(spans: Sequence[PieceSpan], features: Sequence[int]) -> int:
             keys = piece[f"keys_{feature}"][:SKETCH_KEYS]
             if len(smallest) == SKETCH_KEYS:
                 keys = keys[keys < smallest[-1]]
-            keys = np.sort(np.concatenate([smallest, keys]))
-            smallest = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+            smallest = merge_sketches(smallest, keys)
     if len(smallest) < SKETCH_KEYS:
         return len(smallest)
     return round((SKETCH_KEYS - 1) * 2**64 / int(smallest[-1]))

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwright.trainer.data.click.encode.fitting import PieceSpan, train_ids
+from shardwright.trainer.data.click.encode.fitting import PieceSpan, merge_sketches, train_ids
 from shardwright.trainer.data.click.encode.parsing import SKETCH_KEYS
 from shardwright.trainer.data.prepare.arrays import SavedArrays, read_arrow, write_arrow
 
@@ -58,8 +58,7 @@ def training_keys(spans: Sequence[PieceSpan], features: dict[int, bool], earlier
             if span.train_rows < span.rows:
                 places = piece[f"places_{feature}"][: train_ids(span, piece, feature, multi_valued)]
                 keys = keys[np.bincount(places, minlength=len(keys))[: len(keys)] > 0]
-            keys = np.sort(np.concatenate([sample, keys[keys <= limit]]))
-            sample = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))[:SKETCH_KEYS]
+            sample = merge_sketches(sample, keys[keys <= limit])
             if len(sample) == SKETCH_KEYS:
                 limit = min(limit, int(sample[-1]))
     return Seen(sample, limit)
