@@ -99,12 +99,9 @@ def parse(
         except _BadColumnError as failure:
             name = failure.column
             error = failure.error
-        first_bad = int(kept[error.rows].min())
-        value = columns[name][first_bad].as_py()
-        shown = "empty" if value in (None, "") else repr(str(value)[:60])
         if not first_fault:
-            location = batch.locate(first_bad)
-            first_fault = f"{location}: '{name}' is {shown}, {error}"
+            row = int(kept[error.rows].min())
+            first_fault = f"{batch.locate(row)}: {error.describe(name, columns[name][row])}"
         if not skip:
             raise ShardwrightError(f"{path}, {first_fault}{advice}")
         kept = np.delete(kept, error.rows)

@@ -35,6 +35,12 @@ class BadValueError(Exception):
         super().__init__(problem)
         self.rows = rows
 
+    def describe(self, column: str, cell: pa.Scalar) -> str:
+        """As in `'age' is 'ten', not a number`, for the `cell` of one of the bad rows."""
+        value = cell.as_py()
+        shown = "empty" if value in (None, "") else repr(str(value)[:60])
+        return f"'{column}' is {shown}, {self}"
+
 
 class Ids(NamedTuple):
     """A column of ids, dictionary-encoded."""

@@ -147,9 +147,7 @@ class Reader:
                     fields |= columns[name].convert(array.take(kept), batch.decimal_comma)
             except values.BadValueError as error:
                 row = int(kept[error.rows].min())
-                value = array[row].as_py()
-                shown = "empty" if value in (None, "") else repr(str(value)[:60])
-                fault = f"{path}, {batch.locate(row)}: '{name}' is {shown}, {error}"
+                fault = f"{path}, {batch.locate(row)}: {error.describe(name, array[row])}"
                 self._skip(len(error.rows), fault)
                 kept = np.delete(kept, error.rows)
             else:
