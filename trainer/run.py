@@ -20,9 +20,10 @@ from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.earlier_run import describe_start, refuse_writing_to_earlier_run
-from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
+from shardwright.trainer.checkpoint.manager import Checkpoints
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
+from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.checkpoint.warm_start import warm_start
 from shardwright.trainer.monitoring.phase_timer import UNTYPICAL_STEPS
 from shardwright.trainer.monitoring.pulse import Pulse
@@ -287,18 +288,9 @@ class Run:
     def _track_best_and_target(self, scores: Scores | None) -> None:
         task = self._trainer.task
         score = scores[task.target_metric] if scores else None
-        if not isinstance(score, float):
-            return
-        state = self._state
-        sign = 1 if task.higher_is_better else -1
-        state.evaluations_since_best += 1
-        if state.best_score is None or sign * score > sign * state.best_score:
-            state.best_step = state.step
-            state.best_score = score
-            state.evaluations_since_best = 0
-        target = self._config.train.target
-        if target is not None and sign * score >= sign * target:
-            state.reached_seconds = state.seconds
+        if isinstance(score, float):
+            target = self._config.train.target
+            self._state.record_score(score, target, higher_is_better=task.higher_is_better)
 
     def _log_if_due(self, scores: Scores | None) -> None:
         if scores or self._logs_step:

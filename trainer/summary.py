@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwright.conf.schema import Config
 from shardwright.planner.plan import Plan
-from shardwright.trainer.checkpoint.manager import TrainState
+from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.monitoring.peak_memory import peak_memory
 from shardwright.trainer.monitoring.step_times import step_times
 from shardwright.trainer.tasks.protocol import Scores

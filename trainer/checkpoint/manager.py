@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,25 +18,10 @@ from shardwright.sharding.checkpoint.saving import Saving
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
+from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.data.sampler import LATEST_ORDER, WINDOW_ORDER
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
-
-
-@dataclass
-class TrainState:
-    """How far a run has come. Data order and dropout follow from the step."""
-
-    step: int = 0
-    samples: int = 0
-    train_seconds: float = 0.0
-    seconds: float = 0.0  # with evaluation and saving
-    best_step: int | None = None
-    best_score: float | None = None
-    evaluations_since_best: int = 0
-    reached_seconds: float | None = None  # when train.target was reached
-    scores_before: dict[str, Any] | None = None  # of the new rows, by the run that this continues
-    finished: bool = False  # no step is left to take
 
 
 class _PendingSave(NamedTuple):
