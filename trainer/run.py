@@ -3,7 +3,6 @@
 import gc
 import math
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,9 +12,8 @@ from typing import Any
 import psutil
 
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError, counted, listing
+from shardwright.errors import ShardwrightError, counted
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
@@ -132,7 +130,7 @@ class Run:
         with self._reporter:
             for note in self._notes:
                 self._reporter.say(note)
-            self._warn_if_not_in_background()
+            self._checkpoints.warn_if_not_in_background()
             self._score_new_rows()
             if self._config.checkpoint.initial and state.step == 0:
                 self._checkpoints.save(state)
@@ -178,16 +176,6 @@ class Run:
         self._reporter.finish(summary)
         if self._mirror:
             self._mirror.upload_summary()
-
-    def _warn_if_not_in_background(self) -> None:
-        tables = (parameter.table for parameter in table_parameters(self._trainer.model).values())
-        names = [f"'{table.name}'" for table in tables if table.remapped]
-        if names and self._config.checkpoint.background and self._comm.rank == 0:
-            print(
-                "warning: checkpoint.background is off, and training waits for each save: a "
-                f"dynamic or cached table cannot be copied ({listing(names)})",
-                file=sys.stderr,
-            )
 
     def _score_new_rows(self) -> None:
         """Before a run that continues another has taken a step."""

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stored import to_fields
-from shardwright.errors import DamagedCheckpointError, ShardwrightError
+from shardwright.errors import DamagedCheckpointError, ShardwrightError, listing
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.checkpoint.saving import Saving
+from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer.checkpoint import resume_checks
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
@@ -182,6 +183,16 @@ class Checkpoints:
             return train_state.step
         load(step_folder(self._run_dir, best_step), {"model": self._trainer.model}, self._comm)
         return best_step
+
+    def warn_if_not_in_background(self) -> None:
+        tables = (parameter.table for parameter in table_parameters(self._trainer.model).values())
+        names = [f"'{table.name}'" for table in tables if table.remapped]
+        if names and self._config.checkpoint.background and self._comm.rank == 0:
+            print(
+                "warning: checkpoint.background is off, and training waits for each save: a "
+                f"dynamic or cached table cannot be copied ({listing(names)})",
+                file=sys.stderr,
+            )
 
     def save(self, train_state: TrainState) -> None:
         if not self._config.checkpoint.keep or train_state.step == self._last_step:
