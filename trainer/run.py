@@ -34,6 +34,7 @@ from shardwright.trainer.runtime.signals import STOP_SIGNALS
 from shardwright.trainer.summary import summarise
 from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
+from shardwright.trainer.trainer import Split
 
 _STOP_CHECKS = 20  # evaluations in a run that may stop early, but has no train.eval_every
 _MOST_UNREAD_STEPS = 100  # on an accelerator, however seldom the run logs
@@ -77,6 +78,7 @@ class Run:
         self._notes = spec.notes
         self._data_warnings = spec.warnings
         self._validates = spec.validation_rows is not None
+        self._split: Split = "validation" if self._validates else "eval"  # scored while training
         _check_stopping_rules(self._config, spec)
         return spec
 
@@ -243,22 +245,24 @@ class Run:
 
     def _evaluate_if_due(self) -> Scores | None:
         """On the validation rows if the task has such a split, and else on the held-out ones."""
-        train = self._config.train
         trainer = self._trainer
-        if train.eval_every:
-            interval = train.eval_every
-        elif self._validates:
-            interval = trainer.sampler.steps_per_epoch
-        elif train.target is None and train.patience is None:
-            interval = self._steps
-        else:
-            interval = max(1, self._steps // _STOP_CHECKS)
         rows = trainer.validation_rows if self._validates else trainer.eval_rows
-        if rows and (self._state.step % interval == 0 or self._done):
+        if rows and (self._state.step % self._evaluation_interval == 0 or self._done):
             self._read_losses()
             with self._pulse.other_work():
-                return trainer.evaluate("validation" if self._validates else "eval")
+                return trainer.evaluate(self._split)
         return None
+
+    @property
+    def _evaluation_interval(self) -> int:
+        train = self._config.train
+        if train.eval_every:
+            return train.eval_every
+        if self._validates:
+            return self._trainer.sampler.steps_per_epoch
+        if train.target is None and train.patience is None:
+            return self._steps
+        return max(1, self._steps // _STOP_CHECKS)
 
     def _final_scores(self, last: Scores | None) -> Scores | None:
         """Those of the held-out rows, given the evaluation of the last step, if it had one."""
@@ -283,8 +287,8 @@ class Run:
     def _log_if_due(self, scores: Scores | None) -> None:
         if scores or self._logs_step:
             step = self._state.step
-            split = "validation" if self._validates else "eval"
-            self._report(self._reporter.log, step, self._loss, scores, split, self._rank_statuses())
+            ranks = self._rank_statuses()
+            self._report(self._reporter.log, step, self._loss, scores, self._split, ranks)
 
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
