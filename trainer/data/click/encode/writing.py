@@ -13,6 +13,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.encode import fitting, ordering, unknown, vocabulary
+from shardwright.trainer.data.click.encode.comparing import check_same_meanings, describe_growth
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.records import RecordWriter
 from shardwright.trainer.data.click.encode.statistics import row_statistics
@@ -30,32 +31,6 @@ from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 from shardwright.trainer.data.sampler import BLOCK_ROWS
 
 _ROOM_TO_GROW = 1.25  # of a dynamic table without a given capacity, over the keys that were seen
-
-
-def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
-    before, now = (
-        [(label.name, label.kind) for label in labels]
-        for labels in (earlier.shape.labels, recipe.labels)
-    )
-    # A label may have another name, but not that of another of the earlier run's outputs.
-    moved = any(
-        name in dict(before) and name != old
-        for (name, _), (old, _) in zip(now, before, strict=False)
-    )
-    if moved or [kind for _, kind in before] != [kind for _, kind in now]:
-        old, new = (", ".join(f"{name} ({kind})" for name, kind in each) for each in (before, now))
-        raise ShardwrightError(f"data.label has {new}, and the earlier run had {old}")
-    earlier_names = [feature.name for feature in earlier.shape.features]
-    names = [feature.name for feature in recipe.features]
-    reordered = earlier.meanings and list(earlier.meanings) != list(recipe.meanings)
-    if reordered or earlier_names != names or len(earlier.mean) != len(recipe.number_columns):
-        raise ShardwrightError("the data keys name other columns than the earlier run's")
-    for name, meaning in recipe.meanings.items():
-        if earlier.meanings and earlier.meanings[name] != meaning:
-            raise ShardwrightError(
-                f"'{name}' is {meaning}, and in the earlier run {earlier.meanings[name]}. Give "
-                "that run's data keys, such as data.ids and data.per_column."
-            )
 
 
 class Written(NamedTuple):
@@ -82,6 +57,7 @@ class Writer:
         self._recipe = recipe
         self._spans = spans
         self._queue = queue
+        self._reuse = reuse
         self._assets = reuse.assets if reuse else None
         self._growing = reuse is not None and reuse.growing
         self._held_keys = reuse.held_keys if reuse else {}
@@ -95,7 +71,7 @@ class Writer:
             self._marked_rows = self._earlier_rows
         self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
-            _check_same_meanings(self._earlier, recipe)
+            check_same_meanings(self._earlier, recipe)
 
     def write(self) -> Written:
         queue = self._queue
@@ -117,40 +93,21 @@ class Writer:
         queue.share("writing", writes)
         if self._recipe.time:
             queue.once("merging", partial(ordering.merge, self._spans, encoding, queue))
+        growth = []
+        if self._reuse and self._growing:
+            rows = {name: metadata["rows"] for name, metadata in tables.items()}
+            growth = describe_growth(self._recipe, rows, self._reuse, queue.output)
         counts = list(map(queue.result, writes))
         return Written(
             encoding,
             label_means=queue.result("rows")["found"],
             distinct={name: metadata["distinct"] for name, metadata in tables.items()},
-            growth=self._growth(tables) if self._growing else [],
+            growth=growth,
             unknown=unknown.Shares(
                 training=unknown.shares([piece["training"] for piece in counts]),
                 evaluation=unknown.shares([piece["evaluation"] for piece in counts]),
             ),
         )
-
-    def _growth(self, tables: dict[str, Any]) -> list[str]:
-        """Each table's new and kept ids. Only a vocabulary has them all: others have a sample."""
-        assert self._assets is not None
-        before = unknown.read_seen(self._assets)
-        now = unknown.read_seen(self._queue.output)
-        lines = []
-        for table in self._recipe.tables:
-            name = table.name
-            if table.ids == "vocabulary":
-                kept = self._earlier_rows[name] - 1
-                counts = f"{tables[name]['rows'] - 1 - kept:,} new, {kept:,} kept"
-            elif name in before:
-                new, kept = unknown.count_new_keys(before[name], now[name])
-                about = "" if now[name].is_whole else "about "
-                counts = f"{about}{new:,} new, {self._held_keys.get(name, kept):,} kept"
-            elif table.ids == "buckets":
-                continue
-            else:
-                kept_keys = f"{self._held_keys[name]:,} kept; " if name in self._held_keys else ""
-                counts = f"{kept_keys}the earlier run has no record by which to count the new"
-            lines.append(f"'{name}': {counts}")
-        return lines
 
     def _readers(self, table: IdTable) -> dict[int, bool]:
         """Whether each feature that reads the table is multi-valued, by its index."""
