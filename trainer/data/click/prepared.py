@@ -65,7 +65,9 @@ class Encoding:
     mean_weight: float | None = None
     meanings: dict[str, str] | None = None  # see `Recipe.meanings`
     rules: int = 1  # the version of those for ids and roles: see rules.py
-    # In a run that continues another, the rows that each vocabulary's table had there.
+    # In a run that continues another, the rows that each vocabulary's table had there. Rows from
+    # there on are new ids. Preparation marks those more often (hiding.py), and `as_earlier_run`
+    # reads them as unknown.
     earlier_rows: dict[str, int] = field(default_factory=dict)
 
     def roles_under(self, config: ClickFiles) -> Roles:

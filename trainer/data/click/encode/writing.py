@@ -63,12 +63,12 @@ class Writer:
         self._held_keys = reuse.held_keys if reuse else {}
         self._earlier = read_encoding(reuse.assets) if reuse else None
         features = self._earlier.shape.features if self._earlier else ()
-        self._earlier_rows = {feature.table_name: feature.rows for feature in features}
-        # Earlier runs have marked the ids of so many rows. This passes on with the vocabularies,
-        # so that a run's data is marked alike when it is prepared again from its checkpoint.
-        self._marked_rows = self._earlier.earlier_rows if self._earlier else {}
+        self._reused_rows = {feature.table_name: feature.rows for feature in features}
+        # The new data's `Encoding.earlier_rows`. Unless the tables grow it passes on unchanged, so
+        # that a run's data is marked alike when it is prepared again from its checkpoint.
+        self._earlier_rows = self._earlier.earlier_rows if self._earlier else {}
         if self._growing:
-            self._marked_rows = self._earlier_rows
+            self._earlier_rows = self._reused_rows
         self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
             check_same_meanings(self._earlier, recipe)
@@ -145,7 +145,7 @@ class Writer:
 
     def _rows_of(self, table: IdTable, readers: dict[int, bool], distinct: int) -> int:
         """An earlier run's tables keep their rows unless they are growing, or are dynamic."""
-        earlier = self._earlier_rows.get(table.name, 0)
+        earlier = self._reused_rows.get(table.name, 0)
         if table.ids == "vocabulary":
             return self._write_vocabulary(table, readers) + 1
         if table.ids == "dynamic" and table.max_rows:
@@ -200,7 +200,7 @@ class Writer:
         if self._recipe.rules.hides_ids:
             training = [span for span in self._spans if span.train_rows]
             counts = fitting.row_counts(training, readers, index)
-            counts[1 : self._marked_rows.get(table.name, 0)] = hiding.RAREST_MARK
+            counts[1 : self._earlier_rows.get(table.name, 0)] = hiding.RAREST_MARK
             index["counts"] = counts.clip(max=hiding.RAREST_MARK).astype(np.int16)
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(ids)
@@ -253,9 +253,9 @@ class Writer:
             meanings=recipe.meanings,
             rules=recipe.rules.version,
             earlier_rows={
-                table.name: self._marked_rows[table.name]
+                table.name: self._earlier_rows[table.name]
                 for table in recipe.tables
-                if table.ids == "vocabulary" and table.name in self._marked_rows
+                if table.ids == "vocabulary" and table.name in self._earlier_rows
             },
             **scaling,
         )
