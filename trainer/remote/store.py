@@ -48,9 +48,8 @@ class Store:
             if isinstance(error, ShardwrightError):
                 raise
             raise ShardwrightError(f"{key}: cannot open {self.url}: {error}") from None
-        if self._files.type_name == "s3":  # a URL has no option for this, and the default is never
-            rebuild, (options,) = self._files.__reduce__()
-            self._files = rebuild(options | {"request_timeout": SILENCE_SECONDS})
+        if self._files.type_name == "s3":
+            self._files = _with_request_timeout(self._files)
         self._root: str = root.rstrip("/")
         self._has_folders = self._files.type_name in ("local", "hdfs")
 
@@ -136,6 +135,16 @@ class Store:
                     raise explain(error, f"{action} in {counted(attempt + 1, 'attempt')}") from None
                 time.sleep(pause)
         raise AssertionError
+
+
+def _with_request_timeout(s3: Any) -> Any:
+    """A copy of an `S3FileSystem` whose requests time out, which by default they never do.
+
+    A URL has no option for that. Arrow shows the options that it has read from one only in the
+    file system's pickled form, so the copy is built from that.
+    """
+    rebuild, (options,) = s3.__reduce__()
+    return rebuild(options | {"request_timeout": SILENCE_SECONDS})
 
 
 def _is_lasting(error: OSError) -> bool:
