@@ -17,6 +17,7 @@ counts_K        for each of keys_K, how often it occurs
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +94,9 @@ def parse(
             kept_columns = columns
             if recipe.time or skipped > batch.malformed:
                 kept_columns = {name: column.take(kept) for name, column in columns.items()}
-            return _convert(
-                kept_columns, recipe, piece, decimal_comma=batch.decimal_comma, counts=counts
-            )
+            converter = _Converter(kept_columns, recipe, piece, batch.decimal_comma, counts)
+            converter.fill_piece()
+            return piece
         except _BadColumnError as failure:
             name = failure.column
             error = failure.error
@@ -148,80 +149,103 @@ def _by_time(
     return rows[order]
 
 
-def _convert(
-    columns: dict[str, pa.Array], recipe: Recipe, piece: Piece, *, decimal_comma: bool, counts: bool
-) -> Piece:
-    """Fill `piece` from the columns, or raise `_BadColumnError` for the first bad one."""
-    scalars = [name for name in recipe.numeric if name not in recipe.vectors]
-    has_commas = decimal_comma and any(holds(columns[name], b",") for name in scalars)
+@dataclass
+class _Converter:
+    """Fills `piece` from the columns, or raises `_BadColumnError` for the first bad one."""
 
-    def numbers(name: str, *, compared: bool = False) -> NDArray[np.float64]:
-        column = columns[name]
+    columns: dict[str, pa.Array]
+    recipe: Recipe
+    piece: Piece
+    decimal_comma: bool
+    counts: bool  # numbers should be whole
+
+    def fill_piece(self) -> None:
+        recipe = self.recipe
+        arrays = self.piece.arrays
+        arrays["labels"] = self._labels().T.ravel()
+        if recipe.group:
+            with _blaming(recipe.group):
+                groups = values.as_ids(self.columns[recipe.group], recipe.rules)
+            arrays["group"] = keys_of(groups.dictionary)[0].take(groups.codes)
+        if recipe.weight:
+            with _blaming(recipe.weight):
+                weights = self._numbers(recipe.weight)
+                is_valid = (weights >= 0) & (weights <= values.LARGEST)
+                values.refuse(~is_valid, "not a number of 0 or more")
+            arrays["weight"] = weights.astype(np.float32)
+        arrays["numeric"] = self._numeric_features().T.ravel()
+        for index, feature in enumerate(recipe.features):
+            with _blaming(feature.column):
+                feature_arrays = self._feature_arrays(feature)
+            arrays |= {f"{name}_{index}": array for name, array in feature_arrays.items()}
+
+    def _labels(self) -> NDArray[np.float32]:
+        """[labels, rows], and NaN where missing."""
+        recipe = self.recipe
+        piece = self.piece
+        targets = np.full((len(recipe.labels), piece.rows), np.nan, np.float32)
+        if not recipe.labelled:
+            return targets
+        for target, label in zip(targets, recipe.labels, strict=True):
+            with _blaming(label.name):
+                if label.kind == "number" or label.threshold is not None:
+                    target[:] = labels.from_numbers(self._numbers(label.name, compared=True), label)
+                else:
+                    column = self.columns[label.name]
+                    target[:], words = labels.from_words(column, label, recipe.rules)
+                    piece.label_words[label.name] = words
+            piece.missing[label.name] = int(np.isnan(target).sum())
+        return targets
+
+    def _numeric_features(self) -> NDArray[np.float32]:
+        """[numbers, rows], transformed, and NaN where missing."""
+        recipe = self.recipe
+        numeric = np.empty((len(recipe.number_columns), self.piece.rows), np.float32)
+        filled = 0
+        for name, transform in recipe.numeric.items():
+            with _blaming(name):
+                if vector := recipe.vectors.get(name):
+                    parsed = number_lists.as_vectors(
+                        self.columns[name], vector, recipe.rules, decimal_comma=self.decimal_comma
+                    )
+                    self.piece.missing[name] = int(np.isnan(parsed[0]).sum())
+                else:
+                    parsed = self._numbers(name)[None]
+                if transform != "none":
+                    compress = np.log1p if transform == "log" else np.sqrt
+                    parsed = np.copysign(compress(abs(parsed)), parsed)
+                values.refuse((abs(parsed) > values.LARGEST).any(0), "too large")
+            numeric[filled : filled + len(parsed)] = parsed
+            filled += len(parsed)
+        return numeric
+
+    def _feature_arrays(self, feature: IdColumn) -> dict[str, Any]:
+        if feature.table.ids == "buckets":
+            return {"ids": self._numbers(feature.column, compared=True)}
+        ids = _read_ids(self.columns, feature, self.recipe.rules, decimal_comma=self.decimal_comma)
+        return _id_arrays(ids, feature, self.piece)
+
+    def _numbers(self, name: str, *, compared: bool = False) -> NDArray[np.float64]:
+        """[rows] of a column, which may be `compared` with a threshold or with buckets' edges."""
+        cells = column = self.columns[name]
         is_inexact = column.type == pa.float32() or pa.types.is_decimal(column.type)
-        if compared and is_inexact and recipe.rules.by_value:
-            column = as_text(
-                column
-            )  # a float32 of 0.7 lies below an edge of 0.7; its text does not
-        parsed = values.as_numbers(column, decimal_comma=decimal_comma)
-        piece.missing[name] = int(np.isnan(parsed).sum())
-        if has_commas:
-            grouped = pc.match_substring_regex(columns[name], r"^\s*-?\d{1,3}\.\d{3}\s*$")
+        if compared and is_inexact and self.recipe.rules.by_value:
+            cells = as_text(column)  # a float32 of 0.7 lies below an edge of 0.7; its text does not
+        parsed = values.as_numbers(cells, decimal_comma=self.decimal_comma)
+        self.piece.missing[name] = int(np.isnan(parsed).sum())
+        if self._has_commas:
+            grouped = pc.match_substring_regex(column, r"^\s*-?\d{1,3}\.\d{3}\s*$")
             values.refuse(grouped, "in a file with decimal commas (write it without the point)")
-        if counts and pa.types.is_string(columns[name].type):
-            values.refuse(
-                np.floor(parsed) < parsed, "not a count (write it without thousands separators)"
-            )
+        if self.counts and pa.types.is_string(column.type):
+            problem = "not a count (write it without thousands separators)"
+            values.refuse(np.floor(parsed) < parsed, problem)
         return parsed
 
-    arrays = piece.arrays
-    targets = np.full((len(recipe.labels), piece.rows), np.nan, np.float32)
-    for target, label in zip(targets, recipe.labels if recipe.labelled else (), strict=False):
-        with _blaming(label.name):
-            if label.kind == "number" or label.threshold is not None:
-                target[:] = labels.from_numbers(numbers(label.name, compared=True), label)
-            else:
-                target[:], words = labels.from_words(columns[label.name], label, recipe.rules)
-                piece.label_words[label.name] = words
-        piece.missing[label.name] = int(np.isnan(target).sum())
-    arrays["labels"] = targets.T.ravel()
-    if recipe.group:
-        with _blaming(recipe.group):
-            groups = values.as_ids(columns[recipe.group], recipe.rules)
-        arrays["group"] = keys_of(groups.dictionary)[0].take(groups.codes)
-    if recipe.weight:
-        with _blaming(recipe.weight):
-            weights = numbers(recipe.weight)
-            values.refuse(
-                ~((weights >= 0) & (weights <= values.LARGEST)), "not a number of 0 or more"
-            )
-            arrays["weight"] = weights.astype(np.float32)
-    numeric = np.empty((len(recipe.number_columns), piece.rows), np.float32)
-    filled = 0
-    for name, transform in recipe.numeric.items():
-        with _blaming(name):
-            if vector := recipe.vectors.get(name):
-                parsed = number_lists.as_vectors(
-                    columns[name], vector, recipe.rules, decimal_comma=decimal_comma
-                )
-                piece.missing[name] = int(np.isnan(parsed[0]).sum())
-            else:
-                parsed = numbers(name)[None]
-            if transform != "none":
-                compress = np.log1p if transform == "log" else np.sqrt
-                parsed = np.copysign(compress(abs(parsed)), parsed)
-            values.refuse((abs(parsed) > values.LARGEST).any(0), "too large")
-        numeric[filled : filled + len(parsed)] = parsed
-        filled += len(parsed)
-    arrays["numeric"] = numeric.T.ravel()
-    for index, feature in enumerate(recipe.features):
-        with _blaming(feature.column):
-            if feature.table.ids == "buckets":
-                feature_arrays = {"ids": numbers(feature.column, compared=True)}
-            else:
-                ids = _read_ids(columns, feature, recipe.rules, decimal_comma=decimal_comma)
-                feature_arrays = _id_arrays(ids, feature, piece)
-        arrays |= {f"{name}_{index}": array for name, array in feature_arrays.items()}
-    return piece
+    @cached_property
+    def _has_commas(self) -> bool:
+        """Whether the file may have decimal commas, and a numeric column does."""
+        scalars = [name for name in self.recipe.numeric if name not in self.recipe.vectors]
+        return self.decimal_comma and any(holds(self.columns[name], b",") for name in scalars)
 
 
 def _read_ids(
