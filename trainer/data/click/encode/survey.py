@@ -11,7 +11,7 @@ from shardwright.trainer.data.click.encode import roles
 from shardwright.trainer.data.click.encode.list_forms import with_list_forms
 from shardwright.trainer.data.click.encode.sample import first_block, is_index
 from shardwright.trainer.data.click.prepared import read_encoding
-from shardwright.trainer.data.click.recipe import Recipe
+from shardwright.trainer.data.click.recipe import Recipe, Roles
 from shardwright.trainer.data.click.resolving import given_roles, label_columns, recipe_for
 from shardwright.trainer.data.click.rules import Rules
 from shardwright.trainer.data.formats.detect import open_source
@@ -55,33 +55,11 @@ def survey_files(
         column_roles = replace(
             column_roles or earlier, weighted=earlier.weighted, vectors=earlier.vectors
         )
-    labels = [label.name for label in label_columns(config)]
-    expected_names = labels.copy() if labelled else []
-    if labelled and isinstance(config, TableData):
-        time = config.time if "data.path" in groups else None
-        expected_names.extend(filter(None, [config.weight, config.group, time]))
-    if inferred and isinstance(config, TableData):
-        expected_names.extend([*config.ignore, *config.per_column])
-    if column_roles:
-        expected_names.extend(column_roles.columns)
-    expected_names.extend(entry.weights for entry in config.per_column.values() if entry.weights)
-    unlabelled = []
-    number = -1  # of the file, counted through all groups
-    sources: dict[str, dict[int, tuple[Path, Source]]] = {key: {} for key in groups}
-    for key, paths in groups.items():
-        for path in paths:
-            number += 1
-            if config.name == "criteo" and re.search(r"_(labels|sparse\w*)\.np[yz]$", path.name):
-                continue  # read with its day's dense file
-            source = open_file(path, config, expected_names, rules)
-            lacks_label = labelled and labels[0] not in map(plain, source.header)
-            if source.header and lacks_label and config.name != "table":
-                unlabelled.append(str(path))
-            elif source.header:
-                sources[key][number] = path, source
-        if paths and not sources[key]:
-            problem = "has no labels" if unlabelled else "holds no rows"
-            raise ShardwrightError(f"{key}: {(unlabelled or paths)[-1]} {problem}")
+    expected_names = _expected_names(
+        config, column_roles, labelled=labelled, timed="data.path" in groups, inferred=inferred
+    )
+    sources, unlabelled = _open_groups(config, groups, expected_names, rules, labelled=labelled)
+
     train_sources = list(next(iter(sources.values())).values())
     if column_roles is None:
         column_roles, reasons, choices = roles.infer_roles(train_sources, config, rules)
@@ -120,6 +98,54 @@ def survey_files(
     }
 
 
+def _expected_names(
+    config: ClickFiles, column_roles: Roles | None, *, labelled: bool, timed: bool, inferred: bool
+) -> list[str]:
+    """The columns that the config names, by which a file's header is told from its other lines."""
+    names: list[str] = []
+    if labelled:
+        names.extend(label.name for label in label_columns(config))
+    if labelled and isinstance(config, TableData):
+        time = config.time if timed else None
+        names.extend(filter(None, [config.weight, config.group, time]))
+    if inferred and isinstance(config, TableData):
+        names.extend([*config.ignore, *config.per_column])
+    if column_roles:
+        names.extend(column_roles.columns)
+    names.extend(entry.weights for entry in config.per_column.values() if entry.weights)
+    return names
+
+
+def _open_groups(
+    config: ClickFiles,
+    groups: dict[str, list[Path]],
+    expected_names: list[str],
+    rules: Rules,
+    *,
+    labelled: bool,
+) -> tuple[dict[str, dict[int, tuple[Path, Source]]], list[str]]:
+    """Each group's files that have rows, by their numbers, and the files that lack the label."""
+    label = label_columns(config)[0].name
+    unlabelled = []
+    number = -1  # of the file, counted through all groups
+    sources: dict[str, dict[int, tuple[Path, Source]]] = {key: {} for key in groups}
+    for key, paths in groups.items():
+        for path in paths:
+            number += 1
+            if config.name == "criteo" and re.search(r"_(labels|sparse\w*)\.np[yz]$", path.name):
+                continue  # read with its day's dense file
+            source = open_file(path, config, expected_names, rules)
+            lacks_label = labelled and label not in map(plain, source.header)
+            if source.header and lacks_label and config.name != "table":
+                unlabelled.append(str(path))
+            elif source.header:
+                sources[key][number] = path, source
+        if paths and not sources[key]:
+            problem = "has no labels" if unlabelled else "holds no rows"
+            raise ShardwrightError(f"{key}: {(unlabelled or paths)[-1]} {problem}")
+    return sources, unlabelled
+
+
 def _with_columns(
     path: Path, source: Source, config: ClickFiles, names: list[str], rules: Rules
 ) -> Source:
@@ -134,9 +160,8 @@ def _unread(
 ) -> dict[str, str | None]:
     """The titles that are not among `columns`, each with the reason if it needs no inference."""
     read = set(find_columns(path, source, columns))
-    targets = {
-        plain(label.name) for label in label_columns(config)
-    }  # rows to score need not lose these
+    # Rows to score may keep their labels, weights, groups and times, which are not reported.
+    targets = {plain(label.name) for label in label_columns(config)}
     ignored = set()
     if isinstance(config, TableData):
         ignored = set(map(plain, config.ignore))
