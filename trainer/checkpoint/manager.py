@@ -17,7 +17,7 @@ from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.checkpoint.saving import Saving
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer.checkpoint import resume_checks
-from shardwright.trainer.checkpoint.mirror import Mirror
+from shardwright.trainer.checkpoint.mirror import Mirror, keep_all
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
 from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.data.sampler import LATEST_ORDER, WINDOW_ORDER
@@ -106,7 +106,7 @@ class Checkpoints:
                 if self._comm.rank == 0:
                     newest = step_folder(self._run_dir, local[-1])
                     resume_checks.check_same_run(newest, self._config, self._spec, self._run_dir)
-            mirror.start(kept=list)
+            mirror.start(kept=keep_all)
             mirror.wait()
             mirror.raise_if_behind()
         for step in sorted({*local, *(mirror.published if mirror else ())}, reverse=True):

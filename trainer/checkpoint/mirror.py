@@ -35,6 +35,10 @@ _LOG = "metrics.jsonl"
 Kept = Callable[[list[int]], Collection[int]]  # chooses, of all steps, those that are to stay
 
 
+def keep_all(steps: list[int]) -> Collection[int]:
+    return steps
+
+
 class Mirror:
     """Every method but `busy` is collective.
 
@@ -49,7 +53,7 @@ class Mirror:
         self._state: Literal["idle", "uploading", "publishing"] = "idle"
         self._work: Future[None] | None = None
         self._uploads: list[int] = []
-        self._kept: Kept = list
+        self._kept: Kept = keep_all
         self._next_kept: Kept | None = None  # of a `start` that came during an upload
         self._downloaded: list[Path] = []
         self._downloaded_log = run_dir / f".mirror_{_LOG}"
@@ -71,7 +75,7 @@ class Mirror:
 
     @property
     def shares_no_folder(self) -> bool:
-        """Whether the ranks share no folder."""
+        """Whether some ranks see another run_dir than rank 0, as on hosts with their own disks."""
         return len(self.leaders) > 1
 
     @property

@@ -54,23 +54,23 @@ def find_checkpoint(name: str, key: str) -> Path:
         return _download_checkpoint(name, key)
     path = Path(name).expanduser()
     wants_best = path.name == "best" and not path.exists()
-    steps = saved_steps(path.parent if wants_best else path)
+    run = path.parent if wants_best else path
+    steps = saved_steps(run)
     if steps:
         last = steps[max(steps)]
         if not (wants_best or _has_validation_split(last)):
             return last
-        run = path.parent if wants_best else path
         best_step = run_metadata(last)["position"]["best_step"]
         if best_step is None:  # the run has not been evaluated
             return last
         if best_step not in steps:
             raise ShardwrightError(
                 f"{key}: the best checkpoint, {step_folder(run, best_step)}, is missing. "
-                f"{key}={path.parent if wants_best else last} takes the last."
+                f"{key}={run if wants_best else last} takes the last."
             )
         return steps[best_step]
     refuse_stock_checkpoint(path)
-    if (path / "checkpoint.json").exists():
+    if (path / NAME).exists():
         return path
     raise ShardwrightError(f"{key}: there is no checkpoint in '{name}'")
 

@@ -64,7 +64,8 @@ def _write_csv(rows: Iterable[_Row], file: TextIO) -> None:
     escaped = 0
     for user, item, rank, score in rows:
         cells = [f"'{text}" if _FORMULA.match(text) else text for text in (user, item)]
-        escaped += cells != [user, item]
+        if cells != [user, item]:
+            escaped += 1
         writer.writerow([*cells, rank, score])
     if escaped:
         print(

@@ -53,7 +53,7 @@ def run_trial(
     history: Sequence[Trial],
     deadlines: Deadlines,
     comm: Communicator,
-    interrupted: Callable[[], bool] = bool,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> Trial:
     """Collective. Settings that diverge, or do not fit, make a failed trial and no error."""
     point = sampling.propose(setup.space, setup.seed, number, history)

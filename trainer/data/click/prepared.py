@@ -157,9 +157,8 @@ def order_for(
         eval_files = array_files(eval_files) or eval_files
     eval_paths = {file.resolve() for file in eval_files}
     if eval_paths:
-        train_files = [
-            file for file in train_files if file.resolve() not in eval_paths
-        ] or train_files
+        others = [file for file in train_files if file.resolve() not in eval_paths]
+        train_files = others or train_files
     config_fields = _config_in_key(config)
     request = {"version": _VERSION_IN_KEY, "config": config_fields, "train_files": len(train_files)}
     files = train_files + eval_files

@@ -36,12 +36,7 @@ class SyntheticClicks:
             )
         dynamic = Dynamic() if config.ids == "dynamic" else None
         features = tuple(
-            IdFeature(
-                f"cat_{index}",
-                rows=sizes[index],
-                ids_per_sample=bag_lengths[index],
-                dynamic=dynamic,
-            )
+            IdFeature(f"cat_{index}", rows=rows, ids_per_sample=length, dynamic=dynamic)
             for index, (rows, length) in enumerate(zip(sizes, bag_lengths, strict=True))
         )
         eval_rows = held_out(config.rows, config.eval_fraction)

@@ -52,11 +52,10 @@ class Columnar(ABC):
     def expect_vectors(self) -> None:
         """Count a list of floats as many values, when the rows of a block are chosen."""
         for position, kind in enumerate(self._types):
+            item_type = getattr(kind, "value_type", kind)
             if pa.types.is_fixed_size_list(kind):
                 self._widths[position] = max(1, kind.list_size)
-            elif pa.types.is_nested(kind) and pa.types.is_floating(
-                getattr(kind, "value_type", kind)
-            ):
+            elif pa.types.is_nested(kind) and pa.types.is_floating(item_type):
                 self._widths[position] = _VALUES_PER_LIST
 
     def blocks(self, positions: list[int]) -> Iterator[Block]:

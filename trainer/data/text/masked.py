@@ -139,9 +139,8 @@ class MaskedText:
         masked = np.flatnonzero(mask_order <= highest_masked[:, None])
         targets = tokens.ravel()[masked]
         masked_cells = cells.ravel()[masked]
-        random_tokens = (draw(_DRAW_RANDOM_TOKEN, masked_cells) * self.vocabulary_size).astype(
-            np.int64
-        )
+        token_draws = draw(_DRAW_RANDOM_TOKEN, masked_cells)
+        random_tokens = (token_draws * self.vocabulary_size).astype(np.int64)
         # 80% become [MASK], 10% a random token, and 10% stay.
         replacement = draw(_DRAW_REPLACEMENT, masked_cells)
         tokens.ravel()[masked] = np.select(

@@ -39,10 +39,11 @@ class Objectives:
         self, labels: Sequence[Label], label_weights: Mapping[str, float], device: torch.device
     ) -> None:
         names = [label.name for label in labels]
-        for name in label_weights.keys() - names:
-            raise ShardwrightError(
-                f"train.label_weights: '{name}' is no label. {suggest(name, names)}"
-            )
+        for name in label_weights:
+            if name not in names:
+                raise ShardwrightError(
+                    f"train.label_weights: '{name}' is no label. {suggest(name, names)}"
+                )
         self._labels = labels
         self._weights = [label_weights.get(name, 1.0) for name in names]
         binary = [label.kind == "binary" for label in labels]

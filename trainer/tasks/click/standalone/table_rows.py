@@ -76,10 +76,10 @@ class TableRows:
 
     def whole(self) -> tuple[Tensor, Tensor | None]:
         """All rows in fp32, and a dynamic table's keys. That ends with zeros, for any other key."""
+        if not (self.dynamic or len(self._changed)):
+            return decoded(self._file, slice(None)), None
         if not self.dynamic:
-            return self.take(self.ids()) if len(self._changed) else decoded(
-                self._file, slice(None)
-            ), None
+            return self.take(self.ids()), None
         keys = self.ids()
         rows = torch.cat([self.take(keys), torch.zeros(1, self.dim)])
         return rows, torch.cat([keys, torch.tensor([2**63 - 1])])
