@@ -23,7 +23,7 @@ from shardwright.trainer.randomness import Integers, uniform
 FORMAT_VERSION = 1
 
 _TRIES_FOR_ANOTHER_DOCUMENT = 4
-_SPECIALS_PER_SAMPLE = 3  # [CLS] and two [SEP]
+SPECIALS_PER_SAMPLE = 3  # [CLS] and two [SEP]
 
 # Keys that make the random draws of a sample independent of each other.
 _DRAW_CUT = 0
@@ -81,7 +81,7 @@ class MaskedText:
         self.special: dict[str, int] = meta["special"]
         self._config = config
         self._seed = seed
-        self._text_length = config.sequence_length - _SPECIALS_PER_SAMPLE
+        self._text_length = config.sequence_length - SPECIALS_PER_SAMPLE
         self._paragraphs = np.asarray(np.memmap(folder / "paragraphs.bin", "<i8", "r"))
         self._documents = np.asarray(np.memmap(folder / "documents.bin", "<i8", "r"))
         # A sample needs two tokens, so one that is left over is dropped.
@@ -119,10 +119,10 @@ class MaskedText:
         second_stop = np.where(unrelated, other_stop, stop)
 
         # Lay them out as [rows, length], with the special tokens.
-        lengths = cut - start + second_stop - second_start + _SPECIALS_PER_SAMPLE
+        lengths = cut - start + second_stop - second_start + SPECIALS_PER_SAMPLE
         first_sep = (cut - start + 1)[:, None]
         last_sep = lengths[:, None] - 1
-        column = np.arange(lengths.max(initial=_SPECIALS_PER_SAMPLE))
+        column = np.arange(lengths.max(initial=SPECIALS_PER_SAMPLE))
         is_text = (column > 0) & (column != first_sep) & (column < last_sep)
         tokens = np.full(is_text.shape, self.special["pad"], np.int64)
         tokens[is_text] = self._read_pairs(start, cut, second_start, second_stop)
@@ -133,7 +133,7 @@ class MaskedText:
         # In each row, mask the text tokens with the lowest draws.
         cells = rows[:, None] * self._config.sequence_length + column
         mask_order = np.where(is_text, draw(_DRAW_MASK_ORDER, cells), np.inf)
-        text_lengths = lengths - _SPECIALS_PER_SAMPLE
+        text_lengths = lengths - SPECIALS_PER_SAMPLE
         mask_counts = np.maximum(1, np.rint(text_lengths * self._config.mask_fraction))
         highest_masked = np.sort(mask_order)[np.arange(len(rows)), mask_counts.astype(np.int64) - 1]
         masked = np.flatnonzero(mask_order <= highest_masked[:, None])

@@ -11,7 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.cost.fsdp import linear_shapes
 from shardwright.planner.specs.job import DenseModel, TableSpec
 from shardwright.trainer.data.files import Reuse
-from shardwright.trainer.data.text.masked import MaskedText, open_text
+from shardwright.trainer.data.text.masked import SPECIALS_PER_SAMPLE, MaskedText, open_text
 from shardwright.trainer.tasks.bert import hub
 from shardwright.trainer.tasks.spec import SpecRequest, TaskSpec, prepared_fields
 from shardwright.units import MIB
@@ -35,7 +35,6 @@ _SIZES = {
 }
 _LIBRARY_BYTES = 70 * MIB  # transformers and what it imports; measured
 _FRAGMENTATION = 1.25  # what the allocator holds, over the values that are alive; measured
-_SPECIAL_TOKENS = 3  # of a sample: [CLS], and [SEP] twice
 _MOST_PADDING_ROWS = 128  # a vocabulary is often rounded up to a multiple of 8, 64 or 128
 
 
@@ -65,7 +64,7 @@ def bert_spec(config: Config, reuse: Reuse | None = None) -> BertSpec:
         )
     architecture["pad_token_id"] = data.special["pad"]
     length = text.sequence_length
-    masked = max(1, round((length - _SPECIAL_TOKENS) * text.mask_fraction))
+    masked = max(1, round((length - SPECIALS_PER_SAMPLE) * text.mask_fraction))
     return BertSpec(
         tables=_tables(architecture, length, masked),
         dense=replace(
