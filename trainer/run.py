@@ -3,7 +3,6 @@
 import gc
 import math
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,16 +12,16 @@ from typing import Any
 import psutil
 
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError, counted, listing
+from shardwright.errors import ShardwrightError, counted
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer import torchrec_limits
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.earlier_run import describe_start, refuse_writing_to_earlier_run
-from shardwright.trainer.checkpoint.manager import Checkpoints, TrainState
+from shardwright.trainer.checkpoint.manager import Checkpoints
 from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
+from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.checkpoint.warm_start import warm_start
 from shardwright.trainer.monitoring.phase_timer import UNTYPICAL_STEPS
 from shardwright.trainer.monitoring.pulse import Pulse
@@ -31,9 +30,11 @@ from shardwright.trainer.monitoring.run_folder import RunFolder
 from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
+from shardwright.trainer.runtime.signals import STOP_SIGNALS
 from shardwright.trainer.summary import summarise
 from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
+from shardwright.trainer.trainer import Split
 
 _STOP_CHECKS = 20  # evaluations in a run that may stop early, but has no train.eval_every
 _MOST_UNREAD_STEPS = 100  # on an accelerator, however seldom the run logs
@@ -77,6 +78,7 @@ class Run:
         self._notes = spec.notes
         self._data_warnings = spec.warnings
         self._validates = spec.validation_rows is not None
+        self._split: Split = "validation" if self._validates else "eval"  # scored while training
         _check_stopping_rules(self._config, spec)
         return spec
 
@@ -130,7 +132,7 @@ class Run:
         with self._reporter:
             for note in self._notes:
                 self._reporter.say(note)
-            self._warn_if_not_in_background()
+            self._checkpoints.warn_if_not_in_background()
             self._score_new_rows()
             if self._config.checkpoint.initial and state.step == 0:
                 self._checkpoints.save(state)
@@ -177,16 +179,6 @@ class Run:
         if self._mirror:
             self._mirror.upload_summary()
 
-    def _warn_if_not_in_background(self) -> None:
-        tables = (parameter.table for parameter in table_parameters(self._trainer.model).values())
-        names = [f"'{table.name}'" for table in tables if table.remapped]
-        if names and self._config.checkpoint.background and self._comm.rank == 0:
-            print(
-                "warning: checkpoint.background is off, and training waits for each save: a "
-                f"dynamic or cached table cannot be copied ({listing(names)})",
-                file=sys.stderr,
-            )
-
     def _score_new_rows(self) -> None:
         """Before a run that continues another has taken a step."""
         state = self._state
@@ -208,7 +200,7 @@ class Run:
         return patience is not None and self._state.evaluations_since_best >= patience
 
     def _set_up_process(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             signal.signal(number, self._note_signal)
         if not self._config.train.uses_fsdp(self._comm.size // self._config.cluster.replicas):
             keep_freed_memory()
@@ -253,22 +245,24 @@ class Run:
 
     def _evaluate_if_due(self) -> Scores | None:
         """On the validation rows if the task has such a split, and else on the held-out ones."""
-        train = self._config.train
         trainer = self._trainer
-        if train.eval_every:
-            interval = train.eval_every
-        elif self._validates:
-            interval = trainer.sampler.steps_per_epoch
-        elif train.target is None and train.patience is None:
-            interval = self._steps
-        else:
-            interval = max(1, self._steps // _STOP_CHECKS)
         rows = trainer.validation_rows if self._validates else trainer.eval_rows
-        if rows and (self._state.step % interval == 0 or self._done):
+        if rows and (self._state.step % self._evaluation_interval == 0 or self._done):
             self._read_losses()
             with self._pulse.other_work():
-                return trainer.evaluate("validation" if self._validates else "eval")
+                return trainer.evaluate(self._split)
         return None
+
+    @property
+    def _evaluation_interval(self) -> int:
+        train = self._config.train
+        if train.eval_every:
+            return train.eval_every
+        if self._validates:
+            return self._trainer.sampler.steps_per_epoch
+        if train.target is None and train.patience is None:
+            return self._steps
+        return max(1, self._steps // _STOP_CHECKS)
 
     def _final_scores(self, last: Scores | None) -> Scores | None:
         """Those of the held-out rows, given the evaluation of the last step, if it had one."""
@@ -286,24 +280,15 @@ class Run:
     def _track_best_and_target(self, scores: Scores | None) -> None:
         task = self._trainer.task
         score = scores[task.target_metric] if scores else None
-        if not isinstance(score, float):
-            return
-        state = self._state
-        sign = 1 if task.higher_is_better else -1
-        state.evaluations_since_best += 1
-        if state.best_score is None or sign * score > sign * state.best_score:
-            state.best_step = state.step
-            state.best_score = score
-            state.evaluations_since_best = 0
-        target = self._config.train.target
-        if target is not None and sign * score >= sign * target:
-            state.reached_seconds = state.seconds
+        if isinstance(score, float):
+            target = self._config.train.target
+            self._state.record_score(score, target, higher_is_better=task.higher_is_better)
 
     def _log_if_due(self, scores: Scores | None) -> None:
         if scores or self._logs_step:
             step = self._state.step
-            split = "validation" if self._validates else "eval"
-            self._report(self._reporter.log, step, self._loss, scores, split, self._rank_statuses())
+            ranks = self._rank_statuses()
+            self._report(self._reporter.log, step, self._loss, scores, self._split, ranks)
 
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""

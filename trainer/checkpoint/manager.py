@@ -4,39 +4,25 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.conf.compose import to_fields
 from shardwright.conf.schema import Config
-from shardwright.errors import DamagedCheckpointError, ShardwrightError
+from shardwright.conf.stored import to_fields
+from shardwright.errors import DamagedCheckpointError, ShardwrightError, listing
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.checkpoint.saving import Saving
+from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer.checkpoint import resume_checks
-from shardwright.trainer.checkpoint.mirror import Mirror
+from shardwright.trainer.checkpoint.mirror import Mirror, keep_all
 from shardwright.trainer.checkpoint.saved_runs import run_metadata, saved_steps, step_folder
+from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.data.sampler import LATEST_ORDER, WINDOW_ORDER
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.trainer import Trainer
-
-
-@dataclass
-class TrainState:
-    """How far a run has come. Data order and dropout follow from the step."""
-
-    step: int = 0
-    samples: int = 0
-    train_seconds: float = 0.0
-    seconds: float = 0.0  # with evaluation and saving
-    best_step: int | None = None
-    best_score: float | None = None
-    evaluations_since_best: int = 0
-    reached_seconds: float | None = None  # when train.target was reached
-    scores_before: dict[str, Any] | None = None  # of the new rows, by the run that this continues
-    finished: bool = False  # no step is left to take
 
 
 class _PendingSave(NamedTuple):
@@ -120,7 +106,7 @@ class Checkpoints:
                 if self._comm.rank == 0:
                     newest = step_folder(self._run_dir, local[-1])
                     resume_checks.check_same_run(newest, self._config, self._spec, self._run_dir)
-            mirror.start(kept=list)
+            mirror.start(kept=keep_all)
             mirror.wait()
             mirror.raise_if_behind()
         for step in sorted({*local, *(mirror.published if mirror else ())}, reverse=True):
@@ -197,6 +183,16 @@ class Checkpoints:
             return train_state.step
         load(step_folder(self._run_dir, best_step), {"model": self._trainer.model}, self._comm)
         return best_step
+
+    def warn_if_not_in_background(self) -> None:
+        tables = (parameter.table for parameter in table_parameters(self._trainer.model).values())
+        names = [f"'{table.name}'" for table in tables if table.remapped]
+        if names and self._config.checkpoint.background and self._comm.rank == 0:
+            print(
+                "warning: checkpoint.background is off, and training waits for each save: a "
+                f"dynamic or cached table cannot be copied ({listing(names)})",
+                file=sys.stderr,
+            )
 
     def save(self, train_state: TrainState) -> None:
         if not self._config.checkpoint.keep or train_state.step == self._last_step:

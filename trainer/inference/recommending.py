@@ -12,7 +12,7 @@ from typing import TextIO
 from shardwright.conf.schema import Config
 from shardwright.errors import ShardwrightError, counted
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.trainer.inference.scoring import restore_trainer
+from shardwright.trainer.inference.restoring import restore_trainer
 from shardwright.trainer.inference.source import destination
 from shardwright.trainer.tasks.protocol import Recommendations, Recommending
 
@@ -64,7 +64,8 @@ def _write_csv(rows: Iterable[_Row], file: TextIO) -> None:
     escaped = 0
     for user, item, rank, score in rows:
         cells = [f"'{text}" if _FORMULA.match(text) else text for text in (user, item)]
-        escaped += cells != [user, item]
+        if cells != [user, item]:
+            escaped += 1
         writer.writerow([*cells, rank, score])
     if escaped:
         print(

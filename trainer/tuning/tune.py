@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shlex
-import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +12,13 @@ from typing import Any
 import psutil
 import torch
 
-from shardwright.conf.compose import flat_fields, given_keys, to_fields
+from shardwright.conf.compose import given_keys
+from shardwright.conf.data_schema import MOVABLE_KEYS
+from shardwright.conf.keys import flat_fields
 from shardwright.conf.overrides import key_of
 from shardwright.conf.own_yaml import OwnYaml
 from shardwright.conf.schema import Config
+from shardwright.conf.stored import to_fields
 from shardwright.errors import ShardwrightError, counted
 from shardwright.file_io import file_errors
 from shardwright.host import host_memory
@@ -25,6 +27,7 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.monitoring.run_folder import RunFolder, writing
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.run import train
+from shardwright.trainer.runtime.signals import noting_stop_signals
 from shardwright.trainer.tasks.search_space import Space
 from shardwright.trainer.tasks.spec import TaskSpec
 from shardwright.trainer.tuning import journal as journals
@@ -36,14 +39,6 @@ from shardwright.trainer.tuning.trial import Setup
 from shardwright.trainer.tuning.workers import InTurn, SideBySide, Workers
 
 _DECIDING_KEYS = ("seed", "data.", "model.", "task.", "train.", "optim.")
-# Files may move: their content is compared.
-_MOVABLE_KEYS = (
-    "data.path",
-    "data.eval_path",
-    "data.user_path",
-    "data.item_path",
-    "data.cache_dir",
-)
 _GO_ON = "The same command goes on from here."
 
 
@@ -62,9 +57,7 @@ def tune(
         search = _set_up(config, comm, overrides, own, folder, run_dir, signals)
         journal = search.journal
         if journal.winner is None:
-            for stop in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(stop, lambda number, _: signals.append(number))
-                cleanup.callback(signal.signal, stop, previous)
+            cleanup.enter_context(noting_stop_signals(signals))
             with contextlib.closing(_workers(config, comm, search)) as workers:
                 _say(comm, _opening(search, workers))
                 journal.winner = search.run(workers)
@@ -150,7 +143,7 @@ def _settings(config: Config, spec: TaskSpec, space: Space) -> dict[str, Any]:
     fields = {
         key: value
         for key, value in flat_fields(to_fields(config)).items()
-        if key.startswith(_DECIDING_KEYS) and key not in _MOVABLE_KEYS
+        if key.startswith(_DECIDING_KEYS) and key not in MOVABLE_KEYS
     }
     searched = {f"the range of {name}": list(values) for name, values in space.dimensions.items()}
     return (

@@ -22,7 +22,7 @@ from shardwright.conf.data_schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click import hiding
-from shardwright.trainer.data.click.reader import RecordReader, ranges
+from shardwright.trainer.data.click.reader import RecordReader
 from shardwright.trainer.data.click.recipe import Roles
 from shardwright.trainer.data.click.resolving import given_roles, label_columns
 from shardwright.trainer.data.click.rows import ClickRows, ClickShape
@@ -31,7 +31,7 @@ from shardwright.trainer.data.files import Reuse, reuse_request
 from shardwright.trainer.data.formats.criteo_names import COUNTS, IDS, array_files
 from shardwright.trainer.data.formats.folders import find_tables, partition_of
 from shardwright.trainer.data.prepare.cache import prepared
-from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS
+from shardwright.trainer.data.sampler import BLOCK_ROWS, WINDOW_BLOCKS, ranges
 from shardwright.trainer.randomness import Integers
 
 FORMAT_VERSION = 3
@@ -65,7 +65,9 @@ class Encoding:
     mean_weight: float | None = None
     meanings: dict[str, str] | None = None  # see `Recipe.meanings`
     rules: int = 1  # the version of those for ids and roles: see rules.py
-    # In a run that continues another, the rows that each vocabulary's table had there.
+    # In a run that continues another, the rows that each vocabulary's table had there. Rows from
+    # there on are new ids. Preparation marks those more often (hiding.py), and `as_earlier_run`
+    # reads them as unknown.
     earlier_rows: dict[str, int] = field(default_factory=dict)
 
     def roles_under(self, config: ClickFiles) -> Roles:
@@ -155,9 +157,8 @@ def order_for(
         eval_files = array_files(eval_files) or eval_files
     eval_paths = {file.resolve() for file in eval_files}
     if eval_paths:
-        train_files = [
-            file for file in train_files if file.resolve() not in eval_paths
-        ] or train_files
+        others = [file for file in train_files if file.resolve() not in eval_paths]
+        train_files = others or train_files
     config_fields = _config_in_key(config)
     request = {"version": _VERSION_IN_KEY, "config": config_fields, "train_files": len(train_files)}
     files = train_files + eval_files

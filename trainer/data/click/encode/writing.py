@@ -13,6 +13,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.specs.job import Dynamic
 from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.encode import fitting, ordering, unknown, vocabulary
+from shardwright.trainer.data.click.encode.comparing import check_same_meanings, describe_growth
 from shardwright.trainer.data.click.encode.fitting import PieceSpan
 from shardwright.trainer.data.click.encode.records import RecordWriter
 from shardwright.trainer.data.click.encode.statistics import row_statistics
@@ -30,32 +31,6 @@ from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
 from shardwright.trainer.data.sampler import BLOCK_ROWS
 
 _ROOM_TO_GROW = 1.25  # of a dynamic table without a given capacity, over the keys that were seen
-
-
-def _check_same_meanings(earlier: Encoding, recipe: Recipe) -> None:
-    before, now = (
-        [(label.name, label.kind) for label in labels]
-        for labels in (earlier.shape.labels, recipe.labels)
-    )
-    # A label may have another name, but not that of another of the earlier run's outputs.
-    moved = any(
-        name in dict(before) and name != old
-        for (name, _), (old, _) in zip(now, before, strict=False)
-    )
-    if moved or [kind for _, kind in before] != [kind for _, kind in now]:
-        old, new = (", ".join(f"{name} ({kind})" for name, kind in each) for each in (before, now))
-        raise ShardwrightError(f"data.label has {new}, and the earlier run had {old}")
-    earlier_names = [feature.name for feature in earlier.shape.features]
-    names = [feature.name for feature in recipe.features]
-    reordered = earlier.meanings and list(earlier.meanings) != list(recipe.meanings)
-    if reordered or earlier_names != names or len(earlier.mean) != len(recipe.number_columns):
-        raise ShardwrightError("the data keys name other columns than the earlier run's")
-    for name, meaning in recipe.meanings.items():
-        if earlier.meanings and earlier.meanings[name] != meaning:
-            raise ShardwrightError(
-                f"'{name}' is {meaning}, and in the earlier run {earlier.meanings[name]}. Give "
-                "that run's data keys, such as data.ids and data.per_column."
-            )
 
 
 class Written(NamedTuple):
@@ -82,20 +57,21 @@ class Writer:
         self._recipe = recipe
         self._spans = spans
         self._queue = queue
+        self._reuse = reuse
         self._assets = reuse.assets if reuse else None
         self._growing = reuse is not None and reuse.growing
         self._held_keys = reuse.held_keys if reuse else {}
         self._earlier = read_encoding(reuse.assets) if reuse else None
         features = self._earlier.shape.features if self._earlier else ()
-        self._earlier_rows = {feature.table_name: feature.rows for feature in features}
-        # Earlier runs have marked the ids of so many rows. This passes on with the vocabularies,
-        # so that a run's data is marked alike when it is prepared again from its checkpoint.
-        self._marked_rows = self._earlier.earlier_rows if self._earlier else {}
+        self._reused_rows = {feature.table_name: feature.rows for feature in features}
+        # The new data's `Encoding.earlier_rows`. Unless the tables grow it passes on unchanged, so
+        # that a run's data is marked alike when it is prepared again from its checkpoint.
+        self._earlier_rows = self._earlier.earlier_rows if self._earlier else {}
         if self._growing:
-            self._marked_rows = self._earlier_rows
+            self._earlier_rows = self._reused_rows
         self._table_numbers = {table: number for number, table in enumerate(recipe.tables)}
         if self._earlier:
-            _check_same_meanings(self._earlier, recipe)
+            check_same_meanings(self._earlier, recipe)
 
     def write(self) -> Written:
         queue = self._queue
@@ -117,40 +93,21 @@ class Writer:
         queue.share("writing", writes)
         if self._recipe.time:
             queue.once("merging", partial(ordering.merge, self._spans, encoding, queue))
+        growth = []
+        if self._reuse and self._growing:
+            rows = {name: metadata["rows"] for name, metadata in tables.items()}
+            growth = describe_growth(self._recipe, rows, self._reuse, queue.output)
         counts = list(map(queue.result, writes))
         return Written(
             encoding,
             label_means=queue.result("rows")["found"],
             distinct={name: metadata["distinct"] for name, metadata in tables.items()},
-            growth=self._growth(tables) if self._growing else [],
+            growth=growth,
             unknown=unknown.Shares(
                 training=unknown.shares([piece["training"] for piece in counts]),
                 evaluation=unknown.shares([piece["evaluation"] for piece in counts]),
             ),
         )
-
-    def _growth(self, tables: dict[str, Any]) -> list[str]:
-        """Each table's new and kept ids. Only a vocabulary has them all: others have a sample."""
-        assert self._assets is not None
-        before = unknown.read_seen(self._assets)
-        now = unknown.read_seen(self._queue.output)
-        lines = []
-        for table in self._recipe.tables:
-            name = table.name
-            if table.ids == "vocabulary":
-                kept = self._earlier_rows[name] - 1
-                counts = f"{tables[name]['rows'] - 1 - kept:,} new, {kept:,} kept"
-            elif name in before:
-                new, kept = unknown.count_new_keys(before[name], now[name])
-                about = "" if now[name].is_whole else "about "
-                counts = f"{about}{new:,} new, {self._held_keys.get(name, kept):,} kept"
-            elif table.ids == "buckets":
-                continue
-            else:
-                kept_keys = f"{self._held_keys[name]:,} kept; " if name in self._held_keys else ""
-                counts = f"{kept_keys}the earlier run has no record by which to count the new"
-            lines.append(f"'{name}': {counts}")
-        return lines
 
     def _readers(self, table: IdTable) -> dict[int, bool]:
         """Whether each feature that reads the table is multi-valued, by its index."""
@@ -188,7 +145,7 @@ class Writer:
 
     def _rows_of(self, table: IdTable, readers: dict[int, bool], distinct: int) -> int:
         """An earlier run's tables keep their rows unless they are growing, or are dynamic."""
-        earlier = self._earlier_rows.get(table.name, 0)
+        earlier = self._reused_rows.get(table.name, 0)
         if table.ids == "vocabulary":
             return self._write_vocabulary(table, readers) + 1
         if table.ids == "dynamic" and table.max_rows:
@@ -243,7 +200,7 @@ class Writer:
         if self._recipe.rules.hides_ids:
             training = [span for span in self._spans if span.train_rows]
             counts = fitting.row_counts(training, readers, index)
-            counts[1 : self._marked_rows.get(table.name, 0)] = hiding.RAREST_MARK
+            counts[1 : self._earlier_rows.get(table.name, 0)] = hiding.RAREST_MARK
             index["counts"] = counts.clip(max=hiding.RAREST_MARK).astype(np.int16)
         save_arrays(index, queue.writes(queue.scratch / f"index_{number}"))
         return len(ids)
@@ -296,9 +253,9 @@ class Writer:
             meanings=recipe.meanings,
             rules=recipe.rules.version,
             earlier_rows={
-                table.name: self._marked_rows[table.name]
+                table.name: self._earlier_rows[table.name]
                 for table in recipe.tables
-                if table.ids == "vocabulary" and table.name in self._marked_rows
+                if table.ids == "vocabulary" and table.name in self._earlier_rows
             },
             **scaling,
         )
