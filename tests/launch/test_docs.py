@@ -1,4 +1,4 @@
-"""The manual: its commands run, its links lead somewhere, and its config reference is current."""
+"""The manual's commands run, and the paths that it names exist. See also test_tutorials.py."""
 
 import random
 import re
@@ -12,6 +12,7 @@ from tests.trainer import test_bert
 
 corpus = test_bert.corpus
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
 TESTED_ELSEWHERE = ("make ", "pip ")  # by CI itself, and in test_packaging.py
 
 
@@ -25,7 +26,7 @@ def commands(page):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, corpus):
-    """The files that the manual speaks of."""
+    """The files and runs that the manual speaks of."""
     folder, rng = tmp_path_factory.mktemp("docs"), random.Random(0)
     rows = [
         (rng.randrange(40), rng.randrange(30), rng.randrange(11), 1980 + n % 40) for n in range(600)
@@ -50,13 +51,18 @@ def folder(tmp_path_factory, corpus):
     (folder / "settings/ratings.yaml").write_text(own_yaml[1])
     (folder / "criteo").mkdir()
     write_criteo(folder / "criteo/day_0", 200)
+    # The pages speak of the run and the export that a reader has from the first tutorial.
+    data = ["data=table", "data.path=ratings.csv", "data.label=label", "cluster.world_size=2"]
+    shardwright("train", *data, "train.max_steps=3", "run_dir=runs/first", ranks=2, cwd=folder)
+    shardwright("train", "train.max_steps=3", "run_dir=runs/demo", cwd=folder)
+    shardwright("predict", "run_dir=runs/first", "input=new.csv", "to=scores.csv", cwd=folder)
+    shardwright("export", "run_dir=runs/first", "to=model", cwd=folder)
     return folder
 
 
 def test_every_command_runs(folder):
     """To save time, runs take three steps, and their ranks are forks as well."""
-    pages = sorted(PAGES, key=lambda page: page.name != "quick-start.md")
-    for number, words in enumerate(words for page in pages for words in commands(page)):
+    for number, words in enumerate(words for page in PAGES for words in commands(page)):
         if "train" in words or "shardwright.launch.train" in words:
             words += ["train.max_steps=3"]
             words += [f"run_dir=runs/{number}"] * (not any("run_dir" in word for word in words))
@@ -70,29 +76,8 @@ def test_every_command_runs(folder):
     call(BIN / "python", "-c", f"{service[1]}assert 0 < score < 1", cwd=folder)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
 def test_source_paths_exist(page):
     folders = "benchmarks|conf|launch|planner|sharding|tests|trainer"
     paths = re.findall(rf"`((?:{folders})/[\w./]*)`", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
-
-
-def test_the_config_reference_is_the_config():
-    conf, page = ROOT / "conf", (ROOT / "docs/config.md").read_text()
-    assert (conf / "config.yaml").read_text().partition("\n\n")[2] in page
-    for file in (*conf.glob("data/*.yaml"), *conf.glob("model/*.yaml"), *conf.glob("experiment/*")):
-        assert file.stem in page
-        if file.read_text().startswith("name:"):
-            keys = re.findall(r"^(\w+):.*", file.read_text(), re.MULTILINE)
-            assert all(f"\n{key}:" in page for key in keys)
-            assert file.stem in ("criteo", "avazu") or file.read_text() in page
