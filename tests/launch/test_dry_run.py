@@ -131,14 +131,14 @@ def test_the_dense_model_is_planned_with_its_gradients_and_adams_moments():
 
 
 def test_only_a_gradient_that_is_summed_by_row_is_planned():
-    def planned_bytes(rule):
-        table = torch.nn.EmbeddingBag(10**6, 64, device="meta")
-        optimizer = sw.TableOptimizer(rule, lr=1)
+    def planned_bytes(dtype):
+        table = torch.nn.EmbeddingBag(10**6, 64, device="meta", dtype=dtype)
+        optimizer = sw.TableOptimizer("adam", lr=1)
         plan = sw.plan(table, optimizer=optimizer, world_size=1, batch_size=1000)
         return plan.ranks[0].items["gradients"]
 
-    assert planned_bytes("sgd") == 0  # a fused kernel applies it
-    assert planned_bytes("adam") == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
+    assert planned_bytes(torch.float32) == 0  # a fused kernel applies it
+    assert planned_bytes(torch.bfloat16) == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
 
 
 def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
