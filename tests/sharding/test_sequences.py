@@ -128,16 +128,15 @@ def test_dynamic_tables(pool):
 def traffic(rank, size):
     model = sw.shard(collection(), optimizer=RULE, sharding="row_wise")
     sent = []
-    send = Communicator.all_to_all_announced
+    write_announced = Communicator.write_announced
 
-    def counting(comm, message, *sizes):
-        if message.is_floating_point():
-            sent.append(message.numel())
-        return send(comm, message, *sizes)
+    def counting(comm, write, send, receive):
+        sent.append(sum(send))
+        return write_announced(comm, write, send, receive)
 
     ids = torch.tensor([5, 299] * 200)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Communicator, "all_to_all_announced", counting)
+        patch.setattr(Communicator, "write_announced", counting)
         model(sw.JaggedBatch(KEYS, ids, torch.full((4,), 100)))
     return sent
 
