@@ -60,7 +60,11 @@ def test_newcomers_are_scored_like_rare_users(pool, keys, tmp_path):
 def test_the_row_is_the_same_on_any_number_of_ranks(pool, keys):
     keys += ["optim.dense.eps=1e-3", "optim.tables.eps=1e-3", "planner.sharding=row_wise"]
     (alone,) = pool.run(1, train, keys)
-    assert_same_run(pool.run(3, train, [*keys, "train.accumulation_steps=2"])[0], alone)
+    sharded = pool.run(3, train, [*keys, "train.accumulation_steps=2"])[0]
+    # All held-out rows have the same inputs, so their AUC would only rank the last bit of torch's
+    # output layer, which depends on a row's place in its batch.
+    del sharded[2]["auc"], alone[2]["auc"]
+    assert_same_run(sharded, alone)
     (untrained,) = pool.run(1, train, [*keys, "optim.tables.lr=0"])
     name = "embeddings.tables.user.weight"
     assert not torch.allclose(alone[1][name][0], untrained[1][name][0], atol=1e-4)
