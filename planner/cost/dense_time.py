@@ -5,20 +5,20 @@ from shardwright.planner.cost.parts import StepTime
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import DenseModel, Job
 
-_CALLS_PER_PASS = 125  # for the loss and autograd, however small the model is
-_CALLS_PER_PARAMETER = 8  # tensor, in a pass
+_CALLS_PER_PASS = 100  # for the loss and autograd, however small the model is
+_CALLS_PER_PARAMETER = 9  # tensor, in a pass
 _CALLS_TO_SUM = 15
-_CALLS_TO_UPDATE = 17
+_CALLS_TO_UPDATE = 20
 _ACTIVATION_SWEEPS = 4  # reads and writes of each saved byte, where a model lists no buffers
-_BUFFER_SWEEPS = 4.5
+_BUFFER_SWEEPS = 8
 _CAST_SWEEPS = 1  # more, in a narrow type
-_SCRATCH_SWEEPS = 16  # to transpose and mask a layer's output takes as long as so many
-_PAIR_SWEEPS = 4
+_SCRATCH_SWEEPS = 6  # to transpose and mask a layer's output takes as long as so many
+_PAIR_SWEEPS = 3
 _WEIGHT_SWEEPS = 2  # in a pass
-_PACKING_SWEEPS = 5  # more, where our MLP kernels pack and transpose the weights
+_PACKING_SWEEPS = 6  # more, where our MLP kernels pack and transpose the weights
 _SUM_SWEEPS = 1  # over a gradient, to add another rank's to it
 # `Hardware.mlp_flops` includes the packing, and ReLUs pass fewer values once training has begun.
-_MLP_SHARE = 0.5
+_MLP_SHARE = 0.6
 _BACKWARD_SHARE = 2 / 3
 _LAST_BUCKET_BYTES = 25 * 2**20  # of DistributedDataParallel, which leaves when backward has ended
 _CALLS_PER_FSDP_COLLECTIVE = 200  # with FSDP2's hooks, and the optimizer's calls on DTensors

@@ -18,7 +18,7 @@ from shardwright.planner.specs.job import Job, TableSpec, Update, rows_built_at_
 
 # The ops of an update that is not fused, each of which sweeps over its values.
 _PASSES = {"sgd": 6, "adagrad": 14, "rowwise_adagrad": 10, "adam": 20, "lamb": 40}
-_PASS_SWEEPS = 1.4
+_PASS_SWEEPS = 2
 _SPLIT_PASSES = 13  # more, to join and split the halves of bf16 weights
 _CALLS_PER_OP = 1
 _CALLS_TO_COALESCE = 22
@@ -31,10 +31,10 @@ _CALLS_PER_TABLE = 0.5  # on every rank, for a few Python calls
 _CALLS_TO_STEP_TABLE = 0.5
 _CALLS_PER_LOOKUP = 85  # however small the batch is
 _CALLS_TO_POOL = 11  # a bf16 shard, in torch's ops
-_CALLS_TO_CLIP = 75
+_CALLS_TO_CLIP = 120
 _CALLS_FOR_TRUST_RATIOS = 50
 _UNFUSED_ROW_VISITS = 2.8  # to each of a row's weights and states
-_CALLS_TO_LOCATE = 32
+_CALLS_TO_LOCATE = 45
 _LOCATING_SWEEPS = 12
 _INDEX_VISITS = 1.2  # to places in memory that are not in the CPU's caches
 _DISK_ROW_SECONDS = 3e-6  # to read a row and write it back, where the page cache has it
@@ -51,13 +51,13 @@ _SWEEPS_PER_SHARD = 6  # over a feature's entries for one shard, to count, pack 
 _POOL_READS = 1
 _RESULT_SWEEPS = 2
 _TERM_READS = 2
-_OUTPUT_SWEEPS = 6
+_OUTPUT_SWEEPS = 8
 _GRADIENT_READS = 1
-_FUSED_SWEEPS = 1
+_FUSED_SWEEPS = 1.4
 _STATE_VISITS = 1  # to a row of each state, in a fused update
 _IN_PLACE_SHARE = 0.25  # of a copy's time, for vectors that are written into another rank's memory
 _HEADER_BYTES = 64
-_STRAGGLING = 0.06  # of the work that all CPU ranks have: how much later the last one is done
+_STRAGGLING = 0.03  # of the work that all CPU ranks have: how much later the last one is done
 
 
 class CostModel:
