@@ -76,7 +76,7 @@ def _compute_seconds(job: Job, cluster: Cluster) -> float:
 def _swept_bytes(dense: DenseModel) -> float:
     """What a pass reads and writes for one sample, outside matrix products."""
     if dense.buffers:
-        size = _BUFFER_SWEEPS * sum(dense.buffers)
+        size: float = _BUFFER_SWEEPS * sum(dense.buffers)
     else:
         size = _ACTIVATION_SWEEPS * dense.activation_bytes
     size += _SCRATCH_SWEEPS * sum(dense.scratch)
