@@ -156,9 +156,11 @@ class CostModel:
         if not self._cluster.accelerated:  # the wait for the last rank, as so many latencies
             waits += _STRAGGLING * time.total / self._everyone.latency
         time = time.plus(self._everyone.all_to_all(header_bytes, waits=headers + waits))
-        messages = 5 if writes_in_place(job, self._cluster) else 3  # two say where to write
         if self._world_size == 1:
             return time
+        messages = 3  # ids, vectors and gradients
+        if writes_in_place(job, self._cluster):
+            messages += 2  # where to write the vectors, and the gradients
         return time.plus(self._group.all_to_all(0, messages * passes))
 
     def link_time(self, shard: Traffic) -> StepTime:

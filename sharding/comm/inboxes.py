@@ -22,14 +22,20 @@ class MemoryFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        self.pages: mmap.mmap | None = None
+        self._pages: mmap.mmap | None = None
         self._address = 0
 
+    def mapped(self, end: int) -> mmap.mmap:
+        """The file's pages. They are mapped anew if they stop short of byte `end`."""
+        if self._pages is None or end > len(self._pages):
+            self._pages = mmap.mmap(self.descriptor, 0)
+            self._address = np.frombuffer(self._pages, np.uint8).ctypes.data
+        return self._pages
+
     def address_of(self, offset: int, nbytes: int) -> int:
-        """That of these bytes of the file. It holds until the next call."""
-        if nbytes and (self.pages is None or offset + nbytes > len(self.pages)):
-            self.pages = mmap.mmap(self.descriptor, 0)
-            self._address = np.frombuffer(self.pages, np.uint8).ctypes.data
+        """The address of `nbytes` bytes from `offset` on. It holds until the next call."""
+        if nbytes:
+            self.mapped(offset + nbytes)
         return self._address + offset
 
 
@@ -54,9 +60,7 @@ class Inboxes:
             return torch.empty(0, dtype=torch.float32, device="cpu"), 0
         self._messages += 1
         offset, capacity, _ = self._block_for(4 * size)
-        self.file.address_of(offset, capacity)
-        assert self.file.pages is not None
-        values = np.frombuffer(self.file.pages, np.float32, size, offset)
+        values = np.frombuffer(self.file.mapped(offset + capacity), np.float32, size, offset)
         weakref.finalize(values, self._free.append, _Block(offset, capacity, self._messages))
         self._release_idle()
         return torch.from_numpy(values), offset
@@ -76,7 +80,7 @@ class Inboxes:
     def _release_idle(self) -> None:
         for number, block in enumerate(self._free):
             if block.last_message and self._messages - block.last_message > _IDLE_MESSAGES:
-                assert self.file.pages is not None
+                pages = self.file.mapped(block.offset + block.capacity)
                 with contextlib.suppress(OSError):  # a sandbox may not offer this
-                    self.file.pages.madvise(mmap.MADV_REMOVE, block.offset, block.capacity)
+                    pages.madvise(mmap.MADV_REMOVE, block.offset, block.capacity)
                 self._free[number] = block._replace(last_message=None)

@@ -43,7 +43,7 @@ class _Peer:
     peer's signal for the turn between has shown that it has read it.
     """
 
-    inboxes: MemoryFile  # the peer's own
+    memory_file: MemoryFile  # that of the peer's `Inboxes`
 
     def __init__(self, rank: int, ranks: range, link: socket.socket, file: int, side: int) -> None:
         slot_bytes = shared_memory_slot_bytes(len(ranks))
@@ -88,11 +88,11 @@ class _Peer:
         self.turn += 1
         return self._inbox_addresses[(self.turn - 1) % 2]
 
-    def receive_inboxes(self) -> None:
+    def receive_memory_file(self) -> None:
         _, descriptors, _, _ = socket.recv_fds(self.link, 1, 1)
         if not descriptors:
             raise self._exited_error()
-        self.inboxes = MemoryFile(descriptors[0])
+        self.memory_file = MemoryFile(descriptors[0])
 
     def _exited_error(self) -> ConnectionError:
         return ConnectionError(f"rank {self.rank}")
@@ -119,7 +119,7 @@ class SharedMemoryTransport(Transport):
             for peer in peers:
                 socket.send_fds(peer.link, [b"."], [self._inboxes.file.descriptor])
             for peer in peers:
-                peer.receive_inboxes()
+                peer.receive_memory_file()
 
     def all_to_all(
         self, message: Tensor, buffer: Tensor, send: Sequence[int], receive: Sequence[int]
@@ -148,7 +148,7 @@ class SharedMemoryTransport(Transport):
             peer.signal()
         for peer in self._peers:
             start = int.from_bytes(ctypes.string_at(peer.collect(), 8))
-            addresses[peer.index] = peer.inboxes.address_of(start, 4 * send[peer.index])
+            addresses[peer.index] = peer.memory_file.address_of(start, 4 * send[peer.index])
         return inbox, SharedOutbox(send, addresses)
 
     def close_outbox(self) -> Finish:

@@ -54,8 +54,8 @@ class OutputDist:
         self._dtype = dtype
         self._wire_dtype = wire_dtype
         self._gradients_wait = gradients_wait and comm.whole.size > 1
-        # A message written in place saves three copies, and costs a header that a small one is not
-        # worth.
+        # Writing in place saves copies, but takes one more exchange. Modules whose gradients wait
+        # have one table each, and so messages that are too small to repay it.
         in_fp32 = dtype == wire_dtype == torch.float32
         self._writes_in_place = comm.shares_memory and in_fp32 and not gradients_wait
 

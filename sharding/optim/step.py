@@ -19,7 +19,7 @@ from shardwright.sharding.tables.table import Shard, Table
 def step_tables(tables: Sequence[Table]) -> None:
     """Update those tables that have a gradient. Collective."""
     stepping = [table for table in tables if table.has_gradient]
-    _read_settings(stepping)
+    _prepare_settings(stepping)
     for comm, group in by_communicator(stepping).items():
         _step_group(group, comm.named("the tables' step()"))
 
@@ -59,8 +59,11 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
             expire_keys(table)
 
 
-def _read_settings(tables: Sequence[Table]) -> None:
-    """Refuse settings that a table cannot follow. A scheduler may change them at any step."""
+def _prepare_settings(tables: Sequence[Table]) -> None:
+    """Set each table's `moves_all_rows`, and refuse settings that it cannot follow.
+
+    A scheduler may change them at any step.
+    """
     for table in tables:
         assert table.optimizer is not None
         group = table.group
