@@ -9,8 +9,10 @@
 
 #define MOST_DIGIT_BITS 11  // of the radix sort: more counters than this would leave the L1 cache
 #define LEAST_DIGIT_BITS 7
+#define GROUP 8                // keys that are read together, before any is written
 #define ROW_LEAD 16            // a row of weights or state is prefetched this many rows early
 #define TERM_LEAD 12           // a source is prefetched this many terms early
+_Static_assert(GROUP <= TERM_LEAD, "a group may reach into the keys past the last");
 #define CACHED_FLOATS (1 << 18)  // so many of the gradient stay in the caches during the sort
 
 // A shard's terms, sorted by row. A key is a row, shifted left, with a source in the low bits.
@@ -26,61 +28,121 @@ typedef struct {
 
 INLINE int bit_length(uint64_t number) { return number ? 64 - __builtin_clzll(number) : 0; }
 
+// On some hosts a load waits until the addresses of all earlier stores are known. Where such an
+// address depends on a key, a loop therefore reads a group of keys first.
+INLINE void read_group(const uint64_t *keys, uint64_t *group) {
+  UNROLLED for (int j = 0; j < GROUP; j++) {
+    group[j] = keys[j];
+    __asm__ volatile("" : "+r"(group[j]) : : "memory");
+  }
+}
+
+// One round of the radix sort, by the `bits` of each key from `shift` on.
+static void sort_by_digit(const uint64_t *restrict from, uint64_t *restrict to, int64_t count,
+                          int shift, int bits) {
+  uint64_t mask = (1 << bits) - 1;
+  int64_t grouped = count / GROUP * GROUP;
+  uint64_t group[GROUP];
+  int64_t starts[1 << MOST_DIGIT_BITS];
+  memset(starts, 0, sizeof *starts << bits);
+  for (int64_t i = 0; i < grouped; i += GROUP) {
+    read_group(from + i, group);
+    UNROLLED for (int j = 0; j < GROUP; j++) starts[group[j] >> shift & mask]++;
+  }
+  for (int64_t i = grouped; i < count; i++) starts[from[i] >> shift & mask]++;
+  int64_t start = 0;
+  for (uint64_t digit = 0; digit <= mask; digit++) {
+    int64_t size = starts[digit];
+    starts[digit] = start;
+    start += size;
+  }
+  for (int64_t i = 0; i < grouped; i += GROUP) {
+    read_group(from + i, group);
+    UNROLLED for (int j = 0; j < GROUP; j++) group[j] = starts[group[j] >> shift & mask]++;
+    UNROLLED for (int j = 0; j < GROUP; j++) to[group[j]] = from[i + j];
+  }
+  for (int64_t i = grouped; i < count; i++) to[starts[from[i] >> shift & mask]++] = from[i];
+}
+
 // Sorts terms->keys by their rows, and keeps the order of equal ones. terms->ends is its scratch.
 static void sort_keys(Terms *terms, int row_bits) {
   int most_bits = MIN(MOST_DIGIT_BITS, MAX(LEAST_DIGIT_BITS, bit_length(terms->count) - 2));
   int rounds = (row_bits + most_bits - 1) / most_bits;
-  int64_t count = terms->count;
   for (int round = 0; round < rounds; round++) {
     int bits = (row_bits + rounds - 1) / rounds;
-    int shift = terms->shift + round * bits;
-    uint64_t mask = (1 << bits) - 1;
-    const uint64_t *restrict from = terms->keys;
-    uint64_t *restrict to = terms->ends;
-    int64_t starts[1 << MOST_DIGIT_BITS];
-    memset(starts, 0, sizeof *starts << bits);
-    for (int64_t i = 0; i < count; i++) starts[from[i] >> shift & mask]++;
-    int64_t start = 0;
-    for (uint64_t digit = 0; digit <= mask; digit++) {
-      int64_t size = starts[digit];
-      starts[digit] = start;
-      start += size;
-    }
-    for (int64_t i = 0; i < count; i++) to[starts[from[i] >> shift & mask]++] = from[i];
+    uint64_t *sorted = terms->ends;
+    sort_by_digit(terms->keys, sorted, terms->count, terms->shift + round * bits, bits);
     terms->ends = terms->keys;
-    terms->keys = to;
+    terms->keys = sorted;
   }
+}
+
+// Fills terms->ends from the sorted keys.
+static void find_ends(Terms *terms) {
+  uint64_t *restrict keys = terms->keys;
+  uint64_t *restrict ends = terms->ends;
+  int64_t count = terms->count;
+  int shift = terms->shift;
+  for (int64_t i = count; i < count + TERM_LEAD; i++) keys[i] = (uint64_t)1 << 63;  // of no row
+  int64_t distinct = 0;
+  for (int64_t i = 0; i < count; i += GROUP) {
+    uint64_t group[GROUP + 1] = {keys[i]};
+    read_group(keys + i + 1, group + 1);
+    UNROLLED for (int j = 0; j < GROUP; j++) {
+      ends[distinct] = i + j + 1;
+      distinct += (group[j] ^ group[j + 1]) >> shift != 0;
+    }
+  }
+  terms->distinct = distinct;
 }
 
 // Appends the terms of one pass, whose first source is number `source`. Returns the next one's.
 // The sort leaves the memory bus idle, so `prefetched` columns of each source are asked for here.
-static int64_t list_terms(Terms *terms, const Pass *pass, int64_t number, int64_t padding,
-                          int64_t prefetched, int64_t source) {
+static int64_t list_terms(Terms *terms, const Pass *pass, int64_t number, int64_t prefetched,
+                          int64_t source) {
   Bags bags = pass->bags;
-  uint64_t *restrict keys = terms->keys;
+  const int64_t *span = bags.starts + number;
+  int64_t first = bags.offsets[span[0]];
+  int64_t count = bags.offsets[span[1]] - first;
+  const int64_t *restrict ids = bags.ids + first;
+  uint64_t *restrict keys = terms->keys + terms->count;
   int shift = terms->shift;
-  int64_t count = terms->count;
-  for (int64_t bag = bags.starts[number]; bag < bags.starts[number + 1]; bag++) {
-    const float *vector = pass->gradient + bags.positions[bag];
-    prefetch(vector, prefetched);
-    int64_t end = bags.offsets[bag + 1];
-    if (!terms->scales) {
-      for (int64_t i = bags.offsets[bag]; i < end; i++) {
-        keys[count] = (uint64_t)bags.ids[i] << shift | source;
-        count += bags.ids[i] != padding;
+  terms->count += count;
+  if (terms->scales) {
+    for (int64_t bag = span[0]; bag < span[1]; bag++) {
+      const float *vector = pass->gradient + bags.positions[bag];
+      prefetch(vector, prefetched);
+      for (int64_t i = bags.offsets[bag] - first; i < bags.offsets[bag + 1] - first; i++) {
+        keys[i] = (uint64_t)ids[i] << shift | source;
+        terms->scales[source] = bags.scales ? bags.scales[first + i] : 1;
+        terms->vectors[source++] = vector;
       }
-      terms->vectors[source++] = vector;
-      continue;
     }
-    for (int64_t i = bags.offsets[bag]; i < end; i++) {
-      keys[count] = (uint64_t)bags.ids[i] << shift | source;
-      count += bags.ids[i] != padding;
-      terms->scales[source] = bags.scales ? bags.scales[i] : 1;
-      terms->vectors[source++] = vector;
-    }
+    return source;
   }
-  terms->count = count;
+  // A key is first 1 where a bag begins, so that no branch depends on a bag's length.
+  memset(keys, 0, count * sizeof *keys);
+  const float **restrict vectors = terms->vectors + source - span[0];
+  for (int64_t bag = span[0]; bag < span[1]; bag++) {
+    vectors[bag] = pass->gradient + bags.positions[bag];
+    prefetch(vectors[bag], prefetched);
+    keys[bags.offsets[bag] - first] = 1;
+  }
+  for (int64_t i = 0; i < count; i++) {
+    source += keys[i];
+    keys[i] = (uint64_t)ids[i] << shift | (source - 1);
+  }
   return source;
+}
+
+// Drops the terms of `row`, from term number `first` on.
+static void drop_row(Terms *terms, int64_t first, int64_t row) {
+  int64_t kept = first;
+  for (int64_t i = first; i < terms->count; i++) {
+    terms->keys[kept] = terms->keys[i];
+    kept += (int64_t)(terms->keys[i] >> terms->shift) != row;
+  }
+  terms->count = kept;
 }
 
 // Fills `terms` for shard number `s`. The caller frees terms->memory.
@@ -113,21 +175,12 @@ static int sort_terms(const Gradients *gradients, int64_t s, Terms *terms) {
   int64_t prefetched = bags * shard->width <= CACHED_FLOATS ? shard->width : 0;
   for (const Pass *pass = gradients->passes; pass < gradients->passes + gradients->pass_count;
        pass++) {
-    int64_t padding = pass->padding < 0 ? -1 : pass->padding - shard->top;
-    source = list_terms(terms, pass, pass->numbers[s], padding, prefetched, source);
+    int64_t first = terms->count;
+    source = list_terms(terms, pass, pass->numbers[s], prefetched, source);
+    if (pass->padding >= 0) drop_row(terms, first, pass->padding - shard->top);
   }
   sort_keys(terms, row_bits);
-
-  uint64_t *restrict keys = terms->keys;
-  uint64_t *restrict ends = terms->ends;
-  int64_t count = terms->count;
-  int64_t distinct = 0;
-  for (int64_t i = count; i < count + TERM_LEAD; i++) keys[i] = (uint64_t)1 << 63;  // of no row
-  for (int64_t i = 0; i < count; i++) {
-    ends[distinct] = i + 1;
-    distinct += (keys[i] ^ keys[i + 1]) >> shift != 0;
-  }
-  terms->distinct = distinct;
+  find_ends(terms);
   return 0;
 }
 
