@@ -5,13 +5,15 @@
 #if HAS_KERNELS
 
 #define BAGS_PER_TASK 1024  // that a thread takes at a time
-#define LEAD 32  // a row is a random read from memory, so it is asked for this many ids early
+// A row is a random read from memory, so it is asked for this many ids early.
+#define LEAD(width) MAX(16, 1024 / MAX(width, LINE_FLOATS))
 
 // Pools the bags [first, last) of one table [rows, width].
 INLINE void pool_bags(const float *table, int64_t width, Bags bags, int64_t first, int64_t last,
                       const Span *message) {
+  int64_t lead = LEAD(width);
   int64_t last_id = bags.offsets[last] - 1;
-  for (int64_t i = bags.offsets[first]; i <= MIN(bags.offsets[first] + LEAD, last_id); i++)
+  for (int64_t i = bags.offsets[first]; i <= MIN(bags.offsets[first] + lead, last_id); i++)
     prefetch(table + bags.ids[i] * width, width);
   for (int64_t bag = first; bag < last; bag++) {
     float *out = address_in(&message, bags.positions[bag]);
@@ -22,7 +24,7 @@ INLINE void pool_bags(const float *table, int64_t width, Bags bags, int64_t firs
     Sum sum;                                                                       \
     clear_sum(&sum, columns);                                                      \
     for (int64_t i = begin; i < end; i++) {                                        \
-      prefetch(table + bags.ids[MIN(i + LEAD, last_id)] * width + left, columns);  \
+      prefetch(table + bags.ids[MIN(i + lead, last_id)] * width + left, columns);  \
       float scale = bags.scales ? bags.scales[i] : 1;                              \
       add_to_sum(&sum, columns, table + bags.ids[i] * width + left, scale);        \
     }                                                                              \
