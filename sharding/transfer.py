@@ -54,3 +54,11 @@ def download(values: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return finish
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor. One of a single value may have any stride."""
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    assert tensor.is_contiguous()
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwright.sharding.checkpoint.local_parts import dense_part
 from shardwright.sharding.checkpoint.manifest import damaged, reading
-from shardwright.sharding.comm.shared_memory import as_bytes
+from shardwright.sharding.transfer import as_bytes
 from shardwright.sharding.weights.stock_checkpoint import Start
 from shardwright.sharding.weights.tensor import ShardedTensor
 

@@ -17,9 +17,10 @@ from torch import Tensor
 from shardwright import stopwatch
 from shardwright.errors import CommunicationError, ShardwrightError, listing
 from shardwright.sharding import torch_private
-from shardwright.sharding.comm import shared_memory
+from shardwright.sharding.comm import peers
 from shardwright.sharding.comm.hybrid import HybridTransport
 from shardwright.sharding.comm.process_group import GlooTransport, GroupTransport
+from shardwright.sharding.comm.shared_memory import SharedMemoryTransport
 from shardwright.sharding.comm.transport import Finish, Numbers, Transport
 
 HEADER_NUMBERS = 7  # beside the tag, which makes 64 bytes
@@ -94,7 +95,7 @@ class Channel:
             name = gather(f"shardwright/{secrets.token_hex(8)}")[0]
             return GlooTransport(backend.group, name, self._timeout)
 
-        local = shared_memory.connect(self.rank, self._timeout, gather)
+        local = SharedMemoryTransport(self.rank, *peers.connect(self.rank, self._timeout, gather))
         on_cpu = self._device.type == "cpu"
         if len(local.ranks) == self.size:
             return local, local if on_cpu else backend

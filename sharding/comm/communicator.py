@@ -15,8 +15,8 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json
 from shardwright.sharding.comm.channel import HEADER_NUMBERS, Awaitable, channel_of
 from shardwright.sharding.comm.outbox import Outbox
-from shardwright.sharding.comm.shared_memory import SharedMemoryTransport, as_bytes
 from shardwright.sharding.comm.transport import Numbers
+from shardwright.sharding.transfer import as_bytes
 from shardwright.splitmix import splitmix
 
 
@@ -64,7 +64,7 @@ class Communicator:
     @property
     def shares_memory(self) -> bool:
         """Whether there are several ranks, and each can write into the others' memory."""
-        return self.size > 1 and isinstance(self._payloads, SharedMemoryTransport)
+        return self.size > 1 and self._payloads.shares_memory
 
     @property
     def calls(self) -> int:
@@ -114,7 +114,6 @@ class Communicator:
         Its values are fp32, and are written where their receivers will read them.
         """
         transport = self._payloads
-        assert isinstance(transport, SharedMemoryTransport)
         with self._channel:
             inbox, outbox = transport.open_boxes(send, receive)
         try:

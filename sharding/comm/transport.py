@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardwright.sharding.comm.outbox import Outbox
+
 Numbers = NDArray[np.int64]
 Finish = Callable[[], object]  # waits until an exchange is complete
 
@@ -18,6 +20,7 @@ class Transport(ABC):
     """Sizes and rows are listed by rank, and count values, not bytes."""
 
     asynchronous = True  # whether a message travels while the caller computes
+    shares_memory = False  # whether it has `open_boxes` and `close_outbox`
 
     @abstractmethod
     def all_to_all(
@@ -28,6 +31,17 @@ class Transport(ABC):
     @abstractmethod
     def all_reduce_(self, tensor: Tensor) -> None:
         """Replace the contiguous `tensor` by its sum over ranks, with the same bits on all."""
+
+    def open_boxes(self, send: Sequence[int], receive: Sequence[int]) -> tuple[Tensor, Outbox]:
+        """The fp32 tensor that all ranks' messages will fill, and where to write this rank's.
+
+        The caller keeps the tensor until the exchange has finished, or drops it unread.
+        """
+        raise NotImplementedError
+
+    def close_outbox(self) -> Finish:
+        """Tell the ranks that the outbox of `open_boxes` has been written."""
+        raise NotImplementedError
 
     def average_(self, tensors: Sequence[Tensor], ranks: int) -> None:
         """Replace each contiguous tensor by its mean over the `ranks`."""

@@ -84,7 +84,7 @@ class CpuJointGradient:
         if gradients[0].dense is not None:
             dense = extension.struct(*chain.from_iterable(g.dense or () for g in gradients))
         factors = None
-        if scaled and [gradient for gradient in gradients if gradient.factor is not None]:
+        if scaled:
             factors = array("d", [1 if g.factor is None else float(g.factor) for g in gradients])
         structs = kernel.structs_of(shards)
         self._arrays = structs, passes, dense, factors

@@ -73,7 +73,7 @@ class FbgemmKernel(PortableKernel):
         if table.rule not in _FUSED_RULES or not plain or table.needs_whole_rows:
             return None
         eps = 0.0 if table.rule == "sgd" else group["eps"]
-        return table.rule, table.learning_rate(), eps
+        return table.rule, table.rate, eps
 
     def update(self, bags: Bags, gradient: Tensor, updates: Mapping[Shard, FusedUpdate]) -> None:
         by_shard = list(map(updates.get, self.shards))

@@ -34,8 +34,7 @@ def settings_of(table: Table) -> Settings:
     assert table.optimizer is not None
     group = table.group
     every_row = table.moves_all_rows
-    decays = "lr_decay" in group and group["lr_decay"]  # else each table is spared a call
-    rate = table.learning_rate() if decays else float(group["lr"])
+    rate = table.rate
     decay = group["weight_decay"]
     if "betas" in group:
         beta1, beta2 = group["betas"]

@@ -30,7 +30,7 @@ def _sgd(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -
                 direction = direction.add(buffer, alpha=group["momentum"])
             else:
                 direction = buffer
-        block.write("weight", block.read("weight").add_(direction, alpha=-table.learning_rate()))
+        block.write("weight", block.read("weight").add_(direction, alpha=-table.rate))
 
 
 def _adagrad_step(block: Block, gradient: Tensor, squares: Tensor) -> None:
@@ -42,7 +42,7 @@ def _adagrad_step(block: Block, gradient: Tensor, squares: Tensor) -> None:
     state_sum = block.read("sum").add_(squares)
     block.write("sum", state_sum)
     denominator = state_sum.sqrt().add_(table.group["eps"])
-    weights = block.read("weight").addcdiv_(gradient, denominator, value=-table.learning_rate())
+    weights = block.read("weight").addcdiv_(gradient, denominator, value=-table.rate)
     block.write("weight", weights)
 
 
@@ -81,7 +81,7 @@ def _adam(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) 
         # SparseAdam adds eps before it corrects the root, and Adam after.
         eps = group["eps"] if table.optimizer.lazy else group["eps"] * correction2_sqrt
         denominator = exp_avg_sq.sqrt().add_(eps)
-        lr = table.learning_rate()
+        lr = table.rate
         weights = block.read("weight")
         if decoupled:
             weights.mul_(1 - lr * group["weight_decay"])

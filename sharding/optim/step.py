@@ -26,29 +26,13 @@ def step_tables(tables: Sequence[Table]) -> None:
 
 def _step_group(tables: list[Table], comm: Communicator) -> None:
     reduce_replicated(tables, comm)
-    updates_by_gradient: dict[BagsGradient, dict[Shard, FusedUpdate]] = defaultdict(dict)
-    held_shards: list[Shard] = []
-    unfused_shards: dict[str, list[Shard]] = defaultdict(list)
     for table in tables:
         table.steps += 1
         table.clock += 1
-        for shard in table.local_shards:
-            gradient = shard.gradient.only_deferred
-            if shard.gradient.is_held and table.rule != "lamb" and not table.needs_whole_rows:
-                held_shards += [shard]
-            elif (
-                type(gradient) is BagsGradient
-                and gradient.fusable
-                and (update := gradient.kernel.fused_update(table))
-            ):
-                updates_by_gradient[gradient][shard] = update
-            else:
-                unfused_shards[table.rule].append(shard)
-    for gradient, updates in updates_by_gradient.items():
-        gradient.kernel.update(gradient.bags, gradient.values, updates)
-    if held_shards:
-        for joint in joint_gradients(held_shards)[0]:
-            joint.update()
+    shards = [shard for table in tables for shard in table.local_shards]
+    unfused_shards: dict[str, list[Shard]] = defaultdict(list)
+    for shard in _update_fused(_update_held(shards)):
+        unfused_shards[shard.table.rule].append(shard)
     for name in dict.fromkeys([table.rule for table in tables]):
         rule_tables = [table for table in tables if table.rule == name]
         RULES[name](rule_tables, unfused_shards[name], comm)
@@ -59,8 +43,36 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
             expire_keys(table)
 
 
+def _update_held(shards: list[Shard]) -> list[Shard]:
+    """Update the shards whose gradients a kernel holds, and can apply alone. Returns the others."""
+    alone = [shard for shard in shards if not shard.table.step_spans_shards]
+    joints, others = joint_gradients(alone)
+    for joint in joints:
+        joint.update()
+    return others + [shard for shard in shards if shard.table.step_spans_shards]
+
+
+def _update_fused(shards: list[Shard]) -> list[Shard]:
+    """Update the shards that have one pass, if its kernel has their rule. Returns the others."""
+    updates_by_gradient: dict[BagsGradient, dict[Shard, FusedUpdate]] = defaultdict(dict)
+    others = []
+    for shard in shards:
+        gradient = shard.gradient.only_deferred
+        if (
+            type(gradient) is BagsGradient
+            and gradient.fusable
+            and (update := gradient.kernel.fused_update(shard.table))
+        ):
+            updates_by_gradient[gradient][shard] = update
+        else:
+            others.append(shard)
+    for gradient, updates in updates_by_gradient.items():
+        gradient.kernel.update(gradient.bags, gradient.values, updates)
+    return others
+
+
 def _prepare_settings(tables: Sequence[Table]) -> None:
-    """Set each table's `moves_all_rows`, and refuse settings that it cannot follow.
+    """Set each table's `rate` and `moves_all_rows`, and refuse settings that it cannot follow.
 
     A scheduler may change them at any step.
     """
@@ -72,6 +84,7 @@ def _prepare_settings(tables: Sequence[Table]) -> None:
                 f"table '{table.name}' has been given a momentum, but no state for it. Pass "
                 "momentum= to its TableOptimizer, or cycle_momentum=False to the scheduler."
             )
+        table.rate = float(group["lr"]) / (1 + table.steps * float(group.get("lr_decay", 0)))
         table.moves_all_rows = table.optimizer.moves_all_rows(group)
         if table.remapped and table.moves_all_rows:
             raise ShardwrightError(

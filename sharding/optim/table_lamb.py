@@ -39,7 +39,7 @@ def lamb(tables: Sequence[Table], shards: Sequence[Shard], comm: Communicator) -
         weights = block.read("weight")
         direction = _direction(table, block.read("exp_avg"), block.read("exp_avg_sq"), weights)
         norm_sq_before = _squared_norm(weights)
-        weights.addcmul_(direction, trust_ratios[numbers[table]] * -table.learning_rate())
+        weights.addcmul_(direction, trust_ratios[numbers[table]] * -table.rate)
         block.write("weight", weights)
         changes.append(([block.shard], _squared_norm(weights) - norm_sq_before))
     _keep_norms(tables, weight_norms_sq + _sum_over_ranks(tables, changes, comm))

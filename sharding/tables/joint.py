@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Protocol, cast
 
 from torch import Tensor
 
 from shardwright.sharding.tables.gradient import Deferred, Holder, sum_into_dense
 from shardwright.sharding.tables.table import Shard
+
+# A launch's widest shard sets its order of sums, which must be the same for all copies of a table.
+_what_a_launch_shares = attrgetter(
+    "gradient.holder", "gradient.deferred", "table.moves_all_rows", "table.is_copied_whole"
+)
 
 
 class JointGradient(Protocol):
@@ -51,15 +58,9 @@ def joint_gradients(
     others = [shard for shard in shards if not shard.gradient.is_held]
     sum_into_dense([shard.gradient for shard in held if shard.gradient.dense])
 
-    groups: dict[tuple[Holder | None, tuple[Deferred, ...], bool, bool], list[Shard]] = defaultdict(
-        list
-    )
-    for shard in held:
-        table = shard.table
-        every_row = for_step and table.moves_all_rows
-        # A launch's widest shard sets its order of sums, which must be the same for all copies.
-        has_copies = table.replicated and table.copies > 1
-        groups[shard.gradient.holder, shard.gradient.deferred, every_row, has_copies] += [shard]
+    groups: dict[tuple[Holder, tuple[Deferred, ...], bool, bool], list[Shard]] = defaultdict(list)
+    for (kernel, passes, all_rows, has_copies), alike in groupby(held, _what_a_launch_shares):
+        groups[kernel, passes, for_step and all_rows, has_copies] += alike
     joints = [
         cast(JointKernel, kernel).joint_gradient(members, every_row=every_row)
         for (kernel, _, every_row, _), members in groups.items()

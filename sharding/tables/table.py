@@ -203,6 +203,7 @@ class Table:
         self.replicated = plan.sharding == "replicated"
         holders = self.all_ranks if self.replicated else comm.replicas
         self.copies = holders.size if holders else 1
+        self.is_copied_whole = self.replicated and self.copies > 1
         # Whether this rank's shards count in a sum over all ranks, where copies count once.
         self.counted_here = holders is None or holders.rank == 0
         # A replicated table is, to each rank, one stripe of one shard: its own copy.
@@ -210,6 +211,8 @@ class Table:
         self.stripes = [[local_copy]] if self.replicated else plan.stripes()
         # Its rule computes over whole rows, of which a shard has only some columns.
         self.needs_whole_rows = self.rule == "rowwise_adagrad" and len(self.stripes[0]) > 1
+        # Its rule needs sums over several shards, and so a collective.
+        self.step_spans_shards = self.needs_whole_rows or self.rule == "lamb"
         self.small = optimizer is not None and plan.rows <= optimizer.dense_rows
         self.shards: dict[ShardPlan, Shard] = {}
         self.local_shards = self.shards.values()  # a live view, which a step reads with no call
@@ -222,7 +225,9 @@ class Table:
 
         self.group: dict[str, Any] = optimizer.hyperparameters() if optimizer else {}
         self.steps = 0
-        self.moves_all_rows = False  # in the step under way
+        # Of the step under way, which has read them from `group`. The rate is after `lr_decay`.
+        self.rate = 0.0
+        self.moves_all_rows = False
         self.clock = 0  # moves on with each step, and with each gradient that is thrown away
         self.gradient_since: int | None = None  # the clock of its earliest lookup
         self.newest_evicted = -1  # the latest time at which a row that has left was looked up
@@ -262,11 +267,6 @@ class Table:
         """
         alignment = width & -width
         return (self.replicated, -alignment, width, str(self.dtype), self.rule, self.state_names)
-
-    def learning_rate(self) -> float:
-        """The rate of the step under way, after Adagrad's `lr_decay`."""
-        lr_decay = float(self.group["lr_decay"]) if "lr_decay" in self.group else 0
-        return float(self.group["lr"]) / (1 + (self.steps - 1) * lr_decay)
 
     def first_state(self, name: str) -> float:
         """The value that the optimizer state `name` starts from."""

@@ -14,8 +14,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import ShardPlan
 from shardwright.sharding import torch_private
 from shardwright.sharding.blocks import row_blocks
-from shardwright.sharding.comm.shared_memory import as_bytes
 from shardwright.sharding.tables.table import Matrix, Table
+from shardwright.sharding.transfer import as_bytes
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex

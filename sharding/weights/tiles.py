@@ -17,10 +17,10 @@ from torch.autograd.function import once_differentiable
 from shardwright.errors import ShardwrightError
 from shardwright.planner.plan import Range, ShardPlan
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.comm.shared_memory import as_bytes
 from shardwright.sharding.comm.transport import Numbers
 from shardwright.sharding.eager import runs_eagerly
 from shardwright.sharding.tables.layout import Layout, overlap
+from shardwright.sharding.transfer import as_bytes
 
 
 class Window(NamedTuple):

@@ -106,7 +106,7 @@ def calls_in_a_step(rank, size, tables):
         calls += event in ("call", "c_call")
 
     # A rank that spins while it waits makes calls by the clock.
-    with mock.patch("shardwright.sharding.comm.shared_memory._SPIN_SECONDS", 0):
+    with mock.patch("shardwright.sharding.comm.peers._SPIN_SECONDS", 0):
         sys.setprofile(count)
         step(ids)
         sys.setprofile(None)

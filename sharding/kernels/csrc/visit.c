@@ -216,10 +216,9 @@ INLINE void prefetch_row(const Shard *shard, int64_t width, int64_t row, int rea
 
 // Gives the reader the rows in `chunk`, and empties it.
 static void hand_over(Chunk *chunk, const Gradients *gradients, Reader reader) {
-  if (gradients->factors && reader.reads & READS_SUMS) {
-    float factor = gradients->factors[chunk->number];
+  float factor = gradients->factors ? gradients->factors[chunk->number] : 1;
+  if (factor != 1 && reader.reads & READS_SUMS)
     for (int64_t j = 0; j < chunk->count * chunk->shard->width; j++) chunk->sums[j] *= factor;
-  }
   reader.read(chunk, reader.context);
   chunk->first += chunk->count;
   chunk->count = 0;
