@@ -22,12 +22,14 @@ demo: $(READY)
 	$(BIN)/shardwright train cluster.world_size=2 train.eval_every=200
 
 # Left to itself, xdist runs files of few tests last. Ours are slow, and would leave a worker idle.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
 
 # The extras are heavy, and change what torch imports, so they stay out of the environment.
 # That has most of what the others import, and pip would add a second torch for them.
 test-full: $(READY) $(EXTRAS) $(PROGRAMS) docs
+	$(PYTEST) -m slow
 	PATH="$$PATH:$(PROGRAMS)/bin:$(DOCS_ENV)/bin" PYTHONPATH=$(abspath $(EXTRAS)) \
 		$(BIN)/pytest -n 2 tests/full
 	$(MAKE) test-oldest

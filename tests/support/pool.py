@@ -19,6 +19,9 @@ def _serve(rank, pipe, prepare):
     import torch
     import torch.distributed as dist
 
+    from shardwright.trainer.runtime.devices import let_threads_finish
+
+    let_threads_finish()
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="shardwright")
     if prepare:

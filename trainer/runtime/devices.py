@@ -63,7 +63,7 @@ def join(config: ClusterConfig, store: dist.Store | None) -> Communicator:
     if not dist.is_backend_available(backend):
         raise ShardwrightError(f"cluster.backend: this build of torch has no '{backend}'")
     if backend == "gloo":
-        _let_threads_finish()
+        let_threads_finish()
     dist.init_process_group(
         backend,
         store=store or dist.HashStore(),
@@ -90,7 +90,7 @@ def leave() -> None:
     dist.barrier(device_ids=[torch.accelerator.current_device_index()] if on_nccl else None)
 
 
-def _let_threads_finish() -> None:
+def let_threads_finish() -> None:
     """Keep gloo's threads, which start next and inherit this, from pre-empting each other.
 
     Its socket thread otherwise wakes, takes the core from the thread that holds the lock it needs,
