@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shardwright.conf.schema import Config
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, missing_extra
 from shardwright.launch.arguments import Arguments
 from shardwright.launch.on_ranks import run_on_ranks
 from shardwright.launch.restart import restart_with_compact_heap
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def main(argv: Sequence[str]) -> int:
     def work(config: Config, comm: "Communicator") -> int:
         if importlib.util.find_spec("optuna") is None:
-            raise ShardwrightError("`tune` needs Optuna: pip install 'shardwright[tune]'")
+            raise ShardwrightError(missing_extra("`tune`", "Optuna", "tune"))
         from shardwright.trainer.tuning.tune import tune
 
         arguments = Arguments("tune", __doc__, argv)

@@ -1,7 +1,6 @@
 """The ways to lay a table out, priced for the search, and its choices turned back into shards."""
 
 import copy
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
@@ -16,7 +15,7 @@ from shardwright.planner.cost.traffic import Traffic, replicated_traffic, traffi
 from shardwright.planner.plan import Range, ShardPlan, TablePlan, block_ranges, even_ranges
 from shardwright.planner.search.problem import Choice, Divisible, Item, Option, Problem
 from shardwright.planner.specs.cluster import Cluster
-from shardwright.planner.specs.job import Job, Kind, TableSpec
+from shardwright.planner.specs.job import Job, Kind, TableSpec, room_for_keys
 
 _TORCHREC_WIDTH = 4
 _ROUNDING_BYTES = 16
@@ -134,7 +133,7 @@ class Layouts:
         if table.remapped:  # caches come in whole rows, and the room for keys grows as a root
             spare_rows = 2
             if table.dynamic:
-                spare_rows += 7 * math.isqrt(table.rows) + 24
+                spare_rows += room_for_keys(table.rows)
             spare += spare_rows * (sum(memory.row_bytes(table, table.dim)) + 4 * memory.SLOT_BYTES)
         piece = least._replace(
             size=least.size + spare, common_size=least.common_size + _ROUNDING_BYTES

@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 
 class ShardwrightError(ValueError):
-    """Bad input. The message names the cause, the value, and what to change."""
+    """Bad input. The message names the cause, the value, and what to change.
+
+    It is a `ValueError`. A bad batch on one rank raises it on all ranks, so that none is left
+    waiting, and they can go on with the next batch.
+    """
 
 
 class DamagedCheckpointError(ShardwrightError):
@@ -26,9 +30,19 @@ def error_to_json(error: ShardwrightError) -> dict[str, str]:
 
 
 def error_from_json(fields: dict[str, str]) -> ShardwrightError:
-    """The error that `error_to_json` described. Only direct subclasses keep their type."""
-    types = {kind.__name__: kind for kind in ShardwrightError.__subclasses__()}
+    """The error that `error_to_json` described. Only the errors of this module keep their type."""
+    types = {kind.__name__: kind for kind in (DamagedCheckpointError, NoFitError)}
     return types.get(fields["type"], ShardwrightError)(fields["message"])
+
+
+def from_later_release(path: object) -> ShardwrightError:
+    """The error for a file whose format is newer than this release."""
+    return ShardwrightError(f"{path} was written by a later release: upgrade Shardwright")
+
+
+def missing_extra(user: str, package: str, extra: str) -> str:
+    """Words for `user`, which needs a `package` that is not installed, and that `extra` brings."""
+    return f"{user} needs {package}. In a checkout, run: pip install '.[{extra}]'"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

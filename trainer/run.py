@@ -23,6 +23,7 @@ from shardwright.trainer.checkpoint.mirror import Mirror
 from shardwright.trainer.checkpoint.saved_runs import describe_best, find_checkpoint
 from shardwright.trainer.checkpoint.train_state import TrainState
 from shardwright.trainer.checkpoint.warm_start import warm_start
+from shardwright.trainer.evaluations import Evaluations, check_stopping_rules
 from shardwright.trainer.monitoring.phase_timer import UNTYPICAL_STEPS
 from shardwright.trainer.monitoring.pulse import Pulse
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
@@ -34,9 +35,7 @@ from shardwright.trainer.runtime.signals import STOP_SIGNALS
 from shardwright.trainer.summary import summarise
 from shardwright.trainer.tasks.protocol import Predicting, Scores
 from shardwright.trainer.tasks.spec import TaskSpec
-from shardwright.trainer.trainer import Split
 
-_STOP_CHECKS = 20  # evaluations in a run that may stop early, but has no train.eval_every
 _MOST_UNREAD_STEPS = 100  # on an accelerator, however seldom the run logs
 
 
@@ -77,9 +76,7 @@ class Run:
         spec = load_task_spec(self._config, with_notes=False)
         self._notes = spec.notes
         self._data_warnings = spec.warnings
-        self._validates = spec.validation_rows is not None
-        self._split: Split = "validation" if self._validates else "eval"  # scored while training
-        _check_stopping_rules(self._config, spec)
+        check_stopping_rules(self._config.train, spec)
         return spec
 
     def _open_folder(self) -> Path:
@@ -111,6 +108,7 @@ class Run:
                 self._notes = (*describe_start(earlier, checkpoint), *self._notes)
             warm_start(config.checkpoint, self._trainer.model, comm)
         self._state = resumed or TrainState()
+        self._evaluations = Evaluations(self._trainer, self._state, self._steps)
         self._trace_path = run_dir / f"trace_{comm.rank}.json"
         self._usage = Usage(self._trainer.model, comm)
         self._reporter = NullReporter()
@@ -141,13 +139,14 @@ class Run:
             scores = None
             stop_signal = 0
             stopping = False
-            while not (self._done or stopping):
+            while not (self._evaluations.run_is_done or stopping):
                 self._trace_if_due(state.step - first_step)
                 self._step()
                 self._pulse.beat()
                 scores = self._evaluate_if_due()
                 state.seconds = time.perf_counter() - run_started
-                self._track_best_and_target(scores)
+                if scores:
+                    self._evaluations.record(scores)
                 self._log_if_due(scores)
                 stop_signal, stopping, any_writing = self._poll_signals()
                 self._checkpoint_if_due(stopping=stopping, any_writing=any_writing)
@@ -155,7 +154,7 @@ class Run:
             self._checkpoints.finish()
             self._report(self._trainer.phases.end_trace, self._trace_path)
             self._comm.raise_first(self._report_failure)
-            if not self._done:
+            if not self._evaluations.run_is_done:
                 self._report_stop()
                 return 128 + stop_signal
             self._finish(self._final_scores(scores))
@@ -166,11 +165,13 @@ class Run:
         summary = summarise(self._config, state, self._trainer, self._plan, scores)
         summary["warnings"] = list(self._data_warnings)
         if self._config.train.patience is not None:
-            summary["stopped_early"] = self._out_of_patience and state.step < self._steps
+            summary["stopped_early"] = (
+                self._evaluations.out_of_patience and state.step < self._steps
+            )
         if usage := self._usage.summary(self._plan):
             summary["tables"] = usage
         self._checkpoints.download_final(state)
-        ships_the_last = self._config.checkpoint.keep and not self._validates
+        ships_the_last = self._config.checkpoint.keep and not self._evaluations.validates
         if ships_the_last and state.best_step is not None and state.best_step != state.step:
             self._reporter.say(
                 describe_best(state.step, state.best_step, str(self._run_dir), "export", {})
@@ -186,18 +187,6 @@ class Run:
         if is_due and isinstance(self._trainer.task, Predicting):
             state.scores_before = self._trainer.evaluate("train")
             self._reporter.say(f"Before training on them, {describe_scores(state.scores_before)}")
-
-    @property
-    def _done(self) -> bool:
-        state = self._state
-        return (
-            state.step >= self._steps or state.reached_seconds is not None or self._out_of_patience
-        )
-
-    @property
-    def _out_of_patience(self) -> bool:
-        patience = self._config.train.patience
-        return patience is not None and self._state.evaluations_since_best >= patience
 
     def _set_up_process(self) -> None:
         for number in STOP_SIGNALS:
@@ -241,34 +230,20 @@ class Run:
 
     @property
     def _logs_step(self) -> bool:
-        return self._done or self._state.step % self._config.train.log_every == 0
+        return self._evaluations.run_is_done or self._state.step % self._config.train.log_every == 0
 
     def _evaluate_if_due(self) -> Scores | None:
-        """On the validation rows if the task has such a split, and else on the held-out ones."""
-        trainer = self._trainer
-        rows = trainer.validation_rows if self._validates else trainer.eval_rows
-        if rows and (self._state.step % self._evaluation_interval == 0 or self._done):
-            self._read_losses()
-            with self._pulse.other_work():
-                return trainer.evaluate(self._split)
-        return None
-
-    @property
-    def _evaluation_interval(self) -> int:
-        train = self._config.train
-        if train.eval_every:
-            return train.eval_every
-        if self._validates:
-            return self._trainer.sampler.steps_per_epoch
-        if train.target is None and train.patience is None:
-            return self._steps
-        return max(1, self._steps // _STOP_CHECKS)
+        if not self._evaluations.is_due:
+            return None
+        self._read_losses()
+        with self._pulse.other_work():
+            return self._trainer.evaluate(self._evaluations.split)
 
     def _final_scores(self, last: Scores | None) -> Scores | None:
         """Those of the held-out rows, given the evaluation of the last step, if it had one."""
         if not self._trainer.eval_rows:
             return None
-        if not self._validates:
+        if not self._evaluations.validates:
             return last or self._trainer.evaluate()  # the run may have ended before it was resumed
         step = self._checkpoints.load_best_weights(self._state)
         scores = self._trainer.evaluate()
@@ -277,24 +252,23 @@ class Run:
         )
         return scores
 
-    def _track_best_and_target(self, scores: Scores | None) -> None:
-        task = self._trainer.task
-        score = scores[task.target_metric] if scores else None
-        if isinstance(score, float):
-            target = self._config.train.target
-            self._state.record_score(score, target, higher_is_better=task.higher_is_better)
-
     def _log_if_due(self, scores: Scores | None) -> None:
         if scores or self._logs_step:
             step = self._state.step
             ranks = self._rank_statuses()
-            self._report(self._reporter.log, step, self._loss, scores, self._split, ranks)
+            self._report(
+                self._reporter.log, step, self._loss, scores, self._evaluations.split, ranks
+            )
 
     def _checkpoint_if_due(self, *, stopping: bool, any_writing: bool) -> None:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
         state = self._state
-        state.finished = self._done
-        due = self._done or stopping or state.step % self._config.checkpoint.every_steps == 0
+        state.finished = self._evaluations.run_is_done
+        due = (
+            self._evaluations.run_is_done
+            or stopping
+            or state.step % self._config.checkpoint.every_steps == 0
+        )
         if due:
             self._read_losses()
         with self._trainer.phases("checkpoint"):
@@ -354,18 +328,6 @@ class Run:
         else:
             saved = "Nothing is saved"
         self._reporter.say(f"Stopped at step {self._state.step:,}. {saved}.")
-
-
-def _check_stopping_rules(config: Config, spec: TaskSpec) -> None:
-    """Patience is a default of tasks that validate, so there an empty split only turns it off."""
-    if spec.validation_rows is None:
-        for key in ("target", "patience"):
-            if getattr(config.train, key) is not None and not spec.eval_rows:
-                raise ShardwrightError(
-                    f"train.{key} needs rows to evaluate on: see data.eval_fraction"
-                )
-    elif config.train.target is not None and not spec.validation_rows:
-        raise ShardwrightError("train.target needs validation rows: see data.validation_users")
 
 
 def train(config: Config, comm: Communicator) -> int:

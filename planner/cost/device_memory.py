@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardwright.planner.cost import memory, overheads
 from shardwright.planner.cost.replicas import exchange_of
-from shardwright.planner.cost.requests import Requests
+from shardwright.planner.cost.requests import RequestCounts
 from shardwright.planner.cost.traffic import Traffic
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import MOST_HELD_PASSES, Job
@@ -133,7 +133,7 @@ def source_memory(job: Job, cluster: Cluster, shard: Traffic) -> int:
     return 0 if shard.replicated else _source_messages(job, cluster, shard, shard.usual)
 
 
-def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Requests) -> int:
+def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: RequestCounts) -> int:
     """The bytes that a rank holds for a pass, if it makes these `requests` in a step."""
     if cluster.world_size == 1:  # the message that it sends is the one that it receives
         return 0

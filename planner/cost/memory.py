@@ -9,7 +9,7 @@ from collections import Counter
 
 from shardwright.planner.cost import fsdp, heap
 from shardwright.planner.cost.replicas import exchange_of
-from shardwright.planner.cost.requests import Requests
+from shardwright.planner.cost.requests import RequestCounts
 from shardwright.planner.cost.traffic import Traffic, writes_in_place
 from shardwright.planner.plan import cached_rows
 from shardwright.planner.specs.cluster import Cluster, shared_memory_slot_bytes
@@ -211,7 +211,7 @@ def source_memory(job: Job, cluster: Cluster, shard: Traffic) -> int:
     return _source_messages(job, cluster, shard, shard.usual) + int(logits) + _ROUTE_BYTES
 
 
-def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: Requests) -> int:
+def _source_messages(job: Job, cluster: Cluster, shard: Traffic, requests: RequestCounts) -> int:
     """The bytes that a rank holds for a pass, if it makes these `requests` in a step."""
     if cluster.world_size == 1:  # the message that it sends is the one that it receives
         return 0

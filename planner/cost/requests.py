@@ -11,13 +11,13 @@ from typing import NamedTuple
 from shardwright.planner.specs.job import TableSpec
 
 
-class Requests(NamedTuple):
+class RequestCounts(NamedTuple):
     ids: float = 0  # that reach the owner
     vectors: float = 0  # that come back, one a request
     terms: float = 0  # additions of such a vector to a bag of the output
 
-    def times(self, factor: float) -> "Requests":
-        return Requests(self.ids * factor, self.vectors * factor, self.terms * factor)
+    def times(self, factor: float) -> "RequestCounts":
+        return RequestCounts(self.ids * factor, self.vectors * factor, self.terms * factor)
 
 
 def bags_per_sample(table: TableSpec) -> float:
@@ -55,25 +55,25 @@ def asks_for_distinct_ids(table: TableSpec, samples: float, parts: float) -> boo
     return distinct_ids(table, samples) < samples * bags_per_sample(table) * parts
 
 
-def of_bags(table: TableSpec, samples: float, share: float) -> Requests:
+def of_bags(table: TableSpec, samples: float, share: float) -> RequestCounts:
     parts = samples * bags_per_sample(table) * chance_of_a_part(table, share)
-    return Requests(ids=samples * table.pooling * share, vectors=parts, terms=parts)
+    return RequestCounts(ids=samples * table.pooling * share, vectors=parts, terms=parts)
 
 
-def of_distinct_ids(table: TableSpec, samples: float, share: float) -> Requests:
+def of_distinct_ids(table: TableSpec, samples: float, share: float) -> RequestCounts:
     distinct = distinct_ids(table, samples) * share
-    return Requests(ids=distinct, vectors=distinct, terms=samples * table.pooling * share)
+    return RequestCounts(ids=distinct, vectors=distinct, terms=samples * table.pooling * share)
 
 
-def of_every_bag(table: TableSpec, samples: float, share: float) -> Requests:
+def of_every_bag(table: TableSpec, samples: float, share: float) -> RequestCounts:
     """A vector for each bag, even an empty one."""
     bags = samples * bags_per_sample(table)
-    return Requests(ids=samples * table.pooling * share, vectors=bags, terms=bags)
+    return RequestCounts(ids=samples * table.pooling * share, vectors=bags, terms=bags)
 
 
 def linear_bound(
     table: TableSpec, samples: float, share: float, *, usual_stripes: int, most_stripes: int
-) -> Requests:
+) -> RequestCounts:
     """No fewer than a stripe gets however the table is cut, and linear in `share`.
 
     A stripe gets a request for each id at most, and also a part of each bag at most. This takes
@@ -81,10 +81,10 @@ def linear_bound(
     """
     ids = samples * table.pooling * share
     if bag_length(table) <= usual_stripes:
-        return Requests(ids, ids, ids)
+        return RequestCounts(ids, ids, ids)
     bags = of_every_bag(table, samples, share)
     most_parts = most_stripes * chance_of_a_part(table, 1 / most_stripes)
     if not asks_for_distinct_ids(table, samples, most_parts):
         return bags
     distinct = min(distinct_ids(table, samples), bags.vectors * most_parts)
-    return Requests(ids, bags.vectors + distinct * share, bags.terms + ids)
+    return RequestCounts(ids, bags.vectors + distinct * share, bags.terms + ids)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardwright.planner.cost import requests
-from shardwright.planner.cost.requests import Requests
+from shardwright.planner.cost.requests import RequestCounts
 from shardwright.planner.specs.cluster import Cluster
 from shardwright.planner.specs.job import MOST_HELD_PASSES, Job, TableSpec
 
@@ -19,9 +19,9 @@ class Traffic(NamedTuple):
     rows: int
     width: int
     replicated: bool
-    own: Requests  # of the rank that holds it
-    remote: Requests  # of all other ranks together
-    usual: Requests  # of one other rank
+    own: RequestCounts  # of the rank that holds it
+    remote: RequestCounts  # of all other ranks together
+    usual: RequestCounts  # of one other rank
     projected: float  # vectors that a tied output layer multiplies with it
     touched: float  # distinct rows with a gradient, from any replica
     fused: bool  # a kernel applies the gradient as it arrived, with no sum by row first
@@ -68,8 +68,8 @@ def replicated_traffic(job: Job, world_size: int, table: TableSpec) -> Traffic:
         width=table.dim,
         replicated=True,
         own=_bag_requests(job, table, samples, 1),
-        remote=Requests(),
-        usual=Requests(),
+        remote=RequestCounts(),
+        usual=RequestCounts(),
         projected=samples * table.projected,
         touched=_touched(job, table, table.rows),
         fused=world_size == 1 and _is_fused(job, table, table.dim),
@@ -83,7 +83,7 @@ def uneven_traffic(job: Job, world_size: int, table: TableSpec, rows: int) -> Tr
     # Uneven stripes fill ranks, so a table has about as many as its share of all values needs.
     usual_stripes = 1 + world_size * table.rows * table.dim // job.table_values
 
-    def bound(share: float) -> Requests:
+    def bound(share: float) -> RequestCounts:
         samples = job.group_batch / world_size / passes
         return requests.linear_bound(
             table, samples, share, usual_stripes=usual_stripes, most_stripes=world_size
@@ -96,7 +96,7 @@ def uneven_traffic(job: Job, world_size: int, table: TableSpec, rows: int) -> Tr
 
 def remote_requests(
     job: Job, table: TableSpec, samples: float, share: float, parts: float, *, hottest: bool = False
-) -> Requests:
+) -> RequestCounts:
     """What a rank with `samples` in a step asks of `share` of a table that it does not hold whole.
 
     With `hottest`, that share has the most frequent id.
@@ -107,7 +107,7 @@ def remote_requests(
     return _bag_requests(job, table, samples, _with_hottest(table, share) if hottest else share)
 
 
-def _bag_requests(job: Job, table: TableSpec, samples: float, share: float) -> Requests:
+def _bag_requests(job: Job, table: TableSpec, samples: float, share: float) -> RequestCounts:
     if job.sparse_exchange:
         return requests.of_bags(table, samples, share)
     return requests.of_every_bag(table, samples, share)
@@ -125,9 +125,9 @@ def _sharded(
     table: TableSpec,
     rows: int,
     width: int,
-    own: Requests,
-    busiest: Requests,
-    usual: Requests,
+    own: RequestCounts,
+    busiest: RequestCounts,
+    usual: RequestCounts,
 ) -> Traffic:
     return Traffic(
         table=table,

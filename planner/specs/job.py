@@ -99,7 +99,12 @@ class Dynamic:
         """The rows that a stripe holds. Without eviction, more than its share of the keys."""
         if self.eviction:
             return height
-        return min(table_rows, height + 7 * math.isqrt(height) + 24)
+        return min(table_rows, height + room_for_keys(height))
+
+
+def room_for_keys(rows: int) -> int:
+    """The keys beyond its `rows` that hashing may send a stripe: about seven deviations."""
+    return 7 * math.isqrt(rows) + 24
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Options:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class LookupCall:
     """What backward needs of one lookup."""
 
     number: int  # the same on all ranks, and no other lookup's
@@ -106,7 +106,7 @@ class Lookup:
             compute = functools.partial(self._kernel.pool_into, bags)
             receive = self._output_dist.send_vectors(delivery, compute)
         clocks = {table: table.clock for table in self._locator.tables}
-        return Pending(self, Call(number, delivery, bags, targets, clocks), features, receive)
+        return Pending(self, LookupCall(number, delivery, bags, targets, clocks), features, receive)
 
     def prefetch(self, read_batch: ReadBatch) -> None:
         """Run `input_dist` for a later call, and have the owners start to read its cached rows."""
@@ -115,7 +115,7 @@ class Lookup:
             if delivery is not None and self._any_cached:
                 self._locator.prefetch(delivery.bags)
 
-    def backward(self, call: Call, gradient: Tensor) -> None:
+    def backward(self, call: LookupCall, gradient: Tensor) -> None:
         """Send the output's gradient to the owners, which keep it until the step. Collective."""
         with stopwatch.LOOKUPS:
             scatter = call.delivery.buckets.scatter_gradient
@@ -124,7 +124,7 @@ class Lookup:
             on_sent = functools.partial(self._keep_gradient, call)
             self._output_dist.send_gradient(call.delivery, write, details, on_sent)
 
-    def _keep_gradient(self, call: Call, receive: Receive) -> None:
+    def _keep_gradient(self, call: LookupCall, receive: Receive) -> None:
         kernel = self._kernel
         fusable = self._padding is None and len(call.bags.ids) <= MOST_IDS
         gradient = BagsGradient(
@@ -140,7 +140,9 @@ class Lookup:
 class Pending:
     """A lookup whose vectors are on their way."""
 
-    def __init__(self, lookup: Lookup, call: Call, features: Features, receive: Receive) -> None:
+    def __init__(
+        self, lookup: Lookup, call: LookupCall, features: Features, receive: Receive
+    ) -> None:
         self._lookup = lookup
         self._call = call
         self._receive = receive
@@ -165,7 +167,7 @@ class _Assemble(torch.autograd.Function):
     def forward(
         ctx: Any,
         lookup: Lookup,
-        call: Call,
+        call: LookupCall,
         receive: Callable[[], Tensor],
         autograd_edge: Tensor,
         weights: Tensor | None,

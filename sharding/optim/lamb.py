@@ -21,6 +21,13 @@ class Lamb(torch.optim.Optimizer):
     and `step()` is collective.
 
     >>> sw.Lamb([{"params": weights, "weight_decay": 0.01}, {"params": biases}], lr=2e-3)
+
+    Args:
+        params: the dense parameters, or groups of them. Tables use `TableOptimizer("lamb")`.
+        lr: the learning rate.
+        betas: the decay of the gradient's running mean, and that of its square's.
+        eps: added to the root of the latter.
+        weight_decay: the share of the weights that is added to the direction.
     """
 
     def __init__(

@@ -24,6 +24,11 @@ class SplitMaster(Optimizer):
 
     A parameter is the upper half of an fp32 number, and this optimizer keeps the lower half. In a
     step the halves are joined, updated and split again, a few tensors at a time.
+
+    Args:
+        params: the parameters, or groups of them.
+        optimizer: an optimizer's class, or a function that builds one from groups and settings.
+        **settings: passed on to `optimizer`.
     """
 
     def __init__(

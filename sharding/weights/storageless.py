@@ -155,7 +155,7 @@ class StoragelessTensor(Tensor):
 
     def refuse(self, what: str, remedy: str = _USUAL_REMEDY) -> NoReturn:
         """Raise an error that names the table, `what` was tried, and what to do instead."""
-        raise _RefusalError(_refusal(self.table, what, remedy))
+        raise _RefusalError(_refusal(self.table, what, remedy), what)
 
 
 def _refusal(table: Table, what: str, remedy: str) -> str:
@@ -164,6 +164,10 @@ def _refusal(table: Table, what: str, remedy: str) -> str:
 
 class _RefusalError(ShardwrightError):
     """From `refuse`, whose caller may not know the op. `Call.answer` then adds its name."""
+
+    def __init__(self, message: str, what: str = "") -> None:
+        super().__init__(message)
+        self.what = what
 
 
 class _NoRuleError(ShardwrightError):
@@ -234,7 +238,7 @@ class Call:
         try:
             result = self.apply_rule()
         except _RefusalError as error:
-            if f"so {self.name}" in str(error):
+            if error.what.startswith(self.name):
                 raise
             raise ShardwrightError(f"{error} The op was {self.name}.") from None
         return self.dispatch() if result is NotImplemented else result

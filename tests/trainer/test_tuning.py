@@ -86,4 +86,4 @@ def test_a_missing_optuna_is_named(tmp_path):
         "from shardwright.launch.cli import main\nsys.exit(main())"
     )
     done = script(program, "tune", cwd=tmp_path, ok=False)
-    assert done.stderr == "error: `tune` needs Optuna: pip install 'shardwright[tune]'\n"
+    assert done.stderr == "error: `tune` needs Optuna. In a checkout, run: pip install '.[tune]'\n"

@@ -5,7 +5,17 @@ from torch import Tensor, nn
 
 
 class CrossInteraction(nn.Module):
-    """From all of a sample's vectors side by side, x0, each layer makes x0 * (U V x + b) + x."""
+    """DCNv2's cross network: from a sample's vectors side by side, x0, each layer makes
+    x0 * (U V x + b) + x.
+
+    >>> sw.CrossInteraction(64, layers=2, rank=8)(torch.zeros(2, 16), torch.zeros(2, 48)).shape
+    torch.Size([2, 64])
+
+    Args:
+        width: of x0, which is the dense vector and then the features' vectors.
+        layers: how many such layers follow one another.
+        rank: the width between V and U.
+    """
 
     def __init__(self, width: int, layers: int, rank: int) -> None:
         super().__init__()

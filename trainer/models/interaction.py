@@ -13,7 +13,13 @@ from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 class DotInteraction(nn.Module):
     """A sample's dense vector, followed by the dot product of each pair of its vectors.
 
-    With `use_extension`, it uses the C kernel where that is available.
+    It takes the dense vector and the features' vectors side by side, all of one width.
+
+    >>> sw.DotInteraction()(torch.zeros(2, 16), torch.zeros(2, 3 * 16)).shape
+    torch.Size([2, 22])
+
+    Args:
+        use_extension: whether it may run on our C kernel for the CPU, where that is built.
     """
 
     def __init__(self, *, use_extension: bool = True) -> None:

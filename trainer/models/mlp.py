@@ -15,7 +15,15 @@ from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
 
 
 class Mlp(nn.Sequential):
-    """`widths` includes the input and the output. `use_extension` allows our C kernels."""
+    """Linear layers, each followed by a ReLU, the last one too.
+
+    >>> sw.Mlp([13, 64, 16])(torch.zeros(2, 13)).shape
+    torch.Size([2, 16])
+
+    Args:
+        widths: that of the input, and then that of each layer's output.
+        use_extension: whether it may run on our C kernels for the CPU, where they are built.
+    """
 
     def __init__(self, widths: Sequence[int], *, use_extension: bool = True) -> None:
         super().__init__(*(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths)))

@@ -26,7 +26,7 @@ _FEWEST_ROWS = 20
 
 
 @dataclass(frozen=True)
-class Split:
+class TrialRows:
     train_rows: int  # of the final run: those of a trial, and then the validation rows
     validation_rows: int
     eval_fraction: float  # that holds out all but a trial's training rows
@@ -80,7 +80,7 @@ class TasksOwnSplit:
         """It has none."""
 
 
-AnySplit = Split | TasksOwnSplit
+AnySplit = TrialRows | TasksOwnSplit
 
 
 def count_validation_rows(train_rows: int) -> int:
@@ -107,7 +107,9 @@ def cut(config: Config, spec: TaskSpec, run: Path) -> AnySplit:
     path = None
     if has_eval_files and isinstance(config.data, ClickFiles):
         path = _without_eval_files(config.data, scratch / "training_files")
-    return Split(rows, validation_rows, (validation_rows + others) / (rows + others), path, scratch)
+    return TrialRows(
+        rows, validation_rows, (validation_rows + others) / (rows + others), path, scratch
+    )
 
 
 def _without_eval_files(data: ClickFiles, links: Path) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, missing_extra
 from shardwright.trainer.data.files import natural_sort_key
 from shardwright.trainer.data.formats.names import plain
 from shardwright.trainer.data.formats.source import Block, ColumnBatch, field_of, holds_objects
@@ -118,7 +118,7 @@ class Delta(Columnar):
             import deltalake
         except ImportError:
             raise ShardwrightError(
-                f"{root} is a Delta table, which needs: pip install 'shardwright[delta]'"
+                missing_extra(f"{root} is a Delta table, which", "deltalake", "delta")
             ) from None
         from pyarrow import fs
 

@@ -28,7 +28,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardwright.documents import validated
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, from_later_release
 from shardwright.trainer.randomness import Integers
 
 FORMAT_VERSION = 1
@@ -38,7 +38,7 @@ TRAINING, VALIDATION, HELD_OUT = PARTS = range(3)
 
 
 @dataclass(frozen=True)
-class IdFeature:
+class EntityFeature:
     column: str
     rows: int  # of its table
     ids_per_entity: float
@@ -49,7 +49,7 @@ class Side:
     """The users, or the items."""
 
     count: int
-    features: tuple[IdFeature, ...] = ()
+    features: tuple[EntityFeature, ...] = ()
     numeric: tuple[str, ...] = ()
 
 
@@ -75,7 +75,7 @@ def read_meta(folder: Path) -> Meta:
         raise ShardwrightError(f"{folder} is not of a run on data=interactions")
     fields = json.loads(path.read_text())
     if fields["format_version"] > FORMAT_VERSION:
-        raise ShardwrightError(f"{folder} was written by a later release: upgrade Shardwright")
+        raise from_later_release(folder)
     return validated(Meta, fields, f"{path} is malformed")
 
 

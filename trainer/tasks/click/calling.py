@@ -12,10 +12,15 @@ from shardwright.trainer.data.click.rows import Label
 
 
 class ModelBatch(NamedTuple):
-    """The argument of a model's `forward`. A rank may get a batch of no samples."""
+    """The argument of a model's `forward`. A rank may get a batch of no samples.
 
-    numeric: Tensor  # [B, features.numeric] in fp32, scaled
-    ids: JaggedBatch  # B bags for each of features.ids, with weights if any feature has them
+    Attributes:
+        numeric: [samples, features.numeric] in fp32, scaled.
+        ids: a bag for each sample and each of `features.ids`, with weights if any feature has them.
+    """
+
+    numeric: Tensor
+    ids: JaggedBatch
 
 
 def as_outputs(answer: object, labels: Sequence[Label], samples: int) -> Tensor:

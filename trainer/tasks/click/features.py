@@ -89,9 +89,12 @@ def feature_dims(tables: Sequence[TableConfig]) -> list[int]:
 class ModelSizes:
     """What a model states of itself, so that the dry run needs no torch.
 
-    `parameters` counts the values outside the tables. `activation_bytes` is what a sample holds in
-    fp32 during a training pass, besides the tables' vectors and their gradients. `flops` is for a
-    sample, forward and backward.
+    Args:
+        tables: its embedding tables.
+        parameters: the number of values outside the tables.
+        activation_bytes: what a sample holds in fp32 during a training pass, besides the tables'
+            vectors and their gradients.
+        flops: for a sample, forward and backward.
     """
 
     def __init__(

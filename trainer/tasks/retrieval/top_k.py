@@ -23,7 +23,7 @@ from shardwright.trainer.tasks.retrieval.sizes import ITEMS_AT_ONCE, scores_at_o
 _LAST_ITEM = 2**32 - 1
 
 
-class Ranking(NamedTuple):
+class TopItems(NamedTuple):
     """Both are [queries, k], from the best on. Where no item is left, -1 has the score -inf."""
 
     items: Tensor
@@ -52,7 +52,7 @@ class Catalogue:
         own = blocks_by_rank[self._comm.rank]
         self._blocks = own + [range(0)] * (max(map(len, blocks_by_rank)) - len(own))
 
-    def top(self, queries: Tensor, seen: Lists, k: int) -> Ranking:
+    def top(self, queries: Tensor, seen: Lists, k: int) -> TopItems:
         """For this rank's `queries` [n, dim], without the items each has `seen`. Collective."""
         comm = self._comm
         by_rank = [part.view(-1, queries.shape[1]) for part in comm.all_gather(queries.float())]
@@ -126,7 +126,7 @@ def _in_order(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-def _ranking(keys: Tensor) -> Ranking:
+def _ranking(keys: Tensor) -> TopItems:
     scores = _in_order((keys >> 32).int()).view(torch.float32)
     items = _LAST_ITEM - (keys & _LAST_ITEM)
-    return Ranking(items.masked_fill_(scores == -torch.inf, -1), scores)
+    return TopItems(items.masked_fill_(scores == -torch.inf, -1), scores)

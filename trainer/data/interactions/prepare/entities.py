@@ -124,7 +124,7 @@ class EntityWriter:
             scaled = np.nan_to_num((numbers.reshape(-1, len(means)) - means) / deviations)
             append(path, scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS), "<f4")
 
-    def _write_ids(self, index: int, name: str, entities: int, folder: Path) -> files.IdFeature:
+    def _write_ids(self, index: int, name: str, entities: int, folder: Path) -> files.EntityFeature:
         """A feature's table has a row for each of its keys, in their order."""
         field = self._ids[name]
         vocabulary_path = self._scratch / f"{field}_vocabulary"
@@ -139,7 +139,7 @@ class EntityWriter:
         path.touch()
         for keys in read_chunks(self._scratch / f"{field}_keys", "<u8"):
             append(path, files.find_keys(vocabulary, keys), "<i4")
-        return files.IdFeature(name, max(1, len(vocabulary)), self._id_counts[field] / entities)
+        return files.EntityFeature(name, max(1, len(vocabulary)), self._id_counts[field] / entities)
 
 
 def _count_from_own_file(rows: pa.Table) -> int:

@@ -36,7 +36,7 @@ def feature_fields(config: InteractionData, side: str) -> dict[str, str]:
     return {name: f"{side}_{index}" for index, name in enumerate(names)}
 
 
-class Reader:
+class LogReader:
     """Notes the rows that it skips, and gives each row that it keeps a `position`.
 
     `advice` follows the error for a bad row.

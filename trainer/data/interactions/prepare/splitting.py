@@ -27,7 +27,7 @@ class Cutoff(NamedTuple):
     position: int
 
 
-class Split(NamedTuple):
+class OrderedRows(NamedTuple):
     """Rows in the order of their users, their parts and their times."""
 
     rows: pa.Table
@@ -46,7 +46,7 @@ class Splitter:
     duplicates: int = 0  # rows that were dropped, since they repeat a user, an item and a time
     seen_again: int = 0  # held-out rows that were dropped, since the user has had that item
 
-    def split(self, rows: pa.Table) -> Split:
+    def split(self, rows: pa.Table) -> OrderedRows:
         """`rows` are all those of some users."""
         rows, is_repeat = self._in_order(rows)
         edges = group_edges(column(rows, "key"))
@@ -76,7 +76,7 @@ class Splitter:
         groups = users[kept] * len(PARTS) + parts[kept]
         kept = kept[groups.argsort(kind="stable")]
         counts = np.bincount(groups, minlength=len(sizes) * len(PARTS))
-        return Split(rows.take(kept), parts[kept], counts.reshape(-1, len(PARTS)))
+        return OrderedRows(rows.take(kept), parts[kept], counts.reshape(-1, len(PARTS)))
 
     def _in_order(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.bool_]]:
         """The rows without duplicates, and whether each one's user has had its item before."""

@@ -30,14 +30,18 @@ from shardwright.trainer.data.interactions.prepare.entities import (
     EntityWriter,
     latest_of_each,
 )
-from shardwright.trainer.data.interactions.prepare.reading import Reader, feature_fields
+from shardwright.trainer.data.interactions.prepare.reading import LogReader, feature_fields
 from shardwright.trainer.data.interactions.prepare.runs import (
     SortedRuns,
     append,
     column,
     read_chunks,
 )
-from shardwright.trainer.data.interactions.prepare.splitting import Split, Splitter, find_cutoff
+from shardwright.trainer.data.interactions.prepare.splitting import (
+    OrderedRows,
+    Splitter,
+    find_cutoff,
+)
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue, serve
 
 
@@ -55,7 +59,7 @@ class _Preparation:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
         advice = "" if "input" in self._paths else SKIPPING_ADVICE
-        self._reader = Reader(
+        self._reader = LogReader(
             config, RULES[request["rules"]], self._stage("reading"), advice=advice
         )
         self._rows = SortedRuns(self._scratch / "rows")
@@ -176,7 +180,7 @@ def _with_constants(rows: pa.Table, **values: Any) -> pa.Table:
     return rows
 
 
-def _entity_rows(split: Split, key: str, id_field: str, fields: Iterable[str]) -> pa.Table:
+def _entity_rows(split: OrderedRows, key: str, id_field: str, fields: Iterable[str]) -> pa.Table:
     """What each row says of its user, or of its item."""
     rows = split.rows
     columns = {"key": rows[key], "id": rows[id_field]}
@@ -187,7 +191,7 @@ def _entity_rows(split: Split, key: str, id_field: str, fields: Iterable[str]) -
     return pa.table(columns)
 
 
-def _users_of(split: Split, fields: list[str]) -> pa.Table:
+def _users_of(split: OrderedRows, fields: list[str]) -> pa.Table:
     """A user that has only held-out rows has no features, which would enter the tables' sizes."""
     users = latest_of_each(_with_constants(_entity_rows(split, "key", "id", fields), count=1))
     is_known = pa.array(column(users, "source") == FROM_TRAINING_ROW)
@@ -197,7 +201,7 @@ def _users_of(split: Split, fields: list[str]) -> pa.Table:
     return users
 
 
-def _items_of(split: Split, fields: list[str]) -> pa.Table:
+def _items_of(split: OrderedRows, fields: list[str]) -> pa.Table:
     """Held-out rows bring no item into the catalogue."""
     rows = _entity_rows(split, "item_key", "item_id", fields)
     rows = rows.append_column("count", pa.array((split.parts == TRAINING).astype(np.int64)))
