@@ -125,6 +125,7 @@ def joined(contents_by_rank):
     return [sorted(row for each in contents_by_rank for row in each[kind]) for kind in (0, 1)]
 
 
+@pytest.mark.slow
 def test_torch_alone_reads_every_tensor_whole(pool, tmp_path):
     cases = {
         "blocks": (Setup(2, "blocks", fsdp=True), torch.float32),

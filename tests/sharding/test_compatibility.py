@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import shardwright as sw
+from tests.sharding.marks import cross
 from tests.support import ranker
 
 
@@ -66,9 +67,18 @@ def train_epoch(rank, size, folder, epoch, dense_sync, replicas, stock):
     ranker.assert_trained(sw.full_state_dict(model), epoch)
 
 
-@pytest.mark.parametrize("stock", [False, True], ids=["our checkpoint", "stock dcp"])
-@pytest.mark.parametrize("dense_sync", ["ddp", "fsdp"])
-@pytest.mark.parametrize("meshes", [[(2, 1), (3, 1)], [(4, 2), (2, 2)]], ids=["1-D", "2-D"])
-def test_row(pool, tmp_path, meshes, dense_sync, stock):
-    for epoch, (size, replicas) in enumerate(meshes, 1):
+MESHES = {  # the ranks and the replicas of each epoch
+    "1-D": [(2, 1), (3, 1)],
+    "2-D": [(4, 2), (2, 2)],
+}
+QUICK = [("1-D", "ddp", "our checkpoint"), ("2-D", "fsdp", "stock dcp")]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "dense_sync", "checkpoint"),
+    cross(MESHES, ["ddp", "fsdp"], ["our checkpoint", "stock dcp"], quick=lambda *c: c in QUICK),
+)
+def test_row(pool, tmp_path, mesh, dense_sync, checkpoint):
+    stock = checkpoint == "stock dcp"
+    for epoch, (size, replicas) in enumerate(MESHES[mesh], 1):
         pool.run(size, train_epoch, tmp_path, epoch, dense_sync, replicas, stock)

@@ -11,6 +11,7 @@ from torch._dynamo.exc import Unsupported
 
 import shardwright as sw
 from shardwright.sharding.eager import runs_eagerly
+from tests.sharding.marks import slow
 from tests.support.compiling import (
     OUR_REASON,
     Collection,
@@ -38,11 +39,11 @@ def fresh_compiler():
     "kind, size, ddp, dynamic",
     [
         (Collection, 2, "inside", None),
-        (Collection, 3, None, None),
+        slow(Collection, 3, None, None),
         (TorchRecBags, 3, "outside", None),
         # Where the model itself holds a tensor with a row for each id, torch must be told.
         (Leaves, 2, "outside", True),
-        (TorchRecSequences, 2, None, True),
+        slow(TorchRecSequences, 2, None, True),
     ],
 )
 def test_gives_the_unsharded_weights_and_compiles_once(pool, kind, size, ddp, dynamic):
@@ -52,6 +53,7 @@ def test_gives_the_unsharded_weights_and_compiles_once(pool, kind, size, ddp, dy
         assert_compiled_once(counts, kind, ddp)
 
 
+@pytest.mark.slow
 def test_by_default_torch_makes_a_size_dynamic_at_its_first_change(pool):
     for counts in pool.run(3, train_compiled, Leaves, "inside"):
         assert counts.our_breaks == Leaves.breaks
@@ -103,7 +105,9 @@ def test_fullgraph_says_why_it_cannot_work():
             torch.compile(call, backend="eager", fullgraph=True)()
 
 
-@pytest.mark.parametrize("name", ["products", "gram", "cosines", "einsum", "positions", "flat"])
+@pytest.mark.parametrize(
+    "name", ["products", "gram", "cosines", slow("einsum"), slow("positions"), "flat"]
+)
 def test_ops_on_a_weight_give_the_eager_values_and_gradient(name):
     results = []
     for model in (Net(USES[name]), sharded(Net(USES[name]), "grid", 1)):

@@ -22,6 +22,7 @@ from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.host_memory import HostRows
 from shardwright.sharding.tables import allocation
 from tests.sharding import test_dynamic as tables
+from tests.sharding.marks import slow
 from tests.sharding.test_dynamic import Case, build, jagged, loss_of, samples_of, train
 from tests.support import pretend
 from tests.support.pretend import events
@@ -35,8 +36,8 @@ WHOLE = replace(KEYED, sharding="table_wise")
 @pytest.mark.parametrize(
     ("size", "case"),
     [
-        (1, replace(WHOLE, rule="lamb", rows=50, eviction="lfu", cache_rows=30)),
-        (2, replace(KEYED, rule="adam", admit_after=2)),
+        slow(1, replace(WHOLE, rule="lamb", rows=50, eviction="lfu", cache_rows=30)),
+        slow(2, replace(KEYED, rule="adam", admit_after=2)),
         (2, replace(KEYED, rows=50, eviction="lru")),
     ],
 )
@@ -51,8 +52,8 @@ def test_a_dynamic_table_on_a_device_equals_that_on_the_cpu(device_pool, size, c
 @pytest.mark.parametrize(
     ("size", "case"),
     [
-        (1, replace(WHOLE, dynamic=False, rule="lamb", dtype=torch.bfloat16, cache_rows=30)),
-        (1, replace(WHOLE, rule="adagrad", cache_rows=30, backing="disk")),
+        slow(1, replace(WHOLE, dynamic=False, rule="lamb", dtype=torch.bfloat16, cache_rows=30)),
+        slow(1, replace(WHOLE, rule="adagrad", cache_rows=30, backing="disk")),
         (2, replace(FIXED, cache_rows=60)),
     ],
 )
@@ -101,7 +102,7 @@ def waits_in_locating(rank, size, case, prefetching):
 @pytest.mark.parametrize(
     ("size", "case", "prefetching"),
     [
-        (1, replace(KEYED, admit_after=2), False),
+        slow(1, replace(KEYED, admit_after=2), False),
         (1, replace(WHOLE, rule="lamb", rows=50, eviction="lru", cache_rows=30), False),
         (2, replace(WHOLE, dynamic=False, cache_rows=30), True),
     ],
@@ -197,9 +198,10 @@ RESUMED = {
     "keys to a device": (2, Case("adam", admit_after=2), 1, {}),
     "host to host": (1, replace(KEYED, rows=50, eviction="lfu", cache_rows=30), 1, {}),
 }
+QUICK = "host to the CPU", "keys to a device"
 
 
-@pytest.mark.parametrize("name", RESUMED)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in RESUMED])
 def test_a_checkpoint_moves_between_tiers_and_devices(name, device_pool, tmp_path):
     size, case, later_size, changes = RESUMED[name]
     later = replace(case, **{"device": pretend.DEVICE, "backing": "host", **changes})

@@ -13,6 +13,7 @@ import shardwright as sw
 from shardwright.errors import CommunicationError
 from shardwright.sharding.api import shard as shard_module
 from shardwright.sharding.comm.communicator import Communicator
+from tests.sharding.marks import slow
 from tests.support.reference import assert_same_state
 
 IDS = torch.arange(8).view(8, 1)
@@ -188,7 +189,7 @@ def go_on_after_a_time_out(rank, size):
     dist.barrier()  # stands for a collective of DistributedDataParallel
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("shared_memory", [True, slow(False)])
 def test_a_time_out_names_the_call_and_ends_the_group(pool, shared_memory):
     pool.run(2, go_on_after_a_time_out, shared_memory=shared_memory)
 

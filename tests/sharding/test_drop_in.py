@@ -8,6 +8,7 @@ import torchrec
 from torch import nn
 
 import shardwright as sw
+from tests.sharding.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 
@@ -143,7 +144,7 @@ def behaves_alike(rank, size, sharding):
 
 
 @pytest.mark.parametrize("sharding", KINDS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, slow(3), slow(4)])
 def test_modules_behave_alike(pool, size, sharding):
     pool.run(size, behaves_alike, sharding)
 

@@ -1,6 +1,7 @@
 """Dynamic tables and tables on disk, against a dictionary of rows in plain PyTorch."""
 
 import errno
+import functools
 import os
 import random
 from collections import Counter
@@ -19,6 +20,7 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.hash_index import HashIndex
 from shardwright.sharding.tables.init import draw_for_keys
+from tests.sharding.marks import slow
 from tests.support import reference
 from tests.support.reference import assert_same_state
 
@@ -115,6 +117,7 @@ def train(rank, size, case):
     return advance(rank, size, case, model, optimizer, range(STEPS))
 
 
+@functools.cache
 def train_dictionary(case):
     """A row is appended when its key is admitted. Rows that are not yet there are zeros."""
     firsts = {p.table.name: p.table.initial for p in table_parameters(build(case, 1)[0]).values()}
@@ -163,7 +166,7 @@ def train_dictionary(case):
     return state | {f"tables.{name}.keys": torch.tensor(sorted(own)) for name, own in rows.items()}
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, slow(3), slow(4)])
 def test_a_dynamic_table_matches_a_dictionary(pool, size):
     cases = [Case(rule) for rule in RULES] + [
         Case(sharding="table_wise", kernel="portable"),
@@ -180,7 +183,7 @@ def most_rows_in_a_step(case):
     return max(len({k for s in samples for bag in s[1:] for k in bag}) for samples in steps)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, slow(3), slow(4)])
 def test_a_table_on_disk_matches_one_in_memory_bit_for_bit(pool, size):
     cases = [Case(rule, "table_wise", dynamic=False) for rule in RULES] + [
         Case(sharding="table_wise"),
@@ -313,8 +316,9 @@ RESUMED = {
 def test_a_checkpoint_resumes_under_another_plan(name, pool, tmp_path):
     size, case, later_size, changes = RESUMED[name]
     pool.run(size, save_after_three, case, tmp_path / "saved")
+    expected = pool.run(size, train, case)[0]
     found = pool.run(later_size, resume, replace(case, **changes), tmp_path / "saved")[0]
-    assert_same_state(found, pool.run(size, train, case)[0], atol=1e-5 if changes else 0)
+    assert_same_state(found, expected, atol=1e-5 if changes else 0)
 
 
 def reload(rank, size, state):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
+from tests.sharding.marks import cross, slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import FBGEMM, KINDS, Model, Scenario, Table, check, compare
 
@@ -28,16 +29,29 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("sharding", [*KINDS, "auto"])
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def is_quick(size, sharding, optimizer):
+    """Two ranks run every case, and the other world sizes the rule that couples a row's shards."""
+    if size == 2:
+        return True
+    return optimizer == "rowwise_adagrad" and (size < 4 or sharding == "auto")
+
+
+@pytest.mark.parametrize(
+    ("size", "sharding", "optimizer"),
+    cross([1, 2, 3, 4], [*KINDS, "auto"], OPTIMIZERS, quick=is_quick),
+)
 def test_matches_plain_pytorch(pool, size, sharding, optimizer):
     scenario = Scenario(TABLES, *OPTIMIZERS[optimizer], sharding=sharding)
-    for kernel in ("auto", "portable", *[FBGEMM] * (size == 2)):
+    kernels = ["auto", "portable"]
+    if size == 2:
+        kernels.append(FBGEMM)
+    for kernel in kernels:
         assert check(pool, size, replace(scenario, kernel=kernel, shared_memory=False)) > 0.01
 
 
-@pytest.mark.parametrize("sharding", [*KINDS, "auto"])
+@pytest.mark.parametrize(
+    "sharding", ["row_wise", *map(slow, ["table_wise", "column_wise", "replicated", "auto"])]
+)
 def test_two_hosts_of_two_ranks_with_prefetch(pool, sharding):
     scenario = Scenario(
         TABLES, *OPTIMIZERS["rowwise_adagrad"], sharding, ranks_per_host=2, prefetch=True
@@ -69,7 +83,7 @@ def compare_in_groups(rank, size, scenario, folder):
     assert_same_state(sw.full_state_dict(loaded), state, atol=0)
 
 
-@pytest.mark.parametrize("ranks_per_host", [2, 4])
+@pytest.mark.parametrize("ranks_per_host", [2, slow(4)])
 def test_sub_groups(pool, ranks_per_host, tmp_path):
     scenario = Scenario(TABLES, "lamb", {"lr": 0.1, "eps": 1e-3}, clip=0.1, prefetch=True)
     pool.run(4, compare_in_groups, scenario, tmp_path, ranks_per_host=ranks_per_host)
@@ -142,7 +156,7 @@ def scenarios(draw, size):
     )
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [slow(1), 2, slow(3), slow(4)])
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_tables_bags_and_plan(pool, size, data):

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from examples.matrix_factorisation import MatrixFactorisation
 from examples.sasrec import ITEMS, LENGTH, SASRec, histories
+from tests.sharding.marks import slow
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 
 BATCH = 12
@@ -60,6 +61,6 @@ def compare(rank, size, name, sharding):
 
 @pytest.mark.parametrize("sharding", ["auto", "row_wise"])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, slow(3)])
 def test_trains_as_unsharded(pool, size, name, sharding):
     pool.run(size, compare, name, sharding)

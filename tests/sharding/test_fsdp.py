@@ -11,6 +11,7 @@ import shardwright as sw
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.weights.dtensors import is_dtensor, local, sharded_like
+from tests.sharding.marks import slow
 from tests.support import reference
 
 SAMPLES = 12
@@ -128,11 +129,11 @@ def check_training(rank, size, layout, rule, order):
     reference.assert_same_state(state, expected)
 
 
-@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize(
     ("layout", "rule", "order"),
     [("root", "adamw", 2.0), ("nested", "lamb", math.inf), ("submodules", "lamb", 1.0)],
 )
+@pytest.mark.parametrize("size", [slow(2), 3])
 def test_training_with_clipping(pool, size, layout, rule, order):
     pool.run(size, check_training, layout, rule, order)
 
@@ -170,20 +171,21 @@ def save_after_two_steps(rank, size, layout, rule, folder):
 def check_resumed(rank, size, layout, rule, folder):
     model = sharded(size, layout, seed=1)
     optimizer = optimizer_of(model, rule)
+    expected, _ = plain_run(rule)
     for _ in range(2):  # into an optimizer that has no state yet, and then into one that has
         sw.load_checkpoint(folder, {"model": model, "optimizer": optimizer})
         for parameter, state in optimizer.optimizers[1].state.items():
             assert local(state["exp_avg"]).shape == local(parameter).shape
         train(model, optimizer, range(2, 5), rank, size)
-        reference.assert_same_state(sw.full_state_dict(model), plain_run(rule)[0])
+        reference.assert_same_state(sw.full_state_dict(model), expected)
 
 
 @pytest.mark.parametrize(
     ("rule", "saved", "loaded"),
     [
         ("adamw", (2, "nested"), [(2, "root"), (2, "ddp"), (3, "submodules")]),
-        ("lamb", (3, "root"), [(3, "ddp"), (2, "nested"), (1, "root")]),
-        ("adamw", (2, "ddp"), [(3, "nested")]),
+        slow("lamb", (3, "root"), [(3, "ddp"), (2, "nested"), (1, "root")]),
+        slow("adamw", (2, "ddp"), [(3, "nested")]),
     ],
 )
 def test_a_checkpoint_loads_with_or_without_fsdp_on_any_ranks(pool, tmp_path, rule, saved, loaded):
@@ -239,7 +241,7 @@ def check_split_master(rank, size, rule, folder):
         torch.testing.assert_close(split_bf16.join(upper, whole_lower), master, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("size", "rule"), [(2, "adamw"), (3, "lamb")])
+@pytest.mark.parametrize(("size", "rule"), [(2, "adamw"), slow(3, "lamb")])
 def test_split_master_steps_as_in_fp32_and_resumes(pool, tmp_path, size, rule):
     pool.run(size, check_split_master, rule, tmp_path / "saved")
 

@@ -235,6 +235,7 @@ def test_a_gpu_host_needs_no_fbgemm():
     assert doctor.diagnose(findings) is None
 
 
+@pytest.mark.slow
 def test_doctor_tries_the_real_kernels(tmp_path, monkeypatch):
     assert doctor.diagnose(doctor.examine()) is None
     (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('libcuda.so.1 is missing')")

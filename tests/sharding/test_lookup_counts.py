@@ -14,6 +14,7 @@ import shardwright as sw
 from benchmarks import many_ranks
 from shardwright.planner.plan import ShardPlan, TablePlan, even_ranges
 from shardwright.sharding.comm.shared_memory import SharedMemoryTransport
+from tests.sharding.marks import slow
 from tests.support.forks import CONTEXT
 from tests.support.reference import assert_same_state
 
@@ -62,7 +63,7 @@ def ops_in_a_step(rank, size, tables, kernel):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "shared_memory"), [("auto", True), ("fbgemm", True), ("auto", False)]
+    ("kernel", "shared_memory"), [("auto", True), slow("fbgemm", True), slow("auto", False)]
 )
 def test_torch_ops_do_not_grow_with_tables_or_ranks(pool, kernel, shared_memory):
     few = pool.run(2, ops_in_a_step, 26, kernel, shared_memory=shared_memory)

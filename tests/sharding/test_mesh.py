@@ -16,6 +16,7 @@ import shardwright as sw
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
 from tests.sharding import test_dynamic, test_fsdp
+from tests.sharding.marks import slow
 from tests.sharding.test_dynamic import Case
 from tests.support.meshes import mesh_of
 from tests.support.reference import assert_same_state
@@ -71,10 +72,10 @@ def test_adam_with_clipping_matches_plain_pytorch(pool, sharding):
         ("sgd", "auto", {}),
         ("adagrad", "table_wise", {"kernel": "portable"}),
         ("rowwise_adagrad", "row_wise", {"prefetch": True}),
-        ("rowwise_adagrad", "column_wise", {"micro_batches": 2}),
+        slow("rowwise_adagrad", "column_wise", {"micro_batches": 2}),
         ("lazy adam", "row_wise", {"micro_batches": 3, "clip": 0.1}),
         ("lamb", "column_wise", {}),
-        ("lamb", "replicated", {}),
+        slow("lamb", "replicated", {}),
     ],
 )
 def test_every_rule_matches_plain_pytorch(pool, rule, sharding, more):
@@ -144,7 +145,7 @@ def train_with_weight_ops(rank, size, kind):
     return state
 
 
-@pytest.mark.parametrize("kind", ["row_wise", "column_wise", "replicated"])
+@pytest.mark.parametrize("kind", ["row_wise", slow("column_wise"), slow("replicated")])
 def test_ops_on_a_weight_and_reads_of_its_gradient(pool, kind):
     first, *others = pool.run(4, train_with_weight_ops, kind)
     for state in others:
@@ -241,7 +242,8 @@ def train_remapped(rank, size, case, replicas):
 
 
 @pytest.mark.parametrize(
-    "case", [Case("adam", admit_after=3, passes=2), Case("lamb", admit_after=2, cache_rows=80)]
+    "case",
+    [slow(Case("adam", admit_after=3, passes=2)), Case("lamb", admit_after=2, cache_rows=80)],
 )
 def test_a_dynamic_table_matches_a_dictionary(pool, case):
     expected = test_dynamic.train_dictionary(case)
@@ -254,7 +256,7 @@ def test_a_dynamic_table_matches_a_dictionary(pool, case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(sharding="table_wise", rows=30, eviction="lru"),
+        slow(Case(sharding="table_wise", rows=30, eviction="lru")),
         Case(sharding="table_wise", rows=30, eviction="lfu", clip=0.5),
         Case(dynamic=False, cache_rows=60),
     ],
@@ -390,7 +392,7 @@ def test_bad_arguments(pool):
     pool.run(4, give_bad_arguments)
 
 
-@pytest.mark.parametrize("ranks_per_host", [2, 3])
+@pytest.mark.parametrize("ranks_per_host", [slow(2), 3])
 def test_on_several_hosts(pool, ranks_per_host):
     """With 3 ranks on a host, one group has shared memory and the other has not."""
     hosts = {"ranks_per_host": ranks_per_host, "prefetch": True, "clip": 0.1}

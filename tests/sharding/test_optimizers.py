@@ -15,6 +15,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim import lamb, moving_rows
 from shardwright.sharding.tables import gradient
 from shardwright.sharding.tables.table import Shard
+from tests.sharding.marks import cross
 from tests.sharding.test_equivalence import tilings
 from tests.support import reference
 from tests.support.scenario import KINDS, Model, Scenario, Table, check, compare
@@ -47,20 +48,19 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
-    ("size", "micro_batches", "clip"), [(1, 3, 0.1), (2, 1, None), (3, 3, 0.1), (4, 1, None)]
+    ("size", "rule"),
+    cross([1, 2, 3, 4], RULES, quick=lambda size, rule: size < 3 or (size, rule) == (3, "lamb")),
 )
-def test_alone_and_with_accumulation_and_clipping(pool, size, micro_batches, clip, rule):
+def test_every_rule_matches_plain_pytorch(pool, size, rule):
+    """On 1 and 3 ranks, gradients are accumulated and clipped."""
+    micro_batches, clip = (3, 0.1) if size in (1, 3) else (1, None)
     for sharding in KINDS:
         scenario = Scenario(TABLES, *RULES[rule], sharding, micro_batches=micro_batches, clip=clip)
         assert check(pool, size, scenario) > 1e-3
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@settings(max_examples=25)
-@given(data=st.data())
-def test_any_combination_on_any_plan(pool, size, data):
+def check_a_drawn_combination(pool, size, data):
     names = Model(TABLES).names()
     plans = [data.draw(tilings(name, t, size)) for name, t in zip(names, TABLES, strict=True)]
     name, options = RULES[data.draw(st.sampled_from(list(RULES)))]
@@ -76,6 +76,20 @@ def test_any_combination_on_any_plan(pool, size, data):
         shared_memory=size == 2,
     )
     check(pool, size, scenario)
+
+
+@settings(max_examples=8)
+@given(data=st.data())
+def test_a_few_combinations_on_any_plan(pool, data):
+    check_a_drawn_combination(pool, 2, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
+@settings(max_examples=25)
+@given(data=st.data())
+def test_any_combination_on_any_plan(pool, size, data):
+    check_a_drawn_combination(pool, size, data)
 
 
 def in_small_blocks(rank, size, scenario):

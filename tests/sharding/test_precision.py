@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.sharding.tables import split_bf16
+from tests.sharding.marks import slow
 from tests.sharding.test_optimizers import IDS, RULES, Pair
 from tests.support import reference
 from tests.support.scenario import KINDS
@@ -48,7 +49,7 @@ def bf16_table(rank, size, sharding, rule):
 
 
 @pytest.mark.parametrize("sharding", KINDS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, slow(3), slow(4)])
 def test_bf16_tables_update_as_exactly_as_fp32(pool, size, sharding):
     for rule in ("sgd", "rowwise", "sparse adam", "lamb"):
         pool.run(size, bf16_table, sharding, rule)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack
 
 import shardwright as sw
+from tests.sharding.marks import slow
 from tests.support.reference import assert_same_state
 
 ADAGRAD = sw.TableOptimizer("adagrad", lr=0.1)
@@ -119,7 +120,7 @@ def go_through_tensor(rank, size, kind):
     torch.testing.assert_close(model["words"](IDS), plain_model()["words"](IDS))
 
 
-@pytest.mark.parametrize("kind", TENSORS)
+@pytest.mark.parametrize("kind", ["weight", "gradient", slow("state_dict"), slow("optimizer")])
 def test_every_method_of_a_tensor(pool, kind):
     pool.run(1, go_through_tensor, kind)
 

@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 import shardwright as sw
 from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.weights import stock_checkpoint
+from tests.sharding.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.resuming import Net, Setup, build, build_plain, plain_state, train
 
@@ -80,7 +81,7 @@ RESUMES = [  # the rules, the form of the state, where it is saved, and where lo
 ]
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, slow(3)])
 def test_a_run_resumes_under_another_plan_and_world_size(pool, tmp_path, size):
     cases = [case for case in RESUMES if case[3].size == size]
     for number, (*settings, saved, _) in enumerate(cases):
@@ -116,7 +117,7 @@ def check_async_save(rank, size, setup, by_writer, folder):
     check_resumed(rank, size, setup, *settings, "helper", folder)
 
 
-@pytest.mark.parametrize("by_writer", [False, True])
+@pytest.mark.parametrize("by_writer", [False, slow(True)])
 @pytest.mark.parametrize("setup", [Setup(3, "table_wise", fsdp=True), Setup(3, "cached")])
 def test_async_save_writes_the_state_at_its_call(pool, tmp_path, setup, by_writer):
     pool.run(setup.size, check_async_save, setup, by_writer, tmp_path)
@@ -209,7 +210,7 @@ def check_bf16(rank, size, form, folder):
     assert torch.equal(split_bf16.join(*halves), plain.tags.weight)
 
 
-@pytest.mark.parametrize("form", ["helper", "flat"])
+@pytest.mark.parametrize("form", ["helper", slow("flat")])
 def test_bf16_weights_keep_their_lower_halves(pool, tmp_path, form):
     pool.run(2, check_bf16, form, tmp_path)
 

@@ -15,6 +15,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import shardwright as sw
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
+from tests.sharding.marks import slow
 from tests.support.reference import assert_same_state
 
 SAMPLES = 12
@@ -120,7 +121,7 @@ def check_refusals(rank, size, rule, folder):
             load(*ours(loading, "table_wise"), folder / "saved", options)
 
 
-@pytest.mark.parametrize("rule", THEIR_RULES)
+@pytest.mark.parametrize("rule", ["rowwise_adagrad", slow("adagrad")])
 def test_training_goes_on_as_in_torchrec(pool, tmp_path, rule):
     pool.run(2, run_torchrec, rule, rule == "adagrad", 2, tmp_path)
     pool.run(3, check_resumed, rule, tmp_path)

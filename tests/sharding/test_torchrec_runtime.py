@@ -1,5 +1,7 @@
 """Our plans on TorchRec's own sharded modules."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
+from tests.sharding.marks import slow
 from tests.sharding.test_drop_in import SGD, bags, sequences
 from tests.support.reference import flat_scores
 from tests.support.scenario import KINDS
@@ -25,14 +28,19 @@ def losses(rank, size, overrides):
     ]
 
 
+@functools.cache
+def native_losses(*overrides):
+    return losses(0, 1, [*overrides, "runtime=native"])
+
+
 @pytest.mark.parametrize("sharding", [*KINDS, "auto"])
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [slow(1), 2, slow(3)])
 def test_trains_as_the_native_runtime_does(pool, size, sharding):
     rule = "adagrad" if sharding == "column_wise" else "rowwise_adagrad"
-    overrides = [*TORCHREC, f"planner.sharding={sharding}", f"optim.tables.name={rule}"]
-    overrides += ["optim.tables.lr=0.3", f"model.pooling={'mean' if size == 2 else 'sum'}"]
-    expected = losses(0, 1, [*overrides, "runtime=native"])
-    assert pool.run(size, losses, overrides)[0] == pytest.approx(expected, abs=1e-5)
+    overrides = [*TORCHREC, f"optim.tables.name={rule}", "optim.tables.lr=0.3"]
+    overrides.append(f"model.pooling={'mean' if size == 2 else 'sum'}")
+    found = pool.run(size, losses, [*overrides, f"planner.sharding={sharding}"])[0]
+    assert found == pytest.approx(native_losses(*overrides), abs=1e-5)
 
 
 @pytest.mark.parametrize(

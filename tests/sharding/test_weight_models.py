@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
+from tests.sharding.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 
@@ -92,7 +93,7 @@ def train_beside_plain(rank, size, kind, sharding):
 
 
 @pytest.mark.parametrize("kind", [LightGCN, BERT4Rec])
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, slow(3)])
 def test_a_recommender_matches_plain_pytorch(pool, size, kind):
     for sharding in KINDS:
         pool.run(size, train_beside_plain, kind, sharding)

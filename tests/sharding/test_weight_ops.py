@@ -11,17 +11,30 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
 from shardwright.sharding import torch_private
+from tests.sharding.marks import slow
 from tests.support import pretend
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 from tests.support.weights import DIM, IDS, ROWS, SGD, USES, Net, batch_of, sharded, train_each_use
 
+SOME_USES = list(USES)[::5]
+OTHER_USES = [name for name in USES if name not in SOME_USES]
+USES_IN_TWO_PARTS = [
+    pytest.param(SOME_USES, id="some"),
+    pytest.param(OTHER_USES, id="others", marks=pytest.mark.slow),
+]
+
 
 @pytest.mark.parametrize(
-    ("size", "kind"), [(1, "grid"), (2, "row_wise"), *((3, kind) for kind in [*KINDS, "grid"])]
+    ("size", "kind"), [(1, "grid"), (2, "row_wise"), *(slow(3, kind) for kind in KINDS)]
 )
 def test_training_matches_plain_pytorch(pool, size, kind):
     pool.run(size, train_each_use, kind, list(USES))
+
+
+@pytest.mark.parametrize("names", USES_IN_TWO_PARTS)
+def test_training_where_a_rank_has_no_shard_and_no_samples(pool, names):
+    pool.run(3, train_each_use, "grid", names)
 
 
 def test_training_on_two_ranks_under_the_other_kinds(pool):
@@ -31,9 +44,10 @@ def test_training_on_two_ranks_under_the_other_kinds(pool):
         pool.run(2, train_each_use, kind, list(USES)[number :: len(kinds)])
 
 
-def test_a_step_on_a_device_matches_plain_pytorch(device_pool):
+@pytest.mark.parametrize("names", USES_IN_TWO_PARTS)
+def test_a_step_on_a_device_matches_plain_pytorch(device_pool, names):
     """One table is cut by columns, and two by rows."""
-    device_pool.run(2, train_each_use, "column_wise", list(USES), pretend.DEVICE, 1)
+    device_pool.run(2, train_each_use, "column_wise", names, pretend.DEVICE, 1)
 
 
 def under_autocast(rank, size, kind):
