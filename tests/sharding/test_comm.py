@@ -42,7 +42,7 @@ def communicate(rank, size):
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_collectives(pool, size, shared_memory):
+def test_each_collective_gives_the_right_values(pool, size, shared_memory):
     assert pool.run(size, communicate, shared_memory=shared_memory) == [not shared_memory] * size
 
 

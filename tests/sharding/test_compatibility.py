@@ -78,7 +78,7 @@ QUICK = [("1-D", "ddp", "our checkpoint"), ("2-D", "fsdp", "stock dcp")]
     ("mesh", "dense_sync", "checkpoint"),
     cross(MESHES, ["ddp", "fsdp"], ["our checkpoint", "stock dcp"], quick=lambda *c: c in QUICK),
 )
-def test_row(pool, tmp_path, mesh, dense_sync, checkpoint):
+def test_a_run_resumes_compiled_on_other_ranks(pool, tmp_path, mesh, dense_sync, checkpoint):
     stock = checkpoint == "stock dcp"
     for epoch, (size, replicas) in enumerate(MESHES[mesh], 1):
         pool.run(size, train_epoch, tmp_path, epoch, dense_sync, replicas, stock)

@@ -21,9 +21,19 @@ from shardwright.sharding.lookup.locating import Locator
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.host_memory import HostRows
 from shardwright.sharding.tables import allocation
-from tests.sharding import test_dynamic as tables
 from tests.sharding.marks import slow
-from tests.sharding.test_dynamic import Case, build, jagged, loss_of, samples_of, train
+from tests.sharding.row_stores import (
+    STEPS,
+    Case,
+    advance,
+    build,
+    jagged,
+    loss_of,
+    resume,
+    samples_of,
+    save_after_three,
+    train,
+)
 from tests.support import pretend
 from tests.support.pretend import events
 from tests.support.reference import assert_same_state
@@ -44,7 +54,7 @@ WHOLE = replace(KEYED, sharding="table_wise")
 def test_a_dynamic_table_on_a_device_equals_that_on_the_cpu(device_pool, size, case):
     found = device_pool.run(size, train, case)[-1]
     assert_same_state(found, device_pool.run(size, train, replace(case, device="cpu"))[-1])
-    steps = [samples_of(step, case) for step in range(tables.STEPS)]
+    steps = [samples_of(step, case) for step in range(STEPS)]
     seen = {key for samples in steps for sample in samples for key in sample[1] + sample[2]}
     assert 0 < len(found["tables.item.keys"]) < len(seen)
 
@@ -85,7 +95,7 @@ def waits_in_locating(rank, size, case, prefetching):
 
         return call
 
-    batches = [jagged(samples_of(n, case)[rank::size], case.device) for n in range(tables.STEPS)]
+    batches = [jagged(samples_of(n, case)[rank::size], case.device) for n in range(STEPS)]
     with pytest.MonkeyPatch.context() as patch, recording(HostRows, "write") as writes:
         patch.setattr(Locator, "locate", counting(Locator.locate))
         patch.setattr(Locator, "prefetch", counting(Locator.prefetch))
@@ -109,7 +119,7 @@ def waits_in_locating(rank, size, case, prefetching):
 )
 def test_a_dynamic_or_cached_lookup_waits_once_more(device_pool, size, case, prefetching):
     for waits, writes in device_pool.run(size, waits_in_locating, case, prefetching):
-        assert waits.total() == tables.STEPS, waits
+        assert waits.total() == STEPS, waits
         assert bool(writes) == bool(case.cache_rows)
 
 
@@ -170,8 +180,8 @@ def device_peak(rank, size, config):
     """The device's peak over the table's bytes, with the table copied and gathered."""
     torch.manual_seed(0)
     model, rule = sw.EmbeddingBagCollection([config]), sw.TableOptimizer("sgd", lr=1)
-    wishes = {"constraints": {"t": {"cache_rows": 100}}, "disk_per_rank": "1GiB"}
-    plan = sw.plan(model, optimizer=rule, world_size=size, **wishes)
+    where = {"constraints": {"t": {"cache_rows": 100}}, "disk_per_rank": "1GiB"}
+    plan = sw.plan(model, optimizer=rule, world_size=size, **where)
     plan = replace(plan, tables=(replace(plan.tables[0], backing="host"),))
     state = {"tables.t.weight": torch.rand(config.rows // 2, 2 * config.dim).view(-1, config.dim)}
     if isinstance(config, sw.DynamicTableConfig):
@@ -205,8 +215,8 @@ QUICK = "host to the CPU", "keys to a device"
 def test_a_checkpoint_moves_between_tiers_and_devices(name, device_pool, tmp_path):
     size, case, later_size, changes = RESUMED[name]
     later = replace(case, **{"device": pretend.DEVICE, "backing": "host", **changes})
-    device_pool.run(size, tables.save_after_three, case, tmp_path / "saved")
-    found = device_pool.run(later_size, tables.resume, later, tmp_path / "saved")[0]
+    device_pool.run(size, save_after_three, case, tmp_path / "saved")
+    found = device_pool.run(later_size, resume, later, tmp_path / "saved")[0]
     if later == case:
         assert_same_state(found, device_pool.run(size, train, case)[0], atol=0)
     else:
@@ -227,7 +237,7 @@ def addresses_given_to_c(rank, size, folder):
 
     with recording(extension, "word") as words, recording(extension, "call") as calls:
         case = replace(FIXED, cache_rows=60, backing="disk")
-        tables.advance(rank, size, case, *build(case, size), [0])
+        advance(rank, size, case, *build(case, size), [0])
     assert {name for _, name, *_ in calls} == {"draw_uniform"}
     arguments = [argument for (argument,) in words]
     assert any(isinstance(a, np.ndarray) and a.ndim == 2 for a in arguments)  # records

@@ -84,7 +84,7 @@ def compare_in_groups(rank, size, scenario, folder):
 
 
 @pytest.mark.parametrize("ranks_per_host", [2, slow(4)])
-def test_sub_groups(pool, ranks_per_host, tmp_path):
+def test_sub_groups_train_and_save_apart(pool, ranks_per_host, tmp_path):
     scenario = Scenario(TABLES, "lamb", {"lr": 0.1, "eps": 1e-3}, clip=0.1, prefetch=True)
     pool.run(4, compare_in_groups, scenario, tmp_path, ranks_per_host=ranks_per_host)
 

@@ -55,10 +55,13 @@ def test_matches_plain_pytorch(pool, size):
 
 
 def test_an_excluded_table_on_the_meta_device_gets_values():
+    torch.manual_seed(0)
     with torch.device("meta"):
         model = Net()
     sw.shard(model, optimizer=SGD, exclude=["extra.0", "positions"])
     assert type(model.positions) is nn.Embedding and model.positions.weight.all()
+    # Memory that nothing has written is seldom zero either, so check the spread of N(0, 1).
+    assert model.extra[0].weight.std().item() == pytest.approx(1, abs=0.3)
 
 
 def tied():

@@ -134,7 +134,7 @@ def check_training(rank, size, layout, rule, order):
     [("root", "adamw", 2.0), ("nested", "lamb", math.inf), ("submodules", "lamb", 1.0)],
 )
 @pytest.mark.parametrize("size", [slow(2), 3])
-def test_training_with_clipping(pool, size, layout, rule, order):
+def test_clipped_training_equals_plain_pytorch(pool, size, layout, rule, order):
     pool.run(size, check_training, layout, rule, order)
 
 
@@ -266,6 +266,6 @@ def check_refusals(rank, size, folder):
         sw.save_checkpoint(folder / str(rank), {"model": model})
 
 
-def test_refusals(pool, tmp_path):
+def test_fsdp_before_shard_over_a_table_or_on_other_ranks_is_refused(pool, tmp_path):
     pool.run(2, check_refusals, tmp_path)
     assert not list(tmp_path.iterdir())

@@ -1,7 +1,5 @@
 """What we rely on in PyTorch's private APIs and in FBGEMM's raw ops."""
 
-import re
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,9 +8,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
-from shardwright.launch import doctor
-from shardwright.sharding import extension, torch_private
-from shardwright.sharding.tables.init import Distribution, draw_rows
+from shardwright.sharding import torch_private
 from tests.support import pool as workers
 
 
@@ -51,9 +47,8 @@ def test_ddp_ignore_list_and_group_timeout(pool):
 
 def test_the_wrapper_of_compile_is_known():
     module = torch.nn.Linear(1, 1)
-    assert torch_private.is_compiled(torch.compile(module)) and not torch_private.is_compiled(
-        module
-    )
+    assert torch_private.is_compiled(torch.compile(module))
+    assert not torch_private.is_compiled(module)
 
 
 def test_multi_tensor_ops():
@@ -200,58 +195,6 @@ def test_one_fbgemm_call_serves_all_tables_of_a_width_and_any_width_works(optimi
         *[f"fbgemm::split_embedding_backward_codegen_{optimizer}_cpu"] * len(dims),
     ]
     torch.testing.assert_close(model(batch), before - 1)
-
-
-@pytest.mark.parametrize(
-    ("versions", "named"),
-    [
-        ({"fbgemm-gpu-cpu": "1.9.0"}, "torch 2.13.0 with fbgemm-gpu-cpu 1.9.0: .* another torch"),
-        ({"fbgemm-gpu": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}, "fbgemm-gpu 1.8.0 .* the CUDA build"),
-        ({"fbgemm-gpu-cpu": "1.8.0"}, "does not work: OSError"),
-        ({}, "not installed"),
-    ],
-)
-def test_doctor_names_the_pairing_and_the_fix(versions, named):
-    findings = doctor.Findings({"torch": "2.13.0", **versions}, gpu=False, failure="OSError")
-    problem, _, fix = doctor.diagnose(findings).partition("To mend it:")
-    assert re.search(named, problem)
-    assert "pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0" in fix
-
-
-@pytest.mark.parametrize(
-    ("torch_version", "fix"),
-    [
-        ("2.11.0+cu130", "torch==2.11.0 fbgemm-gpu==1.6.0"),
-        ("2.9.1", "torch==2.13.0 fbgemm-gpu==1.8.0"),
-    ],
-)
-def test_doctor_keeps_a_supported_torch(torch_version, fix):
-    findings = doctor.Findings({"torch": torch_version, "fbgemm-gpu": "1.8.0"}, gpu=True)
-    assert doctor.diagnose(findings).endswith(fix)
-
-
-def test_a_gpu_host_needs_no_fbgemm():
-    findings = doctor.Findings({"torch": "2.11.0"}, gpu=True, failure="ModuleNotFoundError")
-    assert doctor.diagnose(findings) is None
-
-
-@pytest.mark.slow
-def test_doctor_tries_the_real_kernels(tmp_path, monkeypatch):
-    assert doctor.diagnose(doctor.examine()) is None
-    (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('libcuda.so.1 is missing')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert "libcuda.so.1 is missing" in doctor.diagnose(doctor.examine())
-
-
-@pytest.mark.parametrize("dim", [1, 7, 128])
-def test_first_values_are_the_same_without_compiled_code(dim, monkeypatch):
-    def draw():
-        blocks = draw_rows(Distribution("uniform", -0.3, 0.7), 2**63 + 5, (3, 20_001), dim)
-        return torch.cat([block for _, block in blocks])
-
-    quick = draw()
-    monkeypatch.setattr(extension, "load", lambda module: None)
-    assert torch.equal(quick, draw())
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])

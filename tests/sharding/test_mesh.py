@@ -15,12 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import shardwright as sw
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
-from tests.sharding import test_dynamic, test_fsdp
+from tests.sharding import row_stores, test_fsdp
 from tests.sharding.marks import slow
-from tests.sharding.test_dynamic import Case
+from tests.sharding.row_stores import Case
 from tests.support.meshes import mesh_of
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS, Model, Scenario, Table, compare
+from tests.support.scenario import check as check_on_ranks
 from tests.support.weights import USES, Net, batch_of
 
 TABLES = (
@@ -42,23 +43,8 @@ RULES = {
 SGD = sw.TableOptimizer("sgd", lr=0.1, dense_rows=0)
 
 
-def compare_on_mesh(rank, size, scenario, shape):
-    return compare(rank, size, scenario, mesh=mesh_of(*shape))
-
-
 def check(pool, scenario, shape=(2, 2)):
-    """Each rank gathers its own replica, so equal states show that replicas have the same bits."""
-    results = pool.run(
-        shape[0] * shape[1],
-        compare_on_mesh,
-        scenario,
-        shape,
-        shared_memory=scenario.shared_memory,
-        ranks_per_host=scenario.ranks_per_host,
-    )
-    for state, moved in results:
-        assert_same_state(state, results[0][0], atol=0)
-        assert moved > 0.01
+    assert check_on_ranks(pool, shape[0] * shape[1], scenario, mesh_shape=shape) > 0.01
 
 
 @pytest.mark.parametrize("sharding", KINDS)
@@ -237,8 +223,8 @@ def test_initial_values_copies_and_loading(pool):
 
 def train_remapped(rank, size, case, replicas):
     mesh = mesh_of(replicas, size // replicas) if replicas > 1 else None
-    model, optimizer = test_dynamic.build(case, size, mesh=mesh)
-    return test_dynamic.advance(rank, size, case, model, optimizer, range(test_dynamic.STEPS))
+    model, optimizer = row_stores.build(case, size, mesh=mesh)
+    return row_stores.advance(rank, size, case, model, optimizer, range(row_stores.STEPS))
 
 
 @pytest.mark.parametrize(
@@ -246,7 +232,7 @@ def train_remapped(rank, size, case, replicas):
     [slow(Case("adam", admit_after=3, passes=2)), Case("lamb", admit_after=2, cache_rows=80)],
 )
 def test_a_dynamic_table_matches_a_dictionary(pool, case):
-    expected = test_dynamic.train_dictionary(case)
+    expected = row_stores.train_dictionary(case)
     first, *others = pool.run(4, train_remapped, case, 2)
     assert_same_state(first, expected)
     for state in others:
@@ -273,8 +259,8 @@ def test_replicas_evict_as_one_rank_does(pool, case):
 
 def lose_a_disk(rank, size):
     case = Case(dynamic=False, cache_rows=60)
-    model, _ = test_dynamic.build(case, size, mesh=mesh_of(2, 2))
-    batch = test_dynamic.jagged(test_dynamic.samples_of(0, case)[rank::size])
+    model, _ = row_stores.build(case, size, mesh=mesh_of(2, 2))
+    batch = row_stores.jagged(row_stores.samples_of(0, case)[rank::size])
     broken = mock.patch.object(RowFile, "read", side_effect=sw.ShardwrightError("a bad disk"))
     with (
         broken if rank == 3 else nullcontext(),
@@ -388,12 +374,12 @@ def give_bad_arguments(rank, size):
     refused("for 2 replicas", plan=plan(world_size=4, replicas=2))
 
 
-def test_bad_arguments(pool):
+def test_a_mesh_that_does_not_suit_the_ranks_or_the_plan_is_refused(pool):
     pool.run(4, give_bad_arguments)
 
 
 @pytest.mark.parametrize("ranks_per_host", [slow(2), 3])
-def test_on_several_hosts(pool, ranks_per_host):
+def test_a_mesh_over_several_hosts_equals_plain_pytorch(pool, ranks_per_host):
     """With 3 ranks on a host, one group has shared memory and the other has not."""
     hosts = {"ranks_per_host": ranks_per_host, "prefetch": True, "clip": 0.1}
     check(pool, Scenario(TABLES, *RULES["lamb"], "row_wise", **hosts))

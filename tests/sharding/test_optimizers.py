@@ -1,6 +1,7 @@
 """Every optimizer, with accumulation and clipping, against plain PyTorch."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -93,11 +94,8 @@ def test_any_combination_on_any_plan(pool, size, data):
 
 
 def in_small_blocks(rank, size, scenario):
-    usual, moving_rows._CPU_BLOCK_VALUES = moving_rows._CPU_BLOCK_VALUES, 16
-    try:
+    with mock.patch.object(moving_rows, "_CPU_BLOCK_VALUES", 16):
         compare(rank, size, scenario)
-    finally:
-        moving_rows._CPU_BLOCK_VALUES = usual
 
 
 @pytest.mark.parametrize("rule", ["rowwise", "rowwise with decay", "lazy lamb", "lamb", "adam"])
@@ -144,13 +142,15 @@ def test_four_micro_batches_leave_the_state_of_one_batch(pool):
     torch.testing.assert_close(split, whole, atol=0, rtol=1e-5)
 
 
-def test_lazy_weight_decay_and_lambs_norm_touch_only_the_rows_looked_up(monkeypatch):
+def test_lazy_weight_decay_touches_only_the_rows_looked_up():
     table = nn.Embedding.from_pretrained(torch.ones(100, 2), freeze=False)
     sw.shard(table, optimizer=sw.TableOptimizer("sgd", lr=0.5, weight_decay=0.5, lazy=True))
     (table(torch.tensor([3])).sum() * 0).backward()
     sw.get_fused_optimizers(table).step()
     assert table.weight.whole()[2:5, 0].tolist() == [1, 0.75, 1]
 
+
+def test_lamb_measures_a_whole_table_only_at_first_and_after_a_load(monkeypatch):
     table = sw.shard(nn.Embedding(100, 2), optimizer=sw.TableOptimizer("lamb", lr=0.1))
     measured, measure = [], Shard.squared_norm
     monkeypatch.setattr(Shard, "squared_norm", lambda s: (measured.append(s.height), measure(s))[1])
@@ -209,15 +209,13 @@ def test_a_rule_for_each_table_and_torchs_own_clipping(pool, sharding):
 
 def count_reductions(rank, size):
     model = sw.shard(Pair(), optimizer=sw.TableOptimizer("sgd", lr=1), sharding="replicated")
-    calls, original = [], Communicator.all_reduce_
-    Communicator.all_reduce_ = lambda self, tensor: (calls.append(1), original(self, tensor))[1]
-    try:
+    with mock.patch.object(
+        Communicator, "all_reduce_", autospec=True, side_effect=Communicator.all_reduce_
+    ) as all_reduce:
         for _ in range(4):
             model(IDS).backward()
         sw.get_fused_optimizers(model).step()
-    finally:
-        Communicator.all_reduce_ = original
-    return len(calls)
+    return all_reduce.call_count
 
 
 def test_replicated_gradients_are_reduced_once(pool):

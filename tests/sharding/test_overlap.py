@@ -204,37 +204,3 @@ def test_a_handle_gives_what_a_call_gives():
             assert bags.start(batch).wait() is batch
         bags.register_forward_hook(lambda module, inputs, output: output + 100)
         assert bags.start(batch).wait().min() > 99
-
-
-def admitted_keys(rank, size, kernel):
-    """Key 7 is seen twice in one rank's batch, and key 8 once. So 7 gets its row a step sooner."""
-    bags = sw.EmbeddingBagCollection([sw.DynamicTableConfig("t", 40, 2, admit_after=3)])
-    sw.shard(bags, optimizer=sw.TableOptimizer("sgd", lr=1), sharding="row_wise", kernel=kernel)
-    optimizer, admitted = sw.get_fused_optimizers(bags), []
-    for keys in ([7, 7, 8], [7, 8], [8]):
-        ids = torch.tensor(keys if rank == size - 1 else [], dtype=torch.int64)
-        bags(sw.JaggedBatch(["t"], ids, torch.ones_like(ids))).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        admitted.append(sw.full_state_dict(bags)["tables.t.keys"].tolist())
-    return admitted
-
-
-def kept_by_lfu(rank, size, kernel):
-    """Key 1 is the oldest, and the most frequent only if its repeats in one batch count."""
-    bags = sw.EmbeddingBagCollection([sw.DynamicTableConfig("t", 2, 2, eviction="lfu")])
-    sw.shard(bags, optimizer=sw.TableOptimizer("sgd", lr=1), sharding="table_wise", kernel=kernel)
-    optimizer = sw.get_fused_optimizers(bags)
-    for keys in ([1, 1, 1], [2], [2], [3]):
-        ids = torch.tensor(keys)
-        bags(sw.JaggedBatch(["t"], ids, torch.ones_like(ids))).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return sw.full_state_dict(bags)["tables.t.keys"].tolist()
-
-
-@pytest.mark.parametrize("kernel", ["auto", "portable"])
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_a_key_that_travels_once_counts_as_often_as_it_occurs(pool, size, kernel):
-    assert pool.run(size, admitted_keys, kernel)[0] == [[], [7], [7, 8]]
-    assert pool.run(size, kept_by_lfu, kernel)[0] == [1, 3]

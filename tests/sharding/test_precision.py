@@ -93,7 +93,7 @@ def bf16_exchange(rank, size, sharding):
 
 
 @pytest.mark.parametrize("sharding", KINDS[:3])
-def test_bf16_exchange(pool, sharding):
+def test_a_bf16_exchange_rounds_vectors_and_stays_near_fp32(pool, sharding):
     pool.run(2, bf16_exchange, sharding)
 
 

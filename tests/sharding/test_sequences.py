@@ -1,16 +1,14 @@
-"""`EmbeddingCollection`, and a softmax over a sharded table, against plain PyTorch."""
+"""`EmbeddingCollection` against plain PyTorch."""
 
 import random
 from itertools import pairwise
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.weights import logsumexp
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 from tests.support.scenario import KINDS
 
@@ -96,7 +94,7 @@ def test_sharded_it_equals_itself_unsharded(pool, expected, sharding):
     assert_same_state(pool.run(3, sharded, sharding)[0], expected)
 
 
-def test_behind_a_cache(pool, expected, tmp_path):
+def test_a_cached_table_equals_the_unsharded_one(pool, expected, tmp_path):
     constraints = {"item": {"cache_rows": 75}}
     assert_same_state(pool.run(3, sharded, "row_wise", constraints, tmp_path)[0], expected)
 
@@ -121,7 +119,7 @@ def dynamic(rank, size):
         torch.testing.assert_close(vectors.values(), plain(everything)[name].values())
 
 
-def test_dynamic_tables(pool):
+def test_dynamic_tables_equal_plain_ones_with_the_same_start(pool):
     pool.run(3, dynamic)
 
 
@@ -145,35 +143,11 @@ def test_all_tables_take_one_exchange_and_a_repeated_id_is_fetched_once(pool):
     assert pool.run(2, traffic) == [[2 * (6 + 6 + 3)]] * 2
 
 
-def test_refusals():
+def test_a_feature_of_two_tables_is_refused():
     with pytest.raises(sw.ShardwrightError, match="'a' is read 2 times"):
         sw.EmbeddingCollection([sw.TableConfig(name, 5, 2, features=["a"]) for name in "xy"])
+
+
+def test_a_dynamic_table_is_refused_until_it_is_sharded():
     with pytest.raises(sw.ShardwrightError, match="is dynamic: call shard"):
         collection(sw.DynamicTableConfig)(batch_of(0, range(2)))
-
-
-def softmax(rank, size, sharding):
-    """Each rank weighs its sums differently, and one has no inputs."""
-    torch.manual_seed(0)
-    weight = torch.randn(23, 6).requires_grad_()
-    inputs = (10 * torch.randn(11, 6)).requires_grad_()
-    factors = torch.randn(11)
-    own = [slice(7), slice(0), slice(7, 11)][rank]
-    table = nn.Embedding.from_pretrained(weight.detach().clone(), freeze=False)
-    sw.shard(table, optimizer=sw.TableOptimizer("sgd", lr=size), sharding=sharding)
-    expected = F.linear(inputs, weight).logsumexp(1)
-    grad_inputs, grad_weight = torch.autograd.grad(expected @ factors, [inputs, weight])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(logsumexp, "_CPU_BLOCK", (4, 5))
-        sums = logsumexp.logsumexp_of_logits(inputs[own], table.weight)
-        (sums @ factors[own]).backward()
-    sw.get_fused_optimizers(table).step()
-    torch.testing.assert_close(sums, expected[own])
-    torch.testing.assert_close(inputs.grad[own], grad_inputs[own])
-    moved = weight - sw.full_state_dict(table)["weight"]
-    torch.testing.assert_close(moved, grad_weight, atol=1e-4, rtol=1e-5)
-
-
-@pytest.mark.parametrize("sharding", KINDS)
-def test_a_softmax_over_the_rows(pool, sharding):
-    pool.run(3, softmax, sharding)

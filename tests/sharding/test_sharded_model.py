@@ -46,7 +46,7 @@ def names_and_shapes(rank, size, sharding):
 
 
 @pytest.mark.parametrize("sharding", KINDS)
-def test_names_and_shapes(pool, sharding):
+def test_parameters_keep_their_names_and_shapes(pool, sharding):
     pool.run(3, names_and_shapes, sharding)
 
 
@@ -209,7 +209,7 @@ def test_each_id_is_checked_against_its_own_table(lengths):
         (lambda m: sw.clip_grad_norm_(m.parameters(), 1), "takes the model"),
         (lambda m: sw.shard(nn.LazyLinear(2), optimizer=SGD), "lazy module"),
         (lambda m: sw.shard(Towers(), optimizer=SGD, plan="plan.json"), "must be a Plan"),
-        (lambda m: cycle_momentum(m), "cycle_momentum=False"),
+        (cycle_momentum, "cycle_momentum=False"),
         (lambda m: sw.TableOptimizer("sgd", lr=1, eps=1), "no setting 'eps'"),
         (lambda m: sw.TableOptimizer("sgd", lr=-1), "lr must be"),
     ],

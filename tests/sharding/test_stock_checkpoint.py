@@ -266,5 +266,5 @@ def check_on_a_device(rank, size, folder):
     assert_same_state(sw.full_state_dict(model), Net(seed=0).state_dict(), atol=0)
 
 
-def test_tables_on_an_accelerator(device_pool, tmp_path):
+def test_tables_on_an_accelerator_are_saved_and_loaded(device_pool, tmp_path):
     device_pool.run(2, check_on_a_device, tmp_path)

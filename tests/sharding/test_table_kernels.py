@@ -13,6 +13,7 @@ import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
 from shardwright.sharding import extension
 from shardwright.sharding.optim import moving_rows
+from shardwright.sharding.tables.init import Distribution, draw_rows
 from tests.support import reference
 
 pytestmark = pytest.mark.skipif(
@@ -221,3 +222,14 @@ def copy_after_steps(rank, size, obstacle):
 def test_copies_keep_equal_bits_where_one_rank_cannot_use_the_kernels(pool, obstacle):
     first, second = pool.run(2, copy_after_steps, obstacle)
     assert first == second
+
+
+@pytest.mark.parametrize("dim", [1, 7, 128])
+def test_first_values_are_the_same_without_compiled_code(dim, monkeypatch):
+    def draw():
+        blocks = draw_rows(Distribution("uniform", -0.3, 0.7), 2**63 + 5, (3, 20_001), dim)
+        return torch.cat([block for _, block in blocks])
+
+    quick = draw()
+    monkeypatch.setattr(extension, "load", lambda module: None)
+    assert torch.equal(quick, draw())

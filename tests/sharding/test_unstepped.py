@@ -66,7 +66,7 @@ def warned_early(rank, size):
     return len(warnings_of(dense_alone, Loop(), steps=3))
 
 
-def test_it_comes_early_if_the_tables_have_no_optimizer(pool):
+def test_the_warning_comes_early_if_the_tables_have_no_optimizer(pool):
     assert pool.run(2, warned_early) == [1, 1]
 
 
@@ -78,7 +78,7 @@ def test_steps_from_a_checkpoint_do_not_count():
     assert len(warnings_of(dense_alone, loop)) == 1
 
 
-def test_it_names_only_the_tables_that_are_left_out():
+def test_the_warning_names_only_the_tables_that_are_left_out():
     def step(loop, number):
         loop.backward()
         sw.get_fused_optimizers(loop.model["tables"][0]).step()
@@ -156,7 +156,7 @@ def one_old_gradient(loop, number):
         one_old_gradient,
     ],
 )
-def test_no_false_alarm(step):
+def test_a_sound_loop_gets_no_warning(step):
     assert warnings_of(step, Loop()) == []
 
 

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from tests.support import reference
+from tests.support.meshes import mesh_of
 
 KINDS = ["table_wise", "row_wise", "column_wise", "replicated"]
 STEPS = 5
@@ -225,12 +226,20 @@ def compare(rank, size, scenario, group=None, mesh=None):
     )
 
 
-def check(pool, size, scenario):
-    """All ranks match plain PyTorch, and each other bit for bit. Returns how far tables moved."""
+def _compare_on_mesh(rank, size, scenario, mesh_shape):
+    return compare(rank, size, scenario, mesh=mesh_of(*mesh_shape) if mesh_shape else None)
+
+
+def check(pool, size, scenario, mesh_shape=None):
+    """All ranks match plain PyTorch, and each other bit for bit. Returns how far tables moved.
+
+    On a mesh each rank gathers its own replica, so the replicas have the same bits too.
+    """
     results = pool.run(
         size,
-        compare,
+        _compare_on_mesh,
         scenario,
+        mesh_shape,
         shared_memory=scenario.shared_memory,
         ranks_per_host=scenario.ranks_per_host,
     )
