@@ -1,6 +1,7 @@
 """Every optimizer, with accumulation and clipping, against plain PyTorch."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim import lamb, moving_rows
 from shardwright.sharding.tables import gradient
 from shardwright.sharding.tables.table import Shard
+from tests.sharding.marks import cross
 from tests.sharding.test_equivalence import tilings
 from tests.support import reference
 from tests.support.scenario import KINDS, Model, Scenario, Table, check, compare
@@ -47,20 +49,19 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
-    ("size", "micro_batches", "clip"), [(1, 3, 0.1), (2, 1, None), (3, 3, 0.1), (4, 1, None)]
+    ("size", "rule"),
+    cross([1, 2, 3, 4], RULES, quick=lambda size, rule: size < 3 or (size, rule) == (3, "lamb")),
 )
-def test_alone_and_with_accumulation_and_clipping(pool, size, micro_batches, clip, rule):
+def test_every_rule_matches_plain_pytorch(pool, size, rule):
+    """On 1 and 3 ranks, gradients are accumulated and clipped."""
+    micro_batches, clip = (3, 0.1) if size in (1, 3) else (1, None)
     for sharding in KINDS:
         scenario = Scenario(TABLES, *RULES[rule], sharding, micro_batches=micro_batches, clip=clip)
         assert check(pool, size, scenario) > 1e-3
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@settings(max_examples=25)
-@given(data=st.data())
-def test_any_combination_on_any_plan(pool, size, data):
+def check_a_drawn_combination(pool, size, data):
     names = Model(TABLES).names()
     plans = [data.draw(tilings(name, t, size)) for name, t in zip(names, TABLES, strict=True)]
     name, options = RULES[data.draw(st.sampled_from(list(RULES)))]
@@ -78,12 +79,23 @@ def test_any_combination_on_any_plan(pool, size, data):
     check(pool, size, scenario)
 
 
+@settings(max_examples=8)
+@given(data=st.data())
+def test_a_few_combinations_on_any_plan(pool, data):
+    check_a_drawn_combination(pool, 2, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
+@settings(max_examples=25)
+@given(data=st.data())
+def test_any_combination_on_any_plan(pool, size, data):
+    check_a_drawn_combination(pool, size, data)
+
+
 def in_small_blocks(rank, size, scenario):
-    usual, moving_rows._CPU_BLOCK_VALUES = moving_rows._CPU_BLOCK_VALUES, 16
-    try:
+    with mock.patch.object(moving_rows, "_CPU_BLOCK_VALUES", 16):
         compare(rank, size, scenario)
-    finally:
-        moving_rows._CPU_BLOCK_VALUES = usual
 
 
 @pytest.mark.parametrize("rule", ["rowwise", "rowwise with decay", "lazy lamb", "lamb", "adam"])
@@ -130,13 +142,15 @@ def test_four_micro_batches_leave_the_state_of_one_batch(pool):
     torch.testing.assert_close(split, whole, atol=0, rtol=1e-5)
 
 
-def test_lazy_weight_decay_and_lambs_norm_touch_only_the_rows_looked_up(monkeypatch):
+def test_lazy_weight_decay_touches_only_the_rows_looked_up():
     table = nn.Embedding.from_pretrained(torch.ones(100, 2), freeze=False)
     sw.shard(table, optimizer=sw.TableOptimizer("sgd", lr=0.5, weight_decay=0.5, lazy=True))
     (table(torch.tensor([3])).sum() * 0).backward()
     sw.get_fused_optimizers(table).step()
     assert table.weight.whole()[2:5, 0].tolist() == [1, 0.75, 1]
 
+
+def test_lamb_measures_a_whole_table_only_at_first_and_after_a_load(monkeypatch):
     table = sw.shard(nn.Embedding(100, 2), optimizer=sw.TableOptimizer("lamb", lr=0.1))
     measured, measure = [], Shard.squared_norm
     monkeypatch.setattr(Shard, "squared_norm", lambda s: (measured.append(s.height), measure(s))[1])
@@ -195,15 +209,13 @@ def test_a_rule_for_each_table_and_torchs_own_clipping(pool, sharding):
 
 def count_reductions(rank, size):
     model = sw.shard(Pair(), optimizer=sw.TableOptimizer("sgd", lr=1), sharding="replicated")
-    calls, original = [], Communicator.all_reduce_
-    Communicator.all_reduce_ = lambda self, tensor: (calls.append(1), original(self, tensor))[1]
-    try:
+    with mock.patch.object(
+        Communicator, "all_reduce_", autospec=True, side_effect=Communicator.all_reduce_
+    ) as all_reduce:
         for _ in range(4):
             model(IDS).backward()
         sw.get_fused_optimizers(model).step()
-    finally:
-        Communicator.all_reduce_ = original
-    return len(calls)
+    return all_reduce.call_count
 
 
 def test_replicated_gradients_are_reduced_once(pool):
