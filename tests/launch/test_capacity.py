@@ -104,9 +104,9 @@ def test_a_file_states_each_tables_optimizer_and_precision(tables, planned):
     ("column", "cell", "message"),
     [
         ("optimizer", "adamm", "optimizer cannot be 'adamm'. Did you mean 'adam'"),
-        ("precision", "int4", "precision cannot be 'int4'"),
-        ("skew", "80", "from 0 to 4, not 80"),
-        ("optimiser", "adam", "Did you mean 'optimizer'"),
+        pytest.param("precision", "int4", "precision cannot be 'int4'", marks=pytest.mark.slow),
+        pytest.param("skew", "80", "from 0 to 4, not 80", marks=pytest.mark.slow),
+        pytest.param("optimiser", "adam", "Did you mean 'optimizer'", marks=pytest.mark.slow),
     ],
 )
 def test_a_cell_that_was_a_note_in_earlier_releases_stays_one_with_a_warning(
@@ -167,6 +167,7 @@ def test_the_parts_sum_to_the_step_and_a_slow_link_is_the_limit(dry_run, planned
     assert re.search("Its limit is (exchange between|dense sync)", " ".join(dry_run(*slow).split()))
 
 
+@pytest.mark.slow
 def test_a_runner_up_is_the_plan_that_its_constraint_gives(uneven, dry_run, planned):
     job = [*uneven, "cluster.world_size=16"]
     config = load_config(job)
@@ -196,6 +197,7 @@ def test_a_sweep_has_meshes_of_whole_hosts_and_their_efficiency(tables, dry_run,
     assert f" {32 * 1024 / mesh:,.0f} " in rows["4x8"] and f" {first / mesh:.0%} " in rows["4x8"]
 
 
+@pytest.mark.slow
 def test_the_remedies_include_host_memory_and_disk(tables, planned, capsys):
     job = [tables("vast,1000000000,128,1"), H100]
     with pytest.raises(ShardwrightError) as raised:

@@ -21,6 +21,7 @@ from tests.support.commands import (
 from tests.trainer.test_resume import run
 
 
+@pytest.mark.slow
 def test_movietweetings_under_torchrun(shared, tmp_path):
     done = torchrun(2, *movietweetings(shared), "run_dir=first", cwd=tmp_path)
     folder = tmp_path / "first"
@@ -51,7 +52,16 @@ ONE_LINERS = {
 }
 
 
-@pytest.mark.parametrize("file", ONE_LINERS)
+@pytest.mark.parametrize(
+    "file",
+    [
+        "criteo-terabyte/day_0.gz",
+        pytest.param("movielens/ratings.csv", marks=pytest.mark.slow),
+        pytest.param("movietweetings/ratings.csv.gz", marks=pytest.mark.slow),
+        pytest.param("movietweetings/ratings.dat", marks=pytest.mark.slow),
+        pytest.param("open-bandit/random_men.csv", marks=pytest.mark.slow),
+    ],
+)
 def test_real_files_train_with_one_line(file, shared, pool, tmp_path):
     keys, tables, held = ONE_LINERS[file]
     where = [f"data.path={shared}/data/{file}", f"run_dir={tmp_path}", "train.max_steps=20"]
@@ -86,6 +96,7 @@ def test_plan_never_imports_torch():
     assert "cat_7" in shown and "optimizer" in shown
 
 
+@pytest.mark.slow
 def test_training_loads_no_more_of_torch_than_the_dry_run_counts(tmp_path):
     script = (
         "import sys; from shardwright.launch import train; assert not train.main(sys.argv[1:]);"
@@ -108,9 +119,13 @@ def test_rank_zero_alone_prints(flags, tmp_path):
     ("overrides", "cause"),
     [
         (["data=criteo", "data.path=nowhere.tsv"], "data.path: 'nowhere.tsv' does not exist"),
-        (["cluster.memory_per_rank=100MiB"], "cluster.memory_per_rank"),
+        pytest.param(
+            ["cluster.memory_per_rank=100MiB"], "cluster.memory_per_rank", marks=pytest.mark.slow
+        ),
         (["optim.dense.name=sgd", "optim.dense.lr=1e30"], "training diverged"),
-        (["train.batchsize=3"], "Did you mean 'train.batch_size'?"),
+        pytest.param(
+            ["train.batchsize=3"], "Did you mean 'train.batch_size'?", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_rank_exits_after_one_message(overrides, cause, tmp_path):
@@ -125,6 +140,7 @@ def test_a_failure_of_one_rank_is_reported_once():
     assert done.stderr.startswith("error: run_dir: cannot write") and done.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_train_starts_torchrun_and_hides_its_traceback(tmp_path):
     (tmp_path / "a.csv").write_text("label,id\n1,a\n2,b\n")
     overrides = ["data=table", "data.path=a.csv", "data.label=label", "data.categorical=[id]"]

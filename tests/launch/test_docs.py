@@ -60,6 +60,7 @@ def folder(tmp_path_factory, corpus):
     return folder
 
 
+@pytest.mark.slow
 def test_every_command_runs(folder):
     """To save time, runs take three steps, and their ranks are forks as well."""
     for number, words in enumerate(words for page in PAGES for words in commands(page)):

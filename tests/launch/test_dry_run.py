@@ -49,8 +49,14 @@ def counted_and_predicted(rank, size, overrides, steps):
     return sum(counted) / steps, plan.ranks[rank].exchange_bytes
 
 
-@pytest.mark.parametrize("sharding", [*KINDS, "grid"])
-@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("wire", "sharding"),
+    [
+        *(("fp32", kind) for kind in (*KINDS, "grid")),
+        ("bf16", "grid"),
+        *(pytest.param("bf16", kind, marks=pytest.mark.slow) for kind in KINDS),
+    ],
+)
 def test_predicted_exchange_bytes_equal_counted_ones(pool, sharding, wire):
     """No draw matters here: every bag reaches all stripes, and the small tables send all rows."""
     overrides = [*SMALL, "optim.tables.name=adagrad", "train.accumulation_steps=2"]
@@ -68,7 +74,14 @@ def test_the_linear_term_and_each_tables_width_are_in_the_exchange_bytes(pool):
         assert counted == predicted > 0
 
 
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "grid"])
+@pytest.mark.parametrize(
+    "sharding",
+    [
+        pytest.param("table_wise", marks=pytest.mark.slow),
+        "row_wise",
+        pytest.param("grid", marks=pytest.mark.slow),
+    ],
+)
 def test_exchange_bytes_of_skewed_ids_are_within_3_percent_over_8_steps(pool, sharding):
     overrides = [*SMALL, "data.rows=20000", "data.eval_fraction=0.01", "train.batch_size=1024"]
     overrides += ["data.table_rows=[100000,5000,2000,40]", "data.ids_per_sample=[1,1,4,2]"]
@@ -141,6 +154,7 @@ def test_only_a_gradient_that_is_summed_by_row_is_planned():
     assert planned_bytes(torch.bfloat16) == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
     command = BIN / "shardwright"  # not a fork, which would not count all that it has loaded
     call(command, "calibrate", "cluster.world_size=2", cwd=tmp_path)

@@ -89,6 +89,7 @@ def test_a_running_job_is_watched_locked_and_stopped_by_signals(tmp_path):
     assert steps == list(range(1, max(saved_steps(tmp_path)) + 1))
 
 
+@pytest.mark.slow
 def test_killed_ranks_end_with_the_unbroken_runs_bits(tmp_path):
     soak.soak(tmp_path, runs=1, kills=2, seed=0)
 
@@ -132,6 +133,7 @@ def hosts():
         yield both
 
 
+@pytest.mark.slow
 def test_the_job_finishes_on_one_host_when_the_other_is_lost(hosts, tmp_path):
     def on(index):
         name, address = hosts[index]
@@ -156,6 +158,7 @@ def test_the_job_finishes_on_one_host_when_the_other_is_lost(hosts, tmp_path):
     assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 201))
 
 
+@pytest.mark.slow
 def test_the_slurm_template_trains_under_stand_ins_for_slurm(tmp_path):
     for name, script in (("scontrol", "echo 127.0.0.1"), ("srun", 'shift 2; exec "$@"')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")

@@ -58,6 +58,7 @@ def test_a_job_out_of_time_is_ended_and_keeps_its_records(program, tmp_path):
     assert 'program.py", line' in outcomes["hang"]["output"]
 
 
+@pytest.mark.slow
 def test_the_stages_on_a_card_fit_in_8_minutes_and_have_valid_settings():
     host = Host("cuda", tiny=False, cards=2, torchrec=True)
     stages = [first_stage(host), *later_stages(host)]

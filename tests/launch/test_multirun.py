@@ -92,6 +92,7 @@ def test_plan_sweeps_all_but_the_world_sizes_that_it_compares():
     assert found == [(4, 1), (4, 2), (8, 1), (8, 2)]
 
 
+@pytest.mark.slow
 def test_on_ranks_a_sweep_outlives_a_failed_run_and_resumes(tmp_path):
     sweep = ["train", "--multirun", *SMALL, "run_dir=d", "optim.dense.name=sgd"]
     done = shardwright(*sweep, "optim.dense.lr=1e30,0.1", ranks=2, cwd=tmp_path, ok=False)

@@ -89,17 +89,19 @@ OWN = "tests.support.rankers.Mixed"
         ("model", {"_target_": "planted.A"}, [], "model._target_=planted.A"),
         ("model", {"_target_": "planted.A"}, [f"model._target_={OWN}"], "model._target_=planted.A"),
         ("task", {"_target_": "planted.A"}, [], "task._target_=planted.A"),
-        (
+        pytest.param(
             "model",
             {"_target_": OWN, "head": {"_target_": "planted.A"}},
             [f"model._target_={OWN}"],
             f"model._target_={OWN} model.head._target_=planted.A",
+            marks=pytest.mark.slow,
         ),
-        (
+        pytest.param(
             "model",
             {"_target_": OWN, "heads": [{"_target_": "planted.A"}]},
             [f"model._target_={OWN}"],
             f"model._target_={OWN} 'model.heads=[{{_target_:planted.A}}]'",
+            marks=pytest.mark.slow,
         ),
     ],
 )

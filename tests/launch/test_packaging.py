@@ -44,6 +44,7 @@ def test_the_list_for_a_host_with_its_own_torch_has_all_other_dependencies():
     assert [line for line in lines if not line.startswith("#")] == others
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_tree(tree, wheel):
     tracked = call("git", "ls-files", *PACKAGES, cwd=tree).stdout.split()
     expected = {
@@ -55,6 +56,7 @@ def test_the_wheel_holds_the_tree(tree, wheel):
     assert {n for n in names if ".dist-info/" not in n and not n.endswith(".so")} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git, with no compiler"])
 def test_an_install_trains_from_another_folder(source, tree, wheel, tmp_path):
     """To save a download of torch, the new environment borrows our dependencies."""

@@ -1,5 +1,6 @@
 """BERT on the trainer, against unsharded transformers with a plain LAMB."""
 
+import itertools
 import json
 import random
 import sys
@@ -100,8 +101,16 @@ def expected(corpus):
     return start, losses, model.state_dict(), their_loss(model.eval(), held).item()
 
 
-@pytest.mark.parametrize("sharding", KINDS)
-@pytest.mark.parametrize("size", [1, 2, 3])
+QUICK = [(1, "table_wise"), (2, "column_wise"), (2, "row_wise")]
+
+
+@pytest.mark.parametrize(
+    ("size", "sharding"),
+    [
+        case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow)
+        for case in itertools.product([1, 2, 3], KINDS)
+    ],
+)
 def test_matches_transformers(pool, corpus, expected, size, sharding):
     """On 3 ranks, some micro-batches are empty."""
     overrides = settings(corpus, f"planner.sharding={sharding}", "train.accumulation_steps=2")
@@ -117,8 +126,8 @@ def test_matches_transformers(pool, corpus, expected, size, sharding):
 @pytest.mark.parametrize(
     "narrow",
     [
-        "train.precision=bf16",
-        "train.precision=fp16",
+        pytest.param("train.precision=bf16", marks=pytest.mark.slow),
+        pytest.param("train.precision=fp16", marks=pytest.mark.slow),
         "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16",
     ],
 )
@@ -137,6 +146,7 @@ def first_loss(rank, size, overrides):
     return trainer.step(1)[0], trainer.task.batch(trainer.sampler.batch(0)[1], 0)
 
 
+@pytest.mark.slow
 def test_pretrained_base_has_transformers_own_loss(pool, tmp_path):
     try:
         hub.model_file(BASE, "model.safetensors")
@@ -220,6 +230,7 @@ def test_bad_text(content, message, tmp_path):
         prepare(tmp_path / "a", content)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_does_not_fit(corpus, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "vocab_size": 6}))
     (tmp_path / "vocab.txt").write_text(

@@ -73,8 +73,11 @@ def test_the_tally_keeps_the_highest_counts_within_its_bound(tmp_path, monkeypat
 @pytest.mark.parametrize(
     "keys",
     [
-        "data.ids=identity optim.tables.name=adam",
-        "data.ids=identity optim.tables.name=lamb data.max_table_rows=40",
+        pytest.param("data.ids=identity optim.tables.name=adam", marks=pytest.mark.slow),
+        pytest.param(
+            "data.ids=identity optim.tables.name=lamb data.max_table_rows=40",
+            marks=pytest.mark.slow,
+        ),
         "data.ids=dynamic data.min_count=2 data.expire_after=4",
     ],
 )
@@ -134,6 +137,7 @@ def test_it_scores_the_new_rows_as_the_earlier_run_and_trains_on_all(first, tmp_
     assert (now["mean"], now["deviation"]) == (earlier["mean"], earlier["deviation"])
 
 
+@pytest.mark.slow
 def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, tmp_path):
     earlier = shutil.copytree(first, tmp_path / "earlier")
     given = second_day(tmp_path, earlier, "data.min_count=2", "data.eval_fraction=0.2")
@@ -155,8 +159,16 @@ def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, tmp_path):
     [
         ("model.dim=4", "model.dim was 8 and is now 4"),
         ("optim.tables.name=sgd", "checkpoint.warm_start takes the weights alone"),
-        ("+optim.per_table.user={name:sgd}", "per_table.user.name was rowwise_adagrad"),
-        ("data.ids=dynamic", "and in the earlier run in table 'user', with ids vocabulary"),
+        pytest.param(
+            "+optim.per_table.user={name:sgd}",
+            "per_table.user.name was rowwise_adagrad",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "data.ids=dynamic",
+            "and in the earlier run in table 'user', with ids vocabulary",
+            marks=pytest.mark.slow,
+        ),
         ("run_dir={first}", "give another run_dir"),
         ("checkpoint.warm_start={first}", "not both"),
         ("data.expire_after=5", "is for dynamic tables"),
@@ -169,7 +181,10 @@ def test_what_cannot_be_continued(first, tmp_path, key, message):
 
 @pytest.mark.parametrize(
     ("run", "rows"),
-    [("format_1/run", "format_1/rows.csv"), ("format_2/dynamic/run", "format_2/rows.csv")],
+    [
+        ("format_1/run", "format_1/rows.csv"),
+        pytest.param("format_2/dynamic/run", "format_2/rows.csv", marks=pytest.mark.slow),
+    ],
 )
 def test_a_released_run_is_continued_with_its_own_roles(run, rows, tmp_path, capsys):
     earlier = ROOT / "tests/stored" / run
@@ -190,6 +205,7 @@ def test_a_released_run_is_continued_with_its_own_roles(run, rows, tmp_path, cap
     assert summary(tmp_path / "run")["eval_before"]["rows"] > 0
 
 
+@pytest.mark.slow
 def test_it_says_which_checkpoint_it_takes(first, tmp_path, capsys):
     succeed("train", second_day(tmp_path, first, "checkpoint.every_steps=2", "checkpoint.keep=3"))
     shown = capsys.readouterr().out

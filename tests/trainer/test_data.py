@@ -180,6 +180,7 @@ def test_held_out_rows_do_not_move_the_bucket_edges(tmp_path):
     assert all_rows(data).ids.tolist() == [1, 1, 2, 2, 2, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_cache_notices_other_vocabularies_in_the_same_folder(tmp_path):
     (tmp_path / "new.csv").write_text("y,id\n1,a\n0,b\n")
     keys = ["data=table", "data.label=y", "data.categorical=id", f"data.path={tmp_path}/new.csv"]
@@ -359,6 +360,7 @@ def test_rows_to_score_and_a_warm_start_follow_the_earlier_run(tmp_path):
 CELLS = st.sampled_from(["a", "b", "", "007", '"x,\ny"', '5" nail', "é", "a|b", "c|a|c"])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.tuples(CELLS, CELLS, st.integers(-9, 99)), min_size=2, max_size=60), st.data())
 def test_the_result_does_not_depend_on_how_work_is_cut(tmp_path_factory, rows, data):

@@ -67,7 +67,7 @@ def train(rank, size, overrides):
     "size, case",
     [
         (1, "optim.dense.name=adagrad train.clip_norm=0.02"),
-        (1, "bert"),
+        pytest.param(1, "bert", marks=pytest.mark.slow),
         (2, "planner.sharding=row_wise train.accumulation_steps=2"),
     ],
 )
@@ -111,7 +111,13 @@ def test_streams_do_not_race_and_change_no_bit(device_pool):
 
 
 @pytest.mark.parametrize(
-    "table", ["data.ids=dynamic", "+planner.constraints.cat_0={cache_rows:120,backing:host}"]
+    "table",
+    [
+        "data.ids=dynamic",
+        pytest.param(
+            "+planner.constraints.cat_0={cache_rows:120,backing:host}", marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_streams_do_not_race_with_a_row_store(device_pool, table):
     overrides = [*DLRM, table, "train.streams=true"]
@@ -248,6 +254,7 @@ def run_to_the_end(rank, size, overrides):
     return first, last, trainer_waits(counts)
 
 
+@pytest.mark.slow
 def test_a_resume_with_dropout_repeats_bit_for_bit(device_pool, corpus, tmp_path):
     overrides = bert(corpus, "model.dropout=0.3", "train.max_steps=2", "checkpoint.every_steps=1")
     overrides += ["checkpoint.background=true", f"run_dir={tmp_path}"]
@@ -258,7 +265,9 @@ def test_a_resume_with_dropout_repeats_bit_for_bit(device_pool, corpus, tmp_path
     assert_same_state(resumed, unbroken, atol=0)
 
 
-@pytest.mark.parametrize("case", ["optim.dense.name=adagrad", test_resume.BF16])
+@pytest.mark.parametrize(
+    "case", ["optim.dense.name=adagrad", pytest.param(test_resume.BF16, marks=pytest.mark.slow)]
+)
 def test_a_checkpoint_moves_from_the_cpu_to_the_device_and_back(device_pool, tmp_path, case):
     overrides = [*DLRM, *case.split(), f"run_dir={tmp_path}"]
     saved = device_pool.run(1, run_to_the_end, [*overrides, "train.max_steps=2", ON_CPU])[0][1]
@@ -289,6 +298,7 @@ def predict_and_evaluate(rank, size, overrides):
     return scoring.restore_trainer(config, comm, "evaluate").evaluate()
 
 
+@pytest.mark.slow
 def test_a_devices_run_is_scored_on_either(device_pool, tmp_path):
     run = f"run_dir={tmp_path}/run"
     device_pool.run(2, training.run, [*DLRM, "train.max_steps=2", run])

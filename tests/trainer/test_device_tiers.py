@@ -31,6 +31,7 @@ def test_a_run_over_host_memory_resumes_and_equals_a_resident_one(device_pool, t
     assert table["backing"] == "host"
 
 
+@pytest.mark.slow
 def test_a_run_with_dynamic_tables_equals_that_on_the_cpu(device_pool, tmp_path):
     write_rows(tmp_path / "rows.csv", 80)
     job = [*STEPS, *COLUMNS, f"data.path={tmp_path}/rows.csv", "data.ids=dynamic"]

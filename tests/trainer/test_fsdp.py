@@ -37,7 +37,8 @@ DCN = ["model=dcnv2", "model.cross_rank=2"]  # fewer rows than 3 ranks
 
 
 @pytest.mark.parametrize(
-    ("size", "model", "shared_memory"), [(2, [], False), (3, [], True), (3, DCN, True)]
+    ("size", "model", "shared_memory"),
+    [(2, [], False), (3, [], True), pytest.param(3, DCN, True, marks=pytest.mark.slow)],
 )
 def test_a_click_model_matches_a_plain_loop(pool, size, model, shared_memory):
     """On 3 ranks, some micro-batches are empty, and those do not take the C kernels."""
@@ -47,6 +48,7 @@ def test_a_click_model_matches_a_plain_loop(pool, size, model, shared_memory):
         assert_same_run(result, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_bert_matches_transformers(pool, corpus, expected, size):
     overrides = [FSDP, "planner.sharding=row_wise", "train.accumulation_steps=2"]
@@ -109,8 +111,11 @@ def stored_state(run_dir, step):
     "case",
     [
         "optim.dense.name=adam checkpoint.background=true",
-        "optim.dense.name=adagrad",
-        "optim.dense.name=sgd optim.dense.eps=null optim.dense.momentum=0.9",
+        pytest.param("optim.dense.name=adagrad", marks=pytest.mark.slow),
+        pytest.param(
+            "optim.dense.name=sgd optim.dense.eps=null optim.dense.momentum=0.9",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_run_resumes_with_the_key_changed_and_exports(pool, tmp_path, case):
@@ -131,7 +136,11 @@ def test_a_run_resumes_with_the_key_changed_and_exports(pool, tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    "narrow", ["train.precision=fp16", "train.precision=bf16 train.dense_precision=bf16"]
+    "narrow",
+    [
+        pytest.param("train.precision=fp16", marks=pytest.mark.slow),
+        "train.precision=bf16 train.dense_precision=bf16",
+    ],
 )
 def test_narrow_types_give_the_losses_of_a_run_without_it(pool, narrow):
     """Two ranks' gradients have one order in which to be summed, so bf16 rounds them alike."""
@@ -165,6 +174,7 @@ def losses_and_scores(rank, size, overrides):
     return [trainer.step(step)[0] for step in range(1, 6)], trainer.evaluate()
 
 
+@pytest.mark.slow
 def test_on_the_pretend_device(device_pool):
     overrides = [*SMALL, "train.clip_norm=0.01"]
     losses, scores = device_pool.run(2, on_device, losses_and_scores, overrides)[0]
@@ -174,7 +184,13 @@ def test_on_the_pretend_device(device_pool):
 
 
 @pytest.mark.parametrize(("batch", "excess"), [(32, 0.02), (512, 0.12)])
-@pytest.mark.parametrize("model", ["model.top=[512,512,256]", "model=dcnv2 model.cross_rank=256"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "model.top=[512,512,256]",
+        pytest.param("model=dcnv2 model.cross_rank=256", marks=pytest.mark.slow),
+    ],
+)
 def test_the_tensors_on_a_device_are_as_estimated(device_pool, model, batch, excess):
     """The estimate adds the peaks of the activations and of the blocks, which need not meet."""
     overrides = [*test_device_memory.CLICKS, *model.split(), f"train.batch_size={batch}"]

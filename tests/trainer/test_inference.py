@@ -112,6 +112,7 @@ def test_an_export_predicts_the_same_without_shardwright(pool, trained):
     assert scores(theirs) == pytest.approx(predicted(pool, 1, folder, "rows.csv"), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_an_export_makes_every_kind_of_feature_as_training_did(pool, tmp_path):
     rng = random.Random(2)
     with (tmp_path / "rows.csv").open("w") as file:
@@ -187,6 +188,7 @@ def test_transformers_loads_an_exported_bert(pool, corpus, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["rows"] >= stored.train_rows
 
 
+@pytest.mark.slow
 def test_files_of_format_1_still_open(pool, tmp_path):
     """Never regenerate tests/stored/format_1: it stands for what users have on their disks."""
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)

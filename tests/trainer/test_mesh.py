@@ -33,9 +33,9 @@ JOB = [*SMALL, "optim.tables.dense_rows=50", "train.accumulation_steps=2", "trai
 @pytest.mark.parametrize(
     "case",
     [
-        f"{TWO} planner.sharding=column_wise",
+        pytest.param(f"{TWO} planner.sharding=column_wise", marks=pytest.mark.slow),
         f"{TWO} planner.sharding=row_wise train.fsdp=true",
-        "cluster.replicas=4 train.fsdp=true",
+        pytest.param("cluster.replicas=4 train.fsdp=true", marks=pytest.mark.slow),
     ],
 )
 def test_four_ranks_train_as_one_does(pool, case):
@@ -51,6 +51,7 @@ def train_compiled(rank, size, overrides):
         return train(rank, size, [*overrides, "train.compile=true"])
 
 
+@pytest.mark.slow
 def test_compiled_with_a_replica_on_each_host(pool):
     expected = train(0, 1, SMALL)
     for result in pool.run(2, train_compiled, [*SMALL, TWO], ranks_per_host=1):
@@ -79,6 +80,7 @@ def resumable(*overrides):
     return [*common, "checkpoint.every_steps=5", "watch.tensorboard=false"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", ["identity", "dynamic"])
 def test_a_run_resumes_with_other_replicas(pool, tmp_path, ids):
     common = resumable(f"data.ids={ids}", "planner.sharding=row_wise")
@@ -98,6 +100,7 @@ def test_a_run_resumes_with_other_replicas(pool, tmp_path, ids):
         assert_same_state(state, expected)
 
 
+@pytest.mark.slow
 def test_a_run_with_fsdp_is_scored_and_exported(pool, tmp_path):
     folder = f"run_dir={tmp_path}/run"
     with_fsdp = resumable(TWO, "train.fsdp=true", folder)
@@ -134,6 +137,7 @@ def test_the_dry_run_says_what_a_rank_holds_and_sends(pool):
         assert sent == pytest.approx(estimate.replica_bytes, rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_tensors_on_a_device_are_as_estimated(device_pool):
     job = [*test_device_memory.CLICKS, TWO, "kernel=portable", "planner.sharding=row_wise"]
     job += ["data.ids_per_sample=8", "optim.tables.dense_rows=600"]

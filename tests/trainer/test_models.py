@@ -77,11 +77,11 @@ def train_plainly(overrides, first):
     "model",
     [
         *([f"model={name}", *EXTRAS] for name in BUILT_IN),
-        ["model=mmoe", *EXTRAS, "train.fsdp=true"],
+        pytest.param(["model=mmoe", *EXTRAS, "train.fsdp=true"], marks=pytest.mark.slow),
         [own("Mixed"), "planner.sharding=row_wise"],
-        [own("Mixed"), "train.fsdp=true"],
+        pytest.param([own("Mixed"), "train.fsdp=true"], marks=pytest.mark.slow),
         [own("OnTorchRec")],
-        [own("OnSequences")],
+        pytest.param([own("OnSequences")], marks=pytest.mark.slow),
     ],
     ids=lambda model: f"{model[0]} {model[-1]}",
 )
@@ -91,6 +91,7 @@ def test_equals_its_unsharded_self(pool, model):
     assert all(not torch.equal(first[key], last[key]) for key in first)
 
 
+@pytest.mark.slow
 def test_an_own_model_compiles():
     overrides = [*DATA, own("Mixed"), "train.compile=true"]
     counter = CompileCounterWithBackend("aot_eager")

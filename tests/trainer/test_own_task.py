@@ -133,10 +133,13 @@ def test_the_base_class_is_the_built_in_task(path):
 @pytest.mark.parametrize(
     "model",
     [
-        ["model=deepfm", "+model.dims.user=3", "data.ids=dynamic", "data.max_table_rows=64"],
+        pytest.param(
+            ["model=deepfm", "+model.dims.user=3", "data.ids=dynamic", "data.max_table_rows=64"],
+            marks=pytest.mark.slow,
+        ),
         [own("Mixed"), *ROBUST],
-        [own("OnTorchRec")],
-        [own("History")],
+        pytest.param([own("OnTorchRec")], marks=pytest.mark.slow),
+        pytest.param([own("History")], marks=pytest.mark.slow),
     ],
     ids=lambda model: model[0],
 )

@@ -108,6 +108,7 @@ def test_avazu(tmp_path):
     assert {f.name: f.rows - 1 for f in data.shape.features} == {"hour": 24, "C1": 1, "site_id": 3}
 
 
+@pytest.mark.slow
 def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
     write_criteo(tmp_path / "day_0", 150_000)
     keys = ["data=criteo", f"data.path={tmp_path}/day_0"]
@@ -154,7 +155,13 @@ PRESETS = {
 }
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset",
+    [
+        name if name == "mlperf_dlrm_v1" else pytest.param(name, marks=pytest.mark.slow)
+        for name in PRESETS
+    ],
+)
 def test_a_preset_plans_at_full_size_and_trains_capped(preset, pool, day, tmp_path):
     config = load_config([f"+experiment={preset}", "cluster.hardware=a100_80gb"])
     plan = plan_for(config, load_task_spec(config), describe_cluster(config, 16))

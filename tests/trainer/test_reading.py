@@ -93,7 +93,10 @@ def read_an_epoch(rank, size, folder, overrides):
     return np.concatenate(rows), planning.share, training.share * 1.1, evaluation.share * 11
 
 
-@pytest.mark.parametrize("overrides", [["train.accumulation_steps=2"], ["train.shuffle=false"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [["train.accumulation_steps=2"], pytest.param(["train.shuffle=false"], marks=pytest.mark.slow)],
+)
 def test_each_of_four_ranks_reads_about_a_quarter(pool, two_million, overrides):
     results = pool.run(4, read_an_epoch, two_million, overrides)
     for _, planning, training, evaluation in results:

@@ -22,7 +22,9 @@ def settings(path, model, *more):
     return interactions.settings(path, model, *FEATURES, *small, "watch.tensorboard=false", *more)
 
 
-@pytest.fixture(scope="module", params=["two_tower", "sasrec"])
+@pytest.fixture(
+    scope="module", params=["two_tower", pytest.param("sasrec", marks=pytest.mark.slow)]
+)
 def run(request, tmp_path_factory):
     """It stops early. Its log is then removed, since a saved run needs none."""
     folder = tmp_path_factory.mktemp("run")
@@ -144,6 +146,7 @@ def test_the_export_needs_nothing_of_ours(run, exported):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["two_tower", "sasrec"])
 def test_a_run_resumes_on_another_number_of_ranks(model, tmp_path):
     log = write_log(tmp_path / "log.csv", ROWS)
@@ -167,6 +170,7 @@ def test_a_run_resumes_on_another_number_of_ranks(model, tmp_path):
     assert "has other users" in shardwright("train", *keys, *warm, ok=False).stderr
 
 
+@pytest.mark.slow
 def test_users_with_one_row_each(tmp_path):
     log = write_log(tmp_path / "log.csv", [(user, user % 3, 0) for user in range(9)])
     keys = [f"run_dir={tmp_path}/run", "train.epochs=2"]

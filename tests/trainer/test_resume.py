@@ -88,7 +88,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        case if "rowwise_adagrad" in case else pytest.param(case, marks=pytest.mark.slow)
+        for case in CASES
+    ],
+)
 def test_saved_on_four_ranks_and_resumed_on_three_and_one(pool, case, corpus, tmp_path):
     common = [*(test_bert.settings(corpus) if case == "bert" else SMALL + case.split()), *LONGER]
     first = [*common, "planner.sharding=grid", f"run_dir={tmp_path}/4"]
@@ -211,6 +217,7 @@ def test_a_checkpoint_of_a_later_format_is_refused(tmp_path, monkeypatch):
         sw.load_checkpoint(tmp_path / "saved", {"step": 0})
 
 
+@pytest.mark.slow
 def test_a_run_that_reached_its_target_goes_on_to_a_higher_one(pool, tmp_path):
     for target, steps in ((0.01, 1), (0.01, 1), (0.99, 15)):
         pool.run(1, run, [*SMALL, *LONGER, f"train.target={target}", f"run_dir={tmp_path}"])

@@ -121,12 +121,16 @@ def assert_as_expected(result, expected):
     [
         (1, ""),
         (2, "planner.sharding=table_wise"),
-        (2, "planner.sharding=replicated train.accumulation_steps=2"),
-        (2, "planner.sharding=row_wise train.fsdp=true"),
-        (3, "planner.sharding=row_wise train.accumulation_steps=3"),  # some passes are empty
-        (3, "planner.sharding=column_wise"),
-        (4, "planner.sharding=grid train.accumulation_steps=2"),
-        (4, "planner.sharding=row_wise cluster.replicas=2"),
+        pytest.param(
+            2, "planner.sharding=replicated train.accumulation_steps=2", marks=pytest.mark.slow
+        ),
+        pytest.param(2, "planner.sharding=row_wise train.fsdp=true", marks=pytest.mark.slow),
+        pytest.param(
+            3, "planner.sharding=row_wise train.accumulation_steps=3", marks=pytest.mark.slow
+        ),  # some passes are empty
+        pytest.param(3, "planner.sharding=column_wise", marks=pytest.mark.slow),
+        pytest.param(4, "planner.sharding=grid train.accumulation_steps=2", marks=pytest.mark.slow),
+        pytest.param(4, "planner.sharding=row_wise cluster.replicas=2", marks=pytest.mark.slow),
     ],
 )
 def test_matches_plain_pytorch(pool, log, expected, size, keys):
@@ -156,6 +160,7 @@ def on_pretend_device(rank, size, overrides):
     return [trainer.step(step)[0] for step in range(1, 6)], trainer.evaluate()
 
 
+@pytest.mark.slow
 def test_matches_on_an_accelerator(device_pool, log, expected):
     overrides = settings(log, expected[0], "planner.sharding=row_wise", "kernel=portable")
     losses, scores = device_pool.run(2, on_pretend_device, overrides)[0]
@@ -171,7 +176,7 @@ def test_narrow_types_follow_fp32(pool, log, expected):
     assert losses == pytest.approx(expected[2], rel=0.03)
 
 
-@pytest.mark.parametrize("model", ["two_tower", "full"])
+@pytest.mark.parametrize("model", ["two_tower", pytest.param("full", marks=pytest.mark.slow)])
 def test_no_held_out_item_reaches_training(tmp_path, model):
     """Each user's last item is replaced by a random one, along with that item's features."""
     rows = walks(users=400, items=200, lengths=(4, 8))
@@ -215,7 +220,7 @@ def test_the_encoder_is_torchs_causal_transformer():
     torch.testing.assert_close(ours(users, items, torch.tensor(lengths)), torch.cat(expected))
 
 
-@pytest.mark.parametrize("model", ["two_tower", "full"])
+@pytest.mark.parametrize("model", ["two_tower", pytest.param("full", marks=pytest.mark.slow)])
 def test_the_dry_run_needs_no_torch(log, model):
     script = "import sys; from shardwright.launch import plan; plan.main(sys.argv[1:]); "
     script += "assert 'torch' not in sys.modules"

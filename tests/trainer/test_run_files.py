@@ -63,6 +63,7 @@ def test_held_out_rows_are_scored_only_while_the_data_is_the_same(pool, tmp_path
     assert "rows.csv' does not exist" in error and "input=FILE" in error
 
 
+@pytest.mark.slow
 def test_held_out_rows_are_scored_with_their_own_share_of_unknown_ids(pool, tmp_path, capsys):
     write_table(tmp_path / "rows.csv", [*ROWS[:57], "0,x,1\n", "1,y,1\n", "0,z,1\n"])
     run = f"run_dir={tmp_path}/run"
@@ -80,6 +81,7 @@ def test_scoring_prepares_its_rows_in_the_cache_that_it_is_given(original, run, 
     assert os.listdir(original / "cache") == before
 
 
+@pytest.mark.slow
 def test_rows_that_cross_the_split_are_other_data(pool, tmp_path):
     """Hashed ids and unscaled records are then the same bytes as before."""
     hashed = ["data.ids=hash", "data.max_table_rows=50", f"data.eval_path={tmp_path}/eval.csv"]
@@ -107,6 +109,7 @@ def test_a_resume_checks_the_optimizer_of_each_table(pool, tmp_path):
     assert train("cat_0={name:adam,lr:0.5}", "cat_1.name=sgd") is None
 
 
+@pytest.mark.slow
 def test_a_resume_names_a_setting_that_was_dropped(pool, original, tmp_path):
     common = [*training(original), f"run_dir={tmp_path}", "+data.per_column.x.transform=sqrt"]
     pool.run(1, outcome, "train", [*common, "+data.per_column.user.min_count=1"])
@@ -114,6 +117,7 @@ def test_a_resume_names_a_setting_that_was_dropped(pool, original, tmp_path):
     assert "data.per_column.user.min_count was 1 and is now None" in error
 
 
+@pytest.mark.slow
 def test_a_warm_started_run_outlives_its_source(command, run, tmp_path):
     warm = f"checkpoint.warm_start={run}", f"run_dir={tmp_path}/warm"
     assert command("train", *warm) is None
@@ -129,6 +133,7 @@ def train_without_cache(rank, size, overrides, cache):
     return job.train()
 
 
+@pytest.mark.slow
 def test_a_run_saves_after_the_cache_is_cleared(pool, original, tmp_path):
     shutil.copy(original / "rows.csv", tmp_path)
     overrides = [*training(tmp_path), f"run_dir={tmp_path}/run"]
@@ -143,7 +148,7 @@ def test_a_run_saves_after_the_cache_is_cleared(pool, original, tmp_path):
     ("name", "harm"),
     [
         ("checkpoint.json", cut),
-        ("rank_0.safetensors", remove),
+        pytest.param("rank_0.safetensors", remove, marks=pytest.mark.slow),
         ("assets/meta.json", cut),
         ("assets/vocabulary_0.arrow", cut),
         ("assets/vocabulary_0.arrow", remove),
@@ -221,6 +226,7 @@ def test_a_write_that_fails_leaves_what_was_there(command, run):
     assert sorted(run.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_read_only_run_is_scored_but_not_trained(command, original, run, tmp_path):
     with read_only(run), read_only(original / "cache"):
         assert "Read-only file system" in command("train", "train.epochs=2")

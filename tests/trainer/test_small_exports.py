@@ -79,6 +79,7 @@ def test_a_base_and_its_deltas_score_as_the_run_and_bit_for_bit_as_a_whole_expor
     assert list(map(float, shown.stdout.split()[1:])) == pytest.approx(model(ROWS), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_narrow_deltas_of_dynamic_tables_drop_keys(tmp_path, capsys):
     days = trained_days(tmp_path, "dynamic")
     exact = Model(exported(days / "2", days / "fp32"))(day_rows(2))
@@ -96,6 +97,7 @@ def test_narrow_deltas_of_dynamic_tables_drop_keys(tmp_path, capsys):
         assert f"In {precision}, the scores of 60 training rows move" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_table_that_the_model_reads_itself_takes_deltas_too(tmp_path):
     keys = ["data.ids=hash", "data.max_table_rows=50", OWN]
     for day in range(2):
@@ -249,6 +251,7 @@ def test_a_table_is_mapped_and_not_read(tmp_path):
     assert psutil.Process().memory_info().rss - before < 2**24
 
 
+@pytest.mark.slow
 def test_the_last_checkpoint_does_not_ship_in_silence_if_another_is_the_best(tmp_path, capsys):
     run = tmp_path / "my run"
     keys = ["train.epochs=8", "train.eval_every=2", "data.eval_fraction=0.4", "optim.dense.lr=0.05"]

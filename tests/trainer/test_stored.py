@@ -12,7 +12,6 @@ from tests.support.commands import ROOT, metrics, shardwright
 from tests.trainer.test_inference import scores, without_shardwright
 
 STORED = ROOT / "tests/stored/format_2"
-RUNS = ["adam", "dynamic"]
 
 
 @pytest.fixture
@@ -50,8 +49,15 @@ def predictions(folder, name, ranks=None):
     return scores((folder / "scores.csv").read_text())
 
 
-@pytest.mark.parametrize(("cached", "ranks"), [(True, 3), (False, 1)])
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("name", "cached", "ranks"),
+    [
+        ("adam", True, 3),
+        ("dynamic", False, 1),
+        pytest.param("adam", False, 1, marks=pytest.mark.slow),
+        pytest.param("dynamic", True, 3, marks=pytest.mark.slow),
+    ],
+)
 def test_a_stopped_run_resumes_on_another_world_size(folder, name, cached, ranks):
     entry = put_in_cache(folder, name) if cached else None
     command = "train", *expected(name)["overrides"], f"run_dir={name}/run"
@@ -63,7 +69,7 @@ def test_a_stopped_run_resumes_on_another_world_size(folder, name, cached, ranks
     assert predictions(folder, name) == pytest.approx(expected(name)["final_scores"], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["adam", pytest.param("dynamic", marks=pytest.mark.slow)])
 def test_a_stopped_run_scores_as_it_did(folder, name):
     assert predictions(folder, name, 3) == pytest.approx(expected(name)["scores"], abs=1e-6)
     said = shardwright("evaluate", f"run_dir={name}/run", "output=json", cwd=folder).stdout
@@ -73,6 +79,7 @@ def test_a_stopped_run_scores_as_it_did(folder, name):
     assert "At step 3" in (folder / name / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_stored_export_and_a_new_one_of_the_same_run_score_alike(folder):
     shardwright("export", "run_dir=dynamic/run", "to=new", cwd=folder)
     for export in ("dynamic/export", "new"):

@@ -124,6 +124,7 @@ def test_each_run_of_a_sweep_has_its_own_mirror(mirrored, tmp_path):
     assert "another mirror for each run" in shared.stderr
 
 
+@pytest.mark.slow
 def test_the_earlier_run_is_no_mirror_and_cannot_be_swapped(job, tmp_path):
     for name in ("a", "b"):
         succeed("train", [*job, f"run_dir={tmp_path}/{name}"])
@@ -183,6 +184,7 @@ def test_another_runs_mirror_is_neither_resumed_nor_replaced(mirrored, tmp_path)
     assert "checkpoint.mirror=" in outcome(0, 1, "train", [*mirrored("x")[:-2], f"run_dir={url}"])
 
 
+@pytest.mark.slow
 def test_a_day_that_has_nothing_but_the_store(mirrored, tmp_path):
     url = f"file://{tmp_path}"
     succeed("train", mirrored("first"))

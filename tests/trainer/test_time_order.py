@@ -21,7 +21,9 @@ def numbers(data):
     return all_rows(data).labels[:, 0].tolist()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, 1, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)]
+)
 def test_files_in_any_order_read_like_the_sorted_one(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     rows = 120

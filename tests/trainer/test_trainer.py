@@ -102,8 +102,19 @@ def assert_same_run(actual, expected):
     assert actual[2] == pytest.approx(expected[2], abs=2e-5)
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("size", "shared_memory"),
+    [
+        (1, True),
+        (2, False),
+        (3, True),
+        pytest.param(1, False, marks=pytest.mark.slow),
+        pytest.param(2, True, marks=pytest.mark.slow),
+        pytest.param(3, False, marks=pytest.mark.slow),
+        pytest.param(4, True, marks=pytest.mark.slow),
+        pytest.param(4, False, marks=pytest.mark.slow),
+    ],
+)
 def test_matches_a_plain_loop(pool, size, shared_memory):
     expected = train_plainly(SMALL)
     for sharding in KINDS:

@@ -23,7 +23,14 @@ def table(path, *more):
     return ["data=table", f"data.path={path}", *roles, "data.transform=none", *more]
 
 
-@pytest.mark.parametrize("layout", ["last rows", "by time", "a file among the training files"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "last rows",
+        pytest.param("by time", marks=pytest.mark.slow),
+        pytest.param("a file among the training files", marks=pytest.mark.slow),
+    ],
+)
 def test_a_trial_learns_nothing_from_the_validation_rows_and_stops_before_the_held_out(
     layout, tmp_path
 ):
@@ -52,10 +59,20 @@ def test_a_trial_learns_nothing_from_the_validation_rows_and_stops_before_the_he
     [
         ([], []),
         (["model=dlrm", "optim.tables.lr=0.02", "train.epochs=1"], []),
-        (["model.dim=5", "train.batch_size=7", "data.buckets=null", "model.linear=false"], []),
+        pytest.param(
+            ["model.dim=5", "train.batch_size=7", "data.buckets=null", "model.linear=false"],
+            [],
+            marks=pytest.mark.slow,
+        ),
         (["optim.tables={name:sgd,weight_decay:0}"], ["optim.tables.eps", "optim.per_table"]),
-        (["+experiment=large_batch_lamb", "data.min_count=1"], ["optim.tables.lr"]),
-        (["train.max_steps=5", "data.ids=dynamic"], ["train.epochs"]),
+        pytest.param(
+            ["+experiment=large_batch_lamb", "data.min_count=1"],
+            ["optim.tables.lr"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            ["train.max_steps=5", "data.ids=dynamic"], ["train.epochs"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_what_the_user_sets_stays(overrides, held, tmp_path_factory):
