@@ -17,7 +17,7 @@ from tests.support.reference import assert_same_state
 JOBS = ROOT / "tests/full/frameworks"
 
 
-def test_lightning(tmp_path):
+def test_lightning_resumes_and_its_checkpoint_loads_alone(tmp_path):
     for epochs, ranks in [(1, 2), (2, 3)]:
         script(JOBS / "lightning_job.py", tmp_path, epochs, ranks=ranks)
         assert_trained(torch.load(tmp_path / f"after_{epochs}.pt"), epochs)
@@ -34,7 +34,7 @@ def test_lightning_refuses_to_spawn():
         sw.LightningStrategy(start_method="spawn")
 
 
-def test_accelerate(tmp_path):
+def test_accelerate_resumes(tmp_path):
     for epochs, ranks in [(1, 2), (2, 3)]:
         script(JOBS / "accelerate_job.py", tmp_path, epochs, ranks=ranks)
         saved = safetensors.torch.load_file(tmp_path / f"after_{epochs}/model.safetensors")

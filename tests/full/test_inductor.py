@@ -8,8 +8,7 @@ from torch._dynamo.utils import counters
 from tests.support.commands import shardwright, summary
 from tests.support.compiling import Leaves, assert_compiled_once, train_compiled
 from tests.support.reference import flat_scores
-from tests.trainer.test_resume import LONGER, interrupted_copy, losses, run
-from tests.trainer.test_trainer import SMALL
+from tests.trainer.training import LONGER, SMALL, interrupted_copy, losses_of_longer, run
 
 
 def test_gives_the_unsharded_weights_and_compiles_once(pool):
@@ -31,7 +30,7 @@ def test_a_compiled_run_resumes_an_eager_one_and_is_evaluated_and_exported(pool,
     folder = interrupted_copy(eager, compiled)
     (graphs,) = pool.run(1, run_counted, [*common, "train.compile=true", folder])
     assert graphs > 1  # one is the check of the compiler
-    assert losses(compiled) == pytest.approx(losses(eager), abs=1e-5)
+    assert losses_of_longer(compiled) == pytest.approx(losses_of_longer(eager), abs=1e-5)
 
     scores = json.loads(shardwright("evaluate", folder, "output=json").stdout)
     assert scores == summary(compiled)["eval"]

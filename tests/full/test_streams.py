@@ -1,6 +1,6 @@
 """`train.streams` with the Triton router and kernels, on the pretend device."""
 
-from tests.trainer.test_device import DLRM, train_on_streams
+from tests.trainer.on_device import DLRM, train_on_streams
 
 
 def test_tritons_router_runs_beside_the_main_stream_and_does_not_race(device_pool):

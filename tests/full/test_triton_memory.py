@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trainer.test_device_memory import estimate_over_peak
+from tests.trainer.on_device import estimate_over_peak
 
 # Rows are wide and ids are few, since the interpreter's time goes with the ids.
 JOB = ["data.table_rows=[100,40]", "data.rows=500", "train.batch_size=64", "kernel=triton"]

@@ -109,7 +109,7 @@ def test_a_file_states_each_tables_optimizer_and_precision(tables, planned):
         pytest.param("optimiser", "adam", "Did you mean 'optimizer'", marks=pytest.mark.slow),
     ],
 )
-def test_a_cell_that_was_a_note_in_earlier_releases_stays_one_with_a_warning(
+def test_an_optional_cell_that_cannot_be_read_is_a_note_and_is_warned_of(
     tables, capsys, column, cell, message
 ):
     file = tables(f"a,10,4,{cell}", f"b,10,4,{cell}", header=f"name,rows,dim,{column}")

@@ -14,11 +14,12 @@ from tests.support.commands import (
     call,
     metrics,
     movietweetings,
+    plan_without_torch,
     shardwright,
     summary,
     torchrun,
 )
-from tests.trainer.test_resume import run
+from tests.trainer.training import run
 
 
 @pytest.mark.slow
@@ -88,11 +89,7 @@ def test_a_terminal_gets_one_bar(tmp_path):
 
 
 def test_plan_never_imports_torch():
-    script = (
-        "import sys; from shardwright.launch import plan; plan.main(['cluster.world_size=3']);"
-        "assert 'torch' not in sys.modules"
-    )
-    shown = call(sys.executable, "-c", script).stdout
+    shown = plan_without_torch("cluster.world_size=3").stdout
     assert "cat_7" in shown and "optimizer" in shown
 
 

@@ -1,3 +1,5 @@
+"""Overrides become a config, and a mistake in one is refused with its fix."""
+
 import json
 
 import pytest
@@ -5,8 +7,6 @@ import pytest
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
 from shardwright.conf.keys import options
-from shardwright.conf.schema import Schedule
-from shardwright.trainer.optim import rate_factor
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_refusals_name_the_key(override, message):
 @pytest.mark.parametrize(
     ("size", "expected"), [("16GiB", 2**34), ("1.5GB", 15 * 10**8), ("1e9", 10**9)]
 )
-def test_sizes(size, expected):
+def test_a_size_is_read_in_bytes(size, expected):
     assert load_config([f"cluster.memory_per_rank={size}"]).cluster.memory_per_rank == (expected,)
 
 
@@ -53,15 +53,6 @@ def test_presets_have_the_published_shapes(preset, shared):
     assert data.table_rows == column("criteo_kaggle", "rows")
     multihot = preset == "bench_multihot"
     assert data.ids_per_sample == (column("mlperf_dlrm_dcnv2", "pooling") if multihot else (1,))
-
-
-def test_schedules():
-    def factors(*schedule):
-        return [rate_factor(Schedule(*schedule), 6, done) for done in range(6)]
-
-    assert factors(2, "constant", 1) == [0.5, 1, 1, 1, 1, 1]
-    assert factors(2, "polynomial", 1) == [0.5, 1, 1, 0.75, 0.5, 0.25]
-    assert factors(4, "polynomial", 2) == [0.25, 0.5, 0.75, 1, 1, 0.25]
 
 
 TABLE = ["data=table", "data.path=x", "data.label=y"]
@@ -116,3 +107,8 @@ def test_a_file_of_tables_is_planned_at_a_presets_batch_size():
     assert load_config(["planner.tables=t.csv"]).planner.batch_per_rank == 512
     config = load_config(["planner.tables=t.csv", "+experiment=criteo_kaggle"])
     assert (config.planner.batch_per_rank, config.train.batch_size) == (None, 2048)
+
+
+def test_a_gpu_is_called_cuda():
+    with pytest.raises(ShardwrightError, match=r"cluster\.device=gpu: .* cuda"):
+        load_config(["cluster.device=gpu"])

@@ -8,9 +8,8 @@ import pytest
 
 from benchmarks.criteo_text import write_criteo
 from tests.support.commands import BIN, ROOT, call, shardwright
-from tests.trainer import test_bert
+from tests.trainer.bert import write_corpus
 
-corpus = test_bert.corpus
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
 TESTED_ELSEWHERE = ("make ", "pip ")  # by CI itself, and in test_packaging.py
@@ -25,7 +24,7 @@ def commands(page):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, corpus):
+def folder(tmp_path_factory):
     """The files and runs that the manual speaks of."""
     folder, rng = tmp_path_factory.mktemp("docs"), random.Random(0)
     rows = [
@@ -45,7 +44,7 @@ def folder(tmp_path_factory, corpus):
     (folder / "logs").mkdir()
     for name in ("log.csv", "logs/day_0.csv"):
         (folder / name).write_text("click,rating,spend,user,item,timestamp\n" + log)
-    (folder / "corpus.txt").write_text(corpus.read_text())
+    write_corpus(folder / "corpus.txt")
     (folder / "settings").mkdir()
     own_yaml = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
     (folder / "settings/ratings.yaml").write_text(own_yaml[1])

@@ -1,4 +1,4 @@
-"""What the dry run prints, and that it is true."""
+"""What the dry run prints, and that the bytes that it says ranks exchange are true."""
 
 import json
 from contextlib import contextmanager
@@ -14,9 +14,8 @@ from shardwright.launch import plan as plan_command
 from shardwright.planner.specs.hardware import load_hardware, presets
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
-from tests.support.commands import BIN, call, summary
 from tests.support.scenario import KINDS
-from tests.trainer.test_trainer import CPU, SMALL
+from tests.trainer.training import CPU, SMALL
 
 
 @contextmanager
@@ -120,54 +119,6 @@ def test_exchange_bytes_of_uniform_ids_are_within_1_percent_over_20_steps(pool, 
         assert counted == pytest.approx(predicted, rel=0.01)
 
 
-def test_what_is_planned_for_adam_is_held():
-    table, adam = torch.nn.Embedding(10**6, 64, device="meta"), sw.TableOptimizer("adam", lr=1)
-    items = sw.plan(table, optimizer=adam, world_size=1).ranks[0].items
-    (shard,) = sw.shard(table, optimizer=adam).weight.table.shards.values()
-    held = sum(slot.buffer.nbytes for slot in shard.views.values())
-    assert items["weights"] + items["optimizer_state"] == held == 768_000_000
-
-
-@pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise_adagrad", "lamb"])
-def test_what_is_planned_for_a_bf16_table_is_held(rule):
-    table, optimizer = torch.nn.Embedding(100, 6).bfloat16(), sw.TableOptimizer(rule, lr=1)
-    items = sw.plan(table, optimizer=optimizer, world_size=1).ranks[0].items
-    (shard,) = sw.shard(table, optimizer=optimizer).weight.table.shards.values()
-    held = sum(slot.matrix.nbytes for slot in shard.views.values())
-    assert items["weights"] + items["optimizer_state"] == held
-
-
-def test_the_dense_model_is_planned_with_its_gradients_and_adams_moments():
-    trainer, plan = build_trainer(load_config(SMALL), Communicator(CPU))
-    weights = sum(parameter.nbytes for parameter in sw.dense_parameters(trainer.model))
-    assert plan.ranks[0].items["dense_model"] == 4 * weights
-
-
-def test_only_a_gradient_that_is_summed_by_row_is_planned():
-    def planned_bytes(dtype):
-        table = torch.nn.EmbeddingBag(10**6, 64, device="meta", dtype=dtype)
-        optimizer = sw.TableOptimizer("adam", lr=1)
-        plan = sw.plan(table, optimizer=optimizer, world_size=1, batch_size=1000)
-        return plan.ranks[0].items["gradients"]
-
-    assert planned_bytes(torch.float32) == 0  # a fused kernel applies it
-    assert planned_bytes(torch.bfloat16) == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
-
-
-@pytest.mark.slow
-def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
-    command = BIN / "shardwright"  # not a fork, which would not count all that it has loaded
-    call(command, "calibrate", "cluster.world_size=2", cwd=tmp_path)
-    hardware = load_hardware(str(tmp_path / "hardware.json"))
-    assert hardware.source.startswith("measured on 2 cpu ranks")
-    overrides = ["+experiment=bench_kaggle", "data.max_table_rows=1000000", "train.max_steps=3"]
-    cluster = ["cluster.world_size=2", "cluster.hardware=hardware.json"]
-    done = call(command, "train", *overrides, *cluster, "run_dir=run", cwd=tmp_path)
-    result = summary(tmp_path / "run")
-    assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
-    assert done.stdout.count("estimated") == 2 and "predicted" in done.stdout
-
-
 @pytest.mark.parametrize("name", presets())
 def test_presets_say_where_their_figures_come_from(name):
     assert ("data-sheet" in load_hardware(name).source) == (name != "cpu")
@@ -181,7 +132,7 @@ def test_a_sweep_prints_one_table(capsys):
     assert "does not fit" in rows["1x1"] and "100%" in rows["1x4"] and " ms " in rows["1x16"]
 
 
-def test_names_stay_text(tmp_path, capsys):
+def test_a_tables_name_is_never_taken_for_markup(tmp_path, capsys):
     name = '<script src="//x">[bold]é'
     (tmp_path / "t.json").write_text(json.dumps([{"name": name, "rows": 9, "dim": 4}]))
     plan_command.main([f"planner.tables={tmp_path}/t.json"])

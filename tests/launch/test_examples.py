@@ -1,3 +1,5 @@
+"""The programs in examples/ run and learn."""
+
 import pytest
 
 from tests.support.commands import ROOT

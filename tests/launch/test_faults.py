@@ -12,15 +12,14 @@ import urllib.request
 
 import psutil
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import soak
 from benchmarks.hosts import two_hosts
-from shardwright.conf.compose import load_config
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.monitoring.run_folder import read_metrics
-from tests.support.commands import BIN, ROOT, call, shardwright, summary
+from tests.support.commands import BIN, call, shardwright, summary
+from tests.support.faults import small_disk
 
 ENDLESS = [
     "train.max_steps=100000",
@@ -110,19 +109,13 @@ def test_a_stalled_rank_ends_in_a_time_out(tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=30m", "tmpfs", tmp_path], capture_output=True
-    ).returncode:
-        pytest.skip("needs the right to mount a small file system")
-    try:  # a checkpoint takes 19 MB
+    with small_disk(tmp_path, "30m"):  # a checkpoint takes 19 MB
         command = ["train", "train.max_steps=6", "checkpoint.every_steps=3", f"run_dir={tmp_path}"]
         done = shardwright(*command, ranks=2, ok=False)
         assert done.stderr.count("\n") == 1 and "No space left on device" in done.stderr
         assert os.listdir(tmp_path / "checkpoints") == ["step_00000003"]
         call("mount", "-o", "remount,size=60m", tmp_path)
         assert "Resumed from step 3" in shardwright(*command).stdout
-    finally:
-        call("umount", "--lazy", tmp_path)
 
 
 @pytest.fixture
@@ -156,28 +149,3 @@ def test_the_job_finishes_on_one_host_when_the_other_is_lost(hosts, tmp_path):
     assert first.returncode == 0, errors
     assert "Resumed from step" in shown and len(summary(tmp_path)["peak_rss_bytes"]) == 1
     assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 201))
-
-
-@pytest.mark.slow
-def test_the_slurm_template_trains_under_stand_ins_for_slurm(tmp_path):
-    for name, script in (("scontrol", "echo 127.0.0.1"), ("srun", 'shift 2; exec "$@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_NODELIST": "n1", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
-    ours = {
-        "RANKS_PER_HOST": "1",
-        "DEVICE": "cpu",
-        "RENDEZVOUS_PORT": "0",
-        "PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}",
-    }
-    overrides = [*ENDLESS, "train.max_steps=2", f"run_dir={tmp_path}/my run"]
-    call("bash", ROOT / "launch/templates/train.slurm", *overrides, env=os.environ | slurm | ours)
-    assert summary(tmp_path / "my run")["steps"] == 2
-
-
-def test_the_kubeflow_templates_arguments_compose():
-    job = yaml.safe_load((ROOT / "launch/templates/pytorchjob.yaml").read_text())
-    (container,) = job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
-    config = load_config(container["args"])
-    assert config.watch.port == container["ports"][0]["containerPort"]
-    assert config.run_dir.startswith(container["volumeMounts"][0]["mountPath"])

@@ -41,7 +41,7 @@ def folders(*argv):
         (["+optim.per_table.é.lr=1,2"], ["+optim.per_table.é.lr=1", "+optim.per_table.é.lr=2"]),
     ],
 )
-def test_the_grammar(argv, expected):
+def test_each_form_of_a_sweep_gives_its_points(argv, expected):
     assert swept(*argv) == expected
 
 

@@ -5,7 +5,6 @@ import shutil
 import sys
 
 import pytest
-import torch
 import yaml
 
 import shardwright as sw
@@ -18,8 +17,8 @@ from shardwright.trainer.inference.export import export
 from shardwright.trainer.inference.scoring import evaluate, predict
 from shardwright.trainer.run import Run
 from tests.support.commands import BIN, ROOT, call, metrics, shardwright, summary
+from tests.trainer.training import CPU
 
-CPU = torch.device("cpu")
 DATA = ["data.rows=400", "data.table_rows=[300,40,3]", "train.batch_size=50"]
 DATA += ["watch.tensorboard=false", "train.log_every=1"]
 

@@ -1,4 +1,4 @@
-"""What the memory estimate rests on: the heap's settings, the installed torch, a pass's tensors."""
+"""The memory estimate against what is held, and what it rests on: the heap and the libraries."""
 
 import json
 import os
@@ -6,17 +6,23 @@ import platform
 import sys
 
 import pytest
+import torch
 
+import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
 from shardwright.launch import plan as plan_command
 from shardwright.planner.cost import heap
+from shardwright.planner.specs.hardware import load_hardware
 from shardwright.planner.specs.libraries import GPU_BUILD_BYTES, TRITON_BYTES
+from shardwright.sharding.comm.communicator import Communicator
+from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster
 from shardwright.units import MIB
-from tests.support.commands import BIN, call
+from tests.support.commands import BIN, call, summary
+from tests.trainer.training import CPU, SMALL
 
 RESTARTING = """
 import os, sys
@@ -93,6 +99,49 @@ def test_a_cache_that_cannot_hold_a_steps_rows_does_not_fit():
     assert plan_command.main([*keys, "+planner.constraints.cat_0.cache_rows=4096"]) == 0
 
 
-def test_a_gpu_is_called_cuda():
-    with pytest.raises(ShardwrightError, match=r"cluster\.device=gpu: .* cuda"):
-        load_config(["cluster.device=gpu"])
+def test_what_is_planned_for_adam_is_held():
+    table, adam = torch.nn.Embedding(10**6, 64, device="meta"), sw.TableOptimizer("adam", lr=1)
+    items = sw.plan(table, optimizer=adam, world_size=1).ranks[0].items
+    (shard,) = sw.shard(table, optimizer=adam).weight.table.shards.values()
+    held = sum(slot.buffer.nbytes for slot in shard.views.values())
+    assert items["weights"] + items["optimizer_state"] == held == 768_000_000
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise_adagrad", "lamb"])
+def test_what_is_planned_for_a_bf16_table_is_held(rule):
+    table, optimizer = torch.nn.Embedding(100, 6).bfloat16(), sw.TableOptimizer(rule, lr=1)
+    items = sw.plan(table, optimizer=optimizer, world_size=1).ranks[0].items
+    (shard,) = sw.shard(table, optimizer=optimizer).weight.table.shards.values()
+    held = sum(slot.matrix.nbytes for slot in shard.views.values())
+    assert items["weights"] + items["optimizer_state"] == held
+
+
+def test_the_dense_model_is_planned_with_its_gradients_and_adams_moments():
+    trainer, plan = build_trainer(load_config(SMALL), Communicator(CPU))
+    weights = sum(parameter.nbytes for parameter in sw.dense_parameters(trainer.model))
+    assert plan.ranks[0].items["dense_model"] == 4 * weights
+
+
+def test_only_a_gradient_that_is_summed_by_row_is_planned():
+    def planned_bytes(dtype):
+        table = torch.nn.EmbeddingBag(10**6, 64, device="meta", dtype=dtype)
+        optimizer = sw.TableOptimizer("adam", lr=1)
+        plan = sw.plan(table, optimizer=optimizer, world_size=1, batch_size=1000)
+        return plan.ranks[0].items["gradients"]
+
+    assert planned_bytes(torch.float32) == 0  # a fused kernel applies it
+    assert planned_bytes(torch.bfloat16) == pytest.approx(1000 * (64 * 4 + 8), rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_calibrated_estimate_is_near_the_measured_peak(tmp_path):
+    command = BIN / "shardwright"  # not a fork, which would not count all that it has loaded
+    call(command, "calibrate", "cluster.world_size=2", cwd=tmp_path)
+    hardware = load_hardware(str(tmp_path / "hardware.json"))
+    assert hardware.source.startswith("measured on 2 cpu ranks")
+    overrides = ["+experiment=bench_kaggle", "data.max_table_rows=1000000", "train.max_steps=3"]
+    cluster = ["cluster.world_size=2", "cluster.hardware=hardware.json"]
+    done = call(command, "train", *overrides, *cluster, "run_dir=run", cwd=tmp_path)
+    result = summary(tmp_path / "run")
+    assert result["estimated_peak_bytes"] == pytest.approx(result["peak_rss_bytes"], rel=0.05)
+    assert done.stdout.count("estimated") == 2 and "predicted" in done.stdout

@@ -52,3 +52,12 @@ def movietweetings(shared):
         "data.multi_valued=[genres]",
         "data.numeric=[year]",
     ]
+
+
+def plan_without_torch(*overrides):
+    """Runs `plan` in a new interpreter, and fails if that imports torch."""
+    program = (
+        "import sys; from shardwright.launch import plan; plan.main(sys.argv[1:]);"
+        "assert 'torch' not in sys.modules"
+    )
+    return call(sys.executable, "-c", program, *overrides)

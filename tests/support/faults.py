@@ -55,14 +55,23 @@ def files_of_at_most(size):
 
 
 @contextlib.contextmanager
-def read_only(folder):
-    """By a mount, since permissions do not bind root."""
-    if subprocess.run(["mount", "--bind", "-r", folder, folder], capture_output=True).returncode:
+def _mounted(folder, *arguments):
+    if subprocess.run(["mount", *arguments, folder], capture_output=True).returncode:
         pytest.skip("needs the right to mount")
     try:
         yield
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def read_only(folder):
+    """By a mount, since permissions do not bind root."""
+    return _mounted(folder, "--bind", "-r", folder)
+
+
+def small_disk(folder, size):
+    """Makes the folder a file system of its own, of a size such as "64k"."""
+    return _mounted(folder, "-t", "tmpfs", "-o", f"size={size}", "tmpfs")
 
 
 def outcome(rank, size, command, overrides, largest_file=resource.RLIM_INFINITY):

@@ -1,17 +1,22 @@
-"""The cache of prepared data, after damage, a power cut or a full disk."""
+"""The cache of prepared data, after damage, a kill, a power cut or a full disk."""
 
 import os
 import shutil
+import signal
+import subprocess
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from benchmarks.criteo_text import write_criteo
 from shardwright.conf.compose import load_config
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.prepared import open_files
 from shardwright.trainer.data.prepare import entry
 from shardwright.trainer.data.prepare.task_queue import FileTaskQueue
-from tests.support.commands import ROOT
+from tests.support.commands import BIN, ROOT, shardwright
 from tests.support.faults import ROWS, cut, files_of_at_most, remove, training, write_table
 from tests.support.preparing import prepare
 
@@ -97,3 +102,39 @@ def test_data_is_on_disk_before_it_counts_as_done(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "rename", rename)
     prepare(tmp_path, CONTENT, **ROLES)
     assert {"piece_0_0", "index_0", "rows.bin", "digest"} <= checked
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.slow
+def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
+    write_criteo(tmp_path / "day_0", 150_000)
+    keys = ["data=criteo", f"data.path={tmp_path}/day_0"]
+    command = [BIN / "shardwright", "prepare", *keys, f"data.cache_dir={tmp_path}/killed"]
+    with subprocess.Popen(command) as first:
+        for _ in range(6000):
+            if done := list(tmp_path.glob("killed/*.partial/piece_*.json")):
+                break
+            time.sleep(0.005)
+        workers = psutil.Process(first.pid).children()
+        for worker in workers[1:]:
+            worker.kill()
+        first.send_signal(signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, workers)):
+        assert time.monotonic() < deadline, "a worker has outlived its parent"
+        time.sleep(0.01)
+    assert not list(tmp_path.glob("killed/*/digest"))
+    (witness := tmp_path / "witness").hardlink_to(done[0].with_suffix(""))
+    written = witness.stat().st_mtime_ns
+    assert "135,000 rows to train on" in shardwright(*command[1:]).stdout
+    assert witness.stat().st_mtime_ns == written  # the piece was not parsed again
+    shared = shardwright("prepare", *keys, f"data.cache_dir={tmp_path}/shared", ranks=2)
+    assert shared.stdout.count("rows to train on") == 1
+    (resumed,), (whole,) = (list(tmp_path.glob(f"{name}/[!.]*")) for name in ("killed", "shared"))
+    assert (resumed / "digest").read_text() == (whole / "digest").read_text()

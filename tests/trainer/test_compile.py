@@ -1,10 +1,6 @@
 """`train.compile`, with aot_eager in place of inductor, which tests/full has."""
 
-import functools
-from unittest import mock
-
 import pytest
-import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from shardwright.conf.compose import load_config
@@ -14,14 +10,9 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
-from tests.trainer.test_trainer import CPU, SMALL, assert_same_run, train, train_plainly
+from tests.trainer.training import CPU, SMALL, assert_same_run, train, train_plainly, with_backend
 
 COMPILED = [*SMALL, "train.compile=true"]
-
-
-def with_backend(backend):
-    torch.compiler.reset()
-    return mock.patch("torch.compile", functools.partial(torch.compile, backend=backend))
 
 
 def train_counted(rank, size, overrides):

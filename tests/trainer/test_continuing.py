@@ -88,7 +88,8 @@ def test_days_on_other_ranks_end_as_one_run_over_all_rows(pool, tmp_path, keys):
     for day, ranks in enumerate((1, 3, 2)):
         given = settings(write_days(tmp_path / f"{day}.csv", day), *keys)
         given += ["planner.sharding=row_wise", f"run_dir={tmp_path}/{day}"]
-        given += [f"checkpoint.continue_from={tmp_path}/{day - 1}"] * (day > 0)
+        if day > 0:
+            given.append(f"checkpoint.continue_from={tmp_path}/{day - 1}")
         assert pool.run(ranks, outcome, "train", given) == [None] * ranks
     expected, actual = (by_key(stored_tensors(tmp_path / run)) for run in ("whole", "2"))
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
@@ -113,20 +114,33 @@ def first(tmp_path_factory):
     return folder / "run"
 
 
-def second_day(folder, earlier, *more):
-    day = settings(write_days(folder / "1.csv", 1), "data.numeric=x")
-    return [*day, f"checkpoint.continue_from={earlier}", f"run_dir={folder}/run", *more]
+@pytest.fixture(scope="module")
+def new_rows(tmp_path_factory):
+    return write_days(tmp_path_factory.mktemp("second") / "1.csv", 1)
 
 
-def test_it_scores_the_new_rows_as_the_earlier_run_and_trains_on_all(first, tmp_path, capsys):
+@pytest.fixture
+def second_day(new_rows, tmp_path):
+    """Gives the overrides that continue a run on the new rows, in tmp_path/run."""
+
+    def overrides(earlier, *more):
+        day = settings(new_rows, "data.numeric=x")
+        return [*day, f"checkpoint.continue_from={earlier}", f"run_dir={tmp_path}/run", *more]
+
+    return overrides
+
+
+def test_it_scores_the_new_rows_as_the_earlier_run_and_trains_on_all(
+    first, new_rows, second_day, tmp_path, capsys
+):
     before = {file: file.stat().st_mtime_ns for file in first.rglob("*")}
-    succeed("train", second_day(tmp_path, first, "optim.schedule.warmup_steps=2"))
+    succeed("train", second_day(first, "optim.schedule.warmup_steps=2"))
     shown = capsys.readouterr().out
     assert {file: file.stat().st_mtime_ns for file in first.rglob("*")} == before
     old, new = ({row["user"] for row in day_rows(day)} for day in (0, 1))
     assert f"Ids of table 'user': {len(new - old)} new, {len(old)} kept" in shown
     assert f"on {DAY_ROWS} rows" in shown and "Before training on them, 60 rows" in shown
-    succeed("evaluate", [f"run_dir={first}", f"input={tmp_path}/1.csv", "output=json"])
+    succeed("evaluate", [f"run_dir={first}", f"input={new_rows}", "output=json"])
     scores = json.loads(capsys.readouterr().out)
     for key in ("loss", "auc"):
         assert summary(tmp_path / "run")["eval_before"][key] == pytest.approx(scores[key])
@@ -138,9 +152,9 @@ def test_it_scores_the_new_rows_as_the_earlier_run_and_trains_on_all(first, tmp_
 
 
 @pytest.mark.slow
-def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, tmp_path):
+def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, second_day, tmp_path):
     earlier = shutil.copytree(first, tmp_path / "earlier")
-    given = second_day(tmp_path, earlier, "data.min_count=2", "data.eval_fraction=0.2")
+    given = second_day(earlier, "data.min_count=2", "data.eval_fraction=0.2")
     succeed("train", [*given, f"run_dir={tmp_path}/unbroken"])
     succeed("train", [*given, "train.max_steps=2"])
     shutil.rmtree(earlier)
@@ -174,8 +188,8 @@ def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, tmp_path):
         ("data.expire_after=5", "is for dynamic tables"),
     ],
 )
-def test_what_cannot_be_continued(first, tmp_path, key, message):
-    given = second_day(tmp_path, first, key.replace("{first}", str(first)))
+def test_what_cannot_be_continued(first, second_day, key, message):
+    given = second_day(first, key.replace("{first}", str(first)))
     assert message in outcome(0, 1, "train", given)
 
 
@@ -206,12 +220,12 @@ def test_a_released_run_is_continued_with_its_own_roles(run, rows, tmp_path, cap
 
 
 @pytest.mark.slow
-def test_it_says_which_checkpoint_it_takes(first, tmp_path, capsys):
-    succeed("train", second_day(tmp_path, first, "checkpoint.every_steps=2", "checkpoint.keep=3"))
+def test_it_says_which_checkpoint_it_takes(first, second_day, tmp_path, capsys):
+    succeed("train", second_day(first, "checkpoint.every_steps=2", "checkpoint.keep=3"))
     shown = capsys.readouterr().out
     assert f"Continuing {first} from its step 5." in shown and "not finished" not in shown
     shutil.rmtree(tmp_path / "run/checkpoints/step_00000005")
-    succeed("train", second_day(tmp_path, tmp_path / "run", f"run_dir={tmp_path}/third"))
+    succeed("train", second_day(tmp_path / "run", f"run_dir={tmp_path}/third"))
     assert "step 4.\nwarning: that run had not finished" in capsys.readouterr().out
 
 

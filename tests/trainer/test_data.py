@@ -57,7 +57,7 @@ def parquet():
     return sink.getvalue().to_pybytes()
 
 
-def test_values(tmp_path):
+def test_a_clean_file_gives_its_labels_ids_and_scaled_numbers(tmp_path):
     shape, (labels, numeric, ids, lengths, *_) = read(tmp_path, CLEAN)
     assert (shape.train_rows, shape.eval_rows) == (4, 1)
     assert [feature.rows for feature in shape.features] == [4, 4]  # nothing from the last row
@@ -277,7 +277,7 @@ def test_each_way_to_make_a_feature(tmp_path):
         ({"numeric": [], "weight": "price"}, "line 3: 'price' is empty"),
     ],
 )
-def test_bad_feature_settings(keys, message, tmp_path):
+def test_bad_feature_settings_name_the_cause(keys, message, tmp_path):
     with pytest.raises(ShardwrightError, match=message):
         read(tmp_path, CLEAN, **keys)
 

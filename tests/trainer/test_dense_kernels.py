@@ -143,7 +143,7 @@ def assert_same_gradients(build, *inputs):
 
 
 @given(st.integers(1, 5), st.integers(1, 40), st.sampled_from([1, 3, 8, 16, 17, 40, 128]))
-def test_interaction(samples, features, dim):
+def test_the_interaction_has_torchs_output_and_gradients(samples, features, dim):
     torch.manual_seed(0)
     inputs = torch.randn(samples, dim), torch.randn(samples, features * dim)
     assert_same_gradients(
@@ -151,7 +151,7 @@ def test_interaction(samples, features, dim):
     )
 
 
-def test_mlp():
+def test_the_mlp_has_torchs_output_and_gradients():
     torch.manual_seed(0)
     assert_same_gradients(lambda c: Mlp([13, 100, 64, 5], use_extension=c), torch.randn(150, 13))
 

@@ -1,6 +1,5 @@
 """The trainer on the pretend accelerator, against its own runs on the CPU."""
 
-import contextlib
 import threading
 from collections import Counter
 from unittest import mock
@@ -13,31 +12,21 @@ from shardwright.errors import ShardwrightError
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer import loader
 from shardwright.trainer.build import build_trainer
-from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.data.click.synthetic import SyntheticClicks
 from shardwright.trainer.inference import scoring
-from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.run import Run
-from shardwright.trainer.runtime import streams
 from tests.support import pretend
 from tests.support.commands import metrics, summary
 from tests.support.pretend import training
 from tests.support.reference import assert_same_state, flat_scores
-from tests.trainer import test_bert, test_resume, test_trainer
-
-corpus = test_bert.corpus
-# 152 training rows, and 60 for evaluation.
-DLRM = [*test_trainer.SMALL, "data.rows=212", "data.eval_fraction=0.283", "watch.tensorboard=false"]
-ON_CPU = "cluster.device=cpu"
+from tests.trainer import bert
+from tests.trainer.on_device import DLRM, ON_CPU, on_host
+from tests.trainer.training import BF16, assert_same_run, whole_state
 
 
-def bert(corpus, *more):
-    return test_bert.settings(corpus, "watch.tensorboard=false", *more)
-
-
-def on_host(state):
-    return {key: tensor.cpu() for key, tensor in state.items()}
+def bert_job(corpus, *more):
+    return bert.settings(corpus, "watch.tensorboard=false", *more)
 
 
 def trainer_waits(counts):
@@ -72,72 +61,11 @@ def train(rank, size, overrides):
     ],
 )
 def test_equals_the_cpu_and_never_waits_in_a_step(device_pool, corpus, size, case):
-    overrides = bert(corpus) if case == "bert" else [*DLRM, *case.split()]
+    overrides = bert_job(corpus) if case == "bert" else [*DLRM, *case.split()]
     expected, _ = device_pool.run(size, train, [*overrides, ON_CPU])[0]
     for results, waits in device_pool.run(size, train, overrides):
-        test_trainer.assert_same_run(results, expected)
+        assert_same_run(results, expected)
         assert waits == {}
-
-
-def train_on_streams(rank, size, overrides, without=None):
-    """With an evaluation between two steps. `without` names a call that is to do nothing."""
-    with pretend.watched() as watch, contextlib.ExitStack() as patches:
-        trainer = training.trainer_of(overrides)
-        if without == "second stream":
-            trainer.streams._last = trainer.streams._next
-        elif without:
-            owner = torch.Tensor if without == "record_stream" else pretend.streams.Stream
-            patches.enter_context(mock.patch.object(owner, without))
-        trainer.queue_step(1)
-        scores = trainer.evaluate()
-        for step in (2, 3, 4):
-            trainer.queue_step(step)
-        losses = trainer.read_losses()
-    side_files = {line.partition(":")[0] for line in watch.side_lines}
-    weights = on_host(sw.full_state_dict(trainer.model))
-    return (losses, scores), weights, dict(watch.races), side_files
-
-
-def test_streams_do_not_race_and_change_no_bit(device_pool):
-    overrides = [*DLRM, "planner.sharding=row_wise", "train.accumulation_steps=2"]
-    plain = device_pool.run(2, train_on_streams, overrides)[0]
-    assert plain[3] == set()
-    for results, weights, races, side_files in device_pool.run(
-        2, train_on_streams, [*overrides, "train.streams=true"]
-    ):
-        assert results == plain[0] and races == {}
-        assert_same_state(weights, plain[1], atol=0)
-        assert {"sharding/transfer.py", "sharding/comm/process_group.py"} <= side_files
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        "data.ids=dynamic",
-        pytest.param(
-            "+planner.constraints.cat_0={cache_rows:120,backing:host}", marks=pytest.mark.slow
-        ),
-    ],
-)
-def test_streams_do_not_race_with_a_row_store(device_pool, table):
-    overrides = [*DLRM, table, "train.streams=true"]
-    _, _, races, side_files = device_pool.run(1, train_on_streams, overrides)[0]
-    assert races == {} and "sharding/transfer.py" in side_files
-
-
-@pytest.mark.parametrize("without", ["record_stream", "wait_stream", "wait_event", "second stream"])
-def test_streams_would_race_without(device_pool, without):
-    _, _, races, _ = device_pool.run(1, train_on_streams, [*DLRM, "train.streams=true"], without)[0]
-    assert races
-
-
-def test_the_plan_counts_the_prefetch_that_streams_bring():
-    def batch_bytes(*overrides):
-        config = training.load_config([*DLRM, "cluster.hardware=a100_80gb", *overrides])
-        spec = load_task_spec(config)
-        return plan_for(config, spec, describe_cluster(config, 1)).ranks[0].items["data"]
-
-    assert batch_bytes("train.streams=true") == 2 * batch_bytes()
 
 
 def test_a_run_on_the_cpu_is_not_planned_as_one_on_a_gpu(capsys):
@@ -145,11 +73,6 @@ def test_a_run_on_the_cpu_is_not_planned_as_one_on_a_gpu(capsys):
     overrides = [*DLRM, ON_CPU, "cluster.hardware=a100_80gb"]
     assert build_trainer(*training.config_and_ranks(overrides))[1] == plan
     assert capsys.readouterr().err.count("cluster.hardware=a100_80gb is ignored") == 1
-
-
-def test_streams_are_not_made_on_the_cpu():
-    trainer = training.trainer_of([*DLRM, "train.streams=true", ON_CPU])
-    assert type(trainer.streams) is streams.OneStream and not trainer.prefetches
 
 
 def loading_threads(rank, size, overrides):
@@ -246,9 +169,9 @@ def test_loss_scaling_reads_once_a_step(device_pool):
 def run_to_the_end(rank, size, overrides):
     """The state that it began with and that it ended with, and the waits of one more step."""
     job = Run(*training.config_and_ranks(overrides))
-    first = on_host(test_resume.whole_state(job._trainer))
+    first = on_host(whole_state(job._trainer))
     assert job.train() == 0
-    last = on_host(test_resume.whole_state(job._trainer))
+    last = on_host(whole_state(job._trainer))
     with pretend.counted() as counts:
         job._trainer.queue_step(job._state.step + 1)
     return first, last, trainer_waits(counts)
@@ -256,7 +179,9 @@ def run_to_the_end(rank, size, overrides):
 
 @pytest.mark.slow
 def test_a_resume_with_dropout_repeats_bit_for_bit(device_pool, corpus, tmp_path):
-    overrides = bert(corpus, "model.dropout=0.3", "train.max_steps=2", "checkpoint.every_steps=1")
+    overrides = bert_job(
+        corpus, "model.dropout=0.3", "train.max_steps=2", "checkpoint.every_steps=1"
+    )
     overrides += ["checkpoint.background=true", f"run_dir={tmp_path}"]
     _, unbroken, _ = device_pool.run(1, run_to_the_end, overrides)[0]
     saved_steps(tmp_path)[2].rename(tmp_path / "lost")
@@ -266,7 +191,7 @@ def test_a_resume_with_dropout_repeats_bit_for_bit(device_pool, corpus, tmp_path
 
 
 @pytest.mark.parametrize(
-    "case", ["optim.dense.name=adagrad", pytest.param(test_resume.BF16, marks=pytest.mark.slow)]
+    "case", ["optim.dense.name=adagrad", pytest.param(BF16, marks=pytest.mark.slow)]
 )
 def test_a_checkpoint_moves_from_the_cpu_to_the_device_and_back(device_pool, tmp_path, case):
     overrides = [*DLRM, *case.split(), f"run_dir={tmp_path}"]

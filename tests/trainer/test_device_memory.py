@@ -1,6 +1,5 @@
 """The dry run's account of a device, against runs on the pretend one."""
 
-import gc
 import json
 from unittest import mock
 
@@ -8,9 +7,7 @@ import pytest
 import torch
 
 from shardwright.host import host_memory
-from shardwright.planner.cost import overheads
 from shardwright.planner.specs.hardware import preset
-from shardwright.trainer.build import build_trainer
 from shardwright.trainer.calibration import with_device_memory
 from shardwright.trainer.monitoring.peak_memory import describe_peaks
 from shardwright.trainer.monitoring.report import report_page
@@ -18,11 +15,8 @@ from shardwright.units import format_size
 from tests.support.planning import planned
 from tests.support.pretend import training
 from tests.support.pretend.allocator import MIB, Allocator
-from tests.trainer.test_bert import corpus  # noqa: F401
+from tests.trainer.on_device import CLICKS, estimate_over_peak, start_afresh
 
-# In each job the tables take less than half of the peak, so that the rest is put to the test.
-CLICKS = ["data.table_rows=[3000,2000,500,40]", "data.rows=5000", "train.batch_size=1024"]
-CLICKS += ["model.dim=64", "model.bottom=[128]", "model.top=[128,64]"]
 JOBS = {
     "dlrm": (1, CLICKS),
     "two ranks": (2, [*CLICKS, "data.ids_per_sample=8", "model.top=[512,256]"]),
@@ -46,12 +40,6 @@ def test_the_pretend_allocator_reserves_segments_and_reuses_blocks():
     books.free(second)
     books.allocate(20 * MIB)
     assert (books.peak, books.reserved) == (31 * MIB + 512, 34 * MIB)
-
-
-def start_afresh():
-    gc.collect()
-    torch.accelerator.empty_cache()
-    torch.accelerator.reset_peak_memory_stats()
 
 
 def small_card():
@@ -104,19 +92,6 @@ def test_a_dry_run_takes_both_memories_from_a_calibration(device_pool, tmp_path)
     assert rank.host_memory_bytes == int(0.9 * host_memory())
 
 
-def estimate_over_peak(rank, size, overrides):
-    """The estimate of this rank's tensors, as a multiple of their peak in two steps."""
-    start_afresh()
-    before = torch.accelerator.memory_allocated()
-    trainer, plan = build_trainer(*training.config_and_ranks(overrides))
-    for step in (1, 2):
-        trainer.step(step)
-    peak = torch.accelerator.max_memory_allocated() - before
-    items = plan.ranks[rank].items
-    assert items["weights"] + items["optimizer_state"] < peak / 2
-    return sum(size for item, size in items.items() if item not in overheads.ITEMS) / peak
-
-
 @pytest.mark.parametrize("job", JOBS)
 def test_the_tensors_of_a_click_model_are_as_estimated(device_pool, job):
     size, overrides = JOBS[job]
@@ -124,7 +99,7 @@ def test_the_tensors_of_a_click_model_are_as_estimated(device_pool, job):
     assert ratios == pytest.approx([1] * size, abs=0.05)
 
 
-def test_the_tensors_of_bert_are_as_estimated(device_pool, corpus):  # noqa: F811
+def test_the_tensors_of_bert_are_as_estimated(device_pool, corpus):
     """Sequences are short, since the pretend device keeps attention scores, and CUDA does not."""
     job = ["model=bert", "data=text", f"data.path={corpus}", "data.vocabulary_size=75"]
     job += ["data.sequence_length=12", "train.batch_size=128", "kernel=portable"]

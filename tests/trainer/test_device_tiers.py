@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import metrics, summary
 from tests.support.pretend import training
-from tests.trainer.test_inference import COLUMNS, write_rows
+from tests.trainer.predicting import COLUMNS, write_rows
 
 STEPS = ["train.batch_size=16", "train.log_every=1", "train.shuffle=false", "kernel=portable"]
 

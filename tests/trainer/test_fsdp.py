@@ -21,17 +21,22 @@ from shardwright.trainer.checkpoint.saved_runs import step_folder
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
-from shardwright.trainer.run import Run
 from tests.support.planning import planned
 from tests.support.pretend import fsdp as pretend_fsdp
-from tests.support.pretend import training
 from tests.support.reference import assert_same_state
-from tests.trainer import test_bert, test_device_memory
-from tests.trainer.test_resume import interrupted_copy
-from tests.trainer.test_trainer import CPU, SMALL, assert_same_run, train, train_plainly
+from tests.trainer import bert
+from tests.trainer.on_device import CLICKS, estimate_over_peak, losses_and_scores
+from tests.trainer.training import (
+    CPU,
+    SMALL,
+    assert_same_run,
+    interrupted_copy,
+    run_to_last_weights,
+    train,
+    train_from_start,
+    train_plainly,
+)
 
-corpus = test_bert.corpus
-expected = test_bert.expected
 FSDP = "train.fsdp=true"
 DCN = ["model=dcnv2", "model.cross_rank=2"]  # fewer rows than 3 ranks
 
@@ -50,14 +55,10 @@ def test_a_click_model_matches_a_plain_loop(pool, size, model, shared_memory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
-def test_bert_matches_transformers(pool, corpus, expected, size):
+def test_bert_matches_transformers(pool, corpus, in_transformers, size):
     overrides = [FSDP, "planner.sharding=row_wise", "train.accumulation_steps=2"]
-    results = pool.run(size, test_bert.train, test_bert.settings(corpus, *overrides))
-    start, losses, final, scores = results[-1]
-    assert_same_state(start, expected[0], atol=0)
-    assert losses == pytest.approx(expected[1], abs=1e-5)
-    assert_same_state(final, expected[2])
-    assert scores["loss"] + scores["next_sentence_loss"] == pytest.approx(expected[3], abs=1e-5)
+    results = pool.run(size, train_from_start, bert.settings(corpus, *overrides))
+    bert.assert_as_in_transformers(results[-1], in_transformers)
 
 
 def check_blocks(rank, size, overrides):
@@ -78,7 +79,7 @@ def check_blocks(rank, size, overrides):
 
 
 def test_the_planner_knows_the_blocks_and_a_ranks_part(pool, corpus):
-    for model in (SMALL, [*SMALL, *DCN], [*SMALL, "model.top=[]"], test_bert.settings(corpus)):
+    for model in (SMALL, [*SMALL, *DCN], [*SMALL, "model.top=[]"], bert.settings(corpus)):
         pool.run(2, check_blocks, [*model, FSDP])
 
 
@@ -92,12 +93,6 @@ def kernel_calls(rank, size, overrides):
 @pytest.mark.skipif(not cpu_kernels.serves(torch.ones(1)), reason="needs the C kernels")
 def test_both_mlps_keep_their_c_kernels(pool):
     assert pool.run(2, kernel_calls, [*SMALL, FSDP]) == [2, 2]
-
-
-def run(rank, size, overrides):
-    """Without a run's settings of the allocator, which would outlast it in this worker."""
-    with mock.patch("shardwright.trainer.run.return_freed_memory"):
-        assert Run(load_config(overrides), Communicator(CPU)).train() == 0
 
 
 def stored_state(run_dir, step):
@@ -123,10 +118,12 @@ def test_a_run_resumes_with_the_key_changed_and_exports(pool, tmp_path, case):
     common = [*SMALL, *case.split(), "data.rows=212", "data.eval_fraction=0.283"]
     common += ["train.max_steps=7", "train.eval_every=5", "watch.tensorboard=false"]
     common += ["checkpoint.every_steps=5", "checkpoint.keep=3"]
-    pool.run(2, run, [*common, f"run_dir={tmp_path}/plain"])
-    pool.run(2, run, [*common, FSDP, f"run_dir={tmp_path}/fsdp"])
-    pool.run(2, run, [*common, interrupted_copy(tmp_path / "fsdp", tmp_path / "to_plain")])
-    pool.run(3, run, [*common, FSDP, interrupted_copy(tmp_path / "plain", tmp_path / "to_fsdp")])
+    pool.run(2, run_to_last_weights, [*common, f"run_dir={tmp_path}/plain"])
+    pool.run(2, run_to_last_weights, [*common, FSDP, f"run_dir={tmp_path}/fsdp"])
+    to_plain = interrupted_copy(tmp_path / "fsdp", tmp_path / "to_plain")
+    pool.run(2, run_to_last_weights, [*common, to_plain])
+    to_fsdp = interrupted_copy(tmp_path / "plain", tmp_path / "to_fsdp")
+    pool.run(3, run_to_last_weights, [*common, FSDP, to_fsdp])
     final = stored_state(tmp_path / "plain", 7)
     for name in ("fsdp", "to_plain", "to_fsdp"):
         assert_same_state(stored_state(tmp_path / name, 7), final)
@@ -169,13 +166,8 @@ def on_device(rank, size, function, overrides):
     return function(rank, size, [*overrides, FSDP, "kernel=portable"])
 
 
-def losses_and_scores(rank, size, overrides):
-    trainer = training.trainer_of(overrides)
-    return [trainer.step(step)[0] for step in range(1, 6)], trainer.evaluate()
-
-
 @pytest.mark.slow
-def test_on_the_pretend_device(device_pool):
+def test_the_pretend_device_matches_a_plain_loop(device_pool):
     overrides = [*SMALL, "train.clip_norm=0.01"]
     losses, scores = device_pool.run(2, on_device, losses_and_scores, overrides)[0]
     plain_losses, _, plain_scores = train_plainly(overrides, clip=0.01)
@@ -193,7 +185,7 @@ def test_on_the_pretend_device(device_pool):
 )
 def test_the_tensors_on_a_device_are_as_estimated(device_pool, model, batch, excess):
     """The estimate adds the peaks of the activations and of the blocks, which need not meet."""
-    overrides = [*test_device_memory.CLICKS, *model.split(), f"train.batch_size={batch}"]
+    overrides = [*CLICKS, *model.split(), f"train.batch_size={batch}"]
     overrides += ["data.table_rows=[300,200,50,40]"]
-    ratios = device_pool.run(2, on_device, test_device_memory.estimate_over_peak, overrides)
+    ratios = device_pool.run(2, on_device, estimate_over_peak, overrides)
     assert all(0.98 < ratio < 1 + excess for ratio in ratios), ratios

@@ -33,7 +33,7 @@ from shardwright.trainer.tasks.click.standalone.command import print_scores
 from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support import commands
 from tests.support.preparing import all_rows, prepare, said, vocabularies
-from tests.trainer.test_trainer import CPU
+from tests.trainer.training import CPU
 
 DAY = datetime.date(2024, 2, 29)
 NOON = datetime.datetime(2024, 2, 29, 12, 30, 5, 250000)
@@ -104,7 +104,7 @@ def test_every_form_of_a_value_has_its_id(expected, texts, arrays):
         ("[a]|[b]", ["[a]", "[b]"]),
     ],
 )
-def test_printed_lists(cell, items):
+def test_a_printed_list_is_split_into_items_except_under_the_first_rules(cell, items):
     assert lists.as_lists(pa.array([cell]), "|", RULES[LATEST]).to_pylist() == [items]
     assert lists.as_lists(pa.array([cell]), "|", RULES[1]).to_pylist() == [cell.split("|")]
 

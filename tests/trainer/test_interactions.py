@@ -171,7 +171,7 @@ def test_features_come_from_the_log_or_from_a_file_of_their_own(tmp_path):
         ("user_id,item_id\na,b\n", ["data.numeric=[x]"], "must also be in data.user_features"),
     ],
 )
-def test_bad_logs(tmp_path, text, keys, message):
+def test_a_bad_log_is_refused_with_its_cause(tmp_path, text, keys, message):
     (tmp_path / "log").write_text(text)
     with pytest.raises(ShardwrightError, match=message):
         prepare(tmp_path, [f"data.path={tmp_path / 'log'}", *keys])

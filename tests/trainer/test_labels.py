@@ -67,7 +67,7 @@ def test_scoring_and_a_warm_start_keep_a_numbers_scale(tmp_path):
         ("user,click,stars,deal,spend\na,1,5,won,\n", {}, "no training row has a value in 'spend'"),
     ],
 )
-def test_bad_labels(content, keys, message, tmp_path):
+def test_a_bad_label_is_refused_with_its_cause(content, keys, message, tmp_path):
     with pytest.raises(ShardwrightError, match=message):
         prepare(tmp_path, content, **KEYS | keys)
 
@@ -78,7 +78,7 @@ def test_a_threshold_for_all_labels_is_warned_of_where_it_leaves_one_class(tmp_p
     assert "warning" not in said(prepare(tmp_path, LOG, per_label={"click": {}}, **keys))
 
 
-def test_the_keys_of_labels():
+def test_label_keys_are_read_and_their_mistakes_named():
     table = ["data=table", "data.path=x"]
     assert load_config([*table, "data.label=[y]"]).data.label == "y"
     both = [*table, "data.label=[click,spend €]"]

@@ -3,7 +3,6 @@
 import csv
 import os
 import signal
-import subprocess
 from collections import OrderedDict
 
 import numpy as np
@@ -18,19 +17,20 @@ from shardwright.planner.io.verdict import headlines
 from shardwright.planner.specs.job import TableSpec
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.hash_index import HashIndex
-from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.skew import _skew
 from shardwright.trainer.inference.export import export
-from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.tasks.click.standalone.cells import key_of
 from shardwright.trainer.tasks.click.standalone.model import Model
-from tests.support.commands import call, metrics, shardwright, summary
+from tests.support.commands import metrics, shardwright, summary
+from tests.support.faults import small_disk
 from tests.support.forks import script
+from tests.support.planning import planned
 from tests.support.reference import assert_same_state
-from tests.trainer.test_inference import COLUMNS, predicted, write_rows
-from tests.trainer.test_resume import run
+from tests.trainer.predicting import COLUMNS, predicted, write_rows
+from tests.trainer.training import run
 
 WIDE = ["+experiment=bench_kaggle", "model.dim=64", "cluster.memory_per_rank=1GiB"]
+WIDE += ["cluster.world_size=2"]
 ON_DISK = [
     "data.table_rows=[5000,40]",
     "data.rows=2000",
@@ -43,19 +43,14 @@ ON_DISK = [
 ]
 
 
-def dry_run(*overrides, size=2):
-    config = load_config(overrides)
-    return plan_for(config, load_task_spec(config), describe_cluster(config, size))
-
-
 def test_tables_spill_only_when_allowed_and_needed():
     with pytest.raises(sw.ShardwrightError, match=r"cluster.disk_per_rank=\d+MiB"):
-        dry_run(*WIDE)
+        planned(*WIDE)
     with pytest.raises(sw.ShardwrightError, match=r"no plan fits 1.00 GiB of disk"):
-        dry_run(*WIDE, "cluster.disk_per_rank=1GiB")
-    roomy = dry_run(*WIDE, "cluster.disk_per_rank=1TiB", "cluster.memory_per_rank=8GiB")
+        planned(*WIDE, "cluster.disk_per_rank=1GiB")
+    roomy = planned(*WIDE, "cluster.disk_per_rank=1TiB", "cluster.memory_per_rank=8GiB")
     assert not any(table.cache_rows for table in roomy.tables)
-    plan = dry_run(*WIDE, "cluster.disk_per_rank=4300MiB")  # too little for whole tables
+    plan = planned(*WIDE, "cluster.disk_per_rank=4300MiB")  # too little for whole tables
     assert [table.rows > 2e6 for table in plan.tables] == [bool(t.cache_rows) for t in plan.tables]
     assert all(
         0.9 < r.peak_bytes / 2**30 <= 0.95 and r.disk_bytes <= 4300 * 2**20 for r in plan.ranks
@@ -66,8 +61,11 @@ def test_tables_spill_only_when_allowed_and_needed():
 
 def test_the_busier_table_gets_more_of_the_cache():
     keys = ["data.table_rows=[20000000,20000000]", "data.ids_per_sample=[1,8]"]
-    quiet, busy = dry_run(
-        *keys, "cluster.memory_per_rank=600MiB", "cluster.disk_per_rank=9GiB", size=1
+    quiet, busy = planned(
+        *keys,
+        "cluster.memory_per_rank=600MiB",
+        "cluster.disk_per_rank=9GiB",
+        "cluster.world_size=1",
     ).tables
     assert busy.cache_rows > 4 * quiet.cache_rows and busy.hit_rate > quiet.hit_rate
 
@@ -174,11 +172,6 @@ def test_the_run_reports_its_hit_rate(pool, tmp_path):
 
 
 def test_a_real_full_disk_is_refused_before_the_first_step(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", tmp_path]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a small file system")
-    try:
-        with pytest.raises(sw.ShardwrightError, match=r"table 'cat_0' .* No space left"):
-            run(0, 1, [*ON_DISK, f"run_dir={tmp_path}/run", f"cluster.disk_dir={tmp_path}"])
-    finally:
-        call("umount", "--lazy", tmp_path)
+    refusal = r"table 'cat_0' .* No space left"
+    with small_disk(tmp_path, "64k"), pytest.raises(sw.ShardwrightError, match=refusal):
+        run(0, 1, [*ON_DISK, f"run_dir={tmp_path}/run", f"cluster.disk_dir={tmp_path}"])

@@ -18,13 +18,18 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
-from shardwright.trainer.run import Run
 from tests.support.planning import planned
 from tests.support.reference import assert_same_state
-from tests.trainer import test_device_memory
-from tests.trainer.test_compile import with_backend
-from tests.trainer.test_resume import interrupted_copy
-from tests.trainer.test_trainer import CPU, SMALL, assert_same_run, train
+from tests.trainer.on_device import CLICKS, estimate_over_peak
+from tests.trainer.training import (
+    CPU,
+    SMALL,
+    assert_same_run,
+    interrupted_copy,
+    run_to_last_weights,
+    train,
+    with_backend,
+)
 
 TWO = "cluster.replicas=2"
 JOB = [*SMALL, "optim.tables.dense_rows=50", "train.accumulation_steps=2", "train.clip_norm=0.01"]
@@ -67,14 +72,6 @@ def score(rank, size, overrides):
     return printed.getvalue()
 
 
-def run(rank, size, overrides):
-    """Returns the last weights. A run's settings of the allocator would outlast it in a worker."""
-    with mock.patch("shardwright.trainer.run.return_freed_memory"):
-        whole_run = Run(load_config(overrides), Communicator(CPU))
-        assert whole_run.train() == 0
-    return sw.full_state_dict(whole_run._trainer.model)
-
-
 def resumable(*overrides):
     common = [*JOB, *overrides, "data.rows=212", "data.eval_fraction=0.283", "train.max_steps=7"]
     return [*common, "checkpoint.every_steps=5", "watch.tensorboard=false"]
@@ -84,8 +81,8 @@ def resumable(*overrides):
 @pytest.mark.parametrize("ids", ["identity", "dynamic"])
 def test_a_run_resumes_with_other_replicas(pool, tmp_path, ids):
     common = resumable(f"data.ids={ids}", "planner.sharding=row_wise")
-    expected = run(0, 1, [*common, f"run_dir={tmp_path}/alone"])
-    on_mesh = pool.run(4, run, [*common, TWO, f"run_dir={tmp_path}/two"])[-1]
+    expected = run_to_last_weights(0, 1, [*common, f"run_dir={tmp_path}/alone"])
+    on_mesh = pool.run(4, run_to_last_weights, [*common, TWO, f"run_dir={tmp_path}/two"])[-1]
     assert_same_state(on_mesh, expected)
     summaries = [json.loads((tmp_path / n / "summary.json").read_text()) for n in ("two", "alone")]
     assert summaries[0].get("tables") == summaries[1].get("tables")
@@ -93,10 +90,12 @@ def test_a_run_resumes_with_other_replicas(pool, tmp_path, ids):
     def resumed(source, name):
         return [*common, interrupted_copy(tmp_path / source, tmp_path / name)]
 
-    assert_same_state(run(0, 1, resumed("two", "to_alone")), expected)
-    for state in pool.run(4, run, [*resumed("two", "to_two"), TWO]):
+    assert_same_state(run_to_last_weights(0, 1, resumed("two", "to_alone")), expected)
+    for state in pool.run(4, run_to_last_weights, [*resumed("two", "to_two"), TWO]):
         assert_same_state(state, on_mesh, atol=0)
-    for state in pool.run(4, run, [*resumed("alone", "to_four"), "cluster.replicas=4"]):
+    for state in pool.run(
+        4, run_to_last_weights, [*resumed("alone", "to_four"), "cluster.replicas=4"]
+    ):
         assert_same_state(state, expected)
 
 
@@ -104,7 +103,7 @@ def test_a_run_resumes_with_other_replicas(pool, tmp_path, ids):
 def test_a_run_with_fsdp_is_scored_and_exported(pool, tmp_path):
     folder = f"run_dir={tmp_path}/run"
     with_fsdp = resumable(TWO, "train.fsdp=true", folder)
-    state = pool.run(4, run, with_fsdp)[0]
+    state = pool.run(4, run_to_last_weights, with_fsdp)[0]
     on_mesh = pool.run(4, score, [folder, TWO, f"to={tmp_path}/mesh.csv"])[0]
     alone = score(0, 1, [folder, f"to={tmp_path}/alone.csv"])
     for key in ("rows", "loss", "auc"):
@@ -139,9 +138,9 @@ def test_the_dry_run_says_what_a_rank_holds_and_sends(pool):
 
 @pytest.mark.slow
 def test_the_tensors_on_a_device_are_as_estimated(device_pool):
-    job = [*test_device_memory.CLICKS, TWO, "kernel=portable", "planner.sharding=row_wise"]
+    job = [*CLICKS, TWO, "kernel=portable", "planner.sharding=row_wise"]
     job += ["data.ids_per_sample=8", "optim.tables.dense_rows=600"]
-    ratios = device_pool.run(4, test_device_memory.estimate_over_peak, job)
+    ratios = device_pool.run(4, estimate_over_peak, job)
     assert ratios == pytest.approx([1] * 4, abs=0.05)
 
 

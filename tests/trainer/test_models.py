@@ -16,25 +16,21 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.data.click.rows import IdFeature, Label
 from shardwright.trainer.data.sampler import Sampler
+from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.runtime.dense_sync import DenseGradSync
 from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.calling import as_outputs
 from shardwright.trainer.tasks.click.spec import stated_sizes
 from shardwright.trainer.tasks.click.traced_sizes import trace_sizes
 from tests.support.reference import RowwiseAdagrad, assert_same_state
-from tests.trainer.test_compile import with_backend
+from tests.trainer.training import CPU, own, with_backend
 
-CPU = torch.device("cpu")
 # 152 training rows: the fourth batch has two, so that a rank of three gets none.
 DATA = ["data.rows=190", "data.eval_fraction=0.2", "data.table_rows=[300,40,3]"]
 DATA += ["data.ids_per_sample=[1,4,1]", "train.batch_size=50", "train.max_steps=5"]
 DATA += ["optim.dense.eps=1e-3", "optim.tables.eps=1e-3"]
 BUILT_IN = ["dlrm", "dcnv2", "deepfm", "shared_bottom", "mmoe"]
 EXTRAS = ["model.dim=6", "+model.dims.cat_1=10", "model.linear=true"]
-
-
-def own(name):
-    return f"model._target_=tests.support.rankers.{name}"
 
 
 def train(rank, size, overrides):
@@ -277,3 +273,15 @@ def test_outputs_by_name_are_put_in_the_labels_order():
 def test_an_own_class_gets_the_keys_that_the_user_sets_and_no_others(chosen):
     config = load_config([*chosen, "model._target_=a.B", "+model.dim=16", "model.hidden=[2]"])
     assert vars(model_target(config.model)) == {"path": "a.B", "keys": {"dim": 16, "hidden": [2]}}
+
+
+def test_the_cross_network_is_torchrecs():
+    from torchrec.modules.crossnet import LowRankCrossNet  # workers import this file too
+
+    ours, theirs = CrossInteraction(12, 3, 4), LowRankCrossNet(12, 3, 4)
+    for layer, (down, up) in enumerate(zip(ours.down, ours.up, strict=True)):
+        down.weight, up.weight = theirs.V_kernels[layer], theirs.W_kernels[layer]
+        up.bias = theirs.bias[layer]
+        torch.nn.init.normal_(up.bias)
+    values = torch.randn(5, 12)
+    torch.testing.assert_close(ours(values[:, :4], values[:, 4:]), theirs(values))

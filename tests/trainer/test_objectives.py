@@ -14,9 +14,8 @@ from shardwright.launch import report
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
 from tests.support.commands import summary
-from tests.trainer.test_inference import predict
-from tests.trainer.test_resume import run
-from tests.trainer.test_trainer import CPU
+from tests.trainer.predicting import predict
+from tests.trainer.training import CPU, run
 
 ROWS, HELD_OUT = 600, 200
 BUY = "<buy, now>"
@@ -37,14 +36,20 @@ def table():
     }
 
 
-@pytest.fixture
-def overrides(tmp_path):
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("rows") / "rows.csv"
     columns = table()
-    with (tmp_path / "rows.csv").open("w") as file:
+    with path.open("w") as file:
         cells = [["" if np.isnan(v) else f"{v:g}" for v in column] for column in columns.values()]
         csv.writer(file).writerows([list(columns), *zip(*cells, strict=True)])
+    return path
+
+
+@pytest.fixture
+def overrides(path, tmp_path):
     return [
-        *("data=table", f"data.path={tmp_path}/rows.csv", f"data.eval_fraction={HELD_OUT / ROWS}"),
+        *("data=table", f"data.path={path}", f"data.eval_fraction={HELD_OUT / ROWS}"),
         *(f"data.label=[click,'{BUY}',seconds]", "+data.per_label.seconds={kind:number}"),
         *("data.categorical=[user,item]", "data.weight=w", "data.group=user"),
         *("+train.label_weights.click=3", "train.batch_size=40", f"run_dir={tmp_path}/run"),

@@ -19,7 +19,7 @@ from shardwright.trainer.monitoring.report import report_page
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click.task import ClickTask
 from tests.support.reference import RowwiseAdagrad, assert_same_state
-from tests.trainer.test_models import CPU, own
+from tests.trainer.training import CPU, own
 
 ROBUST = ["task._target_=tests.support.rankers.Robust", "+task.scale=20"]
 

@@ -1,25 +1,17 @@
-"""Criteo and Avazu as people hold them, the presets for them, and preparation as a shared job."""
-
-import signal
-import subprocess
-import time
+"""Criteo and Avazu as people hold them, and the presets for them."""
 
 import numpy as np
-import psutil
 import pytest
-import torch
 from torchrec.datasets.criteo import BinaryCriteoUtils
-from torchrec.modules.crossnet import LowRankCrossNet
 
 from benchmarks.criteo_text import write_criteo
 from shardwright import ShardwrightError
 from shardwright.conf.compose import load_config
 from shardwright.trainer.catalogue import load_task_spec
-from shardwright.trainer.models.cross import CrossInteraction
 from shardwright.trainer.planning import describe_cluster, plan_for
-from tests.support.commands import BIN, metrics, shardwright, summary
+from tests.support.commands import metrics, summary
 from tests.support.preparing import all_rows, prepare
-from tests.trainer.test_resume import run
+from tests.trainer.training import run
 
 TITLES = ["Label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 
@@ -100,51 +92,12 @@ def test_the_arrays_of_torchrec_and_mlperf(day, tmp_path):
         prepare(tmp_path, folder, "criteo")
 
 
-def test_avazu(tmp_path):
+def test_avazu_gives_the_hour_of_the_day_and_leaves_out_the_row_id(tmp_path):
     rows = [
         [10**19 + n, n % 2, f"1410{21 + n // 24}{n % 24:02}", 1005, f"s{n % 3}"] for n in range(96)
     ]
     data = prepare(tmp_path, joined([["id", "click", "hour", "C1", "site_id"], *rows]), "avazu")
     assert {f.name: f.rows - 1 for f in data.shape.features} == {"hour": 24, "C1": 1, "site_id": 3}
-
-
-@pytest.mark.slow
-def test_preparation_resumes_after_a_kill_and_ranks_share_it(tmp_path):
-    write_criteo(tmp_path / "day_0", 150_000)
-    keys = ["data=criteo", f"data.path={tmp_path}/day_0"]
-    command = [BIN / "shardwright", "prepare", *keys, f"data.cache_dir={tmp_path}/killed"]
-    with subprocess.Popen(command) as first:
-        for _ in range(6000):
-            if done := list(tmp_path.glob("killed/*.partial/piece_*.json")):
-                break
-            time.sleep(0.005)
-        workers = psutil.Process(first.pid).children()
-        for worker in workers[1:]:
-            worker.kill()
-        first.send_signal(signal.SIGKILL)
-    for _ in range(500):  # a worker ends with its parent
-        if not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers):
-            break
-        time.sleep(0.01)
-    assert not list(tmp_path.glob("killed/*/digest"))
-    (witness := tmp_path / "witness").hardlink_to(done[0].with_suffix(""))
-    written = witness.stat().st_mtime_ns
-    assert "135,000 rows to train on" in shardwright(*command[1:]).stdout
-    assert witness.stat().st_mtime_ns == written  # the piece was not parsed again
-    shared = shardwright("prepare", *keys, f"data.cache_dir={tmp_path}/shared", ranks=2)
-    assert shared.stdout.count("rows to train on") == 1
-    (resumed,), (whole,) = (list(tmp_path.glob(f"{name}/[!.]*")) for name in ("killed", "shared"))
-    assert (resumed / "digest").read_text() == (whole / "digest").read_text()
-
-
-def test_the_cross_network_is_torchrecs():
-    ours, theirs = CrossInteraction(12, 3, 4), LowRankCrossNet(12, 3, 4)
-    for layer, (down, up) in enumerate(zip(ours.down, ours.up, strict=True)):
-        down.weight, up.weight = theirs.V_kernels[layer], theirs.W_kernels[layer]
-        up.bias = theirs.bias[layer]
-        torch.nn.init.normal_(up.bias)
-    values = torch.randn(5, 12)
-    torch.testing.assert_close(ours(values[:, :4], values[:, 4:]), theirs(values))
 
 
 PRESETS = {

@@ -24,7 +24,7 @@ from shardwright.trainer.data.sampler import STREAM_ORDER, WINDOW_ORDER, Sampler
 from shardwright.trainer.data.text.masked import MaskedText
 from shardwright.trainer.tasks.click import spec as click
 from tests.support.preparing import prepare
-from tests.trainer.test_trainer import CPU
+from tests.trainer.training import CPU
 
 TABLE = ["data=table", "data.path=unused", "data.label=label", "model.dim=4"]
 

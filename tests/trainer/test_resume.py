@@ -12,40 +12,25 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.checkpoint import manifest
-from shardwright.sharding.checkpoint.flatten import flatten_state
 from shardwright.sharding.comm.communicator import Communicator
-from shardwright.sharding.weights.tensor import ShardedTensor
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint, saved_steps
 from shardwright.trainer.run import Run
 from tests.sharding.test_optimizers import IDS, Pair
 from tests.support.commands import metrics, summary
+from tests.support.faults import remove
 from tests.support.reference import assert_same_state
-from tests.trainer import test_bert
-from tests.trainer.test_trainer import CPU, SMALL
-
-corpus = test_bert.corpus
-LONGER = [
-    "train.max_steps=15",
-    "train.log_every=1",
-    "checkpoint.every_steps=5",
-    "checkpoint.keep=3",
-]
-
-
-def whole_state(trainer):
-    tensors = {}
-    flatten_state(
-        {"model": trainer.model.state_dict(), "optimizer": trainer.optimizer.state_dict()}, tensors
-    )
-    whole = {
-        k: t.whole() if isinstance(t, ShardedTensor) else t.clone() for k, t in tensors.items()
-    }
-    rates = torch.tensor([group["lr"] for group in trainer.optimizer.param_groups])
-    return dict(sorted(whole.items())) | {
-        "rates": rates,
-        "scale": torch.tensor(trainer.scaler.get_scale()),
-    }
+from tests.trainer import bert
+from tests.trainer.training import (
+    BF16,
+    CPU,
+    LONGER,
+    SMALL,
+    interrupted_copy,
+    losses_of_longer,
+    run,
+    whole_state,
+)
 
 
 def after_five_steps(rank, size, overrides):
@@ -55,28 +40,6 @@ def after_five_steps(rank, size, overrides):
     return whole_state(trainer)
 
 
-def run(rank, size, overrides):
-    """Trains to the end, and returns the state that it started from."""
-    job = Run(load_config(overrides), Communicator(CPU))
-    start = whole_state(job._trainer)
-    assert job.train() == 0
-    return start
-
-
-def interrupted_copy(source, target):
-    shutil.copytree(source, target)
-    for step, path in saved_steps(target).items():
-        if step > 5:
-            shutil.rmtree(path)
-    return f"run_dir={target}"
-
-
-def losses(folder):
-    assert [line["step"] for line in metrics(folder)] == list(range(1, 16))
-    return [line["loss"] for line in metrics(folder)]
-
-
-BF16 = "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16"
 CASES = {
     "optim.tables.name=sgd optim.tables.eps=null optim.tables.momentum=0.9": 1e-5,
     "optim.tables.name=adagrad optim.dense.name=adagrad checkpoint.background=true": 1e-5,
@@ -96,7 +59,7 @@ CASES = {
     ],
 )
 def test_saved_on_four_ranks_and_resumed_on_three_and_one(pool, case, corpus, tmp_path):
-    common = [*(test_bert.settings(corpus) if case == "bert" else SMALL + case.split()), *LONGER]
+    common = [*(bert.settings(corpus) if case == "bert" else SMALL + case.split()), *LONGER]
     first = [*common, "planner.sharding=grid", f"run_dir={tmp_path}/4"]
     saved = pool.run(4, after_five_steps, first)[0]
     pool.run(4, run, first)
@@ -104,16 +67,23 @@ def test_saved_on_four_ranks_and_resumed_on_three_and_one(pool, case, corpus, tm
         folder = interrupted_copy(tmp_path / "4", tmp_path / str(size))
         for restored in pool.run(size, run, [*common, f"planner.sharding={sharding}", folder]):
             assert_same_state(restored, saved, atol=0)
-        assert losses(tmp_path / str(size)) == pytest.approx(
-            losses(tmp_path / "4"), abs=CASES[case]
+        assert losses_of_longer(tmp_path / str(size)) == pytest.approx(
+            losses_of_longer(tmp_path / "4"), abs=CASES[case]
         )
 
 
+@pytest.fixture(scope="module")
+def original(pool, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    pool.run(1, run, [*SMALL, *LONGER, f"run_dir={folder}"])
+    return folder
+
+
 @pytest.fixture
-def finished(pool, tmp_path):
-    overrides = [*SMALL, *LONGER, f"run_dir={tmp_path}/run"]
-    pool.run(1, run, overrides)
-    return overrides, tmp_path / "run"
+def finished(original, tmp_path):
+    """The overrides and the folder of the test's own copy of a finished run."""
+    folder = shutil.copytree(original, tmp_path / "run")
+    return [*SMALL, *LONGER, f"run_dir={folder}"], folder
 
 
 def refusal(rank, size, overrides):
@@ -128,20 +98,25 @@ def flip(path):
     path.write_bytes(content)
 
 
+def cut_to_999_bytes(path):
+    path.write_bytes(path.read_bytes()[:999])
+
+
 @pytest.mark.parametrize("file", ["rank_0.safetensors", "checkpoint.json"])
-@pytest.mark.parametrize(
-    "harm", [flip, lambda p: p.write_bytes(p.read_bytes()[:999]), lambda p: p.unlink()]
-)
+@pytest.mark.parametrize("harm", [flip, cut_to_999_bytes, remove])
 def test_damage_is_found_and_an_older_checkpoint_is_used(pool, finished, file, harm):
     overrides, folder = finished
-    expected = losses(folder)
+    expected = losses_of_longer(folder)
     harm(saved_steps(folder)[15] / file)
     pool.run(1, run, overrides)
-    assert losses(folder) == expected and (folder / "checkpoints/step_00000015.damaged").exists()
+    assert (
+        losses_of_longer(folder) == expected
+        and (folder / "checkpoints/step_00000015.damaged").exists()
+    )
     for path in saved_steps(folder).values():
         harm(path / file)
     assert "is damaged" in pool.run(1, refusal, overrides)[0]
-    assert len(saved_steps(folder)) == 3 and losses(folder) == expected
+    assert len(saved_steps(folder)) == 3 and losses_of_longer(folder) == expected
 
 
 def test_a_changed_run_is_refused_and_a_longer_one_is_not(pool, finished):
@@ -279,7 +254,7 @@ def own_loop(rank, size, sharding, folder, resume):
     return sw.full_state_dict(model), torch.rand(1).item()
 
 
-def test_a_users_own_loop(pool, tmp_path):
+def test_a_users_own_loop_resumes_on_other_ranks_with_its_schedule_and_notes(pool, tmp_path):
     unbroken = pool.run(3, own_loop, "table_wise", tmp_path / "saved", False)
     assert_same_state(
         pool.run(2, own_loop, "column_wise", tmp_path / "saved", True)[1][0], unbroken[0][0]

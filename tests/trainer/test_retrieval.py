@@ -3,7 +3,6 @@
 import copy
 import math
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -19,12 +18,12 @@ from shardwright.trainer.data.interactions.files import HELD_OUT
 from shardwright.trainer.tasks.retrieval.batches import NO_HISTORIES, model_inputs
 from shardwright.trainer.tasks.retrieval.networks import CausalEncoder
 from tests.support import interactions
-from tests.support.commands import call
+from tests.support.commands import plan_without_torch
 from tests.support.interactions import FEATURES, as_lists, walks, write_log
-from tests.support.pretend.training import trainer_of
 from tests.support.reference import RowwiseAdagrad, assert_same_state
+from tests.trainer.on_device import losses_and_scores
+from tests.trainer.training import CPU, train_from_start
 
-CPU = torch.device("cpu")
 MODELS = {
     "two_tower": ["two_tower", "model.hidden=[6]", "model.negatives=5", "model.id_dropout=0.5"],
     "full": ["sasrec", "model.dropout=0", "model.negatives=all"],
@@ -43,13 +42,6 @@ def settings(log, model, *more):
     optim += ["optim.tables.name=rowwise_adagrad", "optim.dense.eps=1e-3", "optim.tables.eps=1e-3"]
     optim += ["optim.schedule.warmup_steps=0"]
     return interactions.settings(log, *MODELS[model], *FEATURES, *small, *optim, *more)
-
-
-def train(rank, size, overrides, steps=5):
-    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
-    start = sw.full_state_dict(trainer.model)
-    losses = [trainer.step(step)[0] for step in range(1, steps + 1)]
-    return start, losses, sw.full_state_dict(trainer.model), trainer.evaluate()
 
 
 def plain_loss(model, batch):
@@ -134,13 +126,13 @@ def assert_as_expected(result, expected):
     ],
 )
 def test_matches_plain_pytorch(pool, log, expected, size, keys):
-    results = pool.run(size, train, settings(log, expected[0], *keys.split()))
+    results = pool.run(size, train_from_start, settings(log, expected[0], *keys.split()))
     assert_as_expected(results[-1], expected)
 
 
 def test_matches_between_hosts(pool, log, expected):
     overrides = settings(log, expected[0], "planner.sharding=row_wise")
-    assert_as_expected(pool.run(2, train, overrides, ranks_per_host=1)[0], expected)
+    assert_as_expected(pool.run(2, train_from_start, overrides, ranks_per_host=1)[0], expected)
 
 
 def test_matches_with_the_items_on_disk(pool, log, expected, tmp_path):
@@ -150,28 +142,22 @@ def test_matches_with_the_items_on_disk(pool, log, expected, tmp_path):
     overrides.append("+planner.constraints.item={sharding:row_wise,cache_rows:48}")
     if expected[0] == "full":
         with pytest.raises(sw.ShardwrightError, match="multiplies with all its rows"):
-            train(0, 1, overrides)
+            train_from_start(0, 1, overrides)
     else:
-        assert_as_expected(pool.run(2, train, overrides)[0], expected)
-
-
-def on_pretend_device(rank, size, overrides):
-    trainer = trainer_of(overrides)
-    return [trainer.step(step)[0] for step in range(1, 6)], trainer.evaluate()
+        assert_as_expected(pool.run(2, train_from_start, overrides)[0], expected)
 
 
 @pytest.mark.slow
 def test_matches_on_an_accelerator(device_pool, log, expected):
     overrides = settings(log, expected[0], "planner.sharding=row_wise", "kernel=portable")
-    losses, scores = device_pool.run(2, on_pretend_device, overrides)[0]
+    losses, scores = device_pool.run(2, losses_and_scores, overrides)[0]
     assert losses == pytest.approx(expected[2], abs=1e-5) and scores == pytest.approx(expected[4])
 
 
 def test_narrow_types_follow_fp32(pool, log, expected):
     narrow = [f"train.{key}precision=bf16" for key in ("", "dense_", "table_")]
-    losses = pool.run(2, train, settings(log, expected[0], "planner.sharding=row_wise", *narrow))[
-        0
-    ][1]
+    overrides = settings(log, expected[0], "planner.sharding=row_wise", *narrow)
+    _, losses, _, _ = pool.run(2, train_from_start, overrides)[0]
     assert losses != pytest.approx(expected[2], abs=1e-5)
     assert losses == pytest.approx(expected[2], rel=0.03)
 
@@ -190,7 +176,7 @@ def test_no_held_out_item_reaches_training(tmp_path, model):
     keys = ["model.dim=32", "train.batch_size=128", "optim.tables.lr=0.2", "optim.dense.lr=0.01"]
     keys += ["model.init_std=0.05"]
     (_, losses, weights, real), (_, same_losses, same_weights, random_items) = (
-        train(0, 1, settings(write_log(tmp_path / name, each), model, *keys), steps=60)
+        train_from_start(0, 1, settings(write_log(tmp_path / name, each), model, *keys), steps=60)
         for name, each in (("real.csv", rows), ("replaced.csv", replaced))
     )
     assert losses == same_losses
@@ -222,7 +208,5 @@ def test_the_encoder_is_torchs_causal_transformer():
 
 @pytest.mark.parametrize("model", ["two_tower", pytest.param("full", marks=pytest.mark.slow)])
 def test_the_dry_run_needs_no_torch(log, model):
-    script = "import sys; from shardwright.launch import plan; plan.main(sys.argv[1:]); "
-    script += "assert 'torch' not in sys.modules"
-    shown = call(sys.executable, "-c", script, *settings(log, model, "cluster.world_size=2"))
+    shown = plan_without_torch(*settings(log, model, "cluster.world_size=2"))
     assert "item_tags" in shown.stdout and "The log has 60 users" in shown.stderr

@@ -16,8 +16,9 @@ from shardwright.trainer.inference.scoring import evaluate
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support.commands import metrics, summary
+from tests.support.days import settings, succeed, write_days
 from tests.support.faults import ROWS, cut, outcome, read_only, remove, training, write_table
-from tests.trainer.test_trainer import CPU, SMALL
+from tests.trainer.training import CPU, SMALL
 
 LAST = "checkpoints/step_00000003"
 
@@ -41,8 +42,8 @@ def command(pool, original, run):
     """Runs a command on the test's copy of the run, and returns its error or None."""
 
     def call(name, *overrides, **limit):
-        settings = training(original) if name == "train" else []
-        given = [*settings, f"run_dir={run}", *overrides]
+        job = training(original) if name == "train" else []
+        given = [*job, f"run_dir={run}", *overrides]
         return pool.run(1, outcome, name, given, *limit.values())[0]
 
     return call
@@ -264,3 +265,10 @@ def test_the_exported_script_names_a_file_that_is_damaged(command, run):
             with pytest.raises(OSError, match=f"{name} is missing or cut short"):
                 Model(run / "export")
         path.write_bytes(content)
+
+
+def test_a_save_that_cannot_be_in_the_background_says_so(tmp_path, capsys):
+    given = settings(write_days(tmp_path / "0.csv", 0), "checkpoint.background=true")
+    for ids in ("vocabulary", "dynamic"):
+        succeed("train", [*given, f"data.ids={ids}", f"run_dir={tmp_path}/{ids}"])
+        assert ("checkpoint.background is off" in capsys.readouterr().err) == (ids == "dynamic")

@@ -1,18 +1,13 @@
 """Narrow tables, deltas, and the predictor that applies them."""
 
-import datetime
-import decimal
 import json
 import os
 import shutil
 import sys
 import threading
-import uuid
 
 import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -23,8 +18,9 @@ from shardwright.errors import ShardwrightError
 from shardwright.trainer.tasks.click.export_tables import SourceTable, encoded
 from shardwright.trainer.tasks.click.standalone.model import Model
 from shardwright.trainer.tasks.click.standalone.table_rows import TableRows, decoded
-from tests.support.commands import call
+from tests.support.commands import ROOT, call
 from tests.support.days import day_rows, exported, settings, succeed, write_days
+from tests.trainer.predicting import scores
 
 ROWS = [row for day in range(4) for row in day_rows(day)]
 KINDS = {
@@ -53,10 +49,6 @@ def days(tmp_path_factory):
     return folder
 
 
-def scores_in(path):
-    return [float(line) for line in path.read_text().split()[1:]]
-
-
 def test_a_base_and_its_deltas_score_as_the_run_and_bit_for_bit_as_a_whole_export(days, tmp_path):
     model = Model(str(days / "base"), days / "delta_1")
     model.apply(str(days / "delta_2"))
@@ -64,7 +56,7 @@ def test_a_base_and_its_deltas_score_as_the_run_and_bit_for_bit_as_a_whole_expor
     assert model(ROWS) == whole(ROWS) != Model(days / "base")(ROWS) and model.id == whole.id
     rows = write_days(tmp_path / "rows.csv", 0, 1, 2, 3)
     succeed("predict", [f"run_dir={days}/2", f"input={rows}", f"to={tmp_path}/scores.csv"])
-    assert model(ROWS) == pytest.approx(scores_in(tmp_path / "scores.csv"), abs=1e-6)
+    assert model(ROWS) == pytest.approx(scores((tmp_path / "scores.csv").read_text()), abs=1e-6)
     new_users = {row["user"] for row in day_rows(2)} - {row["user"] for row in ROWS[:120]}
     assert set(json.loads((days / "delta_2/vocabulary_0.json").read_text())) == set(
         map(str, new_users)
@@ -129,7 +121,7 @@ def test_what_cannot_be_a_base(days, tmp_path):
         "train", [*settings(days / "1.csv"), *KINDS["vocabulary"][:1], f"run_dir={tmp_path}/run"]
     )
     alone = shutil.copytree(days / "delta_1", tmp_path / "alone/delta")
-    released = os.path.dirname(__file__) + "/../stored/format_1/export"
+    released = ROOT / "tests/stored/format_1/export"
     for run, keys, message in (
         (tmp_path / "run", [f"export.since={days}/base"], "does not continue it"),
         (days / "2", [f"export.since={days}/base", "export.precision=int8"], "in fp32, not int8"),
@@ -152,52 +144,6 @@ def test_each_call_sees_one_version_while_deltas_are_applied(days):
         seen.append(versions.index(model(ROWS)))
     seen.append(versions.index(model(ROWS)))
     assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 2)
-
-
-def test_typed_values_score_as_a_typed_file_does(tmp_path):
-    columns = {
-        "whole": lambda n: n % 5 or None,
-        "gaps": lambda n: float(n % 5) if n % 3 else float("nan"),
-        "flag": lambda n: n % 3 == 0,
-        "day": lambda n: datetime.date(2024, 1, 1 + n % 4),
-        "at": lambda n: datetime.datetime(2024, 1, 1, n % 4, tzinfo=datetime.UTC),
-        "price": lambda n: decimal.Decimal(f"{n % 4 / 4:.2f}"),
-        "key": lambda n: uuid.UUID(int=n % 6),
-        "raw": lambda n: bytes([60 + 50 * (n % 4)]),
-        "shop": lambda n: {"town": f"t{n % 3}"} if n % 7 else None,
-        "tags": lambda n: [n % 4, None, 9][: n % 4] if n % 5 else None,
-        "x": lambda n: n / 7 if n % 6 else None,
-        "vector": lambda n: [n / 3, -n / 5],
-        "y": lambda n: n % 2,
-    }
-    rows = [{name: value(n) for name, value in columns.items()} for n in range(48)]
-    liked = [[(f"k{n % 3}", 0.5), ("z", n / 9)] for n in range(48)]
-    table = pa.Table.from_pylist(rows).append_column(
-        "liked", pa.array(liked, pa.map_(pa.string(), pa.float64()))
-    )
-    pq.write_table(table, tmp_path / "rows.parquet")
-    roles = ["data.categorical=[whole,gaps,flag,day,at,price,key,raw,shop.town]"]
-    roles += ["data.multi_valued=[tags,liked]", "+data.per_column.liked={weighted:true}"]
-    roles += ["data.numeric=[x,vector]", "data.buckets=3", f"run_dir={tmp_path}/run"]
-    succeed("train", settings(tmp_path / "rows.parquet", *roles))
-    succeed("predict", [f"run_dir={tmp_path}/run", f"input={tmp_path}/rows.parquet"])
-    expected = pytest.approx(scores_in(tmp_path / "run/predictions.csv"), abs=1e-6)
-    model = Model(exported(tmp_path / "run", tmp_path / "model"))
-    dicts = [
-        row
-        | {"liked": dict(pairs), "vector": np.array(row["vector"]), "flag": np.bool_(row["flag"])}
-        for row, pairs in zip(rows, liked, strict=True)
-    ]
-    assert model(table) == expected and model(table.to_batches()[0]) == expected
-    assert model(iter(dicts)) == expected and [model(row) for row in dicts] == expected
-    assert model([]) == []
-    for change, message in (
-        ({"whole": [1, 2]}, r"row 2: 'whole' is \[1, 2\], several values"),
-        ({"gaps": 2.0**60}, "lost digits"),
-        ({"x": float("inf")}, "too large"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            model([dicts[0], dicts[1] | change])
 
 
 @given(st.lists(st.floats(-1e6, 1e6, width=32), min_size=2, max_size=9))
@@ -224,23 +170,6 @@ def test_the_bytes_of_narrow_tables_and_of_deltas(tmp_path, dynamic):
         assert change == (20_000, 200, 0)
         assert (tmp_path / "delta").stat().st_size < 0.03 * sizes[precision]
     assert sizes["int8"] <= 0.3 * sizes["fp32"]
-
-
-def test_a_number_finds_the_id_whose_zeros_it_has_lost(tmp_path):
-    rows = "".join(f"{n % 2},{['007', '010', '10'][n % 3]},01|02,1\n" for n in range(24))
-    (tmp_path / "rows.csv").write_text("y,user,tags,x\n" + rows)
-    succeed("train", [*settings(tmp_path / "rows.csv"), f"run_dir={tmp_path}/run"])
-    model = Model(exported(tmp_path / "run", tmp_path / "model"))
-
-    def score(user, tags="01|02"):
-        return model({"user": user, "tags": tags})
-
-    assert score(7, {1: 0, 2: 0}.keys()) == score("007") != score("7") == score(8)
-    assert score(10) == score("10") != score("010")
-    with pytest.raises(ValueError, match=r"row 1: 'user' is <object.*no text"):
-        score(object())
-    with pytest.raises(ValueError, match="row 2: there is no column 'tags'"):
-        model([{"user": 7, "tags": ""}, {"user": 7}])
 
 
 def test_a_table_is_mapped_and_not_read(tmp_path):

@@ -9,7 +9,7 @@ from shardwright import stopwatch
 from shardwright.trainer.monitoring.report import report_page
 from tests.support.commands import summary
 from tests.support.faults import outcome
-from tests.trainer.test_trainer import SMALL
+from tests.trainer.training import SMALL
 
 
 def test_each_moment_counts_for_the_innermost_part_that_is_not_in_an_undivided_one(monkeypatch):

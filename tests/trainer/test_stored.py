@@ -1,26 +1,33 @@
 """What released versions stored still opens, resumes and scores as it did."""
 
+import contextlib
 import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardwright as sw
+from shardwright.conf.compose import load_config
+from shardwright.sharding.comm.communicator import Communicator
+from shardwright.trainer.inference import scoring
 from tests.support.commands import ROOT, metrics, shardwright
-from tests.trainer.test_inference import scores, without_shardwright
+from tests.trainer.predicting import COLUMNS, predicted, scores, without_shardwright
+from tests.trainer.training import CPU, run
 
-STORED = ROOT / "tests/stored/format_2"
+FORMAT_1 = ROOT / "tests/stored/format_1"
+FORMAT_2 = ROOT / "tests/stored/format_2"
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "stored")
+    return shutil.copytree(FORMAT_2, tmp_path / "stored")
 
 
 def expected(name):
-    return json.loads((STORED / name / "expected.json").read_text())
+    return json.loads((FORMAT_2 / name / "expected.json").read_text())
 
 
 def input_of(name):
@@ -88,7 +95,7 @@ def test_a_stored_export_and_a_new_one_of_the_same_run_score_alike(folder):
 
 
 def test_a_stopped_run_goes_on_under_a_stored_plan(folder):
-    plan = sw.Plan.from_json((STORED / "plan.json").read_text())
+    plan = sw.Plan.from_json((FORMAT_2 / "plan.json").read_text())
     assert {table.name: table.cache_rows for table in plan.tables if table.cache_rows} == {
         "tags": 12
     }
@@ -98,3 +105,29 @@ def test_a_stopped_run_goes_on_under_a_stored_plan(folder):
     assert [table.shards for table in used.tables] == [table.shards for table in plan.tables]
     losses = [line["loss"] for line in metrics(folder / "dynamic/run")]
     assert losses == pytest.approx(expected("dynamic")["losses"], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_files_of_format_1_still_open(pool, tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    expected = pytest.approx(scores((FORMAT_1 / "scores.csv").read_text()), abs=1e-6)
+    assert predicted(pool, 1, tmp_path, "rows.csv") == expected
+    assert (
+        scores(without_shardwright(tmp_path / "export/predict.py", tmp_path / "rows.csv"))
+        == expected
+    )
+    with contextlib.chdir(tmp_path):  # where the run's data.path lies
+        held_out = [load_config(["run_dir=run"]), Communicator(CPU)]
+        scoring.evaluate(*held_out)
+        header, *rows = Path("rows.csv").read_text().splitlines(keepends=True)
+        Path("rows.csv").write_text("".join([header, *reversed(rows)]))
+        with pytest.raises(sw.ShardwrightError, match="has changed since the run"):
+            scoring.evaluate(*held_out)
+    shutil.copy(FORMAT_1 / "rows.csv", tmp_path)
+    plan = sw.Plan.from_json((FORMAT_1 / "plan.json").read_text())
+    assert [len(table.shards) for table in plan.tables] == [2, 2]
+    settings = ["model.dim=4", "model.bottom=[]", "model.top=[4]", "train.batch_size=20"]
+    resumed = [f"run_dir={tmp_path}/run", f"planner.plan={FORMAT_1}/plan.json", "train.max_steps=4"]
+    start = pool.run(2, run, [*COLUMNS, f"data.path={tmp_path}/rows.csv", *settings, *resumed])[0]
+    assert torch.equal(start["optimizer/optimizers/1/state/0/step"], torch.tensor(3.0))
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [4]

@@ -6,41 +6,18 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss
 
 import shardwright as sw
 from shardwright.conf.compose import load_config
+from shardwright.conf.schema import Schedule
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.data.sampler import Sampler
-from shardwright.trainer.runtime import devices
-from shardwright.trainer.tasks.click.spec import click_spec
-from shardwright.trainer.tasks.click.task import ClickTask
-from tests.support.reference import RowwiseAdagrad, assert_same_state
+from shardwright.trainer.optim import rate_factor
+from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
-
-CPU = torch.device("cpu")
-# 152 training rows: the fourth batch has two, so that some ranks get none.
-SMALL = [
-    "data.rows=1153",
-    "data.eval_fraction=0.868",
-    "data.table_rows=[300,40,3]",
-    "data.ids_per_sample=[1,4,1]",
-    "model.dim=6",
-    "train.batch_size=50",
-    "train.max_steps=5",
-    "optim.dense.eps=1e-3",
-    "optim.tables.eps=1e-3",
-    "optim.schedule.warmup_steps=2",
-]
-
-
-def train(rank, size, overrides):
-    trainer, _ = build_trainer(load_config(overrides), Communicator(CPU))
-    losses = [trainer.step(step)[0] for step in range(1, 6)]
-    scores = trainer.evaluate()
-    basic = {key: scores[key] for key in ("rows", "loss", "auc", "note") if key in scores}
-    return losses, sw.full_state_dict(trainer.model), basic
+from tests.trainer.training import CPU, SMALL, assert_same_run, run, train, train_plainly
 
 
 def train_across_hosts(rank, size, overrides, prefetch):
@@ -61,45 +38,6 @@ def test_between_hosts_the_trainer_prefetches_and_no_bit_changes(pool):
     )
     assert (plain[2], overlapped[2]) == (0, 6) and plain[0] == overlapped[0]
     assert_same_state(overlapped[1], plain[1], atol=0)
-
-
-def train_plainly(overrides, clip=None):
-    config = load_config([*overrides, "kernel=portable"])
-    task = ClickTask(click_spec(config), Communicator(CPU))
-    devices.seed(Communicator(CPU), config.seed)
-    model = task.build_model(tables_device="cpu")
-    dense = [p for name, p in model.named_parameters() if "embeddings" not in name]
-    optimizers = [
-        torch.optim.Adam(dense, lr=config.optim.dense.lr, eps=1e-3),
-        RowwiseAdagrad(model.embeddings.parameters(), lr=config.optim.tables.lr, eps=1e-3),
-    ]
-    warm_ups = [torch.optim.lr_scheduler.LinearLR(o, 0.5, total_iters=1) for o in optimizers]
-    order, losses = Sampler(152, 50, config.seed, shuffle=True), []
-    for step in range(5):
-        batch = task.batch(order.batch(step)[1], 0)
-        loss = torch.nn.BCEWithLogitsLoss()(model(batch), batch.labels)
-        model.zero_grad()
-        loss.backward()
-        if clip:
-            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
-        for each in (*optimizers, *warm_ups):
-            each.step()
-        losses.append(loss.item())
-    batch = task.batch(np.arange(152, 1153), 0)
-    labels = batch.labels[:, 0]
-    scores = model(batch)[:, 0].detach().double().sigmoid()
-    evaluation = {
-        "rows": 1001,
-        "loss": log_loss(labels, scores),
-        "auc": roc_auc_score(labels, scores),
-    }
-    return losses, model.state_dict(), evaluation
-
-
-def assert_same_run(actual, expected):
-    assert actual[0] == pytest.approx(expected[0], abs=1e-5)
-    assert_same_state(actual[1], expected[1])
-    assert actual[2] == pytest.approx(expected[2], abs=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -134,14 +72,6 @@ def test_repeats_bit_for_bit(pool):
     assert_same_state(first[1], second[1], atol=0)
 
 
-def test_bf16_rounds_but_follows_fp32(pool):
-    exact, rounded = (
-        pool.run(2, train, [*SMALL, f"train.precision={p}"])[0] for p in ("fp32", "bf16")
-    )
-    assert rounded[0] != exact[0]
-    assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
-
-
 def test_a_weight_counts_like_copies_of_the_row(tmp_path):
     rows = [(n % 3 == 0, n % 5, n % 4) for n in range(24)]
     (tmp_path / "weighted").write_text("y,id,w\n" + "".join("{},{},{}\n".format(*r) for r in rows))
@@ -156,8 +86,6 @@ def test_a_weight_counts_like_copies_of_the_row(tmp_path):
 
 
 def test_a_trace_has_the_phases_by_name(pool, tmp_path):
-    from tests.trainer.test_resume import run  # which imports this module
-
     pool.run(2, run, [*SMALL, "train.max_steps=8", "watch.trace_steps=2", f"run_dir={tmp_path}"])
     names = [
         event["name"]
@@ -181,18 +109,25 @@ def test_accumulation_and_clipping_match_one_large_batch(pool, size):
     assert_same_run(pool.run(size, train, overrides)[0], train_plainly(SMALL, clip=0.02))
 
 
+@pytest.fixture(scope="module")
+def fp32_losses(pool):
+    losses, _, _ = pool.run(2, train, SMALL)[0]
+    return losses
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
+        "train.precision=bf16",
         "train.precision=fp16 train.clip_norm=5",
         "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16",
         "train.exchange_precision=bf16 planner.sharding=row_wise",
     ],
 )
-def test_narrow_types_follow_fp32(pool, overrides):
-    exact, rounded = (pool.run(2, train, [*SMALL, *extra])[0] for extra in ([], overrides.split()))
-    assert rounded[0] != exact[0]
-    assert rounded[0] == pytest.approx(exact[0], abs=5e-3)
+def test_narrow_types_follow_fp32(pool, fp32_losses, overrides):
+    losses, _, _ = pool.run(2, train, [*SMALL, *overrides.split()])[0]
+    assert losses != fp32_losses
+    assert losses == pytest.approx(fp32_losses, abs=5e-3)
 
 
 def test_a_table_can_have_its_own_optimizer():
@@ -254,3 +189,12 @@ def test_the_evaluation_loss_is_a_mean_by_the_held_out_rows_own_weights(tmp_path
     scores = trainer.model(batch).detach().double().sigmoid()
     expected = log_loss(batch.labels, scores, sample_weight=[2, 7, 3])
     assert trainer.evaluate()["loss"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_rate_warms_up_and_then_stays_or_decays():
+    def factors(*schedule):
+        return [rate_factor(Schedule(*schedule), 6, done) for done in range(6)]
+
+    assert factors(2, "constant", 1) == [0.5, 1, 1, 1, 1, 1]
+    assert factors(2, "polynomial", 1) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert factors(4, "polynomial", 2) == [0.25, 0.5, 0.75, 1, 1, 0.25]

@@ -9,7 +9,7 @@ from shardwright.conf.overrides import key_of
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.tuning.space import space_for
 from shardwright.trainer.tuning.split import cut
-from tests.support.commands import script
+from tests.support.forks import script
 
 
 def write(path, numbers):
@@ -90,7 +90,7 @@ def test_what_the_user_sets_stays(overrides, held, tmp_path_factory):
     load_config([*overrides, *space.overrides(space.starts[-1])])
 
 
-def test_too_few_rows(tmp_path):
+def test_too_few_rows_for_a_validation_split_are_refused(tmp_path):
     config = load_config(["data.rows=10"])
     with pytest.raises(ShardwrightError, match="9 training rows are too few"):
         cut(config, load_task_spec(config), tmp_path)

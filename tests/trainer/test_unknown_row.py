@@ -7,28 +7,27 @@ import torch
 from shardwright.conf.compose import load_config
 from shardwright.trainer.data.click.prepared import open_files
 from tests.support.commands import summary
-from tests.trainer.test_resume import run
-from tests.trainer.test_trainer import assert_same_run, train
+from tests.trainer.training import assert_same_run, run, train
 
 
-@pytest.fixture
-def keys(tmp_path):
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
     """5 regulars click 80% of the time and 1,500 visitors 10%, like the held-out newcomers.
 
     The file is sorted by label, which must not sway the row.
     """
-    rng = np.random.default_rng(0)
+    folder, rng = tmp_path_factory.mktemp("rows"), np.random.default_rng(0)
 
     def write(name, users, rates):
         labels = rng.random(len(users)) < rates
         rows = sorted(zip(labels.astype(int), users, strict=True))
         lines = [f"{y},u{user},t{user}|all,{-1 - user}\n" for y, user in rows]
-        (tmp_path / name).write_text("y,user,tags,key\n" + "".join(lines))
+        (folder / name).write_text("y,user,tags,key\n" + "".join(lines))
 
     users = np.concatenate([rng.integers(5, size=6000), 5 + np.arange(3000) // 2])
     write("train.csv", users, np.where(users < 5, 0.8, 0.1))
     write("new.csv", 10_000 + np.arange(2000), 0.1)
-    paths = [f"data.path={tmp_path}/train.csv", f"data.eval_path={tmp_path}/new.csv"]
+    paths = [f"data.path={folder}/train.csv", f"data.eval_path={folder}/new.csv"]
     return ["data=table", "data.label=y", "data.categorical=user", *paths]
 
 
@@ -58,7 +57,7 @@ def test_newcomers_are_scored_like_rare_users(pool, keys, tmp_path):
 
 
 def test_the_row_is_the_same_on_any_number_of_ranks(pool, keys):
-    keys += ["optim.dense.eps=1e-3", "optim.tables.eps=1e-3", "planner.sharding=row_wise"]
+    keys = [*keys, "optim.dense.eps=1e-3", "optim.tables.eps=1e-3", "planner.sharding=row_wise"]
     (alone,) = pool.run(1, train, keys)
     sharded = pool.run(3, train, [*keys, "train.accumulation_steps=2"])[0]
     # All held-out rows have the same inputs, so their AUC would only rank the last bit of torch's
