@@ -57,7 +57,7 @@ def parquet():
     return sink.getvalue().to_pybytes()
 
 
-def test_values(tmp_path):
+def test_a_clean_file_gives_its_labels_ids_and_scaled_numbers(tmp_path):
     shape, (labels, numeric, ids, lengths, *_) = read(tmp_path, CLEAN)
     assert (shape.train_rows, shape.eval_rows) == (4, 1)
     assert [feature.rows for feature in shape.features] == [4, 4]  # nothing from the last row
@@ -180,6 +180,7 @@ def test_held_out_rows_do_not_move_the_bucket_edges(tmp_path):
     assert all_rows(data).ids.tolist() == [1, 1, 2, 2, 2, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_cache_notices_other_vocabularies_in_the_same_folder(tmp_path):
     (tmp_path / "new.csv").write_text("y,id\n1,a\n0,b\n")
     keys = ["data=table", "data.label=y", "data.categorical=id", f"data.path={tmp_path}/new.csv"]
@@ -276,7 +277,7 @@ def test_each_way_to_make_a_feature(tmp_path):
         ({"numeric": [], "weight": "price"}, "line 3: 'price' is empty"),
     ],
 )
-def test_bad_feature_settings(keys, message, tmp_path):
+def test_bad_feature_settings_name_the_cause(keys, message, tmp_path):
     with pytest.raises(ShardwrightError, match=message):
         read(tmp_path, CLEAN, **keys)
 
@@ -359,6 +360,7 @@ def test_rows_to_score_and_a_warm_start_follow_the_earlier_run(tmp_path):
 CELLS = st.sampled_from(["a", "b", "", "007", '"x,\ny"', '5" nail', "é", "a|b", "c|a|c"])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.tuples(CELLS, CELLS, st.integers(-9, 99)), min_size=2, max_size=60), st.data())
 def test_the_result_does_not_depend_on_how_work_is_cut(tmp_path_factory, rows, data):

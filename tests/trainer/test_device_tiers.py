@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import metrics, summary
 from tests.support.pretend import training
-from tests.trainer.test_inference import COLUMNS, write_rows
+from tests.trainer.predicting import COLUMNS, write_rows
 
 STEPS = ["train.batch_size=16", "train.log_every=1", "train.shuffle=false", "kernel=portable"]
 
@@ -31,6 +31,7 @@ def test_a_run_over_host_memory_resumes_and_equals_a_resident_one(device_pool, t
     assert table["backing"] == "host"
 
 
+@pytest.mark.slow
 def test_a_run_with_dynamic_tables_equals_that_on_the_cpu(device_pool, tmp_path):
     write_rows(tmp_path / "rows.csv", 80)
     job = [*STEPS, *COLUMNS, f"data.path={tmp_path}/rows.csv", "data.ids=dynamic"]

@@ -16,8 +16,9 @@ from shardwright.trainer.inference.scoring import evaluate
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support.commands import metrics, summary
+from tests.support.days import settings, succeed, write_days
 from tests.support.faults import ROWS, cut, outcome, read_only, remove, training, write_table
-from tests.trainer.test_trainer import CPU, SMALL
+from tests.trainer.training import CPU, SMALL
 
 LAST = "checkpoints/step_00000003"
 
@@ -41,8 +42,8 @@ def command(pool, original, run):
     """Runs a command on the test's copy of the run, and returns its error or None."""
 
     def call(name, *overrides, **limit):
-        settings = training(original) if name == "train" else []
-        given = [*settings, f"run_dir={run}", *overrides]
+        job = training(original) if name == "train" else []
+        given = [*job, f"run_dir={run}", *overrides]
         return pool.run(1, outcome, name, given, *limit.values())[0]
 
     return call
@@ -63,6 +64,7 @@ def test_held_out_rows_are_scored_only_while_the_data_is_the_same(pool, tmp_path
     assert "rows.csv' does not exist" in error and "input=FILE" in error
 
 
+@pytest.mark.slow
 def test_held_out_rows_are_scored_with_their_own_share_of_unknown_ids(pool, tmp_path, capsys):
     write_table(tmp_path / "rows.csv", [*ROWS[:57], "0,x,1\n", "1,y,1\n", "0,z,1\n"])
     run = f"run_dir={tmp_path}/run"
@@ -80,6 +82,7 @@ def test_scoring_prepares_its_rows_in_the_cache_that_it_is_given(original, run, 
     assert os.listdir(original / "cache") == before
 
 
+@pytest.mark.slow
 def test_rows_that_cross_the_split_are_other_data(pool, tmp_path):
     """Hashed ids and unscaled records are then the same bytes as before."""
     hashed = ["data.ids=hash", "data.max_table_rows=50", f"data.eval_path={tmp_path}/eval.csv"]
@@ -107,6 +110,7 @@ def test_a_resume_checks_the_optimizer_of_each_table(pool, tmp_path):
     assert train("cat_0={name:adam,lr:0.5}", "cat_1.name=sgd") is None
 
 
+@pytest.mark.slow
 def test_a_resume_names_a_setting_that_was_dropped(pool, original, tmp_path):
     common = [*training(original), f"run_dir={tmp_path}", "+data.per_column.x.transform=sqrt"]
     pool.run(1, outcome, "train", [*common, "+data.per_column.user.min_count=1"])
@@ -114,6 +118,7 @@ def test_a_resume_names_a_setting_that_was_dropped(pool, original, tmp_path):
     assert "data.per_column.user.min_count was 1 and is now None" in error
 
 
+@pytest.mark.slow
 def test_a_warm_started_run_outlives_its_source(command, run, tmp_path):
     warm = f"checkpoint.warm_start={run}", f"run_dir={tmp_path}/warm"
     assert command("train", *warm) is None
@@ -129,6 +134,7 @@ def train_without_cache(rank, size, overrides, cache):
     return job.train()
 
 
+@pytest.mark.slow
 def test_a_run_saves_after_the_cache_is_cleared(pool, original, tmp_path):
     shutil.copy(original / "rows.csv", tmp_path)
     overrides = [*training(tmp_path), f"run_dir={tmp_path}/run"]
@@ -143,7 +149,7 @@ def test_a_run_saves_after_the_cache_is_cleared(pool, original, tmp_path):
     ("name", "harm"),
     [
         ("checkpoint.json", cut),
-        ("rank_0.safetensors", remove),
+        pytest.param("rank_0.safetensors", remove, marks=pytest.mark.slow),
         ("assets/meta.json", cut),
         ("assets/vocabulary_0.arrow", cut),
         ("assets/vocabulary_0.arrow", remove),
@@ -221,6 +227,7 @@ def test_a_write_that_fails_leaves_what_was_there(command, run):
     assert sorted(run.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_read_only_run_is_scored_but_not_trained(command, original, run, tmp_path):
     with read_only(run), read_only(original / "cache"):
         assert "Read-only file system" in command("train", "train.epochs=2")
@@ -258,3 +265,10 @@ def test_the_exported_script_names_a_file_that_is_damaged(command, run):
             with pytest.raises(OSError, match=f"{name} is missing or cut short"):
                 Model(run / "export")
         path.write_bytes(content)
+
+
+def test_a_save_that_cannot_be_in_the_background_says_so(tmp_path, capsys):
+    given = settings(write_days(tmp_path / "0.csv", 0), "checkpoint.background=true")
+    for ids in ("vocabulary", "dynamic"):
+        succeed("train", [*given, f"data.ids={ids}", f"run_dir={tmp_path}/{ids}"])
+        assert ("checkpoint.background is off" in capsys.readouterr().err) == (ids == "dynamic")
