@@ -48,7 +48,7 @@ $(PROGRAMS): | $(READY)
 
 # The core tests on the oldest torch, installed as on a host that has its own: with no FBGEMM.
 # They run in a copy of the tree, which lacks the C extensions and has no compiler to build them.
-CORE_TESTS := tests/oldest $(addprefix tests/sharding/test_,equivalence.py libraries.py) \
+CORE_TESTS := tests/oldest $(addprefix tests/sharding/test_,equivalence.py libraries.py doctor.py) \
 	$(addprefix tests/trainer/test_,trainer.py resume.py)
 NEED_FBGEMM := fbgemm_call or real_kernels
 SLOWEST := any_tables or saved_on_four_ranks or warm_starts

@@ -24,6 +24,8 @@ logging.disable()
 import torch
 gpu = torch.accelerator.is_available() and not torch.backends.mps.is_available()
 print(json.dumps({"gpu": gpu}), flush=True)
+from shardwright.sharding import extension
+print(json.dumps({"c_kernels": extension.describe(extension.TABLES)}), flush=True)
 import fbgemm_gpu
 print(json.dumps({"fbgemm_build": getattr(fbgemm_gpu, "__variant__", "unknown")}), flush=True)
 import shardwright as sw
@@ -41,6 +43,7 @@ class Findings:
     gpu: bool = False
     failure: str | None = None  # of a lookup and an update on FBGEMM
     fbgemm_build: str | None = None  # "cpu", "cuda" or "rocm", if one loads
+    c_kernels: str | None = None  # which build of ours loads, or why none does
 
 
 def main(argv: Sequence[str]) -> int:
@@ -53,6 +56,8 @@ def main(argv: Sequence[str]) -> int:
         print(name, version)
     if findings.failure is None:
         print(f"FBGEMM: the {findings.fbgemm_build} build loads, and gives the right result")
+    if findings.c_kernels:
+        print("C kernels:", findings.c_kernels)
     print("GPU:", "found" if findings.gpu else "none", flush=True)
     gpu_status = 0
     if findings.gpu or shutil.which("nvidia-smi"):

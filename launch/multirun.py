@@ -23,7 +23,7 @@ from shardwright.conf.schema import Config
 from shardwright.documents import read_text, validated
 from shardwright.errors import ShardwrightError, error_from_json, error_to_json, from_later_release
 from shardwright.launch.arguments import Arguments
-from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.trainer.monitoring.run_folder import RunFolder, how_to_go_on
 from shardwright.trainer.runtime.signals import STOPPED_STATUSES, noting_stop_signals
 from shardwright.urls import join_url
 
@@ -83,9 +83,17 @@ def multirun(arguments: Arguments, store: Store | None = None) -> int:
                 break
     if first_rank:
         _show_results(jobs, statuses, _notes(arguments))
+        if statuses[-1] > 128 and jobs[0].folder:
+            _say_how_to_go_on(arguments, Path(jobs[0].folder))
     if store is not None:  # torchrun ends all ranks once one has failed
         _gather(store, "multirun/shown", 0)
     return max(statuses)
+
+
+def _say_how_to_go_on(arguments: Arguments, first_folder: Path) -> None:
+    """The run that stopped cannot know whether the sweep's own folder was named."""
+    if not arguments.config(arguments.sweep()[0].overrides).run_dir:
+        print(how_to_go_on(first_folder.parent, was_named=False))
 
 
 def _notes(arguments: Arguments) -> TextIO:

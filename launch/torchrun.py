@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 from collections.abc import Sequence
 
 from torch.distributed import run
@@ -31,13 +32,19 @@ def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
         for stopped in STOPPED_STATUSES:
             if stopped in codes.values():
                 return stopped
+        rank, first_failure = error.get_first_failure()
         if 1 not in codes.values():  # no rank has said why
-            rank, first_failure = error.get_first_failure()
-            code = first_failure.exitcode
-            how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
-            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-            raise ShardwrightError(f"rank {rank} was ended {how}{hint}") from None
+            raise ShardwrightError(_describe_end(rank, first_failure.exitcode)) from None
+        for rank, code in codes.items():
+            if code == -signal.SIGKILL:  # the others know only that it has gone
+                print(f"The cause: {_describe_end(rank, code)}.", file=sys.stderr)
         return 1
     except SignalException as error:
         return 128 + error.sigval
     return 0
+
+
+def _describe_end(rank: int, code: int) -> str:
+    how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"rank {rank} was ended {how}{hint}"

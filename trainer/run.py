@@ -27,7 +27,7 @@ from shardwright.trainer.evaluations import Evaluations, check_stopping_rules
 from shardwright.trainer.monitoring.phase_timer import UNTYPICAL_STEPS
 from shardwright.trainer.monitoring.pulse import Pulse
 from shardwright.trainer.monitoring.reporter import NullReporter, Reporter
-from shardwright.trainer.monitoring.run_folder import RunFolder
+from shardwright.trainer.monitoring.run_folder import RunFolder, how_to_go_on
 from shardwright.trainer.monitoring.scores import describe_scores
 from shardwright.trainer.monitoring.table_usage import Usage
 from shardwright.trainer.runtime.process import keep_freed_memory, return_freed_memory
@@ -50,6 +50,7 @@ class Run:
         config = torchrec_limits.without_checkpoints(config)
         self._config = config
         self._comm = comm
+        self._run_dir_was_named = bool(config.run_dir)
         self._signal = 0  # the last signal that this rank has had
         self._report_failure: ShardwrightError | None = None  # see `_report`
         self._loss = math.nan  # of the last step whose loss has been read
@@ -323,11 +324,10 @@ class Run:
         )
 
     def _report_stop(self) -> None:
+        saved = "Nothing is saved."
         if self._config.checkpoint.keep:
-            saved = "Saved: the same command goes on from here"
-        else:
-            saved = "Nothing is saved"
-        self._reporter.say(f"Stopped at step {self._state.step:,}. {saved}.")
+            saved = f"Saved. {how_to_go_on(self._run_dir, was_named=self._run_dir_was_named)}"
+        self._reporter.say(f"Stopped at step {self._state.step:,}. {saved}")
 
 
 def train(config: Config, comm: Communicator) -> int:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import shardwright as sw
+from tests.sharding.row_stores import build, jagged, loss_of, samples_of
 from tests.sharding.test_device_storage import WHOLE
-from tests.sharding.test_dynamic import build, jagged, loss_of, samples_of
 from tests.support import pretend
 from tests.support.reference import assert_same_state
 

@@ -30,8 +30,8 @@ ENDLESS = [
 
 
 @contextlib.contextmanager
-def started(*command):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+def started(*command, cwd=None):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
     with subprocess.Popen(
         list(map(str, command)), env=os.environ | {"PYTHONUNBUFFERED": "1"}, **options
     ) as job:
@@ -54,6 +54,32 @@ def wait_for_step(run, step, job):
         assert job.poll() is None, job.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweep", [[], ["-m", "seed=1,2"]], ids=["run", "sweep"])
+def test_a_stopped_job_that_named_no_folder_says_how_to_go_on(tmp_path, sweep):
+    command = [BIN / "shardwright", "train", *sweep, *ENDLESS]
+    with started(*command, cwd=tmp_path) as job:
+        assert any(line.startswith("step ") for line in job.stdout)
+        job.send_signal(signal.SIGINT)
+        shown, _ = job.communicate(timeout=60)
+    advice = re.search(r"add (run_dir=\S+) to the same command", shown)[1]
+    with started(*command, advice, cwd=tmp_path) as job:
+        first = next(line for line in job.stdout if line.startswith(("Resumed", "step ")))
+    assert first.startswith("Resumed from step")
+
+
+@pytest.mark.slow
+def test_a_rank_that_was_killed_is_named_with_its_signal(tmp_path):
+    command = ["train", *ENDLESS, f"run_dir={tmp_path}", "cluster.world_size=2"]
+    with started(BIN / "shardwright", *command) as job:
+        wait_for_step(tmp_path, 3, job)
+        children = psutil.Process(job.pid).children(recursive=True)
+        next(child for child in children if child.environ().get("RANK") == "1").kill()
+        _, errors = job.communicate(timeout=60)
+    assert job.returncode == 1 and errors.count("error:") == 1
+    assert "rank 1 was ended by SIGKILL, perhaps for lack of memory" in errors
 
 
 def test_a_running_job_is_watched_locked_and_stopped_by_signals(tmp_path):

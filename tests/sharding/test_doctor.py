@@ -5,6 +5,7 @@ import re
 import pytest
 
 from shardwright.launch import doctor
+from shardwright.sharding import extension
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,16 @@ def test_a_gpu_host_needs_no_fbgemm():
 
 
 def test_doctor_tries_the_real_kernels():
-    assert doctor.diagnose(doctor.examine()) is None
+    findings = doctor.examine()
+    assert doctor.diagnose(findings) is None
+    assert findings.c_kernels == extension.describe(extension.TABLES)
+
+
+def test_doctor_says_whether_our_c_kernels_were_built():
+    assert "install gcc" in extension.describe("shardwright.sharding.kernels._absent")
+    assert ("loads" in extension.describe(extension.TABLES)) == bool(
+        extension.load(extension.TABLES)
+    )
 
 
 @pytest.mark.slow

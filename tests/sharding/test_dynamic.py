@@ -24,7 +24,6 @@ from tests.sharding.row_stores import (
     jagged,
     loss_of,
     resume,
-    samples_of,  # noqa: F401 (tests/full/test_triton_tiers.py imports it from here)
     save_after_three,
     step_on,
     train,

@@ -15,7 +15,7 @@ from tests.sharding.marks import slow
 from tests.sharding.test_drop_in import SGD, bags, sequences
 from tests.support.reference import flat_scores
 from tests.support.scenario import KINDS
-from tests.trainer.test_trainer import CPU, SMALL
+from tests.trainer.training import CPU, SMALL
 
 TORCHREC = [*SMALL, "model.dim=8", "data.table_rows=[300,40,5]", "runtime=torchrec"]
 

@@ -210,7 +210,8 @@ class Mirror:
         if self._failure:
             state = "is lost" if self.shares_no_folder else f"is in {self._run_dir}"
             raise ShardwrightError(
-                f"{self._failure} The last checkpoint {state}. The same command goes on from here."
+                f"{self._failure} The last checkpoint {state}. The same command, with the same "
+                "run_dir, goes on from here."
             )
 
     def upload_summary(self) -> None:

@@ -141,7 +141,7 @@ class Reporter(NullReporter):
             step = summary["best_step"]
             self.say(f"Stopped early: no evaluation has beaten that of step {step:,}.{advice}")
         rate = summary["samples_per_second"]
-        self.say(f"{counted(summary['steps'], 'step')} at {rate:,.0f} samples/s.")
+        self.say(f"{counted(summary['steps'], 'step')} in all, at {rate:,.0f} samples/s.")
         if loader_rate := summary["loader_rows_per_second"]:
             self.say(f"The loader builds {loader_rate:,.0f} rows/s.")
         if times := summary.get("step_seconds"):

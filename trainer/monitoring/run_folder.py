@@ -17,7 +17,14 @@ from shardwright.urls import is_url
 
 RUN_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "tensorboard")
 _LOCK_SECONDS = 3  # the rank of a restarted job may still be dying
-_GO_ON = "The same command goes on from the last checkpoint, if there is one."
+_GO_ON = "The same command, with this run_dir, goes on from the last checkpoint, if there is one."
+
+
+def how_to_go_on(folder: Path | str, *, was_named: bool) -> str:
+    """Advice after a stop. A command that names no run_dir gets a new folder each time."""
+    if was_named:
+        return "The same command goes on from here."
+    return f"To go on from here, add run_dir={folder} to the same command."
 
 
 def writing(path: Path) -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ class DenseGradSync:
         self, model: nn.Module, parameters: list[nn.Parameter], comm: Communicator
     ) -> None:
         self.model = model
-        self._comm = comm
+        self._comm = comm.named("the averaging of the dense gradients")
         self._parameters = [p for p in parameters if p.requires_grad and not is_dtensor(p)]
         if self._parameters and comm.asynchronous:
             self.model = DistributedDataParallel(

@@ -24,7 +24,7 @@ from shardwright.file_io import file_errors
 from shardwright.host import host_memory
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.catalogue import load_task_spec
-from shardwright.trainer.monitoring.run_folder import RunFolder, writing
+from shardwright.trainer.monitoring.run_folder import RunFolder, how_to_go_on, writing
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.run import train
 from shardwright.trainer.runtime.signals import noting_stop_signals
@@ -39,7 +39,6 @@ from shardwright.trainer.tuning.trial import Setup
 from shardwright.trainer.tuning.workers import InTurn, SideBySide, Workers
 
 _DECIDING_KEYS = ("seed", "data.", "model.", "task.", "train.", "optim.")
-_GO_ON = "The same command goes on from here."
 
 
 def tune(
@@ -53,6 +52,7 @@ def tune(
                 folder = RunFolder(config.run_dir)
                 cleanup.callback(folder.unlock)
         run_dir = comm.broadcast_text(str(folder.path) if folder else "")
+        go_on = how_to_go_on(run_dir, was_named=bool(config.run_dir))
         signals: list[int] = []
         search = _set_up(config, comm, overrides, own, folder, run_dir, signals)
         journal = search.journal
@@ -63,7 +63,7 @@ def tune(
                 journal.winner = search.run(workers)
             search.record("")
             if journal.winner is None:
-                _say(comm, f"Stopped after {counted(len(journal.trials), 'trial')}. {_GO_ON}")
+                _say(comm, f"Stopped after {counted(len(journal.trials), 'trial')}. {go_on}")
                 return 128 + int(comm.all_gather_ints([max(signals, default=0)]).max())
         else:
             _say(comm, "The search has ended already. A longer one needs a new run_dir.")
@@ -79,6 +79,8 @@ def tune(
         kept = [each for each in overrides if key_of(each).split(".")[0] not in ("run_dir", "tune")]
         command = shlex.join(["shardwright", "train", *flags, *kept, *winner.overrides])
         _say(comm, f"To train the winner again:\n  {command}")
+    elif not config.run_dir:
+        _say(comm, go_on)
     return status
 
 
