@@ -20,7 +20,7 @@ CAPACITY, BATCH = 2**18, 4096
 
 def ours():
     key_index = KeyIndex("keys", CAPACITY, Dynamic())
-    return lambda keys: key_index.admit(keys, 0, 0).rows
+    return lambda keys: key_index.admit(keys, np.ones_like(keys), clock=0, pinned_from=0).rows
 
 
 def torchrec():
