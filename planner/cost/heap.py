@@ -8,7 +8,7 @@ from collections import Counter
 
 from shardwright.planner.cost.traffic import writes_in_place
 from shardwright.planner.specs.cluster import Cluster
-from shardwright.planner.specs.job import Job
+from shardwright.planner.specs.job import MOST_HELD_PASSES, Job
 
 MAPPED_FROM = 2**25  # bytes: the most that glibc accepts, and what the trainer sets
 
@@ -36,7 +36,7 @@ def hole_bytes(job: Job, cluster: Cluster, samples: int) -> float:
     share = _IDLE_SHARE if 4 * samples * job.outputs >= MAPPED_FROM else _HOLE_SHARE
     holes = share * (sum(tensors.elements()) + others)
     repeats = sum(size * max(0, count - _FEW_OF_A_SIZE) for size, count in tensors.items())
-    holes += _REPEAT_SHARE * repeats
+    holes += _REPEAT_SHARE * (repeats + _held_bytes(job, cluster, samples))
     if not job.dense.buffers:
         holes += _ACTIVATION_SHARE * samples * job.dense.activation_bytes
     for table in job.tables:
@@ -44,6 +44,14 @@ def hole_bytes(job: Job, cluster: Cluster, samples: int) -> float:
         if not table.summed_logits and logit_bytes < MAPPED_FROM:
             holes += _LOGIT_HOLES * logit_bytes
     return holes
+
+
+def _held_bytes(job: Job, cluster: Cluster, samples: int) -> float:
+    """Of the gradients that a lone rank holds on the heap from earlier passes: all of one size."""
+    size = 4 * samples * job.outputs
+    holds = job.fused_kernels and job.holds_passes and cluster.world_size == 1
+    earlier = min(job.accumulation_steps, MOST_HELD_PASSES) - 1
+    return earlier * size if holds and size < MAPPED_FROM else 0
 
 
 def scratch_bytes(job: Job, samples: int) -> float:

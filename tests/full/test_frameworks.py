@@ -86,9 +86,9 @@ def test_transformers_with_a_tied_head(tmp_path):
 def test_example_saves_and_resumes(tmp_path, framework, saved):
     """Only a run that reads the checkpoint can find it damaged."""
     command = ROOT / f"examples/with_{framework}.py", tmp_path / "saved"
-    manifest = tmp_path / "saved" / saved / "checkpoint.json"
     for _ in range(2):
         script(*command, ranks=2)
-        assert manifest.exists()
-    manifest.write_text("{")
+        assert (tmp_path / "saved" / saved / "checkpoint.json").exists()
+    for manifest in tmp_path.rglob("checkpoint.json"):
+        manifest.write_text("{")
     assert "checkpoint.json" in script(*command, ranks=2, ok=False).stderr
