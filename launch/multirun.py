@@ -92,7 +92,8 @@ def multirun(arguments: Arguments, store: Store | None = None) -> int:
 
 def _say_how_to_go_on(arguments: Arguments, first_folder: Path) -> None:
     """The run that stopped cannot know whether the sweep's own folder was named."""
-    if not arguments.config(arguments.sweep()[0].overrides).run_dir:
+    config = arguments.config(arguments.sweep()[0].overrides)
+    if config.checkpoint.keep and not config.run_dir:
         print(how_to_go_on(first_folder.parent, was_named=False))
 
 

@@ -4,14 +4,16 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from shardwright.errors import ShardwrightError
 from shardwright.trainer.runtime.signals import STOPPED_STATUSES
+
+_AT_ONCE_SECONDS = 5  # torchrun waits 30 before it kills the ranks that are left
 
 
 def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
@@ -35,13 +37,22 @@ def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
         rank, first_failure = error.get_first_failure()
         if 1 not in codes.values():  # no rank has said why
             raise ShardwrightError(_describe_end(rank, first_failure.exitcode)) from None
-        for rank, code in codes.items():
-            if code == -signal.SIGKILL:  # the others know only that it has gone
-                print(f"The cause: {_describe_end(rank, code)}.", file=sys.stderr)
+        for rank in _killed_first(error.failures):  # the others know only that it has gone
+            print(f"The cause: {_describe_end(rank, -signal.SIGKILL)}.", file=sys.stderr)
         return 1
     except SignalException as error:
         return 128 + error.sigval
     return 0
+
+
+def _killed_first(failures: Mapping[int, ProcessFailure]) -> list[int]:
+    """The ranks that SIGKILL ended, but for those that torchrun killed after another's failure."""
+    first = min(failure.timestamp for failure in failures.values())
+    return [
+        rank
+        for rank, failure in failures.items()
+        if failure.exitcode == -signal.SIGKILL and failure.timestamp - first < _AT_ONCE_SECONDS
+    ]
 
 
 def _describe_end(rank: int, code: int) -> str:

@@ -71,15 +71,17 @@ def test_a_stopped_job_that_named_no_folder_says_how_to_go_on(tmp_path, sweep):
 
 
 @pytest.mark.slow
-def test_a_rank_that_was_killed_is_named_with_its_signal(tmp_path):
-    command = ["train", *ENDLESS, f"run_dir={tmp_path}", "cluster.world_size=2"]
-    with started(BIN / "shardwright", *command) as job:
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_kill_is_named_as_the_cause_unless_torchrun_sent_it(tmp_path, fault):
+    cluster = ["cluster.world_size=2", "cluster.timeout_seconds=15"]
+    with started(BIN / "shardwright", "train", *ENDLESS, f"run_dir={tmp_path}", *cluster) as job:
         wait_for_step(tmp_path, 3, job)
         children = psutil.Process(job.pid).children(recursive=True)
-        next(child for child in children if child.environ().get("RANK") == "1").kill()
-        _, errors = job.communicate(timeout=60)
+        next(child for child in children if child.environ().get("RANK") == "1").send_signal(fault)
+        _, errors = job.communicate(timeout=180)
     assert job.returncode == 1 and errors.count("error:") == 1
-    assert "rank 1 was ended by SIGKILL, perhaps for lack of memory" in errors
+    named = "rank 1 was ended by SIGKILL, perhaps for lack of memory" in errors
+    assert named == (fault == signal.SIGKILL)
 
 
 def test_a_running_job_is_watched_locked_and_stopped_by_signals(tmp_path):

@@ -23,8 +23,8 @@ _GO_ON = "The same command, with this run_dir, goes on from the last checkpoint,
 def how_to_go_on(folder: Path | str, *, was_named: bool) -> str:
     """Advice after a stop. A command that names no run_dir gets a new folder each time."""
     if was_named:
-        return "The same command goes on from here."
-    return f"To go on from here, add run_dir={folder} to the same command."
+        return "With the same run_dir, the same command goes on from here."
+    return f"To go on, add run_dir={folder} to the same command."
 
 
 def writing(path: Path) -> AbstractContextManager[None]:
