@@ -75,9 +75,9 @@ class Search:
                     break  # these began when a later deadline held, or none
         except BrokenProcessPool:
             raise ShardwrightError(
-                "a trial's process was killed, perhaps for lack of memory. The same command resumes "
-                "if its run_dir is this search's folder, and with cluster.threads_per_rank=1 it "
-                "runs one trial at a time."
+                "a trial's process was killed, perhaps for lack of memory. The same command "
+                "resumes if its run_dir is this search's folder, and with "
+                "cluster.threads_per_rank=1 it runs one trial at a time."
             ) from None
         return self._best(self.journal.trials)
 
