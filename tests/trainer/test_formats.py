@@ -90,7 +90,7 @@ def test_a_delta_table_is_read_through_its_log(tmp_path, monkeypatch):
     with pytest.raises(ShardwrightError, match="cannot read the Delta table"):
         prepare(tmp_path, root, label="y")
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    with pytest.raises(ShardwrightError, match=r"is a Delta table, .*shardwright\[delta\]"):
+    with pytest.raises(ShardwrightError, match=r"is a Delta table, .*\.\[delta\]"):
         prepare(tmp_path, root, label="y")
 
 
