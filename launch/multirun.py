@@ -21,7 +21,7 @@ from rich.table import Table
 from shardwright.conf.overrides import hydra_string
 from shardwright.conf.schema import Config
 from shardwright.documents import read_text, validated
-from shardwright.errors import ShardwrightError, error_from_json, error_to_json, from_later_release
+from shardwright.errors import ShardwrightError, error_from_json, error_to_json, later_release_error
 from shardwright.launch.arguments import Arguments
 from shardwright.trainer.monitoring.run_folder import RunFolder, how_to_go_on
 from shardwright.trainer.runtime.signals import STOPPED_STATUSES, noting_stop_signals
@@ -171,7 +171,7 @@ def _number_folders(parent: RunFolder, points: Sequence[list[str]]) -> list[str]
             fields = None
         index = validated(_Index, fields, f"run_dir: {path} is malformed")
         if index.format_version > 1:
-            raise from_later_release(path)
+            raise later_release_error(path)
         runs = index.runs
     for swept in map(sorted, points):
         if swept not in runs:

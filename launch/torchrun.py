@@ -34,8 +34,8 @@ def start_ranks(module: str, count: int, argv: Sequence[str]) -> int:
         for stopped in STOPPED_STATUSES:
             if stopped in codes.values():
                 return stopped
-        rank, first_failure = error.get_first_failure()
         if 1 not in codes.values():  # no rank has said why
+            rank, first_failure = error.get_first_failure()
             raise ShardwrightError(_describe_end(rank, first_failure.exitcode)) from None
         for rank in _killed_first(error.failures):  # the others know only that it has gone
             print(f"The cause: {_describe_end(rank, -signal.SIGKILL)}.", file=sys.stderr)

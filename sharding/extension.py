@@ -41,11 +41,8 @@ def widest(module: str) -> str:
 def describe(module: str) -> str:
     """Which build the extension is, or why it cannot be used."""
     if load(module):
-        return (
-            "the build for AVX-512 loads"
-            if module.endswith("_avx512")
-            else "the build for AVX2 loads"
-        )
+        instructions = "AVX-512" if module.endswith("_avx512") else "AVX2"
+        return f"the build for {instructions} loads"
     if find_spec(module) is None:
         return "not built, so slower kernels run. To build them, install gcc and reinstall"
     return "built, but not for this system, so slower kernels run. They need x86-64 with AVX2"

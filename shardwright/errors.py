@@ -35,14 +35,14 @@ def error_from_json(fields: dict[str, str]) -> ShardwrightError:
     return types.get(fields["type"], ShardwrightError)(fields["message"])
 
 
-def from_later_release(path: object) -> ShardwrightError:
+def later_release_error(path: object) -> ShardwrightError:
     """The error for a file whose format is newer than this release."""
     return ShardwrightError(f"{path} was written by a later release: upgrade Shardwright")
 
 
-def missing_extra(user: str, package: str, extra: str) -> str:
-    """Words for `user`, which needs a `package` that is not installed, and that `extra` brings."""
-    return f"{user} needs {package}. In a checkout, run: pip install '.[{extra}]'"
+def missing_extra(feature: str, package: str, extra: str) -> str:
+    """Words for a `feature` whose `package` is not installed. Our `extra` brings that."""
+    return f"{feature} needs {package}. In a checkout, run: pip install '.[{extra}]'"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

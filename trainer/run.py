@@ -265,11 +265,7 @@ class Run:
         """Start a save if one is due, or else complete the last once no rank is writing it."""
         state = self._state
         state.finished = self._evaluations.run_is_done
-        due = (
-            self._evaluations.run_is_done
-            or stopping
-            or state.step % self._config.checkpoint.every_steps == 0
-        )
+        due = state.finished or stopping or state.step % self._config.checkpoint.every_steps == 0
         if due:
             self._read_losses()
         with self._trainer.phases("checkpoint"):

@@ -30,8 +30,10 @@ def _step_group(tables: list[Table], comm: Communicator) -> None:
         table.steps += 1
         table.clock += 1
     shards = [shard for table in tables for shard in table.local_shards]
+    remaining = _update_held(shards)
+    remaining = _update_fused(remaining)
     unfused_shards: dict[str, list[Shard]] = defaultdict(list)
-    for shard in _update_fused(_update_held(shards)):
+    for shard in remaining:
         unfused_shards[shard.table.rule].append(shard)
     for name in dict.fromkeys([table.rule for table in tables]):
         rule_tables = [table for table in tables if table.rule == name]
@@ -74,7 +76,7 @@ def _update_fused(shards: list[Shard]) -> list[Shard]:
 def _prepare_settings(tables: Sequence[Table]) -> None:
     """Set each table's `rate` and `moves_all_rows`, and refuse settings that it cannot follow.
 
-    A scheduler may change them at any step.
+    A scheduler may change them at any step. `steps` does not count this step yet.
     """
     for table in tables:
         assert table.optimizer is not None

@@ -12,6 +12,7 @@ from shardwright.sharding.tables.gradient import Deferred, Holder, sum_into_dens
 from shardwright.sharding.tables.table import Shard
 
 # A launch's widest shard sets its order of sums, which must be the same for all copies of a table.
+# So replicated tables have launches of their own, which are alike on all ranks.
 _what_a_launch_shares = attrgetter(
     "gradient.holder", "gradient.deferred", "table.moves_all_rows", "table.is_copied_whole"
 )

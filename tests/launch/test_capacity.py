@@ -17,6 +17,7 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.planning import describe_cluster
 from shardwright.units import GIB
+from tests.support.marks import slow
 
 H100 = "cluster.hardware=h100_80gb"
 
@@ -104,9 +105,9 @@ def test_a_file_states_each_tables_optimizer_and_precision(tables, planned):
     ("column", "cell", "message"),
     [
         ("optimizer", "adamm", "optimizer cannot be 'adamm'. Did you mean 'adam'"),
-        pytest.param("precision", "int4", "precision cannot be 'int4'", marks=pytest.mark.slow),
-        pytest.param("skew", "80", "from 0 to 4, not 80", marks=pytest.mark.slow),
-        pytest.param("optimiser", "adam", "Did you mean 'optimizer'", marks=pytest.mark.slow),
+        slow("precision", "int4", "precision cannot be 'int4'"),
+        slow("skew", "80", "from 0 to 4, not 80"),
+        slow("optimiser", "adam", "Did you mean 'optimizer'"),
     ],
 )
 def test_an_optional_cell_that_cannot_be_read_is_a_note_and_is_warned_of(
@@ -158,13 +159,15 @@ def test_the_parts_sum_to_the_step_and_a_slow_link_is_the_limit(dry_run, planned
     hardware = json.loads(describe_cluster(load_config([]), 1).hardware.to_json())
     (tmp_path / "slow.json").write_text(json.dumps(hardware | {"network_bandwidth": 1e6}))
     job = ["+experiment=bench_multihot", "cluster.world_size=4", "cluster.memory_per_rank=1TiB"]
-    slow = [*job, "cluster.ranks_per_host=2", f"cluster.hardware={tmp_path}/slow.json"]
-    slow.append("model.top=[8]")
-    for rank in planned(*slow).ranks:
+    on_slow_link = [*job, "cluster.ranks_per_host=2", f"cluster.hardware={tmp_path}/slow.json"]
+    on_slow_link.append("model.top=[8]")
+    for rank in planned(*on_slow_link).ranks:
         assert sum(rank.step_items.values()) == pytest.approx(rank.step_seconds)
         assert rank.hidden_items["exchange_between_hosts"] > 0
     assert "Its limit is dense compute" in " ".join(dry_run(*job).split())
-    assert re.search("Its limit is (exchange between|dense sync)", " ".join(dry_run(*slow).split()))
+    assert re.search(
+        "Its limit is (exchange between|dense sync)", " ".join(dry_run(*on_slow_link).split())
+    )
 
 
 @pytest.mark.slow

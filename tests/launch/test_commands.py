@@ -19,6 +19,7 @@ from tests.support.commands import (
     summary,
     torchrun,
 )
+from tests.support.marks import slow
 from tests.trainer.training import run
 
 
@@ -57,10 +58,10 @@ ONE_LINERS = {
     "file",
     [
         "criteo-terabyte/day_0.gz",
-        pytest.param("movielens/ratings.csv", marks=pytest.mark.slow),
-        pytest.param("movietweetings/ratings.csv.gz", marks=pytest.mark.slow),
-        pytest.param("movietweetings/ratings.dat", marks=pytest.mark.slow),
-        pytest.param("open-bandit/random_men.csv", marks=pytest.mark.slow),
+        slow("movielens/ratings.csv"),
+        slow("movietweetings/ratings.csv.gz"),
+        slow("movietweetings/ratings.dat"),
+        slow("open-bandit/random_men.csv"),
     ],
 )
 def test_real_files_train_with_one_line(file, shared, pool, tmp_path):
@@ -116,13 +117,9 @@ def test_rank_zero_alone_prints(flags, tmp_path):
     ("overrides", "cause"),
     [
         (["data=criteo", "data.path=nowhere.tsv"], "data.path: 'nowhere.tsv' does not exist"),
-        pytest.param(
-            ["cluster.memory_per_rank=100MiB"], "cluster.memory_per_rank", marks=pytest.mark.slow
-        ),
+        slow(["cluster.memory_per_rank=100MiB"], "cluster.memory_per_rank"),
         (["optim.dense.name=sgd", "optim.dense.lr=1e30"], "training diverged"),
-        pytest.param(
-            ["train.batchsize=3"], "Did you mean 'train.batch_size'?", marks=pytest.mark.slow
-        ),
+        slow(["train.batchsize=3"], "Did you mean 'train.batch_size'?"),
     ],
 )
 def test_every_rank_exits_after_one_message(overrides, cause, tmp_path):

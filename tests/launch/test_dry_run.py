@@ -14,6 +14,7 @@ from shardwright.launch import plan as plan_command
 from shardwright.planner.specs.hardware import load_hardware, presets
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
+from tests.support.marks import slow
 from tests.support.scenario import KINDS
 from tests.trainer.training import CPU, SMALL
 
@@ -53,7 +54,7 @@ def counted_and_predicted(rank, size, overrides, steps):
     [
         *(("fp32", kind) for kind in (*KINDS, "grid")),
         ("bf16", "grid"),
-        *(pytest.param("bf16", kind, marks=pytest.mark.slow) for kind in KINDS),
+        *(slow("bf16", kind) for kind in KINDS),
     ],
 )
 def test_predicted_exchange_bytes_equal_counted_ones(pool, sharding, wire):
@@ -76,9 +77,9 @@ def test_the_linear_term_and_each_tables_width_are_in_the_exchange_bytes(pool):
 @pytest.mark.parametrize(
     "sharding",
     [
-        pytest.param("table_wise", marks=pytest.mark.slow),
+        slow("table_wise"),
         "row_wise",
-        pytest.param("grid", marks=pytest.mark.slow),
+        slow("grid"),
     ],
 )
 def test_exchange_bytes_of_skewed_ids_are_within_3_percent_over_8_steps(pool, sharding):

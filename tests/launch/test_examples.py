@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.commands import ROOT
 from tests.support.forks import script
+from tests.support.marks import slow
 
 
 def losses(done):
@@ -18,9 +19,7 @@ def test_two_tower_learns_the_same_when_sharded(shared):
     assert plain[-1] < 0.62
 
 
-@pytest.mark.parametrize(
-    "name", ["torchrec_dlrm", "several_optimizers", pytest.param("sasrec", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", ["torchrec_dlrm", "several_optimizers", slow("sasrec")])
 def test_example_learns(name):
     first, _, last = losses(script(ROOT / f"examples/{name}.py", ranks=2))
     assert last < first / 5

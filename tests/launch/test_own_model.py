@@ -17,6 +17,7 @@ from shardwright.trainer.inference.export import export
 from shardwright.trainer.inference.scoring import evaluate, predict
 from shardwright.trainer.run import Run
 from tests.support.commands import BIN, ROOT, call, metrics, shardwright, summary
+from tests.support.marks import slow
 from tests.trainer.training import CPU
 
 DATA = ["data.rows=400", "data.table_rows=[300,40,3]", "train.batch_size=50"]
@@ -88,19 +89,17 @@ OWN = "tests.support.rankers.Mixed"
         ("model", {"_target_": "planted.A"}, [], "model._target_=planted.A"),
         ("model", {"_target_": "planted.A"}, [f"model._target_={OWN}"], "model._target_=planted.A"),
         ("task", {"_target_": "planted.A"}, [], "task._target_=planted.A"),
-        pytest.param(
+        slow(
             "model",
             {"_target_": OWN, "head": {"_target_": "planted.A"}},
             [f"model._target_={OWN}"],
             f"model._target_={OWN} model.head._target_=planted.A",
-            marks=pytest.mark.slow,
         ),
-        pytest.param(
+        slow(
             "model",
             {"_target_": OWN, "heads": [{"_target_": "planted.A"}]},
             [f"model._target_={OWN}"],
             f"model._target_={OWN} 'model.heads=[{{_target_:planted.A}}]'",
-            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import shardwright as sw
-from tests.sharding.marks import cross
 from tests.support import ranker
+from tests.support.marks import cross
 
 
 def build(size, dense_sync, replicas, dynamic):

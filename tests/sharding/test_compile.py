@@ -11,7 +11,6 @@ from torch._dynamo.exc import Unsupported
 
 import shardwright as sw
 from shardwright.sharding.eager import runs_eagerly
-from tests.sharding.marks import slow
 from tests.support.compiling import (
     OUR_REASON,
     Collection,
@@ -22,6 +21,7 @@ from tests.support.compiling import (
     train_compiled,
     train_plainly,
 )
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.weights import DIM, ROWS, USES, Net, batch_of, sharded
 

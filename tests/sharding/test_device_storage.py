@@ -21,7 +21,6 @@ from shardwright.sharding.lookup.locating import Locator
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.host_memory import HostRows
 from shardwright.sharding.tables import allocation
-from tests.sharding.marks import slow
 from tests.sharding.row_stores import (
     STEPS,
     Case,
@@ -35,6 +34,7 @@ from tests.sharding.row_stores import (
     train,
 )
 from tests.support import pretend
+from tests.support.marks import slow
 from tests.support.pretend import events
 from tests.support.reference import assert_same_state
 

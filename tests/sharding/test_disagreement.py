@@ -13,7 +13,7 @@ import shardwright as sw
 from shardwright.errors import CommunicationError
 from shardwright.sharding.api import shard as shard_module
 from shardwright.sharding.comm.communicator import Communicator
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 
 IDS = torch.arange(8).view(8, 1)

@@ -9,7 +9,6 @@ import torch
 import shardwright as sw
 from shardwright.sharding import extension
 from shardwright.sharding.storage.disk import RowFile
-from tests.sharding.marks import slow
 from tests.sharding.row_stores import (
     RULES,
     STEPS,
@@ -20,6 +19,7 @@ from tests.sharding.row_stores import (
     step_on,
     train,
 )
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 
 

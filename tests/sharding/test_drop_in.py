@@ -8,7 +8,7 @@ import torchrec
 from torch import nn
 
 import shardwright as sw
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 

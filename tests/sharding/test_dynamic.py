@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import shardwright as sw
 from shardwright.sharding.storage.disk import RowFile
 from shardwright.sharding.storage.hash_index import HashIndex
-from tests.sharding.marks import slow
 from tests.sharding.row_stores import (
     DIM,
     RULES,
@@ -29,6 +28,7 @@ from tests.sharding.row_stores import (
     train,
     train_dictionary,
 )
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardwright as sw
 from shardwright.planner.plan import ShardPlan, TablePlan
-from tests.sharding.marks import cross, slow
+from tests.support.marks import cross, slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import FBGEMM, KINDS, Model, Scenario, Table, check, compare
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from examples.matrix_factorisation import MatrixFactorisation
 from examples.sasrec import ITEMS, LENGTH, SASRec, histories
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 
 BATCH = 12

@@ -11,8 +11,8 @@ import shardwright as sw
 from shardwright.sharding.checkpoint.manifest import read_manifest
 from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.weights.dtensors import is_dtensor, local, sharded_like
-from tests.sharding.marks import slow
 from tests.support import reference
+from tests.support.marks import slow
 
 SAMPLES = 12
 TABLES = {"lr": 0.1, "eps": 1e-3}

@@ -14,8 +14,8 @@ import shardwright as sw
 from benchmarks import many_ranks
 from shardwright.planner.plan import ShardPlan, TablePlan, even_ranges
 from shardwright.sharding.comm.shared_memory import SharedMemoryTransport
-from tests.sharding.marks import slow
 from tests.support.forks import CONTEXT
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 
 ADAGRAD = sw.TableOptimizer("rowwise_adagrad", lr=0.1)

@@ -16,8 +16,8 @@ import shardwright as sw
 from shardwright.sharding.state_dict import table_parameters
 from shardwright.sharding.storage.disk import RowFile
 from tests.sharding import row_stores, test_fsdp
-from tests.sharding.marks import slow
 from tests.sharding.row_stores import Case
+from tests.support.marks import slow
 from tests.support.meshes import mesh_of
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS, Model, Scenario, Table, compare

@@ -16,9 +16,9 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.sharding.optim import lamb, moving_rows
 from shardwright.sharding.tables import gradient
 from shardwright.sharding.tables.table import Shard
-from tests.sharding.marks import cross
 from tests.sharding.test_equivalence import tilings
 from tests.support import reference
+from tests.support.marks import cross
 from tests.support.scenario import KINDS, Model, Scenario, Table, check, compare
 
 TABLES = (

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
 from shardwright.sharding.tables import split_bf16
-from tests.sharding.marks import slow
 from tests.sharding.test_optimizers import IDS, RULES, Pair
 from tests.support import reference
+from tests.support.marks import slow
 from tests.support.scenario import KINDS
 
 

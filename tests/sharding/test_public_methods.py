@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack
 
 import shardwright as sw
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 
 ADAGRAD = sw.TableOptimizer("adagrad", lr=0.1)

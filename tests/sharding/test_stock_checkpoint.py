@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 import shardwright as sw
 from shardwright.sharding.tables import split_bf16
 from shardwright.sharding.weights import stock_checkpoint
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.resuming import Net, Setup, build, build_plain, plain_state, train
 

@@ -15,7 +15,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import shardwright as sw
 from shardwright.trainer.checkpoint.saved_runs import find_checkpoint
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 
 SAMPLES = 12

@@ -11,8 +11,8 @@ import shardwright as sw
 from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer
-from tests.sharding.marks import slow
 from tests.sharding.test_drop_in import SGD, bags, sequences
+from tests.support.marks import slow
 from tests.support.reference import flat_scores
 from tests.support.scenario import KINDS
 from tests.trainer.training import CPU, SMALL

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
-from tests.sharding.marks import slow
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
 from shardwright.sharding import torch_private
-from tests.sharding.marks import slow
 from tests.support import pretend
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 from tests.support.weights import DIM, IDS, ROWS, SGD, USES, Net, batch_of, sharded, train_each_use

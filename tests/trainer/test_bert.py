@@ -16,6 +16,7 @@ from shardwright.trainer.build import build_trainer
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.tasks.bert import hub
 from tests.support.commands import plan_without_torch, shardwright, summary
+from tests.support.marks import slow
 from tests.support.scenario import KINDS
 from tests.trainer.bert import assert_as_in_transformers, settings, their_loss
 from tests.trainer.training import CPU, train_from_start
@@ -28,10 +29,7 @@ QUICK = [(1, "table_wise"), (2, "column_wise"), (2, "row_wise")]
 
 @pytest.mark.parametrize(
     ("size", "sharding"),
-    [
-        case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow)
-        for case in itertools.product([1, 2, 3], KINDS)
-    ],
+    [case if case in QUICK else slow(*case) for case in itertools.product([1, 2, 3], KINDS)],
 )
 def test_matches_transformers(pool, corpus, in_transformers, size, sharding):
     """On 3 ranks, some micro-batches are empty."""
@@ -43,8 +41,8 @@ def test_matches_transformers(pool, corpus, in_transformers, size, sharding):
 @pytest.mark.parametrize(
     "narrow",
     [
-        pytest.param("train.precision=bf16", marks=pytest.mark.slow),
-        pytest.param("train.precision=fp16", marks=pytest.mark.slow),
+        slow("train.precision=bf16"),
+        slow("train.precision=fp16"),
         "train.precision=bf16 train.dense_precision=bf16 train.table_precision=bf16",
     ],
 )

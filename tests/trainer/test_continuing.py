@@ -22,6 +22,7 @@ from shardwright.trainer.run import train
 from tests.support.commands import ROOT, summary
 from tests.support.days import DAY_ROWS, day_rows, settings, stored_tensors, succeed, write_days
 from tests.support.faults import outcome
+from tests.support.marks import slow
 from tests.support.preparing import as_csv, prepare, said, vocabularies
 
 
@@ -73,11 +74,8 @@ def test_the_tally_keeps_the_highest_counts_within_its_bound(tmp_path, monkeypat
 @pytest.mark.parametrize(
     "keys",
     [
-        pytest.param("data.ids=identity optim.tables.name=adam", marks=pytest.mark.slow),
-        pytest.param(
-            "data.ids=identity optim.tables.name=lamb data.max_table_rows=40",
-            marks=pytest.mark.slow,
-        ),
+        slow("data.ids=identity optim.tables.name=adam"),
+        slow("data.ids=identity optim.tables.name=lamb data.max_table_rows=40"),
         "data.ids=dynamic data.min_count=2 data.expire_after=4",
     ],
 )
@@ -173,16 +171,8 @@ def test_it_resumes_and_is_scored_once_the_earlier_run_is_gone(first, second_day
     [
         ("model.dim=4", "model.dim was 8 and is now 4"),
         ("optim.tables.name=sgd", "checkpoint.warm_start takes the weights alone"),
-        pytest.param(
-            "+optim.per_table.user={name:sgd}",
-            "per_table.user.name was rowwise_adagrad",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "data.ids=dynamic",
-            "and in the earlier run in table 'user', with ids vocabulary",
-            marks=pytest.mark.slow,
-        ),
+        slow("+optim.per_table.user={name:sgd}", "per_table.user.name was rowwise_adagrad"),
+        slow("data.ids=dynamic", "and in the earlier run in table 'user', with ids vocabulary"),
         ("run_dir={first}", "give another run_dir"),
         ("checkpoint.warm_start={first}", "not both"),
         ("data.expire_after=5", "is for dynamic tables"),
@@ -197,7 +187,7 @@ def test_what_cannot_be_continued(first, second_day, key, message):
     ("run", "rows"),
     [
         ("format_1/run", "format_1/rows.csv"),
-        pytest.param("format_2/dynamic/run", "format_2/rows.csv", marks=pytest.mark.slow),
+        slow("format_2/dynamic/run", "format_2/rows.csv"),
     ],
 )
 def test_a_released_run_is_continued_with_its_own_roles(run, rows, tmp_path, capsys):

@@ -18,6 +18,7 @@ from shardwright.trainer.inference import scoring
 from shardwright.trainer.run import Run
 from tests.support import pretend
 from tests.support.commands import metrics, summary
+from tests.support.marks import slow
 from tests.support.pretend import training
 from tests.support.reference import assert_same_state, flat_scores
 from tests.trainer import bert
@@ -56,7 +57,7 @@ def train(rank, size, overrides):
     "size, case",
     [
         (1, "optim.dense.name=adagrad train.clip_norm=0.02"),
-        pytest.param(1, "bert", marks=pytest.mark.slow),
+        slow(1, "bert"),
         (2, "planner.sharding=row_wise train.accumulation_steps=2"),
     ],
 )
@@ -190,9 +191,7 @@ def test_a_resume_with_dropout_repeats_bit_for_bit(device_pool, corpus, tmp_path
     assert_same_state(resumed, unbroken, atol=0)
 
 
-@pytest.mark.parametrize(
-    "case", ["optim.dense.name=adagrad", pytest.param(BF16, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("case", ["optim.dense.name=adagrad", slow(BF16)])
 def test_a_checkpoint_moves_from_the_cpu_to_the_device_and_back(device_pool, tmp_path, case):
     overrides = [*DLRM, *case.split(), f"run_dir={tmp_path}"]
     saved = device_pool.run(1, run_to_the_end, [*overrides, "train.max_steps=2", ON_CPU])[0][1]

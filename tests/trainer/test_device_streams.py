@@ -5,6 +5,7 @@ import pytest
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.planning import describe_cluster, plan_for
 from shardwright.trainer.runtime import streams
+from tests.support.marks import slow
 from tests.support.pretend import training
 from tests.support.reference import assert_same_state
 from tests.trainer.on_device import DLRM, ON_CPU, train_on_streams
@@ -26,9 +27,7 @@ def test_streams_do_not_race_and_change_no_bit(device_pool):
     "table",
     [
         "data.ids=dynamic",
-        pytest.param(
-            "+planner.constraints.cat_0={cache_rows:120,backing:host}", marks=pytest.mark.slow
-        ),
+        slow("+planner.constraints.cat_0={cache_rows:120,backing:host}"),
     ],
 )
 def test_streams_do_not_race_with_a_row_store(device_pool, table):

@@ -21,6 +21,7 @@ from shardwright.trainer.checkpoint.saved_runs import step_folder
 from shardwright.trainer.inference.export import export
 from shardwright.trainer.job import describe_job
 from shardwright.trainer.models.cpu_kernels import dense as cpu_kernels
+from tests.support.marks import slow
 from tests.support.planning import planned
 from tests.support.pretend import fsdp as pretend_fsdp
 from tests.support.reference import assert_same_state
@@ -43,7 +44,7 @@ DCN = ["model=dcnv2", "model.cross_rank=2"]  # fewer rows than 3 ranks
 
 @pytest.mark.parametrize(
     ("size", "model", "shared_memory"),
-    [(2, [], False), (3, [], True), pytest.param(3, DCN, True, marks=pytest.mark.slow)],
+    [(2, [], False), (3, [], True), slow(3, DCN, True)],
 )
 def test_a_click_model_matches_a_plain_loop(pool, size, model, shared_memory):
     """On 3 ranks, some micro-batches are empty, and those do not take the C kernels."""
@@ -106,11 +107,8 @@ def stored_state(run_dir, step):
     "case",
     [
         "optim.dense.name=adam checkpoint.background=true",
-        pytest.param("optim.dense.name=adagrad", marks=pytest.mark.slow),
-        pytest.param(
-            "optim.dense.name=sgd optim.dense.eps=null optim.dense.momentum=0.9",
-            marks=pytest.mark.slow,
-        ),
+        slow("optim.dense.name=adagrad"),
+        slow("optim.dense.name=sgd optim.dense.eps=null optim.dense.momentum=0.9"),
     ],
 )
 def test_a_run_resumes_with_the_key_changed_and_exports(pool, tmp_path, case):
@@ -135,7 +133,7 @@ def test_a_run_resumes_with_the_key_changed_and_exports(pool, tmp_path, case):
 @pytest.mark.parametrize(
     "narrow",
     [
-        pytest.param("train.precision=fp16", marks=pytest.mark.slow),
+        slow("train.precision=fp16"),
         "train.precision=bf16 train.dense_precision=bf16",
     ],
 )
@@ -180,7 +178,7 @@ def test_the_pretend_device_matches_a_plain_loop(device_pool):
     "model",
     [
         "model.top=[512,512,256]",
-        pytest.param("model=dcnv2 model.cross_rank=256", marks=pytest.mark.slow),
+        slow("model=dcnv2 model.cross_rank=256"),
     ],
 )
 def test_the_tensors_on_a_device_are_as_estimated(device_pool, model, batch, excess):

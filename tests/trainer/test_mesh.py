@@ -18,6 +18,7 @@ from shardwright.sharding.state_dict import table_parameters
 from shardwright.trainer.build import build_trainer
 from shardwright.trainer.inference import scoring
 from shardwright.trainer.inference.export import export
+from tests.support.marks import slow
 from tests.support.planning import planned
 from tests.support.reference import assert_same_state
 from tests.trainer.on_device import CLICKS, estimate_over_peak
@@ -38,9 +39,9 @@ JOB = [*SMALL, "optim.tables.dense_rows=50", "train.accumulation_steps=2", "trai
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(f"{TWO} planner.sharding=column_wise", marks=pytest.mark.slow),
+        slow(f"{TWO} planner.sharding=column_wise"),
         f"{TWO} planner.sharding=row_wise train.fsdp=true",
-        pytest.param("cluster.replicas=4 train.fsdp=true", marks=pytest.mark.slow),
+        slow("cluster.replicas=4 train.fsdp=true"),
     ],
 )
 def test_four_ranks_train_as_one_does(pool, case):

@@ -22,6 +22,7 @@ from shardwright.trainer.tasks.click.building import build_model
 from shardwright.trainer.tasks.click.calling import as_outputs
 from shardwright.trainer.tasks.click.spec import stated_sizes
 from shardwright.trainer.tasks.click.traced_sizes import trace_sizes
+from tests.support.marks import slow
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 from tests.trainer.training import CPU, own, with_backend
 
@@ -73,11 +74,11 @@ def train_plainly(overrides, first):
     "model",
     [
         *([f"model={name}", *EXTRAS] for name in BUILT_IN),
-        pytest.param(["model=mmoe", *EXTRAS, "train.fsdp=true"], marks=pytest.mark.slow),
+        slow(["model=mmoe", *EXTRAS, "train.fsdp=true"]),
         [own("Mixed"), "planner.sharding=row_wise"],
-        pytest.param([own("Mixed"), "train.fsdp=true"], marks=pytest.mark.slow),
+        slow([own("Mixed"), "train.fsdp=true"]),
         [own("OnTorchRec")],
-        pytest.param([own("OnSequences")], marks=pytest.mark.slow),
+        slow([own("OnSequences")]),
     ],
     ids=lambda model: f"{model[0]} {model[-1]}",
 )

@@ -18,6 +18,7 @@ from shardwright.trainer.inference.scoring import predict
 from shardwright.trainer.monitoring.report import report_page
 from shardwright.trainer.run import Run
 from shardwright.trainer.tasks.click.task import ClickTask
+from tests.support.marks import slow
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 from tests.trainer.training import CPU, own
 
@@ -133,13 +134,10 @@ def test_the_base_class_is_the_built_in_task(path):
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(
-            ["model=deepfm", "+model.dims.user=3", "data.ids=dynamic", "data.max_table_rows=64"],
-            marks=pytest.mark.slow,
-        ),
+        slow(["model=deepfm", "+model.dims.user=3", "data.ids=dynamic", "data.max_table_rows=64"]),
         [own("Mixed"), *ROBUST],
-        pytest.param([own("OnTorchRec")], marks=pytest.mark.slow),
-        pytest.param([own("History")], marks=pytest.mark.slow),
+        slow([own("OnTorchRec")]),
+        slow([own("History")]),
     ],
     ids=lambda model: model[0],
 )

@@ -10,6 +10,7 @@ from shardwright.conf.compose import load_config
 from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.planning import describe_cluster, plan_for
 from tests.support.commands import metrics, summary
+from tests.support.marks import slow
 from tests.support.preparing import all_rows, prepare
 from tests.trainer.training import run
 
@@ -110,10 +111,7 @@ PRESETS = {
 
 @pytest.mark.parametrize(
     "preset",
-    [
-        name if name == "mlperf_dlrm_v1" else pytest.param(name, marks=pytest.mark.slow)
-        for name in PRESETS
-    ],
+    [name if name == "mlperf_dlrm_v1" else slow(name) for name in PRESETS],
 )
 def test_a_preset_plans_at_full_size_and_trains_capped(preset, pool, day, tmp_path):
     config = load_config([f"+experiment={preset}", "cluster.hardware=a100_80gb"])

@@ -23,6 +23,7 @@ from shardwright.trainer.data.click.rows import ClickShape, IdFeature, Label
 from shardwright.trainer.data.sampler import STREAM_ORDER, WINDOW_ORDER, Sampler
 from shardwright.trainer.data.text.masked import MaskedText
 from shardwright.trainer.tasks.click import spec as click
+from tests.support.marks import slow
 from tests.support.preparing import prepare
 from tests.trainer.training import CPU
 
@@ -95,7 +96,7 @@ def read_an_epoch(rank, size, folder, overrides):
 
 @pytest.mark.parametrize(
     "overrides",
-    [["train.accumulation_steps=2"], pytest.param(["train.shuffle=false"], marks=pytest.mark.slow)],
+    [["train.accumulation_steps=2"], slow(["train.shuffle=false"])],
 )
 def test_each_of_four_ranks_reads_about_a_quarter(pool, two_million, overrides):
     results = pool.run(4, read_an_epoch, two_million, overrides)

@@ -13,6 +13,7 @@ import pytest
 from tests.support import interactions
 from tests.support.commands import call, metrics, shardwright, summary
 from tests.support.interactions import FEATURES, walks, write_log
+from tests.support.marks import slow
 
 ROWS = walks()
 
@@ -22,9 +23,7 @@ def settings(path, model, *more):
     return interactions.settings(path, model, *FEATURES, *small, "watch.tensorboard=false", *more)
 
 
-@pytest.fixture(
-    scope="module", params=["two_tower", pytest.param("sasrec", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=["two_tower", slow("sasrec")])
 def run(request, tmp_path_factory):
     """It stops early. Its log is then removed, since a saved run needs none."""
     folder = tmp_path_factory.mktemp("run")

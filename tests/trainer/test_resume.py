@@ -19,6 +19,7 @@ from shardwright.trainer.run import Run
 from tests.sharding.test_optimizers import IDS, Pair
 from tests.support.commands import metrics, summary
 from tests.support.faults import remove
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.trainer import bert
 from tests.trainer.training import (
@@ -53,10 +54,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     "case",
-    [
-        case if "rowwise_adagrad" in case else pytest.param(case, marks=pytest.mark.slow)
-        for case in CASES
-    ],
+    [case if "rowwise_adagrad" in case else slow(case) for case in CASES],
 )
 def test_saved_on_four_ranks_and_resumed_on_three_and_one(pool, case, corpus, tmp_path):
     common = [*(bert.settings(corpus) if case == "bert" else SMALL + case.split()), *LONGER]

@@ -20,6 +20,7 @@ from shardwright.trainer.tasks.retrieval.networks import CausalEncoder
 from tests.support import interactions
 from tests.support.commands import plan_without_torch
 from tests.support.interactions import FEATURES, as_lists, walks, write_log
+from tests.support.marks import slow
 from tests.support.reference import RowwiseAdagrad, assert_same_state
 from tests.trainer.on_device import losses_and_scores
 from tests.trainer.training import CPU, train_from_start
@@ -113,16 +114,12 @@ def assert_as_expected(result, expected):
     [
         (1, ""),
         (2, "planner.sharding=table_wise"),
-        pytest.param(
-            2, "planner.sharding=replicated train.accumulation_steps=2", marks=pytest.mark.slow
-        ),
-        pytest.param(2, "planner.sharding=row_wise train.fsdp=true", marks=pytest.mark.slow),
-        pytest.param(
-            3, "planner.sharding=row_wise train.accumulation_steps=3", marks=pytest.mark.slow
-        ),  # some passes are empty
-        pytest.param(3, "planner.sharding=column_wise", marks=pytest.mark.slow),
-        pytest.param(4, "planner.sharding=grid train.accumulation_steps=2", marks=pytest.mark.slow),
-        pytest.param(4, "planner.sharding=row_wise cluster.replicas=2", marks=pytest.mark.slow),
+        slow(2, "planner.sharding=replicated train.accumulation_steps=2"),
+        slow(2, "planner.sharding=row_wise train.fsdp=true"),
+        slow(3, "planner.sharding=row_wise train.accumulation_steps=3"),  # some passes are empty
+        slow(3, "planner.sharding=column_wise"),
+        slow(4, "planner.sharding=grid train.accumulation_steps=2"),
+        slow(4, "planner.sharding=row_wise cluster.replicas=2"),
     ],
 )
 def test_matches_plain_pytorch(pool, log, expected, size, keys):
@@ -162,7 +159,7 @@ def test_narrow_types_follow_fp32(pool, log, expected):
     assert losses == pytest.approx(expected[2], rel=0.03)
 
 
-@pytest.mark.parametrize("model", ["two_tower", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", ["two_tower", slow("full")])
 def test_no_held_out_item_reaches_training(tmp_path, model):
     """Each user's last item is replaced by a random one, along with that item's features."""
     rows = walks(users=400, items=200, lengths=(4, 8))
@@ -206,7 +203,7 @@ def test_the_encoder_is_torchs_causal_transformer():
     torch.testing.assert_close(ours(users, items, torch.tensor(lengths)), torch.cat(expected))
 
 
-@pytest.mark.parametrize("model", ["two_tower", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", ["two_tower", slow("full")])
 def test_the_dry_run_needs_no_torch(log, model):
     shown = plan_without_torch(*settings(log, model, "cluster.world_size=2"))
     assert "item_tags" in shown.stdout and "The log has 60 users" in shown.stderr

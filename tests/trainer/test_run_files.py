@@ -18,6 +18,7 @@ from shardwright.trainer.tasks.click.standalone.model import Model
 from tests.support.commands import metrics, summary
 from tests.support.days import settings, succeed, write_days
 from tests.support.faults import ROWS, cut, outcome, read_only, remove, training, write_table
+from tests.support.marks import slow
 from tests.trainer.training import CPU, SMALL
 
 LAST = "checkpoints/step_00000003"
@@ -149,7 +150,7 @@ def test_a_run_saves_after_the_cache_is_cleared(pool, original, tmp_path):
     ("name", "harm"),
     [
         ("checkpoint.json", cut),
-        pytest.param("rank_0.safetensors", remove, marks=pytest.mark.slow),
+        slow("rank_0.safetensors", remove),
         ("assets/meta.json", cut),
         ("assets/vocabulary_0.arrow", cut),
         ("assets/vocabulary_0.arrow", remove),

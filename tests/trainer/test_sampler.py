@@ -19,6 +19,7 @@ from shardwright.trainer.data.sampler import (
     part,
     shuffled_by_blocks,
 )
+from tests.support.marks import slow
 
 WINDOW_ROWS = BLOCK_ROWS * WINDOW_BLOCKS
 LARGE = st.integers(WINDOW_ROWS + 1, 2 * WINDOW_ROWS)
@@ -138,7 +139,7 @@ def test_the_orders_that_runs_have_stored_do_not_change(order, digest):
     assert hashlib.sha256(rows.tobytes()).hexdigest()[:16] == digest
 
 
-@pytest.mark.parametrize("batch_size", [pytest.param(64, marks=pytest.mark.slow), 2048])
+@pytest.mark.parametrize("batch_size", [slow(64), 2048])
 def test_batches_of_a_file_sorted_by_label_are_as_mixed_as_by_windows(batch_size):
     """A batch keeps its blocks for long, so it takes many epochs to measure the spread."""
     rows = 2 * WINDOW_ROWS + 50_000

@@ -14,6 +14,7 @@ from shardwright.conf.compose import load_config
 from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.inference import scoring
 from tests.support.commands import ROOT, metrics, shardwright
+from tests.support.marks import slow
 from tests.trainer.predicting import COLUMNS, predicted, scores, without_shardwright
 from tests.trainer.training import CPU, run
 
@@ -61,8 +62,8 @@ def predictions(folder, name, ranks=None):
     [
         ("adam", True, 3),
         ("dynamic", False, 1),
-        pytest.param("adam", False, 1, marks=pytest.mark.slow),
-        pytest.param("dynamic", True, 3, marks=pytest.mark.slow),
+        slow("adam", False, 1),
+        slow("dynamic", True, 3),
     ],
 )
 def test_a_stopped_run_resumes_on_another_world_size(folder, name, cached, ranks):
@@ -76,7 +77,7 @@ def test_a_stopped_run_resumes_on_another_world_size(folder, name, cached, ranks
     assert predictions(folder, name) == pytest.approx(expected(name)["final_scores"], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["adam", pytest.param("dynamic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["adam", slow("dynamic")])
 def test_a_stopped_run_scores_as_it_did(folder, name):
     assert predictions(folder, name, 3) == pytest.approx(expected(name)["scores"], abs=1e-6)
     said = shardwright("evaluate", f"run_dir={name}/run", "output=json", cwd=folder).stdout

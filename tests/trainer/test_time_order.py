@@ -11,6 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.trainer.data.click.encode import ordering, vocabulary
 from shardwright.trainer.data.files import Reuse
 from shardwright.trainer.data.formats import lines
+from tests.support.marks import slow
 from tests.support.preparing import all_rows, as_csv, prepare, vocabularies
 
 # The label is the row's number in the files, and so shows the order.
@@ -21,9 +22,7 @@ def numbers(data):
     return all_rows(data).labels[:, 0].tolist()
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("seed", [0, 1, slow(2), slow(3)])
 def test_files_in_any_order_read_like_the_sorted_one(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     rows = 120

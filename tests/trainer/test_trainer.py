@@ -15,6 +15,7 @@ from shardwright.sharding.comm.communicator import Communicator
 from shardwright.trainer.build import build_trainer, total_steps
 from shardwright.trainer.data.sampler import Sampler
 from shardwright.trainer.optim import rate_factor
+from tests.support.marks import slow
 from tests.support.reference import assert_same_state
 from tests.support.scenario import KINDS
 from tests.trainer.training import CPU, SMALL, assert_same_run, run, train, train_plainly
@@ -46,11 +47,11 @@ def test_between_hosts_the_trainer_prefetches_and_no_bit_changes(pool):
         (1, True),
         (2, False),
         (3, True),
-        pytest.param(1, False, marks=pytest.mark.slow),
-        pytest.param(2, True, marks=pytest.mark.slow),
-        pytest.param(3, False, marks=pytest.mark.slow),
-        pytest.param(4, True, marks=pytest.mark.slow),
-        pytest.param(4, False, marks=pytest.mark.slow),
+        slow(1, False),
+        slow(2, True),
+        slow(3, False),
+        slow(4, True),
+        slow(4, False),
     ],
 )
 def test_matches_a_plain_loop(pool, size, shared_memory):

@@ -10,6 +10,7 @@ from shardwright.trainer.catalogue import load_task_spec
 from shardwright.trainer.tuning.space import space_for
 from shardwright.trainer.tuning.split import cut
 from tests.support.forks import script
+from tests.support.marks import slow
 
 
 def write(path, numbers):
@@ -27,8 +28,8 @@ def table(path, *more):
     "layout",
     [
         "last rows",
-        pytest.param("by time", marks=pytest.mark.slow),
-        pytest.param("a file among the training files", marks=pytest.mark.slow),
+        slow("by time"),
+        slow("a file among the training files"),
     ],
 )
 def test_a_trial_learns_nothing_from_the_validation_rows_and_stops_before_the_held_out(
@@ -59,20 +60,10 @@ def test_a_trial_learns_nothing_from_the_validation_rows_and_stops_before_the_he
     [
         ([], []),
         (["model=dlrm", "optim.tables.lr=0.02", "train.epochs=1"], []),
-        pytest.param(
-            ["model.dim=5", "train.batch_size=7", "data.buckets=null", "model.linear=false"],
-            [],
-            marks=pytest.mark.slow,
-        ),
+        slow(["model.dim=5", "train.batch_size=7", "data.buckets=null", "model.linear=false"], []),
         (["optim.tables={name:sgd,weight_decay:0}"], ["optim.tables.eps", "optim.per_table"]),
-        pytest.param(
-            ["+experiment=large_batch_lamb", "data.min_count=1"],
-            ["optim.tables.lr"],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            ["train.max_steps=5", "data.ids=dynamic"], ["train.epochs"], marks=pytest.mark.slow
-        ),
+        slow(["+experiment=large_batch_lamb", "data.min_count=1"], ["optim.tables.lr"]),
+        slow(["train.max_steps=5", "data.ids=dynamic"], ["train.epochs"]),
     ],
 )
 def test_what_the_user_sets_stays(overrides, held, tmp_path_factory):

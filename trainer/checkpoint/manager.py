@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stored import to_fields
-from shardwright.errors import DamagedCheckpointError, ShardwrightError, from_later_release, listing
+from shardwright.errors import (
+    DamagedCheckpointError,
+    ShardwrightError,
+    later_release_error,
+    listing,
+)
 from shardwright.file_io import file_errors
 from shardwright.sharding.checkpoint.loading import load
 from shardwright.sharding.checkpoint.saving import Saving
@@ -138,7 +143,7 @@ class Checkpoints:
             resume_checks.check_same_run(path, self._config, self._spec, self._run_dir)
         row_order = metadata.get("row_order", WINDOW_ORDER)
         if row_order > LATEST_ORDER:
-            raise from_later_release(path)
+            raise later_release_error(path)
         trainer = self._trainer
         self._load_state(path, metadata)
         train_state = TrainState(**metadata["position"])

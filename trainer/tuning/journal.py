@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardwright.documents import read_text, validated
-from shardwright.errors import ShardwrightError, from_later_release, listing
+from shardwright.errors import ShardwrightError, later_release_error, listing
 from shardwright.trainer.checkpoint.saved_runs import saved_steps
 from shardwright.trainer.tasks.search_space import Point
 
@@ -68,7 +68,7 @@ def from_json(text: str, name: object = FILE) -> Journal:
         raise ShardwrightError(f"{complaint}: {error}") from None
     match fields:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise from_later_release(name)
+            raise later_release_error(name)
     return validated(Journal, fields, complaint)
 
 

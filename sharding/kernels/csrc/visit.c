@@ -120,7 +120,8 @@ static int64_t list_terms(Terms *terms, const Pass *pass, int64_t number, int64_
     }
     return source;
   }
-  // A key is first 1 where a bag begins, so that no branch depends on a bag's length.
+  // Mark each bag's first term with a 1. No bag is empty, so the running sum of the marks numbers
+  // the sources, and no branch depends on a bag's length.
   memset(keys, 0, count * sizeof *keys);
   const float **restrict vectors = terms->vectors + source - span[0];
   for (int64_t bag = span[0]; bag < span[1]; bag++) {

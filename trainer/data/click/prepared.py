@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 
 from shardwright.conf.data_schema import AnyClickFiles, ClickFiles
 from shardwright.documents import validated
-from shardwright.errors import from_later_release
+from shardwright.errors import later_release_error
 from shardwright.trainer.data.click import hiding
 from shardwright.trainer.data.click.reader import RecordReader
 from shardwright.trainer.data.click.recipe import Roles
@@ -122,7 +122,7 @@ class Encoding:
 def read_encoding(folder: Path) -> Encoding:
     fields = json.loads((folder / "meta.json").read_text())
     if fields["format_version"] > FORMAT_VERSION or fields.get("rules", 1) > LATEST:
-        raise from_later_release(folder)
+        raise later_release_error(folder)
     shape = fields.get("shape")
     if isinstance(shape, dict) and "positive_rate" in shape:  # formats 1 and 2 have no labels
         label = {"name": "label", "kind": "binary", "mean": shape.pop("positive_rate")}

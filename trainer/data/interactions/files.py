@@ -28,7 +28,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardwright.documents import validated
-from shardwright.errors import ShardwrightError, from_later_release
+from shardwright.errors import ShardwrightError, later_release_error
 from shardwright.trainer.randomness import Integers
 
 FORMAT_VERSION = 1
@@ -75,7 +75,7 @@ def read_meta(folder: Path) -> Meta:
         raise ShardwrightError(f"{folder} is not of a run on data=interactions")
     fields = json.loads(path.read_text())
     if fields["format_version"] > FORMAT_VERSION:
-        raise from_later_release(folder)
+        raise later_release_error(folder)
     return validated(Meta, fields, f"{path} is malformed")
 
 
